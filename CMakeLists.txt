@@ -1,0 +1,71 @@
+cmake_minimum_required(VERSION 3.18)
+file(STRINGS include/kvskim.h version_line REGEX "#define KVS_VERSION ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(kvskim VERSION ${version} DESCRIPTION "Attention that reads less of the KV cache" LANGUAGES C)
+
+set(KVSKIM_LLAMA_SOURCE "" CACHE PATH "A llama.cpp tree; without one only the library is built")
+set(KVSKIM_LLAMA_LIBRARIES "" CACHE PATH "The folder with that tree's shared libraries")
+option(KVSKIM_TESTS "Build the tests, which need cmocka" OFF)
+option(KVSKIM_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -fopenmp-simd)
+if(KVSKIM_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+find_package(OpenMP COMPONENTS C)
+
+# The objects are a target of their own so that tests can reach past the public header.
+add_library(kvskim_objects OBJECT
+  src/attend/attend.c src/attend/call.c src/attend/decode.c src/attend/merge.c src/attend/prompt.c
+  src/attend/ragged.c src/attend/sweep.c src/attend/tiles.c src/attend/visibility.c
+  src/core/context.c src/core/memory.c src/core/tasks.c
+  src/kernels/dispatch.c src/kernels/ref.c
+  src/policy/policy.c
+  src/recall/index.c src/recall/moira.c src/recall/quest.c src/recall/recall.c)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(kvskim_objects PRIVATE src/kernels/avx2.c src/kernels/avx512.c)
+  set_source_files_properties(src/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(src/kernels/avx512.c PROPERTIES COMPILE_OPTIONS
+    "-mavx512f;-mavx512bw;-mavx512vl;-mavx512dq;-mfma;-mf16c")
+endif()
+target_include_directories(kvskim_objects PUBLIC include src)
+target_compile_definitions(kvskim_objects PRIVATE _POSIX_C_SOURCE=200809L)
+target_link_libraries(kvskim_objects PUBLIC m $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_C>)
+
+add_library(kvskim SHARED)
+add_library(kvskim::kvskim ALIAS kvskim)
+target_link_libraries(kvskim PRIVATE kvskim_objects)
+target_include_directories(kvskim INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+set_target_properties(kvskim PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+# Always lib, never lib64: the program finds the plug-in at ../lib.
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(kvskim-config-version.cmake COMPATIBILITY AnyNewerVersion)
+configure_file(cmake/kvskim.pc.in kvskim.pc @ONLY)
+install(TARGETS kvskim EXPORT kvskim DESTINATION lib)
+install(EXPORT kvskim NAMESPACE kvskim:: FILE kvskim-config.cmake DESTINATION lib/cmake/kvskim)
+install(FILES ${PROJECT_BINARY_DIR}/kvskim-config-version.cmake DESTINATION lib/cmake/kvskim)
+install(FILES ${PROJECT_BINARY_DIR}/kvskim.pc DESTINATION lib/pkgconfig)
+install(FILES include/kvskim.h DESTINATION include)
+
+if(KVSKIM_LLAMA_SOURCE)
+  add_subdirectory(hosts/llama)
+  add_subdirectory(cli)
+endif()
+if(KVSKIM_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,21 @@
+/* The figures that `kvskim ask` ends with. The first run is the one that was asked for. */
+#ifndef KVSKIM_ASK_REPORT_H
+#define KVSKIM_ASK_REPORT_H
+
+#include "cli.h"
+
+typedef struct ask_run {
+    const char *policy;   /* NULL for stock llama.cpp */
+    bool flash_attention; /* stock's setting */
+    char *answer;
+    int answer_tokens;
+    bool cut_short;
+    double prompt_seconds; /* 0 if it reused another run's work */
+    double ms_per_token;   /* the median */
+    cJSON *stats;          /* NULL for stock */
+} ask_run;
+
+void ask_print_report(const ask_run *runs, int count, int prompt_tokens);
+cJSON *ask_json(const ask_run *runs, int count, int prompt_tokens);
+
+#endif

@@ -1,0 +1,34 @@
+/* A made-up cache to time the kernels on, laid out and masked as llama.cpp does it. */
+#ifndef KVSKIM_BENCH_CACHE_H
+#define KVSKIM_BENCH_CACHE_H
+
+#include "cli.h"
+#include "kvskim.h"
+
+enum { BENCH_LAYERS = 4, BENCH_MOST_QUERIES = 512 };
+
+typedef struct bench_shape {
+    int depth, heads, group, width;
+} bench_shape;
+
+typedef struct bench_cache {
+    bench_shape shape;
+    uint8_t *memory; /* room for f32 rows */
+    size_t capacity;
+    kvs_view views[BENCH_LAYERS];
+    kvs_index *indexes[BENCH_LAYERS];
+    size_t layer_bytes;
+    float *queries, *out;
+    uint16_t *mask;
+} bench_cache;
+
+void bench_cache_open(bench_cache *cache, kvs_context *context, bench_shape shape);
+void bench_cache_close(bench_cache *cache);
+/* Fills the cache with random rows. With f16, a different random quarter of each head's pages gets
+ * keys that hold nearly all the attention. */
+void bench_cache_fill(bench_cache *cache, kvs_context *context, kvs_type type);
+/* Seconds to attend `queries` new tokens, which follow `depth` cached ones, in `layers` layers. */
+double bench_cache_attend(bench_cache *cache, kvs_context *context, const kvs_policy *policy,
+                          int queries, int layers);
+
+#endif

@@ -1,0 +1,21 @@
+/* Text to tokens and back, in the model's chat format. */
+#ifndef KVSKIM_CHAT_H
+#define KVSKIM_CHAT_H
+
+#include "engine.h"
+
+typedef struct token_list {
+    llama_token *ids;
+    int count;
+} token_list;
+
+void tokens_append(token_list *list, const llama_token *ids, int count);
+/* Users' text stays text: a control token's name in it is spelled out like any other word. */
+void tokens_append_text(token_list *list, const engine *model, const char *text);
+/* What comes before a user's first message, and what comes between it and the model's reply. */
+void tokens_append_opening(token_list *list, const engine *model);
+void tokens_append_closing(token_list *list, const engine *model);
+/* The caller frees it. A token can hold part of a character. */
+char *tokens_text(const engine *model, const llama_token *ids, int count);
+
+#endif

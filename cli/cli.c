@@ -1,0 +1,150 @@
+#include "cli.h"
+
+#include <errno.h>
+#include <libgen.h>
+#include <sched.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "kvskim.h"
+#include "progress.h"
+
+static _Noreturn void exit_with(int status, const char *format, va_list arguments) {
+    progress_end();
+    fputs("kvskim: ", stderr);
+    vfprintf(stderr, format, arguments);
+    fputc('\n', stderr);
+    exit(status);
+}
+
+void fail(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    exit_with(EXIT_FAILURE, format, arguments);
+}
+
+void fail_usage(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    exit_with(EXIT_USAGE, format, arguments);
+}
+
+void *allocate(size_t count, size_t size) {
+    void *memory = calloc(count ? count : 1, size);
+    if (!memory) fail("out of memory");
+    return memory;
+}
+
+void *reallocate(void *memory, size_t count, size_t size) {
+    memory = reallocarray(memory, count ? count : 1, size);
+    if (!memory) fail("out of memory");
+    return memory;
+}
+
+char *format_text(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    char *text;
+    const int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    if (length < 0) fail("out of memory");
+    return text;
+}
+
+int next_option(int argc, char **argv, const char *letters, const struct option *options,
+                const char *help) {
+    const int option = getopt_long(argc, argv, letters, options, NULL);
+    if (option == 'h') {
+        fputs(help, stdout);
+        exit(EXIT_SUCCESS);
+    }
+    if (option == ':') fail_usage("%s needs a value", argv[optind - 1]);
+    if (option == '?' && optopt > ' ' && optopt <= '~')
+        fail_usage("unknown option -%c; see kvskim %s --help", optopt, argv[0]);
+    if (option == '?') fail_usage("unknown option %s; see kvskim %s --help", argv[optind - 1], argv[0]);
+    return option;
+}
+
+int parse_count(const char *option, const char *text, int least, int most) {
+    char *end;
+    const long value = strtol(text, &end, 10);
+    if (end == text || *end || value < least || value > most)
+        fail_usage("%s is '%s'; it must be a whole number from %d to %d", option, text, least, most);
+    return (int)value;
+}
+
+char *checked_policy(const char *given, bool *lossy) {
+    if (!given) given = getenv("KVSKIM_POLICY");
+    kvs_context *context;
+    kvs_policy *policy;
+    if (kvs_context_create(NULL, &context)) fail("out of memory");
+    if (kvs_policy_parse(context, given ? given : "auto", &policy))
+        fail_usage("%s", kvs_context_error(context));
+    char *text = format_text("%s", kvs_policy_text(policy));
+    if (lossy) *lossy = kvs_policy_is_lossy(policy);
+    kvs_policy_free(policy);
+    kvs_context_free(context);
+    return text;
+}
+
+/* A core is named by the first of the hardware threads that share it. */
+static int core_of(int cpu) {
+    char *path = format_text("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
+    FILE *file = fopen(path, "re");
+    free(path);
+    if (!file) return cpu;
+    char siblings[32];
+    const int core = fgets(siblings, sizeof siblings, file) ? (int)strtol(siblings, NULL, 10) : cpu;
+    fclose(file);
+    return core;
+}
+
+int default_threads(void) {
+    cpu_set_t allowed, cores;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return 1;
+    CPU_ZERO(&cores);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, &allowed)) continue;
+        const int core = core_of(cpu);
+        CPU_SET(core, &cores);
+    }
+    return CPU_COUNT(&cores) < KVS_MAX_THREADS ? CPU_COUNT(&cores) : KVS_MAX_THREADS;
+}
+
+char *library_path(const char *name) {
+    char *program = realpath("/proc/self/exe", NULL);
+    if (!program) fail("cannot find this program's own path: %s", strerror(errno));
+    char *path = format_text("%s/lib/%s", dirname(dirname(program)), name);
+    free(program);
+    if (access(path, R_OK)) fail("cannot read %s: %s; run make build", path, strerror(errno));
+    return path;
+}
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+static int compare_doubles(const void *a, const void *b) {
+    const double left = *(const double *)a, right = *(const double *)b;
+    return (left > right) - (left < right);
+}
+
+double median(double *values, int count) {
+    if (!count) return 0;
+    qsort(values, count, sizeof *values, compare_doubles);
+    return (values[count / 2] + values[(count - 1) / 2]) / 2;
+}
+
+void print_json(cJSON *object) {
+    char *text = cJSON_Print(object);
+    if (!text) fail("out of memory");
+    if (puts(text) < 0 || fflush(stdout)) fail("cannot write the output: %s", strerror(errno));
+    free(text);
+    cJSON_Delete(object);
+}

@@ -1,0 +1,128 @@
+#include "engine.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "progress.h"
+
+enum { BATCH_TOKENS = 512 };
+
+static char first_error[400];
+static const plugin_controls *plugin;
+
+/* llama.cpp reports a failure several times on its way out, and the first report has the cause. */
+static void keep_first_error(enum ggml_log_level level, const char *text, void *user) {
+    (void)user;
+    if (level == GGML_LOG_LEVEL_ERROR && !*first_error)
+        snprintf(first_error, sizeof first_error, "%.*s", (int)strcspn(text, "\n"), text);
+}
+
+static const char *cause(void) { return *first_error ? first_error : "llama.cpp gave no reason"; }
+
+const plugin_controls *engine_attach(const char *policy) {
+    llama_log_set(keep_first_error, NULL);
+    char *path = library_path(PLUGIN_FILE);
+    if (setenv("KVSKIM_POLICY", policy, 1) || setenv("GGML_BACKEND_PATH", path, 1)) fail("out of memory");
+    ggml_backend_load_all();
+    llama_backend_init();
+    ggml_backend_reg_t registry = ggml_backend_reg_by_name(PLUGIN_DEVICE);
+    if (!registry) fail("cannot load %s: %s; run make build", path, cause());
+    free(path);
+    plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);
+    return plugin;
+}
+
+enum ggml_type parse_cache_type(const char *name) {
+    static const enum ggml_type types[] = {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0};
+    for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
+        if (strcasecmp(name, ggml_type_name(types[i])) == 0) return types[i];
+    }
+    fail_usage("unknown cache type '%s'; choose from f16, bf16, q8_0, q4_0", name);
+}
+
+void engine_load(engine *self, engine_kind kind, engine_options options) {
+    if (access(options.model_path, R_OK)) fail("cannot read %s: %s", options.model_path, strerror(errno));
+    ggml_backend_dev_t devices[] = {kind == ENGINE_KVSKIM ? ggml_backend_dev_by_name(PLUGIN_DEVICE) : NULL, NULL};
+    struct llama_model_params parameters = llama_model_default_params();
+    parameters.devices = devices;
+    *first_error = '\0';
+    *self = (engine){.kind = kind, .options = options};
+    self->model = llama_model_load_from_file(options.model_path, parameters);
+    if (!self->model) fail("%s is damaged or is not a GGUF model: %s", options.model_path, cause());
+    self->vocab = llama_model_get_vocab(self->model);
+    if (llama_vocab_type(self->vocab) == LLAMA_VOCAB_TYPE_NONE) fail("%s has no tokenizer", options.model_path);
+    if (llama_model_has_encoder(self->model) || !llama_model_has_decoder(self->model))
+        fail("%s is not a decoder-only model", options.model_path);
+}
+
+void engine_start(engine *self, int tokens) {
+    static const enum llama_flash_attn_type flash[] = {[ENGINE_KVSKIM] = LLAMA_FLASH_ATTN_TYPE_ENABLED,
+                                                       [ENGINE_STOCK_FLASH] = LLAMA_FLASH_ATTN_TYPE_ENABLED,
+                                                       [ENGINE_STOCK_NO_FLASH] = LLAMA_FLASH_ATTN_TYPE_DISABLED};
+    struct llama_context_params parameters = llama_context_default_params();
+    parameters.n_ctx = tokens;
+    parameters.n_batch = parameters.n_ubatch = BATCH_TOKENS;
+    parameters.n_threads = parameters.n_threads_batch = self->options.threads;
+    parameters.flash_attn_type = flash[self->kind];
+    parameters.type_k = parameters.type_v = self->options.cache_type;
+    llama_free(self->context);
+    *first_error = '\0';
+    self->context = llama_init_from_model(self->model, parameters);
+    if (!self->context) fail("cannot make a context of %d tokens: %s", tokens, cause());
+}
+
+void engine_free(engine *self) {
+    llama_free(self->context);
+    llama_model_free(self->model);
+    *self = (engine){0};
+}
+
+void engine_feed(const engine *self, const llama_token *tokens, int count, bool every_logit) {
+    int8_t wanted[BATCH_TOKENS];
+    struct llama_batch batch = llama_batch_get_one((llama_token *)tokens, count);
+    if (every_logit) batch.logits = memset(wanted, 1, sizeof wanted);
+    *first_error = '\0';
+    if (llama_decode(self->context, batch)) fail("llama.cpp could not run the model: %s", cause());
+    const plugin_stats *stats = plugin->stats;
+    if (self->kind == ENGINE_KVSKIM && !stats->attention_nodes)
+        fail("kvskim has no kernel for this model's attention, so there is nothing for it to speed up");
+}
+
+/* A token costs a constant plus a share for each token before it. The first batch gives the
+ * constant, and the average so far gives the growth. */
+static double seconds_left(double first_batch, double elapsed, int done, int count) {
+    const double constant = first_batch / BATCH_TOKENS, rest = count - done;
+    const double growth = done > BATCH_TOKENS ? (elapsed / done - constant) / (done - BATCH_TOKENS) : 0;
+    return rest * (constant + (growth > 0 ? growth * (count + done - BATCH_TOKENS) : 0));
+}
+
+double engine_read(const engine *self, const llama_token *tokens, int count, const char *what) {
+    const double start = seconds_now();
+    double first_batch = 0;
+    for (int done = 0; done < count; done += BATCH_TOKENS) {
+        const double elapsed = seconds_now() - start;
+        if (done == BATCH_TOKENS) first_batch = elapsed;
+        if (what) progress_show(what, done, count, "tokens", done ? seconds_left(first_batch, elapsed, done, count) : -1);
+        engine_feed(self, tokens + done, count - done < BATCH_TOKENS ? count - done : BATCH_TOKENS, false);
+    }
+    if (what) progress_end();
+    return seconds_now() - start;
+}
+
+saved_state engine_save(const engine *self) {
+    saved_state state = {.size = llama_state_seq_get_size(self->context, 0)};
+    state.bytes = allocate(state.size, 1);
+    *first_error = '\0';
+    if (llama_state_seq_get_data(self->context, state.bytes, state.size, 0) != state.size)
+        fail("cannot save the cache: %s", cause());
+    return state;
+}
+
+bool engine_restore(const engine *self, saved_state state) {
+    llama_memory_clear(llama_get_memory(self->context), false);
+    return llama_state_seq_set_data(self->context, state.bytes, state.size, 0) == state.size;
+}

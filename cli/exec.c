@@ -1,0 +1,130 @@
+/* kvskim exec: runs a llama.cpp program with the plug-in, and watches that it was really used. */
+#include <errno.h>
+#include <libgen.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "files.h"
+#include "stats.h"
+
+static const char help[] =
+    "usage: kvskim exec [options] -- PROGRAM [ARGUMENTS...]\n"
+    "\n"
+    "Runs a llama.cpp program with the plug-in active. The exit status is the program's, or 1 if\n"
+    "its attention never passed through the plug-in.\n"
+    "\n"
+    "  -p, --policy POLICY   such as dense or moira,gamma=0.99 (default: KVSKIM_POLICY, or auto)\n"
+    "      --stats FILE      write the counters there as JSON, every second and at exit\n";
+
+#define ATTACH_FILE "libkvskim-attach.so"
+
+static void set_variable(const char *name, const char *value) {
+    if (setenv(name, value, 1)) fail("cannot set %s: %s", name, strerror(errno));
+}
+
+static void append_to_variable(const char *name, const char *item) {
+    const char *old = getenv(name);
+    char *value = old && *old ? format_text("%s:%s", old, item) : format_text("%s", item);
+    set_variable(name, value);
+    free(value);
+}
+
+static void attach_plugin(const char *policy) {
+    char *plugin = library_path(PLUGIN_FILE), *attach = library_path("kvskim/" ATTACH_FILE);
+    set_variable("KVSKIM_POLICY", policy);
+    set_variable("GGML_BACKEND_PATH", plugin);
+    /* A llama.cpp that was linked statically cannot load us, and stops at the unknown device. */
+    set_variable("LLAMA_ARG_DEVICE", PLUGIN_DEVICE);
+    /* LD_PRELOAD cannot hold a path with a space, and LD_LIBRARY_PATH can. */
+    append_to_variable("LD_LIBRARY_PATH", dirname(attach));
+    append_to_variable("LD_PRELOAD", ATTACH_FILE);
+    free(plugin);
+    free(attach);
+}
+
+static const plugin_stats *share_stats(void) {
+    const int file = memfd_create("kvskim-stats", MFD_CLOEXEC);
+    void *stats = file < 0 || ftruncate(file, sizeof(plugin_stats))
+                      ? MAP_FAILED
+                      : mmap(NULL, sizeof(plugin_stats), PROT_READ, MAP_SHARED, file, 0);
+    if (stats == MAP_FAILED) fail("cannot make the shared counters: %s", strerror(errno));
+    char *path = format_text("/proc/%d/fd/%d", getpid(), file);
+    set_variable(PLUGIN_STATS_VARIABLE, path);
+    free(path);
+    return stats;
+}
+
+static bool write_stats(const char *path, const plugin_stats *stats) {
+    cJSON *object = stats_json(stats);
+    const bool written = replace_with_json(path, object);
+    cJSON_Delete(object);
+    return written;
+}
+
+static pid_t start(char **command, const sigset_t *original_signals) {
+    const pid_t child = fork();
+    if (child < 0) fail("cannot start %s: %s", command[0], strerror(errno));
+    if (child > 0) return child;
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    sigprocmask(SIG_SETMASK, original_signals, NULL);
+    execvp(command[0], command);
+    fail("cannot run %s: %s", command[0], strerror(errno));
+}
+
+/* Returns the program's wait status. */
+static int run(char **command, const char *stats_path, const plugin_stats *stats) {
+    static const int watched[] = {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT};
+    sigset_t signals, original;
+    sigemptyset(&signals);
+    for (size_t i = 0; i < sizeof watched / sizeof *watched; i++) sigaddset(&signals, watched[i]);
+    signal(SIGCHLD, SIG_DFL); /* if it was inherited as ignored, there would be no status to read */
+    sigprocmask(SIG_BLOCK, &signals, &original);
+
+    const pid_t child = start(command, &original);
+    int status = 0;
+    while (waitpid(child, &status, WNOHANG) == 0) {
+        siginfo_t sent;
+        const int received = sigtimedwait(&signals, &sent, &(struct timespec){.tv_sec = 1});
+        /* The terminal signals the whole group, and a second Ctrl-C makes llama-server quit hard. */
+        if (received > 0 && received != SIGCHLD && sent.si_code != SI_KERNEL) kill(child, received);
+        if (stats_path && is_replaceable(stats_path)) write_stats(stats_path, stats);
+    }
+    return status;
+}
+
+int exec_main(int argc, char **argv) {
+    enum { STATS = 256, SIGNAL_STATUS = 128 };
+    static const struct option options[] = {{"policy", required_argument, NULL, 'p'},
+                                            {"stats", required_argument, NULL, STATS},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
+    const char *given_policy = NULL, *stats_path = NULL;
+    for (int option; (option = next_option(argc, argv, "+:hp:", options, help)) != -1;) {
+        if (option == 'p') given_policy = optarg;
+        if (option == STATS) stats_path = optarg;
+    }
+    if (optind == argc) fail_usage("exec needs a program to run; see kvskim exec --help");
+    char **command = argv + optind, *policy = checked_policy(given_policy, NULL);
+    attach_plugin(policy);
+    free(policy);
+    const plugin_stats *stats = share_stats();
+    if (stats_path && is_replaceable(stats_path) && !write_stats(stats_path, stats))
+        fail("cannot write %s: %s", stats_path, strerror(errno));
+
+    const int status = run(command, stats_path, stats);
+    if (stats_path && !write_stats(stats_path, stats)) fail("cannot write %s: %s", stats_path, strerror(errno));
+    if (WIFSIGNALED(status)) return SIGNAL_STATUS + WTERMSIG(status);
+    if (WEXITSTATUS(status)) return WEXITSTATUS(status);
+    if (!stats->backends)
+        fail("%s never used the plug-in: it ran no model, chose another device, or is not linked "
+             "to llama.cpp's shared libraries", command[0]);
+    if (stats->host_graphs && !stats->attention_nodes && !stats->forwarded_nodes)
+        fail("%s ran no attention through the plug-in: " PLUGIN_BYPASS_CAUSES, command[0]);
+    return EXIT_SUCCESS;
+}

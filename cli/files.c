@@ -1,0 +1,95 @@
+#include "files.h"
+
+#include <errno.h>
+#include <iconv.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { MOST_MEGABYTES = 64 };
+
+static char *read_bytes(const char *path, size_t *length) {
+    const size_t limit = (size_t)MOST_MEGABYTES << 20;
+    FILE *file = fopen(path, "rbe");
+    if (!file) fail("cannot read %s: %s", path, strerror(errno));
+    char *bytes = allocate(limit + 2, 1); /* only the pages that get filled take memory */
+    *length = fread(bytes, 1, limit + 1, file);
+    if (ferror(file)) fail("cannot read %s: %s", path, strerror(errno));
+    if (*length > limit) fail("%s is larger than the limit of %d MiB", path, MOST_MEGABYTES);
+    fclose(file);
+    return reallocate(bytes, *length + 1, 1);
+}
+
+const char *find_invalid_utf8(const char *text) {
+    iconv_t converter = iconv_open("UTF-32", "UTF-8");
+    if ((intptr_t)converter == -1) fail("cannot check UTF-8: %s", strerror(errno));
+    char *rest = (char *)text, wide[4096];
+    size_t left = strlen(text);
+    do {
+        errno = 0;
+        iconv(converter, &rest, &left, &(char *){wide}, &(size_t){sizeof wide});
+    } while (errno == E2BIG);
+    iconv_close(converter);
+    return left ? rest : NULL;
+}
+
+char *read_text(const char *path) {
+    static const char byte_order_mark[] = "\xEF\xBB\xBF";
+    size_t length;
+    char *text = read_bytes(path, &length);
+    const char *bad = find_invalid_utf8(text);
+    if (!bad && strlen(text) < length) bad = text + strlen(text);
+    if (bad) {
+        int line = 1;
+        for (const char *at = text; at < bad; at++) line += *at == '\n';
+        fail("%s, line %d: this is not UTF-8 text; save the file as UTF-8", path, line);
+    }
+    const char *from = text + (strncmp(text, byte_order_mark, 3) == 0 ? 3 : 0);
+    char *to = text;
+    for (; *from; from++) {
+        if (*from != '\r') {
+            *to++ = *from;
+        } else if (from[1] != '\n') {
+            *to++ = '\n';
+        }
+    }
+    *to = '\0';
+    if (!text[strspn(text, " \t\n")]) fail("%s is empty", path);
+    return text;
+}
+
+bool is_replaceable(const char *path) {
+    struct stat status;
+    return lstat(path, &status) != 0 || S_ISREG(status.st_mode);
+}
+
+static bool write_file(const char *path, const void *data, size_t bytes) {
+    FILE *file = fopen(path, "wbe");
+    if (!file) return false;
+    const bool written = fwrite(data, 1, bytes, file) == bytes;
+    return fclose(file) == 0 && written;
+}
+
+bool replace_file(const char *path, const void *data, size_t bytes) {
+    if (!is_replaceable(path)) return write_file(path, data, bytes);
+    char *temporary = format_text("%s.%d.part", path, getpid());
+    const bool replaced = write_file(temporary, data, bytes) && rename(temporary, path) == 0;
+    const int cause = errno;
+    if (!replaced) unlink(temporary);
+    free(temporary);
+    errno = cause;
+    return replaced;
+}
+
+bool replace_with_json(const char *path, const cJSON *object) {
+    char *json = cJSON_Print(object);
+    if (!json) fail("out of memory");
+    char *line = format_text("%s\n", json);
+    const bool replaced = replace_file(path, line, strlen(line));
+    free(line);
+    free(json);
+    return replaced;
+}

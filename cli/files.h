@@ -1,0 +1,19 @@
+/* Reading users' text, and writing reports. */
+#ifndef KVSKIM_FILES_H
+#define KVSKIM_FILES_H
+
+#include "cli.h"
+
+/* A UTF-8 file's text, with no byte-order mark and LF line ends. Exits if the file is unreadable,
+ * blank, too large or not UTF-8. */
+char *read_text(const char *path);
+/* The first byte that is not part of a UTF-8 character, or NULL. */
+const char *find_invalid_utf8(const char *text);
+
+/* Whether the path is a plain file or is free, and not a pipe, a device or a link. */
+bool is_replaceable(const char *path);
+/* A reader of a plain file sees the old contents or the new, never a part. Sets errno on failure. */
+bool replace_file(const char *path, const void *data, size_t bytes);
+bool replace_with_json(const char *path, const cJSON *object);
+
+#endif

@@ -1,0 +1,75 @@
+#include "machine.h"
+
+#include <stdint.h>
+
+#include "cli.h"
+
+enum { LINE = 64, PREFETCH_BYTES = 2048, FMA_CHAINS = 12, FMA_ROUNDS = 1 << 22 };
+
+static volatile double observed; /* keeps the loops alive */
+
+/* One word of each cache line moves the whole line, so this loop is never short of arithmetic. */
+static inline uint64_t read_streams(const uint8_t *memory, size_t bytes, size_t streams, bool prefetch) {
+    const size_t length = bytes / streams / LINE * LINE;
+    uint64_t sum = 0;
+    for (size_t at = 0; at < length; at += LINE) {
+        for (size_t stream = 0; stream < streams; stream++) {
+            const uint8_t *line = memory + stream * length + at;
+            if (prefetch) __builtin_prefetch(line + PREFETCH_BYTES, 0, 2);
+            sum += *(const uint64_t *)line;
+        }
+    }
+    return sum;
+}
+
+double stream_rate(const void *memory, size_t bytes, int threads, int pattern) {
+    const size_t share = bytes / threads / LINE * LINE;
+    uint64_t sum = 0;
+    const double start = seconds_now();
+#pragma omp parallel for num_threads(threads) reduction(+ : sum)
+    for (int i = 0; i < threads; i++)
+        sum += read_streams((const uint8_t *)memory + i * share, share, 1U << pattern / 2, pattern % 2);
+    observed = (double)sum;
+    return (double)bytes / (seconds_now() - start);
+}
+
+/* Twelve independent chains cover the latency of two FMA units, and fit AVX2's registers. */
+#define FMA_BURST(name, bytes, ...)                                                                \
+    __VA_ARGS__ static int name(float seed) {                                                      \
+        typedef float vector __attribute__((vector_size(bytes)));                                  \
+        const vector step = (vector){0} + seed;                                                    \
+        vector chains[FMA_CHAINS];                                                                 \
+        for (int i = 0; i < FMA_CHAINS; i++) chains[i] = step + (float)i;                          \
+        for (int round = 0; round < FMA_ROUNDS; round++) {                                         \
+            _Pragma("GCC unroll 12") for (int i = 0; i < FMA_CHAINS; i++)                          \
+                chains[i] = chains[i] * step + step;                                               \
+        }                                                                                          \
+        vector sum = step;                                                                         \
+        for (int i = 0; i < FMA_CHAINS; i++) sum += chains[i];                                     \
+        for (size_t i = 0; i < (bytes) / sizeof(float); i++) observed = sum[i];                    \
+        return (bytes) / sizeof(float);                                                            \
+    }
+
+FMA_BURST(burst_128, 16, __attribute__((noinline)))
+#ifdef __x86_64__
+FMA_BURST(burst_256, 32, __attribute__((target("avx2,fma"))))
+FMA_BURST(burst_512, 64, __attribute__((target("avx512f"))))
+#endif
+
+/* Returns the floats in a vector. */
+static int widest_burst(float seed) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f")) return burst_512(seed);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return burst_256(seed);
+#endif
+    return burst_128(seed);
+}
+
+double fma_rate(int threads) {
+    static const volatile float seed = 0.5F;
+    int floats = 0;
+    const double start = seconds_now();
+#pragma omp parallel for num_threads(threads) reduction(+ : floats)
+    for (int i = 0; i < threads; i++) floats += widest_burst(seed);
+    return 2.0 * floats * FMA_CHAINS * FMA_ROUNDS / (seconds_now() - start);
+}

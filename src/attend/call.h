@@ -1,0 +1,57 @@
+/* One checked call, and which rows its queries see. */
+#ifndef KVS_CALL_H
+#define KVS_CALL_H
+
+#include "core/context.h"
+
+typedef struct kvs_call {
+    kvs_context *context;
+    const kvs_kernels *kernels;
+    kvs_view view;
+    kvs_batch batch;
+    int group; /* query heads for each KV head */
+    float *out, *lse;
+} kvs_call;
+
+/* Consecutive queries of one sequence, over consecutive KV heads. */
+typedef struct kvs_block {
+    int sequence;
+    int first_query, queries;
+    int first_position; /* of the first query; it means nothing under a mask */
+    int first_head, heads;
+} kvs_block;
+
+/* The rows of one page that some query of a block sees. */
+typedef struct kvs_span {
+    uint64_t visible;
+    int position, block, token; /* of the page's first row */
+    bool plain;                 /* every query sees all of these rows, with no bias */
+} kvs_span;
+
+/* Checks the arguments, and fills in all but the outputs. */
+kvs_status kvs_call_open(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
+                         kvs_call *call);
+
+static inline int kvs_query_count(const kvs_call *call, int sequence) {
+    return call->batch.query_counts ? call->batch.query_counts[sequence] : 1;
+}
+
+static inline const uint8_t *kvs_query(const kvs_call *call, int query, int head) {
+    return (const uint8_t *)call->batch.queries + query * call->batch.query_stride +
+           head * call->batch.query_head_stride;
+}
+
+static inline int kvs_span_rows(const kvs_span *span) {
+    /* This is built for CPUs without a popcount instruction, and most pages are whole. */
+    return span->visible == UINT64_MAX ? KVS_TILE : __builtin_popcountll(span->visible);
+}
+
+/* The pages that cover a sequence's positions, visible or not. */
+int kvs_sequence_pages(const kvs_call *call, int sequence);
+kvs_span kvs_span_of_page(const kvs_call *call, const kvs_block *block, int page);
+/* Writes the bias of the block's query number `query` at each position, or -INFINITY where the row
+ * is hidden. Returns whether it sees any. */
+bool kvs_query_bias(const kvs_call *call, const kvs_block *block, int query, const int *positions,
+                    int count, float *bias);
+
+#endif

@@ -1,0 +1,155 @@
+/* The execution context: its settings, counters and error message. */
+#include "core/context.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+const char *kvs_version(void) { return KVS_VERSION; }
+
+const char *kvs_status_text(kvs_status status) {
+    static const char *const texts[] = {[KVS_OK] = "success",
+                                        [KVS_ERR_ARGUMENT] = "invalid argument",
+                                        [KVS_ERR_UNSUPPORTED] = "not supported",
+                                        [KVS_ERR_MEMORY] = "out of memory",
+                                        [KVS_ERR_STALE_INDEX] = "stale index"};
+    return (size_t)status < sizeof texts / sizeof *texts ? texts[status] : "unknown status";
+}
+
+const char *kvs_fallback_name(int32_t fallback) {
+    static const char *const names[KVS_FALLBACK_SLOTS] = {[KVS_FALLBACK_SHORT] = "short",
+                                                          [KVS_FALLBACK_FLAT] = "flat",
+                                                          [KVS_FALLBACK_NO_PAGES] = "no_pages",
+                                                          [KVS_FALLBACK_NO_INDEX] = "no_index"};
+    return fallback >= 0 && fallback < KVS_FALLBACK_SLOTS ? names[fallback] : NULL;
+}
+
+kvs_status kvs_fail(kvs_context *context, kvs_status status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(context->error, sizeof context->error, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+static kvs_status read_size(kvs_context *context, const char *name, const void *given,
+                            size_t *size) {
+    enum { LARGEST_STRUCT = 4096 };
+    if (!given) return kvs_fail(context, KVS_ERR_ARGUMENT, "%s is NULL", name);
+    memcpy(size, given, sizeof *size);
+    if (*size < sizeof *size || *size > LARGEST_STRUCT)
+        return kvs_fail(context, KVS_ERR_ARGUMENT, "set %s.size to the struct's sizeof", name);
+    return KVS_OK;
+}
+
+kvs_status kvs_copy_sized(kvs_context *context, const char *name, const void *given, void *copy,
+                          size_t size) {
+    size_t given_size = 0;
+    const kvs_status status = read_size(context, name, given, &given_size);
+    if (status) return status;
+    for (size_t i = size; i < given_size; i++) {
+        if (((const uint8_t *)given)[i])
+            return kvs_fail(context, KVS_ERR_UNSUPPORTED,
+                            "%s sets fields that kvskim " KVS_VERSION " does not have", name);
+    }
+    memset(copy, 0, size);
+    memcpy(copy, given, given_size < size ? given_size : size);
+    return KVS_OK;
+}
+
+static void *allocate_aligned(void *user, size_t bytes) {
+    (void)user;
+    void *memory;
+    return posix_memalign(&memory, KVS_CACHE_LINE, bytes) ? NULL : memory;
+}
+
+static void release_aligned(void *user, void *memory) {
+    (void)user;
+    free(memory);
+}
+
+kvs_status kvs_context_create(const kvs_context_options *options, kvs_context **context) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    kvs_context made = {.threads = kvs_default_threads(),
+                        .allocator = {allocate_aligned, release_aligned, NULL}};
+    if (options) {
+        const kvs_status status =
+            kvs_copy_sized(&made, "options", options, &made.options, sizeof made.options);
+        if (status) return status;
+    }
+    if (!made.options.allocate != !made.options.release) return KVS_ERR_ARGUMENT;
+    if (made.options.allocate)
+        made.allocator =
+            (kvs_allocator){made.options.allocate, made.options.release, made.options.user};
+    for (const kvs_kernels *const *tier = kvs_tiers; *tier; tier++) {
+        if ((*tier)->runs_here()) made.kernels = *tier;
+    }
+    kvs_context *memory = kvs_allocate(&made, &made.allocator, sizeof made);
+    if (!memory) return KVS_ERR_MEMORY;
+    *memory = made;
+    *context = memory;
+    return KVS_OK;
+}
+
+void kvs_context_free(kvs_context *context) {
+    if (!context) return;
+    kvs_release(&context->allocator, context->decode_scratch.memory);
+    kvs_release(&context->allocator, context->prompt_scratch.memory);
+    kvs_release(&context->allocator, context);
+}
+
+const char *kvs_context_error(const kvs_context *context) {
+    return context ? context->error : "the context is NULL";
+}
+
+kvs_status kvs_context_set_threads(kvs_context *context, int32_t threads) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    if (threads < 1 || threads > KVS_MAX_THREADS)
+        return kvs_fail(context, KVS_ERR_ARGUMENT, "threads is %d; it must be from 1 to %d",
+                        threads, KVS_MAX_THREADS);
+    context->threads = threads;
+    return KVS_OK;
+}
+
+kvs_status kvs_context_set_kernels(kvs_context *context, const char *name) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    if (!name) return kvs_fail(context, KVS_ERR_ARGUMENT, "the kernels' name is NULL");
+    char choices[64] = "";
+    kvs_status status = KVS_ERR_ARGUMENT;
+    for (const kvs_kernels *const *tier = kvs_tiers; *tier; tier++) {
+        const bool named = strcasecmp(name, (*tier)->name) == 0;
+        if (!(*tier)->runs_here()) {
+            if (named) status = KVS_ERR_UNSUPPORTED;
+        } else if (named) {
+            context->kernels = *tier;
+            return KVS_OK;
+        } else {
+            kvs_list_append(choices, sizeof choices, (*tier)->name);
+        }
+    }
+    return kvs_fail(context, status, "no kernels named '%.40s' run on this CPU; choose from %s",
+                    name, choices);
+}
+
+void kvs_list_append(char *list, size_t capacity, const char *item) {
+    const size_t used = strlen(list);
+    snprintf(list + used, capacity - used, "%s%s", used ? ", " : "", item);
+}
+
+const char *kvs_context_kernels(const kvs_context *context) {
+    return context ? context->kernels->name : NULL;
+}
+
+kvs_status kvs_context_take_counters(kvs_context *context, kvs_counters *counters) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    size_t size = 0;
+    const kvs_status status = read_size(context, "counters", counters, &size);
+    if (status) return status;
+    context->counters.size = size;
+    memset(counters, 0, size);
+    memcpy(counters, &context->counters, size < sizeof *counters ? size : sizeof *counters);
+    context->counters = (kvs_counters){0};
+    return KVS_OK;
+}

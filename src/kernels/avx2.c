@@ -1,0 +1,80 @@
+/* The AVX2 tier: the vector operations that vector_kernels.h is written in. avx512.c says what
+ * each one means. */
+#include <immintrin.h>
+
+#include "kernels/half.h"
+#include "kernels/kernels.h"
+
+typedef __m256 vec;
+enum { VECTOR = 8, BLEND_VECTORS = 2, PRODUCT_ROWS = 4 };
+
+KVS_INLINE vec splat(float x) { return _mm256_set1_ps(x); }
+KVS_INLINE vec load(const float *at) { return _mm256_loadu_ps(at); }
+KVS_INLINE void store(float *at, vec x) { _mm256_storeu_ps(at, x); }
+KVS_INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+KVS_INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+KVS_INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
+
+KVS_INLINE unsigned differs(vec a, vec b) {
+    return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NEQ_UQ));
+}
+
+KVS_INLINE vec zero_where_below(vec x, vec test, float limit) {
+    return _mm256_and_ps(_mm256_cmp_ps(test, splat(limit), _CMP_NLT_UQ), x);
+}
+
+KVS_INLINE vec times_power_of_two(vec x, vec n, vec rounded) {
+    (void)n;
+    return x * _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(rounded), 23));
+}
+
+KVS_INLINE void store_halves(uint16_t *at, vec x) {
+    _mm_storeu_si128((__m128i *)at, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+KVS_INLINE vec load_stored(kvs_type type, const uint8_t *chunk, size_t part) {
+    if (type == KVS_F32) return _mm256_loadu_ps((const float *)(chunk + part * sizeof(vec)));
+    if (!kvs_is_quantised(type)) {
+        const __m128i halves = _mm_loadu_si128((const __m128i_u *)(chunk + part * VECTOR * 2));
+        if (type == KVS_F16) return _mm256_cvtph_ps(halves);
+        return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+    }
+    const vec scale = _mm256_cvtph_ps(_mm_set1_epi16((short)kvs_load_u16(chunk)));
+    if (type == KVS_Q8_0) {
+        const __m128i codes = _mm_loadu_si64(chunk + 2 + part * VECTOR);
+        return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(codes)) * scale;
+    }
+    const __m256i pairs = _mm256_cvtepu8_epi32(_mm_loadu_si64(chunk + 2 + part % 2 * VECTOR));
+    const __m256i codes =
+        part < 2 ? _mm256_and_si256(pairs, _mm256_set1_epi32(15)) : _mm256_srli_epi32(pairs, 4);
+    return fused(_mm256_cvtepi32_ps(codes), scale, scale * splat(-8));
+}
+
+KVS_INLINE vec load_few(kvs_type type, const uint8_t *at, int count) {
+    if (count >= VECTOR) return load_stored(type, at, 0);
+    _Alignas(vec) uint8_t padded[sizeof(vec)] = {0};
+    memcpy(padded, at, kvs_row_bytes(type, count));
+    return load_stored(type, padded, 0);
+}
+
+KVS_INLINE vec splat_quad(const float *at) { return _mm256_loadu2_m128(at, at); }
+KVS_INLINE void store_quad(float *at, vec x) { _mm_storeu_ps(at, _mm256_castps256_ps128(x)); }
+
+KVS_INLINE vec swap_quads(vec x, int distance) {
+    (void)distance;
+    return _mm256_permute2f128_ps(x, x, 1);
+}
+
+KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
+    const vec low = _mm256_unpacklo_ps(x[0], x[1]) + _mm256_unpackhi_ps(x[0], x[1]);
+    const vec high = _mm256_unpacklo_ps(x[2], x[3]) + _mm256_unpackhi_ps(x[2], x[3]);
+    return _mm256_shuffle_ps(low, high, 0x44) + _mm256_shuffle_ps(low, high, 0xEE);
+}
+
+KVS_INLINE vec fold_quads(const vec x[VECTOR / KVS_QUAD]) {
+    return _mm256_blend_ps(x[0], x[1], 0xF0) + _mm256_permute2f128_ps(x[0], x[1], 0x21);
+}
+
+#include "kernels/vector_kernels.h"
+
+const kvs_kernels kvs_kernels_avx2 = VECTOR_KERNELS("avx2", kvs_cpu_has_avx2);

@@ -1,0 +1,90 @@
+/* The AVX-512 tier: the vector operations that vector_kernels.h is written in. */
+#include <immintrin.h>
+
+#include "kernels/half.h"
+#include "kernels/kernels.h"
+
+typedef __m512 vec;
+enum { VECTOR = 16, BLEND_VECTORS = 4, PRODUCT_ROWS = 8 };
+
+KVS_INLINE vec splat(float x) { return _mm512_set1_ps(x); }
+KVS_INLINE vec load(const float *at) { return _mm512_loadu_ps(at); }
+KVS_INLINE void store(float *at, vec x) { _mm512_storeu_ps(at, x); }
+KVS_INLINE vec fused(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+KVS_INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+KVS_INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
+KVS_INLINE unsigned differs(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_NEQ_UQ); }
+
+KVS_INLINE vec zero_where_below(vec x, vec test, float limit) {
+    return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(test, splat(limit), _CMP_NLT_UQ), x);
+}
+
+/* x * 2^n, where rounded is n + ROUNDER. */
+KVS_INLINE vec times_power_of_two(vec x, vec n, vec rounded) {
+    (void)rounded;
+    return _mm512_scalef_ps(x, n);
+}
+
+KVS_INLINE void store_halves(uint16_t *at, vec x) {
+    _mm256_storeu_si256((__m256i *)at, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+KVS_INLINE vec from_halves(kvs_type type, __m256i halves) {
+    if (type == KVS_F16) return _mm512_cvtph_ps(halves);
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
+}
+
+KVS_INLINE vec chunk_scale(const uint8_t *chunk) {
+    return _mm512_cvtph_ps(_mm256_set1_epi16((short)kvs_load_u16(chunk)));
+}
+
+/* Vector `part` of the 32 numbers at chunk. */
+KVS_INLINE vec load_stored(kvs_type type, const uint8_t *chunk, size_t part) {
+    if (type == KVS_F32) return _mm512_loadu_ps(chunk + part * sizeof(vec));
+    if (type == KVS_Q8_0) {
+        const __m128i codes = _mm_loadu_si128((const __m128i_u *)(chunk + 2 + part * VECTOR));
+        return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(codes)) * chunk_scale(chunk);
+    }
+    if (type == KVS_Q4_0) {
+        /* The permute reads four bits of each index, so it is both the mask and the decoder. */
+        const vec levels = _mm512_setr_ps(-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7);
+        const __m512i codes = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i_u *)(chunk + 2)));
+        return _mm512_permutexvar_ps(part ? _mm512_srli_epi32(codes, 4) : codes,
+                                     levels * chunk_scale(chunk));
+    }
+    return from_halves(type, _mm256_loadu_si256((const __m256i_u *)(chunk + part * VECTOR * 2)));
+}
+
+/* Up to a vector of unquantised numbers, then zeros. Touches nothing past them. */
+KVS_INLINE vec load_few(kvs_type type, const uint8_t *at, int count) {
+    const __mmask16 wanted = (__mmask16)kvs_low_bits(count);
+    if (type == KVS_F32) return _mm512_maskz_loadu_ps(wanted, at);
+    return from_halves(type, _mm256_maskz_loadu_epi16(wanted, at));
+}
+
+/* A quad is four floats; a vector holds four quads. */
+KVS_INLINE vec splat_quad(const float *at) { return _mm512_broadcast_f32x4(_mm_loadu_ps(at)); }
+KVS_INLINE void store_quad(float *at, vec x) { _mm_storeu_ps(at, _mm512_castps512_ps128(x)); }
+
+KVS_INLINE vec swap_quads(vec x, int distance) {
+    return distance == 1 ? _mm512_shuffle_f32x4(x, x, 0xB1) : _mm512_shuffle_f32x4(x, x, 0x4E);
+}
+
+/* In each quad, float i is the sum of that quad of x[i]. */
+KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
+    const vec low = _mm512_unpacklo_ps(x[0], x[1]) + _mm512_unpackhi_ps(x[0], x[1]);
+    const vec high = _mm512_unpacklo_ps(x[2], x[3]) + _mm512_unpackhi_ps(x[2], x[3]);
+    return _mm512_shuffle_ps(low, high, 0x44) + _mm512_shuffle_ps(low, high, 0xEE);
+}
+
+/* Quad i is the sum of the quads of x[i]. */
+KVS_INLINE vec fold_quads(const vec x[VECTOR / KVS_QUAD]) {
+    const vec low = _mm512_shuffle_f32x4(x[0], x[1], 0x44) + _mm512_shuffle_f32x4(x[0], x[1], 0xEE);
+    const vec high =
+        _mm512_shuffle_f32x4(x[2], x[3], 0x44) + _mm512_shuffle_f32x4(x[2], x[3], 0xEE);
+    return _mm512_shuffle_f32x4(low, high, 0x88) + _mm512_shuffle_f32x4(low, high, 0xDD);
+}
+
+#include "kernels/vector_kernels.h"
+
+const kvs_kernels kvs_kernels_avx512 = VECTOR_KERNELS("avx512", kvs_cpu_has_avx512);

@@ -1,0 +1,146 @@
+/* The kernels in plain C: what each one means, and the tier for CPUs with no other. */
+#include "kernels/half.h"
+#include "kernels/kernels.h"
+
+static float number_at(const uint8_t *row, kvs_type type, int column) {
+    const uint8_t *chunk = row + (size_t)(column / KVS_CHUNK) * kvs_chunk_bytes(type);
+    const size_t i = (size_t)column % KVS_CHUNK;
+    float value;
+    switch (type) {
+    case KVS_F32:
+        memcpy(&value, chunk + i * sizeof value, sizeof value);
+        return value;
+    case KVS_F16:
+        return kvs_from_half(kvs_load_u16(chunk + 2 * i));
+    case KVS_BF16:
+        return kvs_float_from_bits((uint32_t)kvs_load_u16(chunk + 2 * i) << 16);
+    case KVS_Q8_0:
+        return kvs_from_half(kvs_load_u16(chunk)) * (float)(int8_t)chunk[2 + i];
+    default: /* Q4_0 keeps its first 16 numbers in the low nibbles */
+        value = (float)(i < 16 ? chunk[2 + i] & 15 : chunk[2 + i - 16] >> 4);
+        return kvs_from_half(kvs_load_u16(chunk)) * (value - 8);
+    }
+}
+
+static float element(const kvs_rows *rows, int row, int column) {
+    return number_at(rows->at[row] + rows->offset, rows->type, column);
+}
+
+static void score(const kvs_rows *rows, const float *queries, int lanes, float *scores) {
+    const size_t stride = kvs_padded(rows->width);
+    for (int row = 0; row < kvs_round_up(rows->count, KVS_STRIP); row++) {
+        float dots[KVS_QUAD] = {0};
+        for (int column = 0; column < rows->width; column++) {
+            const float key = element(rows, row, column);
+            for (int lane = 0; lane < lanes; lane++)
+                dots[lane] += key * queries[lane * stride + column];
+        }
+        memcpy(scores + (size_t)row * KVS_QUAD, dots, sizeof dots);
+    }
+}
+
+static void blend(const kvs_rows *rows, const float *weights, const float *rescale, int lanes,
+                  float *sums) {
+    const size_t stride = kvs_padded(rows->width);
+    for (int column = 0; column < rows->width; column++) {
+        float added[KVS_QUAD] = {0};
+        for (int row = 0; row < rows->count; row++) {
+            const float value = element(rows, row, column);
+            for (int lane = 0; lane < lanes; lane++)
+                added[lane] += value * weights[row * KVS_QUAD + lane];
+        }
+        for (int lane = 0; lane < lanes; lane++) {
+            float *sum = &sums[lane * stride + column];
+            *sum = *sum * rescale[lane] + added[lane];
+        }
+    }
+}
+
+static void widen(const kvs_rows *rows, float *out) {
+    for (int row = 0; row < kvs_round_up(rows->count, KVS_STRIP); row++) {
+        for (int column = 0; column < (int)kvs_padded(rows->width); column++)
+            *out++ = column < rows->width ? element(rows, row, column) : 0;
+    }
+}
+
+static void product(const float *a, size_t a_row, size_t a_step, const float *b, int depth,
+                    int lanes, const float *rescale, float *c) {
+    for (int i = 0; i < KVS_STRIP; i++) {
+        for (int lane = 0; lane < lanes; lane++, c++) {
+            float sum = 0;
+            for (int k = 0; k < depth; k++) sum += a[i * a_row + k * a_step] * b[k * lanes + lane];
+            *c = rescale ? *c * rescale[lane] + sum : sum;
+        }
+    }
+}
+
+static void softmax(float *scores, int rows, int lanes, float *max, float *sum, float *rescale) {
+    for (int lane = 0; lane < lanes; lane++) {
+        float top = max[lane];
+        for (int row = 0; row < rows; row++) top = fmaxf(top, scores[row * lanes + lane]);
+        const float shift = top == -INFINITY ? 0 : top;
+        float added = 0;
+        for (int row = 0; row < rows; row++) {
+            float *entry = &scores[row * lanes + lane];
+            *entry = expf(*entry - shift);
+            added += *entry;
+        }
+        rescale[lane] = expf(max[lane] - shift);
+        sum[lane] = sum[lane] * rescale[lane] + added;
+        max[lane] = top;
+    }
+}
+
+static void softcap(float *scores, size_t count, float cap) {
+    for (size_t i = 0; i < count; i++) scores[i] = cap * tanhf(scores[i] / cap);
+}
+
+static uint64_t scan_mask(const uint8_t *entries, kvs_type type, int count, bool *biased) {
+    uint64_t visible = 0;
+    for (int i = 0; i < count; i++) {
+        const float entry = number_at(entries, type, i);
+        if (entry == -INFINITY) continue;
+        visible |= UINT64_C(1) << i;
+        if (entry != 0) *biased = true;
+    }
+    return visible;
+}
+
+static bool summarize(const kvs_rows *rows, kvs_summary kind, uint16_t *summary) {
+    bool finite = true;
+    for (int column = 0; column < rows->width; column++) {
+        float sum = 0, squares = 0, high = -INFINITY, low = INFINITY;
+        for (int row = 0; row < rows->count; row++) {
+            const float key = element(rows, row, column);
+            sum += key;
+            high = fmaxf(high, key);
+            low = fminf(low, key);
+        }
+        const float mean = sum / (float)rows->count;
+        for (int row = 0; row < rows->count; row++) {
+            const float deviation = element(rows, row, column) - mean;
+            squares += deviation * deviation;
+        }
+        const bool moments = kind == KVS_SUMMARY_MOMENTS;
+        const uint16_t first = kvs_to_half(moments ? mean : high);
+        const uint16_t second = kvs_to_half(moments ? squares / (float)rows->count : low);
+        summary[column] = first;
+        summary[rows->width + column] = second;
+        finite &= isfinite(sum) && isfinite(kvs_from_half(first) + kvs_from_half(second));
+    }
+    return finite;
+}
+
+static bool always(void) { return true; }
+
+const kvs_kernels kvs_kernels_ref = {.name = "ref",
+                                     .runs_here = always,
+                                     .vector = 8,
+                                     .score = score,
+                                     .blend = blend,
+                                     .widen = widen,
+                                     .product = product,
+                                     .softmax = softmax,
+                                     .softcap = softcap,
+                                     .scan_mask = scan_mask,
+                                     .summarize = summarize};

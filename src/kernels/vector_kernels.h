@@ -1,0 +1,331 @@
+/* The kernels of kernels.h, written once over the vector operations of the including tier.
+ *
+ * The inline bodies take the row type and lane count as constants, so that each combination
+ * compiles to its own loop with its accumulators in registers. */
+
+#define UNROLLED _Pragma("GCC unroll 16")
+
+enum { QUADS = VECTOR / KVS_QUAD, CHUNK_VECTORS = KVS_CHUNK / VECTOR };
+
+#define WITH_TYPE(type, body, ...)                                                                 \
+    switch (type) {                                                                                \
+    case KVS_F32: body(KVS_F32, __VA_ARGS__); break;                                               \
+    case KVS_F16: body(KVS_F16, __VA_ARGS__); break;                                               \
+    case KVS_BF16: body(KVS_BF16, __VA_ARGS__); break;                                             \
+    case KVS_Q8_0: body(KVS_Q8_0, __VA_ARGS__); break;                                             \
+    default: body(KVS_Q4_0, __VA_ARGS__);                                                          \
+    }
+
+#define WITH_LANES(type, lanes, body, ...)                                                         \
+    switch (lanes) {                                                                               \
+    case 1: body(type, 1, __VA_ARGS__); break;                                                     \
+    case 2: body(type, 2, __VA_ARGS__); break;                                                     \
+    case 3: body(type, 3, __VA_ARGS__); break;                                                     \
+    default: body(type, 4, __VA_ARGS__);                                                           \
+    }
+
+/* The vector at any multiple of VECTOR in a row, with zeros past the row's end. */
+KVS_INLINE vec load_column(kvs_type type, const uint8_t *row, int column, int width) {
+    if (!kvs_is_quantised(type))
+        return load_few(type, row + kvs_row_bytes(type, column), kvs_min(width - column, VECTOR));
+    return load_stored(type, row + (size_t)(column / KVS_CHUNK) * kvs_chunk_bytes(type),
+                       (size_t)column % KVS_CHUNK / VECTOR);
+}
+
+/* ---- score ---- */
+
+KVS_INLINE void score_vector(int lanes, const vec keys[QUADS], const float *queries, size_t stride,
+                         vec dots[QUADS][KVS_QUAD]) {
+    UNROLLED for (int lane = 0; lane < lanes; lane++) {
+        const vec query = load(queries + lane * stride);
+        UNROLLED for (int i = 0; i < QUADS; i++) dots[i][lane] = fused(keys[i], query, dots[i][lane]);
+    }
+}
+
+KVS_INLINE void score_rows(kvs_type type, int lanes, const kvs_rows *given, const float *queries,
+                       float *scores) {
+    const kvs_rows rows = *given;
+    const int width = rows.width, whole = width / KVS_CHUNK * KVS_CHUNK;
+    const size_t stride = kvs_padded(width), row_bytes = kvs_row_bytes(type, width);
+    const size_t chunk = kvs_chunk_bytes(type), ahead_step = rows.stream ? QUADS * chunk : chunk;
+    for (int first = 0; first < kvs_round_up(rows.count, KVS_STRIP); first += QUADS) {
+        const uint8_t *row[QUADS], *ahead[QUADS];
+        vec dots[QUADS][KVS_QUAD], keys[QUADS];
+        UNROLLED for (int i = 0; i < QUADS; i++) {
+            row[i] = rows.at[first + i] + rows.offset;
+            ahead[i] = rows.stream ? rows.stream + first * row_bytes + i * chunk
+                                   : rows.ahead[first + i] + rows.ahead_offset;
+            UNROLLED for (int lane = 0; lane < KVS_QUAD; lane++) dots[i][lane] = splat(0);
+        }
+        size_t byte = 0, ahead_byte = 0;
+        for (int column = 0; column < whole; column += KVS_CHUNK, byte += chunk, ahead_byte += ahead_step) {
+            UNROLLED for (int i = 0; i < QUADS; i++) kvs_prefetch_bytes(ahead[i] + ahead_byte, chunk);
+            UNROLLED for (size_t part = 0; part < CHUNK_VECTORS; part++) {
+                UNROLLED for (int i = 0; i < QUADS; i++) keys[i] = load_stored(type, row[i] + byte, part);
+                score_vector(lanes, keys, queries + column + part * VECTOR, stride, dots);
+            }
+        }
+        for (int column = whole; !kvs_is_quantised(type) && column < width; column += VECTOR) {
+            UNROLLED for (int i = 0; i < QUADS; i++) {
+                kvs_prefetch(ahead[i] + ahead_byte);
+                keys[i] = load_column(type, row[i], column, width);
+            }
+            score_vector(lanes, keys, queries + column, stride, dots);
+        }
+        vec folded[QUADS];
+        UNROLLED for (int i = 0; i < QUADS; i++) {
+            if (!rows.stream) kvs_prefetch(ahead[i] + row_bytes - 1); /* rows may straddle lines */
+            folded[i] = fold_floats(dots[i]);
+        }
+        store(scores + (size_t)first * KVS_QUAD, fold_quads(folded));
+    }
+}
+
+static void score(const kvs_rows *rows, const float *queries, int lanes, float *scores) {
+    WITH_TYPE(rows->type, WITH_LANES, lanes, score_rows, rows, queries, scores)
+}
+
+/* ---- blend ---- */
+
+/* Blends `vectors` vectors of every row, starting at `column`, which is `part` vectors into its
+ * chunk. One vector alone may run past the row's end. */
+KVS_INLINE void blend_columns(kvs_type type, int lanes, int vectors, size_t part, int column,
+                          const kvs_rows *rows, const float *weights, const float *rescale,
+                          float *sums) {
+    const size_t byte = (size_t)(column / KVS_CHUNK) * kvs_chunk_bytes(type);
+    const size_t span = kvs_row_bytes(type, kvs_max(vectors * VECTOR, KVS_CHUNK));
+    const uint8_t *stream = rows->stream ? rows->stream + byte * rows->count : NULL;
+    vec added[KVS_QUAD][BLEND_VECTORS], values[BLEND_VECTORS];
+    UNROLLED for (int lane = 0; lane < lanes; lane++) {
+        UNROLLED for (int i = 0; i < vectors; i++) added[lane][i] = splat(0);
+    }
+    for (int first = 0; first < rows->count; first++, weights += KVS_QUAD) {
+        const uint8_t *row = rows->at[first] + rows->offset;
+        if (part == 0 && stream) {
+            kvs_prefetch_bytes(stream + first * span, span);
+        } else if (part == 0) {
+            const uint8_t *ahead = rows->ahead[first] + rows->ahead_offset + byte;
+            kvs_prefetch_bytes(ahead, span);
+            if (kvs_is_quantised(type)) kvs_prefetch(ahead + span - 1);
+        }
+        UNROLLED for (int i = 0; i < vectors; i++) {
+            const uint8_t *chunk = row + byte + (part + i) / CHUNK_VECTORS * kvs_chunk_bytes(type);
+            values[i] = vectors == 1 ? load_column(type, row, column, rows->width)
+                                     : load_stored(type, chunk, (part + i) % CHUNK_VECTORS);
+        }
+        UNROLLED for (int lane = 0; lane < lanes; lane++) {
+            const vec weight = splat(weights[lane]);
+            UNROLLED for (int i = 0; i < vectors; i++) added[lane][i] = fused(values[i], weight, added[lane][i]);
+        }
+    }
+    UNROLLED for (int lane = 0; lane < lanes; lane++) {
+        float *sum = sums + lane * kvs_padded(rows->width) + column;
+        UNROLLED for (int i = 0; i < vectors; i++, sum += VECTOR)
+            store(sum, fused(load(sum), splat(rescale[lane]), added[lane][i]));
+    }
+}
+
+KVS_INLINE void blend_rows(kvs_type type, int lanes, const kvs_rows *rows, const float *weights,
+                       const float *rescale, float *sums) {
+    enum { WIDE = BLEND_VECTORS * VECTOR, PASS = 2 };
+    int column = 0;
+    for (; WIDE > (int)KVS_CHUNK && column + WIDE <= rows->width; column += WIDE)
+        blend_columns(type, lanes, BLEND_VECTORS, 0, column, rows, weights, rescale, sums);
+    while (column + KVS_CHUNK <= rows->width) {
+        UNROLLED for (size_t part = 0; part < CHUNK_VECTORS; part += PASS, column += PASS * VECTOR)
+            blend_columns(type, lanes, PASS, part, column, rows, weights, rescale, sums);
+    }
+    for (; !kvs_is_quantised(type) && column < rows->width; column += VECTOR)
+        blend_columns(type, lanes, 1, 0, column, rows, weights, rescale, sums);
+}
+
+static void blend(const kvs_rows *rows, const float *weights, const float *rescale, int lanes,
+                  float *sums) {
+    WITH_TYPE(rows->type, WITH_LANES, lanes, blend_rows, rows, weights, rescale, sums)
+}
+
+/* ---- widen and product ---- */
+
+KVS_INLINE void widen_rows(kvs_type type, const kvs_rows *rows, float *out) {
+    const int width = rows->width, padded = (int)kvs_padded(width);
+    for (int i = 0; i < kvs_round_up(rows->count, KVS_STRIP); i++, out += padded) {
+        const uint8_t *row = rows->at[i] + rows->offset, *chunk = row;
+        int column = 0;
+        for (; column + KVS_CHUNK <= width; column += KVS_CHUNK, chunk += kvs_chunk_bytes(type)) {
+            UNROLLED for (size_t part = 0; part < CHUNK_VECTORS; part++)
+                store(out + column + part * VECTOR, load_stored(type, chunk, part));
+        }
+        for (; column < padded; column += VECTOR)
+            store(out + column, column < width ? load_column(type, row, column, width) : splat(0));
+    }
+}
+
+static void widen(const kvs_rows *rows, float *out) { WITH_TYPE(rows->type, widen_rows, rows, out) }
+
+KVS_INLINE void product_rows(int rows, int vectors, const float *a, size_t a_row, size_t a_step,
+                         const float *b, int depth, const float *rescale, float *c) {
+    vec sums[KVS_STRIP][KVS_PANEL_VECTORS], lanes[KVS_PANEL_VECTORS];
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
+    }
+    for (int k = 0; k < depth; k++, a += a_step) {
+        UNROLLED for (int j = 0; j < vectors; j++, b += VECTOR) lanes[j] = load(b);
+        UNROLLED for (int i = 0; i < rows; i++) {
+            const vec factor = splat(a[i * a_row]);
+            UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = fused(factor, lanes[j], sums[i][j]);
+        }
+    }
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < vectors; j++, c += VECTOR)
+            store(c, rescale ? fused(load(c), load(rescale + (size_t)j * VECTOR), sums[i][j]) : sums[i][j]);
+    }
+}
+
+static void product(const float *a, size_t a_row, size_t a_step, const float *b, int depth,
+                    int lanes, const float *rescale, float *c) {
+    if (lanes == VECTOR) {
+        product_rows(KVS_STRIP, 1, a, a_row, a_step, b, depth, rescale, c);
+        return;
+    }
+    for (size_t i = 0; i < KVS_STRIP; i += PRODUCT_ROWS) {
+        if (lanes == 2 * VECTOR)
+            product_rows(PRODUCT_ROWS, 2, a + i * a_row, a_row, a_step, b, depth, rescale, c + i * lanes);
+        else
+            product_rows(PRODUCT_ROWS, 3, a + i * a_row, a_row, a_step, b, depth, rescale, c + i * lanes);
+    }
+}
+
+/* ---- softmax ---- */
+
+/* For x <= 0, within 3e-7 of exp(x) plus the rounding of x * log2(e). Below -80 it gives 0, which
+ * keeps denormals out of the sums. NaN stays NaN. */
+KVS_INLINE vec exp_negative(vec x) {
+    /* Adding this leaves the nearest integer, plus the exponent's bias, in the low bits. */
+    const vec rounder = splat(0x1.8p23F + 127);
+    const vec log2_e = splat(1.44269504F);
+    const vec rounded = fused(x, log2_e, rounder), n = rounded - rounder;
+    const vec fraction = fused(x, log2_e, -n);
+    /* A minimax fit of 2^f on [-1/2, 1/2]. */
+    vec power = fused(splat(0.00132647352F), fraction, splat(0.00967151753F));
+    power = fused(power, fraction, splat(0.0555073377F));
+    power = fused(power, fraction, splat(0.24022242F));
+    power = fused(power, fraction, splat(0.693146978F));
+    power = fused(power, fraction, splat(1));
+    return zero_where_below(times_power_of_two(power, n, rounded), x, -80);
+}
+
+/* The softmax of one vector of lanes, or of one quad repeated through the vector. */
+KVS_INLINE void softmax_vectors(bool quad, float *scores, size_t count, size_t stride, float *max,
+                            float *sum, float *rescale) {
+    const vec old_top = quad ? splat_quad(max) : load(max);
+    vec top = old_top, added = splat(0);
+    for (size_t i = 0; i < count; i++) top = larger(load(scores + i * stride), top);
+    UNROLLED for (int distance = 1; quad && distance < QUADS; distance *= 2)
+        top = larger(top, swap_quads(top, distance));
+    const vec shift = zero_where_below(top, top, -0x1.fffffep127F);
+    for (size_t i = 0; i < count; i++) {
+        const vec weight = exp_negative(load(scores + i * stride) - shift);
+        store(scores + i * stride, weight);
+        added += weight;
+    }
+    UNROLLED for (int distance = 1; quad && distance < QUADS; distance *= 2)
+        added += swap_quads(added, distance);
+    const vec factor = exp_negative(old_top - shift);
+    if (quad) {
+        store_quad(sum, fused(splat_quad(sum), factor, added));
+        store_quad(max, top);
+        store_quad(rescale, factor);
+    } else {
+        store(sum, fused(load(sum), factor, added));
+        store(max, top);
+        store(rescale, factor);
+    }
+}
+
+static void softmax(float *scores, int rows, int lanes, float *max, float *sum, float *rescale) {
+    if (lanes == KVS_QUAD) {
+        softmax_vectors(true, scores, rows / QUADS, VECTOR, max, sum, rescale);
+        return;
+    }
+    for (int i = 0; i < lanes; i += VECTOR)
+        softmax_vectors(false, scores + i, rows, lanes, max + i, sum + i, rescale + i);
+}
+
+static void softcap(float *scores, size_t count, float cap) {
+    for (size_t i = 0; i < count; i += VECTOR) {
+        /* tanh is (e^x - e^-x) / (e^x + e^-x); dividing through by e^|x| avoids overflow. */
+        const vec twice = load(scores + i) * splat(2 / cap);
+        const vec up = exp_negative(smaller(splat(0), twice));
+        const vec down = exp_negative(smaller(splat(0), -twice));
+        store(scores + i, splat(cap) * (up - down) / (up + down));
+    }
+}
+
+/* ---- masks and page summaries ---- */
+
+KVS_INLINE void scan_entries(kvs_type type, const uint8_t *entries, int count, uint64_t *visible,
+                         uint64_t *nonzero) {
+    UNROLLED for (int i = 0; i < KVS_TILE; i += VECTOR) {
+        if (i >= count) break;
+        const vec entry = load_column(type, entries, i, count);
+        *visible |= (uint64_t)differs(entry, splat(-INFINITY)) << i;
+        *nonzero |= (uint64_t)differs(entry, splat(0)) << i;
+    }
+}
+
+static uint64_t scan_mask(const uint8_t *entries, kvs_type type, int count, bool *biased) {
+    uint64_t visible = 0, nonzero = 0;
+    if (type == KVS_F16 && count == KVS_TILE) {
+        scan_entries(KVS_F16, entries, KVS_TILE, &visible, &nonzero);
+    } else {
+        scan_entries(type, entries, count, &visible, &nonzero);
+    }
+    if (visible & nonzero) *biased = true;
+    return visible & kvs_low_bits(count);
+}
+
+/* Returns whether every number fits an f16. */
+KVS_INLINE bool store_summary(uint16_t *at, vec x, int count) {
+    _Alignas(vec) uint16_t halves[VECTOR];
+    store_halves(halves, x);
+    memcpy(at, halves, count * sizeof *halves);
+    return !differs(smaller(larger(x, splat(-65504)), splat(65504)), x);
+}
+
+KVS_INLINE void summarize_rows(kvs_type type, const kvs_rows *rows, kvs_summary kind, uint16_t *summary,
+                           bool *finite) {
+    const vec share = splat(1 / (float)rows->count);
+    for (int column = 0; column < rows->width; column += VECTOR) {
+        vec keys[KVS_TILE], sum = splat(0), first = splat(-INFINITY), second = splat(INFINITY);
+        for (int i = 0; i < rows->count; i++) {
+            keys[i] = load_column(type, rows->at[i] + rows->offset, column, rows->width);
+            sum += keys[i];
+            first = larger(first, keys[i]);
+            second = smaller(second, keys[i]);
+        }
+        if (kind == KVS_SUMMARY_MOMENTS) {
+            first = sum * share;
+            second = splat(0);
+            for (int i = 0; i < rows->count; i++)
+                second = fused(keys[i] - first, keys[i] - first, second);
+            second *= share;
+        }
+        const int count = kvs_min(VECTOR, rows->width - column);
+        *finite &= !differs(sum, sum); /* a maximum can lose a NaN */
+        *finite &= store_summary(summary + column, first, count);
+        *finite &= store_summary(summary + rows->width + column, second, count);
+    }
+}
+
+static bool summarize(const kvs_rows *rows, kvs_summary kind, uint16_t *summary) {
+    bool finite = true;
+    WITH_TYPE(rows->type, summarize_rows, rows, kind, summary, &finite)
+    return finite;
+}
+
+#define VECTOR_KERNELS(tier, test)                                                                 \
+    {                                                                                              \
+        .name = (tier), .runs_here = (test), .vector = VECTOR, .score = score, .blend = blend,     \
+        .widen = widen, .product = product, .softmax = softmax, .softcap = softcap,                \
+        .scan_mask = scan_mask, .summarize = summarize                                             \
+    }
