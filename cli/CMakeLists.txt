@@ -3,7 +3,7 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 
 add_executable(kvskim_program
   ask.c ask_report.c bench.c bench_cache.c chat.c cli.c engine.c exec.c files.c machine.c main.c
-  progress.c stats.c)
+  progress.c stats.c transpose.c)
 target_link_libraries(kvskim_program PRIVATE llama_libraries ${CJSON_LIBRARY} OpenMP::OpenMP_C m)
 add_dependencies(kvskim_program ggml-kvskim kvskim-attach)
 set_target_properties(kvskim_program PROPERTIES

@@ -8,6 +8,7 @@
 #include "chat.h"
 #include "files.h"
 #include "stats.h"
+#include "transpose.h"
 
 static const char help[] =
     "usage: kvskim ask -m GGUF -f FILE [options] QUESTION\n"
@@ -165,13 +166,11 @@ static void start_stock(const request *ask, engine *model, engine_kind kind) {
 }
 
 /* Fills three more runs at most, and returns how many. Prompts are exact under every policy, so
- * the processed prompt is reused. With flash attention off, llama.cpp lays its cache out another
- * way and has to read the prompt itself. */
+ * the processed prompt is reused wherever its layout allows. */
 static int compare(const request *ask, engine *model, saved_state prompt, ask_run *runs) {
     ask_run *run = runs + 1;
     if (strcmp(ask->policy, "dense") != 0) {
         restore(model, prompt);
-        run->prompt_seconds = runs->prompt_seconds;
         answer_with_policy(ask, model, "dense", false, run++);
     }
     start_stock(ask, model, ENGINE_STOCK_FLASH);
@@ -180,7 +179,8 @@ static int compare(const request *ask, engine *model, saved_state prompt, ask_ru
     answer(ask, model, false, run++);
 
     start_stock(ask, model, ENGINE_STOCK_NO_FLASH);
-    run->prompt_seconds = engine_read(model, ask->prompt.ids, ask->prompt.count - 1, "Reading again in stock llama.cpp");
+    if (!transpose_values(prompt) || !engine_restore(model, prompt))
+        run->prompt_seconds = engine_read(model, ask->prompt.ids, ask->prompt.count - 1, "Reading again in stock llama.cpp");
     answer(ask, model, false, run);
     return (int)(run - runs);
 }

@@ -23,15 +23,14 @@ static double percent_read(const ask_run *run) {
 static void print_comparison(const ask_run *runs, int count) {
     const ask_run *stock = &runs[count - 1];
     if (runs[count - 2].ms_per_token < stock->ms_per_token) stock = &runs[count - 2];
-    fprintf(stderr, "\n%-26s %8s %9s %9s %22s  %s\n", "", "prompt", "ms/token", "speed-up",
+    fprintf(stderr, "\n%-26s %9s %9s %22s  %s\n", "", "ms/token", "speed-up",
             "cache read per token", "answer");
     for (const ask_run *run = runs + count - 1; run >= runs; run--) {
-        char prompt[32] = "reused", read[48] = "";
-        if (run->prompt_seconds > 0) snprintf(prompt, sizeof prompt, "%.1f s", run->prompt_seconds);
+        char read[48] = "";
         if (run->stats)
             snprintf(read, sizeof read, "%.1f MB (%.0f%%)", megabytes_per_token(run), percent_read(run));
-        fprintf(stderr, "%-7s%-19s %8s %9.1f %8.2fx %22s  %s\n", run->policy ? "kvskim" : "llama", run_name(run),
-                prompt, run->ms_per_token, stock->ms_per_token / run->ms_per_token, read,
+        fprintf(stderr, "%-7s%-19s %9.1f %8.2fx %22s  %s\n", run->policy ? "kvskim" : "llama", run_name(run),
+                run->ms_per_token, stock->ms_per_token / run->ms_per_token, read,
                 run == runs ? "above" : strcmp(run->answer, runs->answer) == 0 ? "the same" : "differs");
     }
     fprintf(stderr, "The speed-up is over the faster stock setting.\n");

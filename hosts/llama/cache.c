@@ -97,6 +97,7 @@ enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *
         /* A context shift, or something we do not know: the same tokens, with other keys. */
         int64_t end;
         const int64_t first = slots_of(cache, node->data, ggml_nbytes(node), &end);
+        for (int64_t slot = end - 1; slot >= first; slot -= slot % cache->cells + 1) note_used(cache, slot);
         if (cache->index) kvs_index_invalidate(cache->context, cache->index, first, end - first);
         return GGML_STATUS_SUCCESS;
     }

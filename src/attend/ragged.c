@@ -6,14 +6,6 @@
 /* Less work than this, in rows times query heads, is not worth waking a thread for. */
 enum { LEAST_SHARE = 512 };
 
-typedef struct kvs_share {
-    int list, span; /* where it starts; it ends where the next one starts */
-    /* A list's result belongs to the share that holds its first span. A share that starts inside
-     * a list leaves that list's partials here, to be added afterwards. */
-    float *spill;
-    uint64_t rows_read;
-} kvs_share;
-
 void kvs_ragged_take(kvs_arena *arena, const kvs_call *call, kvs_ragged *ragged) {
     const int threads = call->context->threads;
     ragged->call = call;

@@ -13,10 +13,19 @@ typedef struct kvs_list {
     float *result; /* [query heads] partials, which the list's rows are added to */
 } kvs_list;
 
+/* One thread's part of the lists. */
+typedef struct kvs_share {
+    int list, span; /* where it starts; it ends where the next one starts */
+    /* A list's result belongs to the share that holds its first span. A share that starts inside
+     * a list leaves that list's partials here, to be added afterwards. */
+    float *spill;
+    uint64_t rows_read;
+} kvs_share;
+
 typedef struct kvs_ragged {
     const kvs_call *call;
     kvs_sweep *sweeps;
-    struct kvs_share *shares;
+    kvs_share *shares;
     const kvs_list *lists;
     int list_count;
 } kvs_ragged;

@@ -1,0 +1,85 @@
+# Sets up whatever is missing, then builds with CMake. Downloads and llama.cpp's build are kept in
+# KVSKIM_CACHE (default ~/.cache/kvskim), and an interrupted set-up goes on where it stopped.
+
+MODEL ?= ibm-granite/granite-4.0-350m
+TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+PREFIX ?= /usr/local
+LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity test-backend-ops test-llama-archs
+QUESTION := What is the first name of the sister that these letters are written to? Answer in one sentence.
+export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
+
+.SILENT:
+.PHONY: run test test-c test-sanitize lint build model install bench-llama bench-replay clean \
+	packages program llama-programs tested-program test-models
+
+define needs
+echo "make $@: the first time takes about $(1) on two cores and up to $(2) of disk in" \
+	"$${KVSKIM_CACHE:-~/.cache}. It needs root, or sudo, only if system packages are missing." >&2
+endef
+
+run:
+	$(call needs,7 minutes,7 GB)
+	$(MAKE) --no-print-directory -j2 program model >/dev/null
+	echo "Asking about examples/letters.txt: $(QUESTION)" >&2
+	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt --compare "$(QUESTION)"
+
+test:
+	$(call needs,20 minutes,8 GB)
+	scripts/packages.sh build test
+	$(MAKE) --no-print-directory -j2 tested-program test-models >/dev/null
+	$(MAKE) --no-print-directory llama-programs
+	ctest --test-dir build --output-on-failure
+	KVSKIM_TEST_MODEL="$$(scripts/model.sh $(TEST_MODEL))" "$$(scripts/python.sh dev)/python" -m pytest
+
+# The library alone: no download, and under a minute.
+test-c:
+	scripts/packages.sh build test
+	cmake -S . -B build/library -G Ninja -DKVSKIM_TESTS=ON --log-level=WARNING
+	cmake --build build/library
+	ctest --test-dir build/library --output-on-failure
+
+test-sanitize: llama-programs
+	scripts/packages.sh test
+	scripts/build.sh build/sanitize -DKVSKIM_TESTS=ON -DKVSKIM_SANITIZE=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo
+	ctest --test-dir build/sanitize --output-on-failure
+	KVSKIM_BUILD=build/sanitize KVSKIM_TEST_MODEL="$$(scripts/model.sh $(TEST_MODEL))" \
+		"$$(scripts/python.sh dev)/python" -m pytest -m sanitize
+
+lint:
+	scripts/packages.sh build test lint
+	scripts/lint.sh
+
+build: llama-programs
+
+model: packages
+	scripts/model.sh "$$MODEL"
+
+install: program
+	cmake --install build --prefix "$$PREFIX"
+
+bench-llama: build
+	"$$(scripts/python.sh dev)/python" scripts/bench_llama.py "$$(scripts/model.sh "$$MODEL")"
+
+bench-replay: build
+	"$$(scripts/python.sh dev)/python" scripts/bench_replay.py "$$(scripts/model.sh "$$MODEL")" \
+		"$$(scripts/llama.sh source)/src/llama-kv-cache.cpp"
+
+clean:
+	rm -rf build
+
+packages:
+	scripts/packages.sh build
+
+program: packages
+	scripts/build.sh build
+
+tested-program:
+	scripts/build.sh build -DKVSKIM_TESTS=ON
+
+test-models:
+	scripts/model.sh $(TEST_MODEL)
+	scripts/python.sh dev
+
+llama-programs: program
+	folder=$$(scripts/llama.sh build $(LLAMA_PROGRAMS)) && for program in $(LLAMA_PROGRAMS); do \
+		if [ -x "$$folder/$$program" ]; then ln -sf "$$folder/$$program" build/bin/; fi; done

@@ -1,0 +1,58 @@
+"""Runs llama-bench stock and under the dense policy, and prints the ratios.
+
+Long contexts use random weights with 32 query and 8 KV heads of 128; the real model is timed with
+an empty cache. llama-bench feeds random tokens, so it cannot measure a sparse policy.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+SCRIPTS = Path(__file__).resolve().parent
+BIN = SCRIPTS.parent / "build" / "bin"
+SETTINGS = ("-fa on", "-fa off", "kvskim")
+
+
+def measure(model: Path, depth: int, rounds: int) -> None:
+    rates: dict[tuple[str, str], list[float]] = defaultdict(list)
+    bench = [str(BIN / "llama-bench"), "-m", str(model), "-d", str(depth), "-o", "json"]
+    bench += ["-p", "512", "-n", "32", "-r", "3"]
+    # One process for both devices, so that stock reuses the context that kvskim filled.
+    flash = [str(BIN / "kvskim"), "exec", "-p", "dense", "--", *bench]
+    flash += ["-fa", "on", "-dev", "KVSKIM,none"]
+    for command in [flash, [*bench, "-fa", "off"]] * rounds:
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+        for result in json.loads(output):
+            stock = "-fa on" if command is flash else "-fa off"
+            setting = "kvskim" if result["devices"] == "KVSKIM" else stock
+            rates["prompt" if result["n_prompt"] else "decode", setting] += result["samples_ts"]
+    for test in ("prompt", "decode"):
+        on, off, ours = (statistics.median(rates[test, setting]) for setting in SETTINGS)
+        print(
+            f"{model.stem:20} {depth:6} {test} {on:9.1f} {off:9.1f} {ours:9.1f}"
+            f" {ours / max(on, off):7.2f}x",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--depth", type=int, default=16384)
+    arguments = parser.parse_args()
+    print(f"{'Tokens per second':20}  depth   test" + "".join(f"{name:>10}" for name in SETTINGS))
+    with tempfile.TemporaryDirectory() as folder:
+        shape = Path(folder) / "random.gguf"
+        subprocess.run([sys.executable, SCRIPTS / "random_model.py", "bench", shape], check=True)
+        measure(shape, arguments.depth, rounds=1)
+        measure(shape, 0, rounds=3)
+    measure(arguments.model, 0, rounds=3)
+
+
+if __name__ == "__main__":
+    main()

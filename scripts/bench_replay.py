@@ -1,0 +1,61 @@
+"""Replays an agent's conversation against llama-server, stock and under kvskim.
+
+Each turn pastes the next piece of a file and asks for 100 tokens. The servers take each turn one
+after another, so that a change in the machine's speed reaches all of them.
+"""
+
+import argparse
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from llama_server import Server, serve
+
+BIN = Path(__file__).resolve().parent.parent / "build" / "bin"
+PIECE_CHARACTERS = 2400
+REPLY_TOKENS = 100
+
+
+def take_turn(server: Server, history: list[dict[str, str]], piece: str) -> tuple[float, int]:
+    """Returns the seconds that the turn took, and the conversation's tokens after it."""
+    request = f"The read_file tool returned:\n\n{piece}\n\nExplain what this part does."
+    history.append({"role": "user", "content": request})
+    start = time.monotonic()
+    reply = server.chat(history, max_tokens=REPLY_TOKENS, ignore_eos=True)
+    seconds = time.monotonic() - start
+    history.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
+    return seconds, reply["usage"]["total_tokens"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--turns", type=int, default=12)
+    parser.add_argument("--policy", action="append", help="default: dense and auto")
+    arguments = parser.parse_args()
+    text = arguments.file.read_text()
+    if len(text) < arguments.turns * PIECE_CHARACTERS:
+        parser.error(f"{arguments.file} is too short for {arguments.turns} turns")
+
+    stock: list[str | Path] = [BIN / "llama-server", "-m", arguments.model]
+    commands = {"-fa on": [*stock, "-fa", "on"], "-fa off": [*stock, "-fa", "off"]}
+    for policy in arguments.policy or ["dense", "auto"]:
+        commands[policy] = [BIN / "kvskim", "exec", "-p", policy, "--", *stock]
+    histories: dict[str, list[dict[str, str]]] = {name: [] for name in commands}
+
+    with ExitStack() as running:
+        servers = {name: running.enter_context(serve(line)) for name, line in commands.items()}
+        print("Seconds per turn, and the speed-up over the faster stock setting")
+        print("turn tokens" + "".join(f"{name:>18}" for name in servers))
+        for turn in range(arguments.turns):
+            piece = text[turn * PIECE_CHARACTERS : (turn + 1) * PIECE_CHARACTERS]
+            turns = [take_turn(servers[name], histories[name], piece) for name in servers]
+            best_stock = min(seconds for seconds, _ in turns[:2])
+            cells = (f"{seconds:.1f} ({best_stock / seconds:.2f}x)" for seconds, _ in turns)
+            row = "".join(f"{cell:>18}" for cell in cells)
+            print(f"{turn + 1:4} {turns[-1][1]:6}{row}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# build.sh FOLDER [CMAKE_OPTION...]: builds the library, the plug-in and the program there.
+source "$(dirname "$0")/common.sh"
+
+folder=$1
+shift
+source=$("$scripts/llama.sh" source)
+libraries=$("$scripts/llama.sh" build llama)
+# The plug-in must be compiled again for another llama.cpp, even if its headers are older.
+if [[ -f $folder/CMakeCache.txt ]] &&
+    ! grep -qxF "KVSKIM_LLAMA_LIBRARIES:PATH=$libraries" "$folder/CMakeCache.txt"; then
+    find "$folder/bin" -type l -delete
+    rm -rf "$folder/hosts"
+fi
+cmake -S "$scripts/.." -B "$folder" -G Ninja --log-level=WARNING \
+    -DKVSKIM_LLAMA_SOURCE="$source" -DKVSKIM_LLAMA_LIBRARIES="$libraries" "$@" >&2
+cmake --build "$folder" >&2

@@ -1,0 +1,25 @@
+find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_library(test_scene STATIC numbers.c scene.c)
+target_include_directories(test_scene PUBLIC ../cli)
+target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
+target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})
+
+foreach(name check_kernels test_api test_selection)
+  add_executable(${name} ${name}.c)
+  target_link_libraries(${name} PRIVATE test_scene)
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
+
+add_subdirectory(../examples examples)
+add_test(NAME paged_cache COMMAND paged_cache)
+set_tests_properties(paged_cache PROPERTIES PASS_REGULAR_EXPRESSION
+  "found 7.0, reading [0-9]% .*found 9.0, reading [0-9]% ")
+
+# It needs models, so test_llama_cpp.py runs it.
+if(KVSKIM_LLAMA_SOURCE)
+  add_executable(test_cache_events test_cache_events.c)
+  target_include_directories(test_cache_events PRIVATE ../cli)
+  target_link_libraries(test_cache_events PRIVATE llama_libraries ${CMOCKA_LIBRARY} m)
+endif()

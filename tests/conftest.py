@@ -1,0 +1,59 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / os.environ.get("KVSKIM_BUILD", "build")
+KVSKIM = BUILD / "bin" / "kvskim"
+PLUGIN = BUILD / "lib" / "libggml-kvskim.so"
+LLAMA = ROOT / "build" / "bin"
+LETTERS = (ROOT / "examples" / "letters.txt").read_text()
+
+
+def run(*command, status=0, env=None, **options):
+    result = subprocess.run(
+        [str(word) for word in command],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        timeout=1500,
+        **options,
+    )
+    assert result.returncode == status, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
+
+
+def refusal(*command, status=1, **options):
+    """The one message that a failing command prints."""
+    result = run(*command, status=status, **options)
+    lines = [line for line in result.stderr.splitlines() if line.startswith("kvskim: ")]
+    messages = [line for line in lines if not line.startswith("kvskim: active")]
+    assert len(messages) == 1, result.stderr
+    return messages[0]
+
+
+def document_with_fact(fact, characters):
+    middle = LETTERS.index("\n\n", characters // 3)
+    return f"{LETTERS[:middle]}\n\n{fact}{LETTERS[middle:characters]}"
+
+
+@pytest.fixture(scope="session")
+def model():
+    """Real weights; `make test` fetches them."""
+    return Path(os.environ["KVSKIM_TEST_MODEL"])
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+
+    def make(shape):
+        path = folder / f"{shape}.gguf"
+        if not path.exists():
+            run(sys.executable, ROOT / "scripts" / "random_model.py", shape, path)
+        return path
+
+    return make

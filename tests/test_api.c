@@ -1,0 +1,299 @@
+/* The public header's promises: errors, policy strings, memory and threads. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "attend/ragged.h"
+#include "scene.h"
+
+static void assert_error_mentions(const kvs_context *context, const char *words) {
+    if (!strstr(kvs_context_error(context), words)) fail_msg("'%s' lacks '%s'", kvs_context_error(context), words);
+}
+
+static void policies_parse_to_one_spelling(void **state) {
+    (void)state;
+    static const struct {
+        const char *given, *spelled;
+        int lossy;
+    } cases[] = {{"dense", "dense", 0},
+                 {"auto", "auto", 1},
+                 {"moira", "moira,gamma=0.99", 1},
+                 {"  MOIRA , Gamma = .95\r\n", "moira,gamma=0.95", 1},
+                 {"moira,gamma=1", "moira,gamma=1", 0},
+                 {"quest", "quest,budget=2048", 1},
+                 {"quest,keep=0.25", "quest,keep=0.25", 1}};
+    kvs_context *context;
+    assert_int_equal(kvs_context_create(NULL, &context), KVS_OK);
+    for (size_t i = 0; i < 2 * sizeof cases / sizeof *cases; i++) {
+        kvs_policy *policy;
+        assert_int_equal(kvs_policy_parse(context, i % 2 ? cases[i / 2].spelled : cases[i / 2].given, &policy), KVS_OK);
+        assert_string_equal(kvs_policy_text(policy), cases[i / 2].spelled);
+        assert_int_equal(kvs_policy_is_lossy(policy), cases[i / 2].lossy);
+        kvs_policy_free(policy);
+    }
+    kvs_context_free(context);
+}
+
+static void wrong_policies_name_the_choices(void **state) {
+    (void)state;
+    static char endless[5000];
+    memset(endless, 'a', sizeof endless - 1);
+    static const char *const cases[][2] = {{"", "auto, dense, moira, quest"},
+                                           {"moria", "auto, dense, moira, quest"},
+                                           {"moira,budget=5", "it takes gamma"},
+                                           {"moira,", "it takes gamma"},
+                                           {"dense,gamma=0.9", "it takes none"},
+                                           {"moira,gamma", "above 0 and at most 1"},
+                                           {"moira,gamma=0", "above 0 and at most 1"},
+                                           {"moira,gamma=99", "above 0 and at most 1"},
+                                           {"moira,gamma=nan", "above 0 and at most 1"},
+                                           {"moira,gamma=0,99", "written like 0.95"},
+                                           {"moira,gamma=0.9x", "'0.9x'"},
+                                           {"moira,gamma=0.9,gamma=0.8", "twice"},
+                                           {"quest,budget=0", "whole number"},
+                                           {"quest,budget=1.5", "whole number"},
+                                           {"quest,budget=1e99", "whole number"},
+                                           {"quest,budget=64,keep=0.5", "not both"},
+                                           {endless, "at most 1024 bytes"}};
+    kvs_context *context;
+    assert_int_equal(kvs_context_create(NULL, &context), KVS_OK);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        kvs_policy *policy = NULL;
+        assert_int_equal(kvs_policy_parse(context, cases[i][0], &policy), KVS_ERR_ARGUMENT);
+        assert_error_mentions(context, cases[i][1]);
+        assert_null(policy);
+    }
+    kvs_context_free(context);
+}
+
+static void assert_refused(scene *self, const char *words) {
+    assert_int_equal(scene_try(self, "moira"), KVS_ERR_ARGUMENT);
+    assert_error_mentions(self->context, words);
+    assert_true(isnan(self->out[0]));
+}
+
+#define ASSERT_REFUSES(field, value, words)                                                        \
+    do {                                                                                           \
+        const scene good = *self;                                                                  \
+        self->field = (value);                                                                     \
+        assert_refused(self, words);                                                               \
+        *self = good;                                                                              \
+    } while (0)
+
+static void wrong_views_are_refused(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){.key_width = 40, .lengths = {100}, .block_tokens = 64});
+    ASSERT_REFUSES(view.size, 0, "view.size");
+    ASSERT_REFUSES(view.keys, NULL, "NULL");
+    ASSERT_REFUSES(view.key_type, (kvs_type)9, "key_type is 9");
+    ASSERT_REFUSES(view.value_type, KVS_Q8_0, "multiple of 32");
+    ASSERT_REFUSES(view.key_width, KVS_MAX_WIDTH + 1, "from 1 to 4096");
+    ASSERT_REFUSES(view.heads, 0, "heads is 0");
+    ASSERT_REFUSES(view.blocks, 3, "the index covers 2 blocks");
+    ASSERT_REFUSES(view.blocks, 1, "uses block 1");
+    scene_free(self);
+}
+
+static void wrong_batches_are_refused(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){.heads = 2, .lengths = {100}, .block_tokens = 64});
+    ASSERT_REFUSES(batch.query_heads, 3, "cannot share");
+    ASSERT_REFUSES(batch.scale, 0, "scale");
+    ASSERT_REFUSES(batch.softcap, NAN, "softcap");
+    ASSERT_REFUSES(batch.query_stride, 2, "aligned");
+    ASSERT_REFUSES(batch.block_table, NULL, "more than its blocks");
+    ASSERT_REFUSES(shape.lengths[0], 129, "more than its blocks");
+    ASSERT_REFUSES(shape.lengths[0], -1, "length is -1");
+    ASSERT_REFUSES(shape.queries[0], 101, "only 100 positions");
+    scene_attend(self, "dense");
+    assert_matches_oracle(self);
+    scene_free(self);
+}
+
+static void wrong_settings_and_slots_are_refused(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){.lengths = {100}});
+    kvs_context *context = self->context;
+    assert_int_equal(kvs_context_set_threads(context, 0), KVS_ERR_ARGUMENT);
+    assert_int_equal(kvs_context_set_kernels(context, "sse9"), KVS_ERR_ARGUMENT);
+    assert_error_mentions(context, "choose from ref");
+    assert_int_equal(kvs_index_update(context, self->index, (int64_t[]){5, 100}, 2), KVS_ERR_ARGUMENT);
+    assert_int_equal(kvs_index_invalidate(context, self->index, 99, 2), KVS_ERR_ARGUMENT);
+    assert_int_equal(kvs_index_create(context, 1 << 20, 1 << 20, &self->index), KVS_ERR_ARGUMENT);
+    assert_int_equal(kvs_attention_mass(context, &self->view, &self->batch, self->lse, 99, self->out, NULL), KVS_ERR_ARGUMENT);
+    assert_int_equal(kvs_attend(NULL, NULL, NULL, &self->view, &self->batch, self->out, NULL), KVS_ERR_ARGUMENT);
+    scene_free(self);
+}
+
+static void structs_of_other_releases_work_unless_they_ask_for_more(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){.lengths = {100}});
+    struct {
+        kvs_batch batch;
+        int64_t later;
+    } newer = {.batch = self->batch};
+    newer.batch.size = sizeof newer;
+    assert_int_equal(kvs_attend(self->context, NULL, NULL, &self->view, &newer.batch, self->out, NULL), KVS_OK);
+    newer.later = 1;
+    assert_int_equal(kvs_attend(self->context, NULL, NULL, &self->view, &newer.batch, self->out, NULL), KVS_ERR_UNSUPPORTED);
+
+    self->batch.size = offsetof(kvs_batch, softcap);
+    self->batch.softcap = 0.1F;
+    scene_attend(self, "dense");
+    self->batch.softcap = 0;
+    assert_matches_oracle(self);
+    scene_free(self);
+}
+
+typedef struct heap {
+    int calls, live, failing_call;
+    size_t bytes;
+} heap;
+
+static void *counted_allocate(void *user, size_t bytes) {
+    heap *counts = user;
+    if (++counts->calls == counts->failing_call) return NULL;
+    counts->live++;
+    counts->bytes += bytes;
+    /* Not zeroed, so that scratch which is read before it is written shows. */
+    return memset(aligned_alloc(64, (bytes + 63) / 64 * 64), 0xFF, bytes);
+}
+
+static void counted_release(void *user, void *memory) {
+    ((heap *)user)->live--;
+    free(memory);
+}
+
+static kvs_status use_heap(scene *self, heap *counts) {
+    const kvs_context_options options = {
+        .size = sizeof options, .user = counts, .allocate = counted_allocate, .release = counted_release};
+    kvs_context_free(self->context);
+    kvs_index_free(self->index);
+    self->context = NULL;
+    self->index = NULL;
+    const kvs_status status = kvs_context_create(&options, &self->context);
+    return status ? status : kvs_index_create(self->context, self->view.blocks, self->view.block_tokens, &self->index);
+}
+
+static void each_failed_allocation_is_an_error_and_nothing_worse(void **state) {
+    (void)state;
+    int failures = 0;
+    for (bool failed = true; failed; failures += failed) {
+        heap counts = {.failing_call = failures + 1};
+        scene *self = scene_new((shape){.sequences = 2, .lengths = {600, 50}, .queries = {1, 7}});
+        kvs_status status = use_heap(self, &counts);
+        if (!status && (status = scene_try(self, "quest,budget=599"))) {
+            assert_true(isnan(self->out[0]) && isnan(self->out[64]));
+            assert_int_equal(scene_attend(self, "quest,budget=599").sparse_steps, 1);
+        }
+        failed = counts.calls >= counts.failing_call;
+        assert_int_equal(status, failed ? KVS_ERR_MEMORY : KVS_OK);
+        scene_free(self);
+        assert_int_equal(counts.live, 0);
+    }
+    assert_true(failures >= 6);
+}
+
+static void a_growing_sequence_allocates_nothing(void **state) {
+    (void)state;
+    heap counts = {0};
+    scene *self = scene_new((shape){.heads = 2, .lengths = {3000}});
+    kvs_policy *policy;
+    assert_int_equal(use_heap(self, &counts), KVS_OK);
+    assert_int_equal(kvs_policy_parse(self->context, "moira", &policy), KVS_OK);
+    int calls_after_first = 0;
+    for (int32_t *length = &self->shape.lengths[0], next = 2500; next <= 3000; next++) {
+        *length = next;
+        assert_int_equal(kvs_index_update(self->context, self->index, &(int64_t){next - 1}, 1), KVS_OK);
+        assert_int_equal(kvs_attend(self->context, policy, self->index, &self->view, &self->batch, self->out, NULL), KVS_OK);
+        if (next == 2500) calls_after_first = counts.calls;
+    }
+    assert_int_equal(counts.calls, calls_after_first);
+    kvs_policy_free(policy);
+    scene_free(self);
+}
+
+static void a_prompts_scratch_does_not_grow_with_the_context(void **state) {
+    (void)state;
+    for (int queries = 2; queries <= 200; queries *= 10) {
+        size_t bytes[2];
+        for (int i = 0; i < 2; i++) {
+            heap counts = {0};
+            scene *self = scene_new((shape){.key_width = 8, .lengths = {i ? 65536 : 256}, .queries = {queries}});
+            assert_int_equal(use_heap(self, &counts), KVS_OK);
+            counts.bytes = 0;
+            scene_attend(self, "dense");
+            bytes[i] = counts.bytes;
+            scene_free(self);
+        }
+        assert_int_equal(bytes[0], bytes[1]);
+    }
+}
+
+static void run_backwards(void *user, int32_t count, void (*work)(void *job, int32_t i), void *job) {
+    *(int *)user += count;
+    while (count--) work(job, count);
+}
+
+static void the_callers_parallel_for_runs_the_work(void **state) {
+    (void)state;
+    int workers = 0;
+    scene *self = scene_new((shape){.group = 4, .sequences = 2, .lengths = {2000, 1500}, .queries = {1, 3}});
+    const kvs_context_options options = {.size = sizeof options, .user = &workers, .parallel_for = run_backwards};
+    kvs_context_free(self->context);
+    assert_int_equal(kvs_context_create(&options, &self->context), KVS_OK);
+    assert_int_equal(kvs_context_set_threads(self->context, 5), KVS_OK);
+    scene_attend(self, "dense");
+    assert_matches_oracle(self);
+    assert_true(workers >= 5);
+    scene_free(self);
+}
+
+static void lay_out_ragged(kvs_arena *arena, void *job) {
+    kvs_ragged *ragged = job;
+    kvs_ragged_take(arena, ragged->call, ragged);
+}
+
+static void threads_get_equal_shares_of_uneven_lists(void **state) {
+    (void)state;
+    enum { THREADS = 4, LISTS = 3, HEADS = 2, SPANS = 100 };
+    scene *self = scene_new((shape){.key_width = 8, .heads = HEADS, .lengths = {SPANS * PAGE}});
+    kvs_context_set_threads(self->context, THREADS);
+    kvs_call call;
+    kvs_ragged ragged = {.call = &call};
+    assert_int_equal(kvs_call_open(self->context, &self->view, &self->batch, &call), KVS_OK);
+    assert_int_equal(kvs_arena_lay_out(self->context, &self->context->decode_scratch, lay_out_ragged, &ragged), KVS_OK);
+
+    const kvs_block block = {.queries = 1, .first_position = SPANS * PAGE - 1, .heads = HEADS};
+    kvs_span spans[SPANS];
+    uint8_t chosen[HEADS][SPANS];
+    float results[LISTS][HEADS * 10] = {0};
+    for (int i = 0; i < SPANS; i++) {
+        spans[i] = kvs_span_of_page(&call, &block, i);
+        chosen[0][i] = i < 70;
+        chosen[1][i] = i < 10;
+    }
+    const kvs_list lists[LISTS] = {{block, 1, spans, NULL, 0, results[0]},
+                                   {block, SPANS, spans, *chosen, SPANS, results[1]},
+                                   {block, 3, spans, NULL, 0, results[2]}};
+    const uint64_t rows = (1 * HEADS + 80 + 3 * HEADS) * (uint64_t)PAGE, span = (uint64_t)HEADS * PAGE;
+    assert_int_equal(kvs_ragged_attend(&ragged, lists, LISTS), rows);
+    for (int i = 0; i < THREADS; i++)
+        assert_in_range(ragged.shares[i].rows_read, rows / THREADS - span, rows / THREADS + span);
+    scene_free(self);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(policies_parse_to_one_spelling),
+                                       cmocka_unit_test(wrong_policies_name_the_choices),
+                                       cmocka_unit_test(wrong_views_are_refused),
+                                       cmocka_unit_test(wrong_batches_are_refused),
+                                       cmocka_unit_test(wrong_settings_and_slots_are_refused),
+                                       cmocka_unit_test(structs_of_other_releases_work_unless_they_ask_for_more),
+                                       cmocka_unit_test(each_failed_allocation_is_an_error_and_nothing_worse),
+                                       cmocka_unit_test(a_growing_sequence_allocates_nothing),
+                                       cmocka_unit_test(a_prompts_scratch_does_not_grow_with_the_context),
+                                       cmocka_unit_test(the_callers_parallel_for_runs_the_work),
+                                       cmocka_unit_test(threads_get_equal_shares_of_uneven_lists)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,273 @@
+/* Everything that llama.cpp does to its cache, on a model named on the command line.
+ *
+ * Each scenario runs on stock llama.cpp and under `dense`, whose logits must agree, and then under
+ * a policy that always skips pages. KVSKIM_CHECK_INDEX is on, so there a write that the plug-in
+ * missed makes llama_decode fail. */
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include "link.h"
+#include "llama.h"
+#include "random.h"
+
+enum { CONTEXT = 2048, BATCH = 512, SEQUENCES = 4, PROMPT = 400, MOST_STEPS = 16 };
+
+static const char sparse_policy[] = "quest,keep=0.6";
+static const plugin_controls *plugin;
+static struct llama_model *stock_model, *plugin_model;
+
+typedef struct setup {
+    enum ggml_type cache_type;
+    bool separate_streams;
+} setup;
+
+typedef struct session {
+    struct llama_context *context;
+    llama_memory_t memory;
+    struct llama_batch batch;
+    int vocabulary, steps;
+    float *logits;         /* [MOST_STEPS][vocabulary], of sequence 0's decode steps */
+    uint64_t others_seed; /* picks the tokens of the other sequences */
+} session;
+
+static void add(session *run, int sequence, int position, uint64_t seed, bool logits) {
+    struct llama_batch *batch = &run->batch;
+    const int i = batch->n_tokens++;
+    uint64_t random = seed * CONTEXT + position;
+    batch->token[i] = random_below(&random, run->vocabulary);
+    batch->pos[i] = position;
+    batch->n_seq_id[i] = 1;
+    batch->seq_id[i][0] = sequence;
+    batch->logits[i] = (int8_t)logits;
+}
+
+static int next_position(const session *run, int sequence) {
+    return llama_memory_seq_pos_max(run->memory, sequence) + 1;
+}
+
+static void decode(session *run) {
+    assert_int_equal(llama_decode(run->context, run->batch), 0);
+    for (int i = 0; i < run->batch.n_tokens; i++) {
+        if (!run->batch.logits[i]) continue;
+        assert_true(run->steps < MOST_STEPS);
+        memcpy(run->logits + (size_t)run->steps++ * run->vocabulary, llama_get_logits_ith(run->context, i),
+               run->vocabulary * sizeof(float));
+    }
+    run->batch.n_tokens = 0;
+}
+
+static void add_prompt(session *run, int sequence, int count, uint64_t seed) {
+    const int first = next_position(run, sequence);
+    for (int i = 0; i < count; i++) add(run, sequence, first + i, seed, false);
+}
+
+static void prompt(session *run, int sequence, int count, uint64_t seed) {
+    add_prompt(run, sequence, count, seed);
+    decode(run);
+}
+
+static void step(session *run) {
+    add(run, 0, next_position(run, 0), 0, true);
+    decode(run);
+}
+
+static void context_shift(session *run);
+
+static session run_scenario(struct llama_model *model, setup chosen, void (*scenario)(session *), uint64_t others_seed) {
+    struct llama_context_params parameters = llama_context_default_params();
+    parameters.n_ctx = chosen.separate_streams ? 2 * CONTEXT : CONTEXT;
+    parameters.n_seq_max = SEQUENCES;
+    parameters.kv_unified = !chosen.separate_streams;
+    parameters.n_threads = parameters.n_threads_batch = 2;
+    parameters.type_k = parameters.type_v = chosen.cache_type;
+    parameters.swa_full = scenario == context_shift; /* llama.cpp cannot shift a ring */
+    session run = {.context = llama_init_from_model(model, parameters),
+                   .batch = llama_batch_init(BATCH, 0, 1),
+                   .vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model)),
+                   .others_seed = others_seed};
+    assert_non_null(run.context);
+    run.memory = llama_get_memory(run.context);
+    run.logits = calloc((size_t)MOST_STEPS * run.vocabulary, sizeof(float));
+    scenario(&run);
+    llama_batch_free(run.batch);
+    llama_free(run.context);
+    return run;
+}
+
+/* The squared difference as a share of the squared logits, at its worst step. Frees both. */
+static double difference(session a, session b) {
+    assert_true(a.steps > 0 && a.steps == b.steps);
+    double worst = 0;
+    for (int i = 0; i < a.steps; i++) {
+        double error = 0, size = 0;
+        for (int token = i * a.vocabulary; token < (i + 1) * a.vocabulary; token++) {
+            error += pow(a.logits[token] - b.logits[token], 2);
+            size += pow(a.logits[token], 2);
+        }
+        if (!(error / size <= worst)) worst = error / size;
+    }
+    free(a.logits);
+    free(b.logits);
+    return worst;
+}
+
+static void check_scenario(setup chosen, void (*scenario)(session *)) {
+    assert_true(plugin->set_policy("dense"));
+    const double from_stock = difference(run_scenario(stock_model, chosen, scenario, 1),
+                                         run_scenario(plugin_model, chosen, scenario, 1));
+    /* Stock rounds queries to the cache's type, and sums f16 values in f16. */
+    if (!(from_stock < 1e-3)) fail_msg("logits differ from stock's by %g", from_stock);
+
+    assert_true(plugin->set_policy(sparse_policy));
+    const uint64_t sparse_before = plugin->stats->sparse_steps;
+    const double from_others = difference(run_scenario(plugin_model, chosen, scenario, 1),
+                                          run_scenario(plugin_model, chosen, scenario, 2));
+    if (from_others != 0) fail_msg("other sequences' tokens changed the logits by %g", from_others);
+    assert_true(plugin->stats->sparse_steps > sparse_before);
+    assert_int_equal(plugin->stats->forwarded_nodes, 0);
+}
+
+static void rollback(session *run) {
+    prompt(run, 0, PROMPT, run->others_seed);
+    add(run, 0, PROMPT, 0, false);
+    decode(run);
+    assert_true(llama_memory_seq_rm(run->memory, 0, 0, -1));
+    prompt(run, 0, PROMPT, 0);
+    step(run);
+    assert_true(llama_memory_seq_rm(run->memory, 0, PROMPT - 100, -1));
+    prompt(run, 0, 150, 7);
+    step(run);
+    llama_memory_clear(run->memory, true);
+    prompt(run, 0, PROMPT, 8);
+    step(run);
+}
+
+static void prefix_reuse(session *run) {
+    prompt(run, 0, PROMPT, run->others_seed);
+    add(run, 0, PROMPT, 0, false);
+    decode(run);
+    assert_true(llama_memory_seq_rm(run->memory, 0, -1, -1));
+    prompt(run, 1, PROMPT, 0);
+    llama_memory_seq_cp(run->memory, 1, 0, -1, -1);
+    prompt(run, 1, 100, run->others_seed);
+    step(run);
+    prompt(run, 0, 100, 7);
+    step(run);
+}
+
+static void context_shift(session *run) {
+    prompt(run, 0, BATCH, 0);
+    step(run);
+    assert_true(llama_memory_can_shift(run->memory));
+    assert_true(llama_memory_seq_rm(run->memory, 0, 4, 104));
+    llama_memory_seq_add(run->memory, 0, 104, -1, -100);
+    step(run);
+    prompt(run, 0, 150, 7);
+    step(run);
+}
+
+static void save_and_restore(session *run) {
+    prompt(run, 0, PROMPT, 0);
+    step(run);
+    const size_t size = llama_state_seq_get_size(run->context, 0);
+    uint8_t *saved = malloc(size);
+    assert_int_equal(llama_state_seq_get_data(run->context, saved, size, 0), size);
+    assert_true(llama_memory_seq_rm(run->memory, 0, -1, -1));
+    prompt(run, 0, PROMPT + 50, run->others_seed);
+    add(run, 0, PROMPT + 50, 0, false);
+    decode(run);
+    assert_int_equal(llama_state_seq_set_data(run->context, saved, size, 0), size);
+    free(saved);
+    step(run);
+}
+
+/* Long enough to wrap a sliding window's ring. */
+static void long_conversation(session *run) {
+    for (int turn = 0; turn < 4; turn++) {
+        prompt(run, 0, 250, 0);
+        step(run);
+    }
+}
+
+/* One batch holds three sequences' decode steps and a fourth's prompt chunk. */
+static void mixed_batches(session *run) {
+    for (int sequence = 0; sequence < 3; sequence++) prompt(run, sequence, PROMPT, sequence ? run->others_seed : 0);
+    for (int round = 0; round < 3; round++) {
+        add(run, 1, next_position(run, 1), run->others_seed, false);
+        add(run, 0, next_position(run, 0), 0, true);
+        add_prompt(run, 3, 70, run->others_seed);
+        add(run, 2, next_position(run, 2), run->others_seed, false);
+        decode(run);
+    }
+}
+
+#define SCENARIO(name, scenario, ...)                                                              \
+    static void name(void **state) {                                                               \
+        (void)state;                                                                               \
+        check_scenario((setup){__VA_ARGS__}, scenario);                                            \
+    }
+
+SCENARIO(rollback_and_clear, rollback, GGML_TYPE_F16, false)
+SCENARIO(shared_prefix, prefix_reuse, GGML_TYPE_F16, false)
+SCENARIO(copied_stream, prefix_reuse, GGML_TYPE_F16, true)
+SCENARIO(shift, context_shift, GGML_TYPE_F16, false)
+SCENARIO(shift_quantised, context_shift, GGML_TYPE_Q8_0, false)
+SCENARIO(shift_streams, context_shift, GGML_TYPE_F16, true)
+SCENARIO(restore, save_and_restore, GGML_TYPE_F16, false)
+SCENARIO(restore_streams, save_and_restore, GGML_TYPE_Q8_0, true)
+SCENARIO(many_turns, long_conversation, GGML_TYPE_F16, false)
+SCENARIO(mixed, mixed_batches, GGML_TYPE_F16, false)
+SCENARIO(mixed_streams, mixed_batches, GGML_TYPE_BF16, true)
+
+static void each_row_of_a_mixed_batch_is_classified(void **state) {
+    (void)state;
+    const uint64_t steps = plugin->stats->decode_steps, prompts = plugin->stats->prompt_queries;
+    free(run_scenario(plugin_model, (setup){GGML_TYPE_F16, false}, mixed_batches, 1).logits);
+    const uint64_t layers = llama_model_n_layer(plugin_model);
+    assert_int_equal(plugin->stats->decode_steps - steps, layers * 3 * 3);
+    assert_int_equal(plugin->stats->prompt_queries - prompts, layers * (3 * PROMPT + 3 * 70));
+}
+
+static void log_errors(enum ggml_log_level level, const char *text, void *user) {
+    (void)user;
+    if (level == GGML_LOG_LEVEL_ERROR) print_error("%s", text);
+}
+
+static struct llama_model *load(const char *path, ggml_backend_dev_t device) {
+    struct llama_model_params parameters = llama_model_default_params();
+    parameters.devices = (ggml_backend_dev_t[]){device, NULL};
+    return llama_model_load_from_file(path, parameters);
+}
+
+int main(int argc, char **argv) {
+    if (argc != 3) {
+        print_error("usage: test_cache_events PLUG-IN GGUF\n");
+        return EXIT_FAILURE;
+    }
+    setenv("KVSKIM_CHECK_INDEX", "1", 1);
+    llama_log_set(log_errors, NULL);
+    llama_backend_init();
+    ggml_backend_reg_t registry = ggml_backend_load(argv[1]);
+    if (!registry) return EXIT_FAILURE;
+    plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);
+    stock_model = load(argv[2], NULL);
+    plugin_model = load(argv[2], ggml_backend_reg_dev_get(registry, 0));
+    if (!stock_model || !plugin_model) return EXIT_FAILURE;
+
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(rollback_and_clear), cmocka_unit_test(shared_prefix),
+        cmocka_unit_test(copied_stream),      cmocka_unit_test(shift),
+        cmocka_unit_test(shift_quantised),    cmocka_unit_test(shift_streams),
+        cmocka_unit_test(restore),            cmocka_unit_test(restore_streams),
+        cmocka_unit_test(many_turns),         cmocka_unit_test(mixed),
+        cmocka_unit_test(mixed_streams),      cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};
+    const int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    llama_model_free(stock_model);
+    llama_model_free(plugin_model);
+    return failed;
+}

@@ -1,0 +1,43 @@
+"""The plug-in against llama.cpp's own test programs, and through its cache operations."""
+
+import json
+import os
+import re
+
+import pytest
+from conftest import BUILD, KVSKIM, LLAMA, PLUGIN, run
+
+OUR_TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0"}
+
+
+def without_colour(text):
+    return re.sub(r"\x1b\[[0-9;]*m", "", text)
+
+
+def test_backend_ops_pass_on_our_own_kernels(tmp_path):
+    """KVSKIM_ALL_OPS=1 runs all 5,308 cases, which takes about seven minutes."""
+    path = tmp_path / "stats.json"
+    subset = [] if os.environ.get("KVSKIM_ALL_OPS") else ["-p", r"hsk=(40|64|65|72|192|576),.*,kv=(17|96|113|128|256),"]
+    ops = [LLAMA / "test-backend-ops", "-b", "KVSKIM", "-o", "FLASH_ATTN_EXT", *subset]
+    output = without_colour(run(KVSKIM, "exec", "-p", "dense", "--stats", path, "--", *ops).stdout)
+    cases = re.findall(r"type_K=(\w+),type_V=(\w+),.*: OK", output)
+    ours = sum(set(types) <= OUR_TYPES for types in cases)
+    stats = json.loads(path.read_text())
+    assert ours > 300 and f"{len(cases)}/{len(cases)} tests passed" in output
+    assert (stats["attention_nodes"], stats["forwarded_nodes"]) == (ours, len(cases) - ours)
+    assert stats["decode_steps"] > 0 and stats["prompt_queries"] > 0
+
+
+def test_every_architecture_matches_the_cpu_and_keeps_its_fused_operations():
+    archs = [LLAMA / "test-llama-archs", "-b", "KVSKIM", "-s", "1", "-v", "2"]
+    result = run(KVSKIM, "exec", "-p", "moira", "--", *archs, env={"KVSKIM_CHECK_INDEX": "1"})
+    output = without_colour(result.stdout + result.stderr)
+    assert len(re.findall(r"OK \(\d", output)) > 120
+    assert "FAIL" not in output and "set to disabled" not in output
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("shape", ["tiny", "tiny-sliding"])
+def test_the_index_follows_every_cache_operation(random_model, shape):
+    result = run(BUILD / "tests" / "test_cache_events", PLUGIN, random_model(shape))
+    assert "[  PASSED  ] 12 test(s)" in result.stderr

@@ -1,0 +1,72 @@
+"""Installing, and fetching models."""
+
+import json
+import re
+import shlex
+
+import fetch_model
+import pytest
+from conftest import BUILD, LLAMA, ROOT, refusal, run
+from huggingface_hub.errors import HfHubHTTPError
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    path = tmp_path_factory.mktemp("installed") / "with space"
+    run("cmake", "--install", BUILD, "--prefix", path)
+    return path
+
+
+def test_the_example_builds_with_pkg_config(prefix, tmp_path):
+    search = {"PKG_CONFIG_PATH": str(prefix / "lib" / "pkgconfig")}
+    flags = shlex.split(run("pkg-config", "--cflags", "--libs", "kvskim", env=search).stdout)
+    run("cc", ROOT / "examples" / "paged_cache.c", *flags, "-lm", "-o", tmp_path / "example")
+    result = run(tmp_path / "example", env={"LD_LIBRARY_PATH": str(prefix / "lib")})
+    assert "found 9.0" in result.stdout
+
+
+def test_the_example_builds_with_cmake(prefix, tmp_path):
+    run("cmake", "-S", ROOT / "examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", tmp_path)
+    assert "found 9.0" in run(tmp_path / "paged_cache").stdout
+
+
+def test_the_installed_program_uses_its_own_files(prefix, model, random_model):
+    program = prefix / "bin" / "kvskim"
+    libraries = [line for line in run("ldd", program).stdout.splitlines() if re.search("llama|ggml|kvskim", line)]
+    assert len(libraries) >= 4 and all(str(prefix) in line for line in libraries)
+    report = json.loads(run(program, "ask", "-m", model, "-f", ROOT / "LICENSE", "-n", "4", "--json", "What is it?").stdout)
+    assert report["stats"]["decode_steps"] > 0
+    run(program, "exec", "--", LLAMA / "llama-bench", "-m", random_model("tiny"), "-n", "2", "-p", "2")
+
+
+def test_the_library_exports_just_its_header():
+    declared = re.findall(r"KVS_API [^(;]*?(kvs_\w+)\(", (ROOT / "include" / "kvskim.h").read_text())
+    symbols = run("nm", "-D", "--defined-only", "-j", BUILD / "lib" / "libkvskim.so").stdout
+    assert sorted(symbols.split()) == sorted(declared)
+
+
+def test_a_wrong_model_name_or_llama_tree_is_refused(tmp_path):
+    assert "org/name" in refusal(ROOT / "scripts" / "model.sh", "../../etc")
+    script = ROOT / "scripts" / "llama.sh"
+    assert "not a llama.cpp" in refusal(script, "source", env={"LLAMA_DIR": str(tmp_path)})
+
+
+@pytest.mark.parametrize(
+    ("hub", "fetched"),
+    [
+        ({"a/b": ["mmproj-Q8_0.gguf", "b-Q4_K_M.gguf", "b-Q8_0.gguf"]}, "a/b/b-Q8_0.gguf"),
+        ({"a/b": ["model.safetensors"], "a/b-GGUF": ["b-f16.gguf"]}, "a/b-GGUF/b-f16.gguf"),
+        ({"a/b": ["model.safetensors", "b-00001-of-00002.gguf"]}, "a/b"),
+    ],
+)
+def test_a_ready_gguf_is_preferred_to_converting(monkeypatch, hub, fetched):
+    def list_files(repository):
+        if repository not in hub:
+            raise HfHubHTTPError("not found")
+        return hub[repository]
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", list_files)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *parts: "/".join(parts))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: name)
+    assert fetch_model.fetch("a/b") == fetched
