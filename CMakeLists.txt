@@ -38,7 +38,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(kvskim_objects PRIVATE src/kernels/avx2.c src/kernels/avx512.c)
   set_source_files_properties(src/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(src/kernels/avx512.c PROPERTIES COMPILE_OPTIONS
-    "-mavx512f;-mavx512bw;-mavx512vl;-mavx512dq;-mfma;-mf16c")
+    "-mavx512f;-mavx512bw;-mavx512vl;-mavx512dq;-mavx512vnni;-mfma;-mf16c")
 endif()
 target_include_directories(kvskim_objects PUBLIC include src)
 target_compile_definitions(kvskim_objects PRIVATE _POSIX_C_SOURCE=200809L)

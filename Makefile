@@ -1,8 +1,8 @@
 # Sets up whatever is missing, then builds with CMake. Downloads and llama.cpp's build are kept in
 # KVSKIM_CACHE (default ~/.cache/kvskim), and an interrupted set-up goes on where it stopped.
 
-MODEL ?= ibm-granite/granite-4.0-350m
-TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEFAULT_MODEL := ibm-granite/granite-4.0-350m
+MODEL ?= $(DEFAULT_MODEL)
 PREFIX ?= /usr/local
 LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity test-backend-ops test-llama-archs
 QUESTION := What is the first name of the sister that these letters are written to? Answer in one sentence.
@@ -29,7 +29,7 @@ test:
 	$(MAKE) --no-print-directory -j2 tested-program test-models >/dev/null
 	$(MAKE) --no-print-directory llama-programs
 	ctest --test-dir build --output-on-failure
-	KVSKIM_TEST_MODEL="$$(scripts/model.sh $(TEST_MODEL))" "$$(scripts/python.sh dev)/python" -m pytest
+	KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/python.sh dev)/python" -m pytest
 
 # The library alone: no download, and under a minute.
 test-c:
@@ -42,7 +42,7 @@ test-sanitize: llama-programs
 	scripts/packages.sh test
 	scripts/build.sh build/sanitize -DKVSKIM_TESTS=ON -DKVSKIM_SANITIZE=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo
 	ctest --test-dir build/sanitize --output-on-failure
-	KVSKIM_BUILD=build/sanitize KVSKIM_TEST_MODEL="$$(scripts/model.sh $(TEST_MODEL))" \
+	KVSKIM_BUILD=build/sanitize KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" \
 		"$$(scripts/python.sh dev)/python" -m pytest -m sanitize
 
 lint:
@@ -77,7 +77,7 @@ tested-program:
 	scripts/build.sh build -DKVSKIM_TESTS=ON
 
 test-models:
-	scripts/model.sh $(TEST_MODEL)
+	scripts/model.sh $(DEFAULT_MODEL)
 	scripts/python.sh dev
 
 llama-programs: program

@@ -18,7 +18,8 @@ static const char help[] =
     "\n"
     "  -m, --model GGUF        the model\n"
     "  -f, --file FILE         the document\n"
-    "  -p, --policy POLICY     such as dense or moira,gamma=0.99 (default: KVSKIM_POLICY, or auto)\n"
+    "  -p, --policy POLICY     such as dense or moira,gamma=0.99 (default: KVSKIM_POLICY, or "
+    "auto)\n"
     "  -n, --tokens N          the longest answer (default: 256, or what fits the context)\n"
     "  -t, --threads N         threads (default: one for each core)\n"
     "      --temperature T     sample the answer (default: 0, which is greedy)\n"
@@ -62,19 +63,21 @@ static request parse_request(int argc, char **argv) {
                                             {0}};
     request ask = {.engine = {.threads = default_threads(), .cache_type = GGML_TYPE_F16}};
     const char *policy = NULL;
+    int documents = 0;
     for (int option; (option = next_option(argc, argv, ":hm:f:p:n:t:", options, help)) != -1;) {
         if (option == 'm') ask.engine.model_path = optarg;
-        if (option == 'f' && ask.document_path) fail_usage("ask reads one file; join them first");
         if (option == 'f') ask.document_path = optarg;
         if (option == 'p') policy = optarg;
         if (option == 'n') ask.answer_tokens = parse_count("-n", optarg, 1, 1 << 20);
         if (option == 't') ask.engine.threads = parse_count("-t", optarg, 1, KVS_MAX_THREADS);
         if (option == TEMPERATURE) ask.temperature = parse_temperature(optarg);
+        documents += option == 'f';
         ask.compare |= option == COMPARE;
         ask.json |= option == JSON;
     }
     if (!ask.engine.model_path || !ask.document_path || optind == argc || !*argv[optind])
         fail_usage("ask needs -m GGUF, -f FILE and a question; see kvskim ask --help");
+    if (documents > 1) fail_usage("ask reads one file; join them first");
     if (optind + 1 < argc) fail_usage("put the question in quotes, as one argument");
     ask.question = argv[optind];
     if (find_invalid_utf8(ask.question)) fail_usage("the question is not UTF-8 text");
@@ -93,12 +96,14 @@ static void build_prompt(request *ask, const engine *model, char *document) {
 
     const int context = llama_model_n_ctx_train(model->model), room = context - ask->prompt.count;
     if (room < 1)
-        fail("%s and the question take %d tokens, and the model's context holds %d", ask->document_path,
-             ask->prompt.count, context);
+        fail("%s and the question take %d tokens, and the model's context holds %d",
+             ask->document_path, ask->prompt.count, context);
     if (room < ask->answer_tokens)
-        fail("%s and the question take %d tokens, and the model's context holds %d: -n can be at most %d",
+        fail("%s and the question take %d tokens, and the model's context holds %d: -n can be at "
+             "most %d",
              ask->document_path, ask->prompt.count, context, room);
-    if (!ask->answer_tokens) ask->answer_tokens = room < DEFAULT_ANSWER_TOKENS ? room : DEFAULT_ANSWER_TOKENS;
+    if (!ask->answer_tokens)
+        ask->answer_tokens = room < DEFAULT_ANSWER_TOKENS ? room : DEFAULT_ANSWER_TOKENS;
 }
 
 static struct llama_sampler *make_sampler(float temperature) {
@@ -111,7 +116,8 @@ static struct llama_sampler *make_sampler(float temperature) {
 
 /* An answer can stop in the middle of a character. */
 static void drop_broken_characters(char *text) {
-    for (char *bad = text; (bad = (char *)find_invalid_utf8(bad));) memmove(bad, bad + 1, strlen(bad));
+    for (char *bad = text; (bad = (char *)find_invalid_utf8(bad));)
+        memmove(bad, bad + 1, strlen(bad));
 }
 
 /* The cache holds all of the prompt but its last token. That one is fed alone, as a decode step, so
@@ -180,7 +186,8 @@ static int compare(const request *ask, engine *model, saved_state prompt, ask_ru
 
     start_stock(ask, model, ENGINE_STOCK_NO_FLASH);
     if (!transpose_values(prompt) || !engine_restore(model, prompt))
-        run->prompt_seconds = engine_read(model, ask->prompt.ids, ask->prompt.count - 1, "Reading again in stock llama.cpp");
+        run->prompt_seconds = engine_read(model, ask->prompt.ids, ask->prompt.count - 1,
+                                          "Reading again in stock llama.cpp");
     answer(ask, model, false, run);
     return (int)(run - runs);
 }

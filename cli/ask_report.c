@@ -28,26 +28,30 @@ static void print_comparison(const ask_run *runs, int count) {
     for (const ask_run *run = runs + count - 1; run >= runs; run--) {
         char read[48] = "";
         if (run->stats)
-            snprintf(read, sizeof read, "%.1f MB (%.0f%%)", megabytes_per_token(run), percent_read(run));
-        fprintf(stderr, "%-7s%-19s %9.1f %8.2fx %22s  %s\n", run->policy ? "kvskim" : "llama", run_name(run),
-                run->ms_per_token, stock->ms_per_token / run->ms_per_token, read,
-                run == runs ? "above" : strcmp(run->answer, runs->answer) == 0 ? "the same" : "differs");
+            snprintf(read, sizeof read, "%.1f MB (%.0f%%)", megabytes_per_token(run),
+                     percent_read(run));
+        fprintf(stderr, "%-7s%-19s %9.1f %8.2fx %22s  %s\n", run->policy ? "kvskim" : "llama",
+                run_name(run), run->ms_per_token, stock->ms_per_token / run->ms_per_token, read,
+                run == runs                              ? "above"
+                : strcmp(run->answer, runs->answer) == 0 ? "the same"
+                                                         : "differs");
     }
     fprintf(stderr, "The speed-up is over the faster stock setting.\n");
     for (const ask_run *run = runs + count - 1; run > runs; run--) {
-        if (strcmp(run->answer, runs->answer) != 0) fprintf(stderr, "\n%s answered: %s\n", run_name(run), run->answer);
+        if (strcmp(run->answer, runs->answer) != 0)
+            fprintf(stderr, "\n%s answered: %s\n", run_name(run), run->answer);
     }
 }
 
 void ask_print_report(const ask_run *runs, int count, int prompt_tokens) {
-    fprintf(stderr, "\nPrompt: %d tokens in %.1f s. Answer: %d tokens at %.1f ms each%s.\n", prompt_tokens,
-            runs->prompt_seconds, runs->answer_tokens, runs->ms_per_token,
+    fprintf(stderr, "\nPrompt: %d tokens in %.1f s. Answer: %d tokens at %.1f ms each%s.\n",
+            prompt_tokens, runs->prompt_seconds, runs->answer_tokens, runs->ms_per_token,
             runs->cut_short ? ", stopped by the limit (-n)" : "");
-    fprintf(stderr, "%s read %.0f%% of a cache of %.1f MB; %.0f of %.0f steps were sparse", runs->policy,
-            percent_read(runs), counter(runs, "bytes_resident") * 1e-6, counter(runs, "sparse_steps"),
-            counter(runs, "decode_steps"));
+    fprintf(stderr, "%s read %.0f%% of a cache of %.1f MB; %.0f of %.0f steps were sparse",
+            runs->policy, percent_read(runs), counter(runs, "bytes_resident") * 1e-6,
+            counter(runs, "sparse_steps"), counter(runs, "decode_steps"));
     const cJSON *fallback;
-    cJSON_ArrayForEach(fallback, cJSON_GetObjectItem(runs->stats, "fallbacks"))
+    cJSON_ArrayForEach (fallback, cJSON_GetObjectItem(runs->stats, "fallbacks"))
         fprintf(stderr, ", %.0f dense as \"%s\"", fallback->valuedouble, fallback->string);
     fputs(".\n", stderr);
     if (count > 1) print_comparison(runs, count);
@@ -55,11 +59,13 @@ void ask_print_report(const ask_run *runs, int count, int prompt_tokens) {
 
 static cJSON *run_json(const ask_run *run) {
     cJSON *object = cJSON_CreateObject();
-    cJSON_AddStringToObject(object, run->policy ? "policy" : "stock", run->policy ? run->policy : run_name(run) + strlen("stock "));
+    cJSON_AddStringToObject(object, run->policy ? "policy" : "stock",
+                            run->policy ? run->policy : run_name(run) + strlen("stock "));
     cJSON_AddStringToObject(object, "answer", run->answer);
     cJSON_AddNumberToObject(object, "answer_tokens", run->answer_tokens);
     cJSON_AddNumberToObject(object, "ms_per_token", run->ms_per_token);
-    if (run->prompt_seconds > 0) cJSON_AddNumberToObject(object, "prompt_seconds", run->prompt_seconds);
+    if (run->prompt_seconds > 0)
+        cJSON_AddNumberToObject(object, "prompt_seconds", run->prompt_seconds);
     if (run->stats) cJSON_AddItemToObject(object, "stats", cJSON_Duplicate(run->stats, true));
     return object;
 }

@@ -36,8 +36,11 @@ typedef struct timing {
     double bytes_read;
 } timing;
 
-static const char *const type_names[] = {
-    [KVS_F32] = "f32", [KVS_F16] = "f16", [KVS_BF16] = "bf16", [KVS_Q8_0] = "q8_0", [KVS_Q4_0] = "q4_0"};
+static const char *const type_names[] = {[KVS_F32] = "f32",
+                                         [KVS_F16] = "f16",
+                                         [KVS_BF16] = "bf16",
+                                         [KVS_Q8_0] = "q8_0",
+                                         [KVS_Q4_0] = "q4_0"};
 
 /* It reads the whole allocation, and so also leaves none of the timed rows in a CPU cache. */
 static double stream_once(const bench *run, int pattern) {
@@ -62,7 +65,8 @@ static double pick_stream_pattern(bench *run) {
 
 static kvs_counters take_counters(const bench *run) {
     kvs_counters counters = {.size = sizeof counters};
-    if (kvs_context_take_counters(run->context, &counters)) fail("%s", kvs_context_error(run->context));
+    if (kvs_context_take_counters(run->context, &counters))
+        fail("%s", kvs_context_error(run->context));
     return counters;
 }
 
@@ -74,16 +78,19 @@ static timing time_case(bench *run, const kvs_policy *policy, int queries) {
     bench_cache_attend(&run->cache, run->context, policy, queries, layers);
     int count = 0;
     for (const double start = seconds_now();
-         count < LEAST_REPEATS || (count < MOST_REPEATS && seconds_now() - start < case_seconds); count++) {
+         count < LEAST_REPEATS || (count < MOST_REPEATS && seconds_now() - start < case_seconds);
+         count++) {
         fma[count] = fma_rate(run->threads);
-        dense[count] = policy ? bench_cache_attend(&run->cache, run->context, NULL, queries, layers) : 0;
+        dense[count] =
+            policy ? bench_cache_attend(&run->cache, run->context, NULL, queries, layers) : 0;
         stream[count] = stream_once(run, run->stream_pattern);
         take_counters(run);
         seconds[count] = bench_cache_attend(&run->cache, run->context, policy, queries, layers);
         counters = take_counters(run);
     }
     const bench_shape *shape = &run->cache.shape;
-    const double every_row = 2.0 * (double)run->cache.views->key_token_stride * (shape->depth + queries);
+    const double every_row =
+        2.0 * (double)run->cache.views->key_token_stride * (shape->depth + queries);
     return (timing){.seconds = median(seconds, count) / layers,
                     .dense_seconds = median(dense, count) / layers,
                     .stream = median(stream, count),
@@ -98,7 +105,8 @@ static void run_case(bench *run, const kvs_policy *policy, int queries) {
     const double dense_bytes = 2.0 * (double)view->key_token_stride * (shape->depth + queries);
     const double read_share = time.bytes_read / dense_bytes;
     const double visible = shape->depth + (queries + 1) / 2.0;
-    const double flops = 4.0 * queries * shape->heads * shape->group * shape->width * visible * read_share;
+    const double flops =
+        4.0 * queries * shape->heads * shape->group * shape->width * visible * read_share;
     const double bandwidth_share = time.bytes_read / time.seconds / time.stream;
     const double peak_share = flops / time.seconds / time.fma;
     const double index_share =
@@ -107,12 +115,14 @@ static void run_case(bench *run, const kvs_policy *policy, int queries) {
 
     if (!run->results) {
         printf("%-7s %-5s %-17s %7d %10.3f %6.1f %9.0f%% %8.0f %7.0f%%\n", kernels, type,
-               kvs_policy_text(policy), queries, time.seconds * 1e3, time.bytes_read / time.seconds * 1e-9,
-               bandwidth_share * 100, flops / time.seconds * 1e-9, peak_share * 100);
+               kvs_policy_text(policy), queries, time.seconds * 1e3,
+               time.bytes_read / time.seconds * 1e-9, bandwidth_share * 100,
+               flops / time.seconds * 1e-9, peak_share * 100);
         if (policy)
-            printf("%14s%.2f times as fast as dense, reading %.1f%% of its bytes; the index is %.2f%% "
-                   "of the cache\n",
-                   "", time.dense_seconds / time.seconds, read_share * 100, index_share * 100);
+            printf(
+                "%14s%.2f times as fast as dense, reading %.1f%% of its bytes; the index is %.2f%% "
+                "of the cache\n",
+                "", time.dense_seconds / time.seconds, read_share * 100, index_share * 100);
         fflush(stdout);
         return;
     }
@@ -137,7 +147,8 @@ static void run_tier(bench *run, const char *kernels) {
     static const kvs_type types[] = {KVS_F32, KVS_BF16, KVS_Q4_0, KVS_Q8_0, KVS_F16};
     static const int chunks[] = {2, 3, 4, 8, 16, 64, BENCH_MOST_QUERIES};
     kvs_policy *moira;
-    if (kvs_context_set_kernels(run->context, kernels) || kvs_policy_parse(run->context, "moira", &moira))
+    if (kvs_context_set_kernels(run->context, kernels) ||
+        kvs_policy_parse(run->context, "moira", &moira))
         fail("%s", kvs_context_error(run->context));
     for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
         bench_cache_fill(&run->cache, run->context, types[i]);
@@ -158,14 +169,11 @@ static void run_tiers(bench *run) {
 
 int bench_main(int argc, char **argv) {
     enum { JSON = 256, DEPTH, HEADS, GROUP, WIDTH };
-    static const struct option options[] = {{"threads", required_argument, NULL, 't'},
-                                            {"depth", required_argument, NULL, DEPTH},
-                                            {"heads", required_argument, NULL, HEADS},
-                                            {"group", required_argument, NULL, GROUP},
-                                            {"width", required_argument, NULL, WIDTH},
-                                            {"json", no_argument, NULL, JSON},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {0}};
+    static const struct option options[] = {
+        {"threads", required_argument, NULL, 't'}, {"depth", required_argument, NULL, DEPTH},
+        {"heads", required_argument, NULL, HEADS}, {"group", required_argument, NULL, GROUP},
+        {"width", required_argument, NULL, WIDTH}, {"json", no_argument, NULL, JSON},
+        {"help", no_argument, NULL, 'h'},          {0}};
     bench run = {.threads = default_threads()};
     bench_shape shape = {.depth = 16384, .heads = 8, .group = 4, .width = 128};
     bool json = false;
@@ -180,7 +188,8 @@ int bench_main(int argc, char **argv) {
     if (optind < argc) fail_usage("bench takes no argument like '%s'", argv[optind]);
     if (shape.width % 32) fail_usage("--width must be a multiple of 32");
     if (kvs_context_create(NULL, &run.context)) fail("out of memory");
-    if (kvs_context_set_threads(run.context, run.threads)) fail("%s", kvs_context_error(run.context));
+    if (kvs_context_set_threads(run.context, run.threads))
+        fail("%s", kvs_context_error(run.context));
     bench_cache_open(&run.cache, run.context, shape);
 
     const double stream = pick_stream_pattern(&run) * 1e-9;
@@ -201,7 +210,8 @@ int bench_main(int argc, char **argv) {
     } else {
         printf("%d threads stream %.1f GB/s and peak at %.0f GFLOP/s.\n"
                "%d layers of %d tokens; %d query and %d KV heads of %d.\n\n"
-               "kernels rows  policy            queries   ms/layer   GB/s  of stream  GFLOP/s  of peak\n",
+               "kernels rows  policy            queries   ms/layer   GB/s  of stream  GFLOP/s  of "
+               "peak\n",
                run.threads, stream, peak, BENCH_LAYERS, shape.depth, shape.heads * shape.group,
                shape.heads, shape.width);
         run_tiers(&run);

@@ -15,8 +15,8 @@ void tokens_append(token_list *list, const llama_token *ids, int count) {
 static void append(token_list *list, const engine *model, const char *text, bool control_tokens) {
     const int length = (int)strlen(text), room = length + 2;
     list->ids = reallocate(list->ids, (size_t)list->count + room, sizeof *list->ids);
-    const int count =
-        llama_tokenize(model->vocab, text, length, list->ids + list->count, room, false, control_tokens);
+    const int count = llama_tokenize(model->vocab, text, length, list->ids + list->count, room,
+                                     false, control_tokens);
     if (count < 0) fail("the model's tokenizer could not read the text");
     list->count += count;
 }
@@ -35,7 +35,8 @@ static char *framed_message(const engine *model) {
     const int length = llama_chat_apply_template(template, &message, 1, true, framed, ROOM - 1);
     if (length < 0 || length >= ROOM || !strstr(framed, MESSAGE))
         fail("libllama does not know the chat template of %s; use `kvskim exec -- llama-server`, "
-             "which can run any template", model->options.model_path);
+             "which can run any template",
+             model->options.model_path);
     return framed;
 }
 

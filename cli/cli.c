@@ -65,7 +65,8 @@ int next_option(int argc, char **argv, const char *letters, const struct option 
     if (option == ':') fail_usage("%s needs a value", argv[optind - 1]);
     if (option == '?' && optopt > ' ' && optopt <= '~')
         fail_usage("unknown option -%c; see kvskim %s --help", optopt, argv[0]);
-    if (option == '?') fail_usage("unknown option %s; see kvskim %s --help", argv[optind - 1], argv[0]);
+    if (option == '?')
+        fail_usage("unknown option %s; see kvskim %s --help", argv[optind - 1], argv[0]);
     return option;
 }
 
@@ -73,7 +74,8 @@ int parse_count(const char *option, const char *text, int least, int most) {
     char *end;
     const long value = strtol(text, &end, 10);
     if (end == text || *end || value < least || value > most)
-        fail_usage("%s is '%s'; it must be a whole number from %d to %d", option, text, least, most);
+        fail_usage("%s is '%s'; it must be a whole number from %d to %d", option, text, least,
+                   most);
     return (int)value;
 }
 

@@ -26,7 +26,8 @@ static const char *cause(void) { return *first_error ? first_error : "llama.cpp 
 const plugin_controls *engine_attach(const char *policy) {
     llama_log_set(keep_first_error, NULL);
     char *path = library_path(PLUGIN_FILE);
-    if (setenv("KVSKIM_POLICY", policy, 1) || setenv("GGML_BACKEND_PATH", path, 1)) fail("out of memory");
+    if (setenv("KVSKIM_POLICY", policy, 1) || setenv("GGML_BACKEND_PATH", path, 1))
+        fail("out of memory");
     ggml_backend_load_all();
     llama_backend_init();
     ggml_backend_reg_t registry = ggml_backend_reg_by_name(PLUGIN_DEVICE);
@@ -37,7 +38,8 @@ const plugin_controls *engine_attach(const char *policy) {
 }
 
 enum ggml_type parse_cache_type(const char *name) {
-    static const enum ggml_type types[] = {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0};
+    static const enum ggml_type types[] = {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0,
+                                           GGML_TYPE_Q4_0};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
         if (strcasecmp(name, ggml_type_name(types[i])) == 0) return types[i];
     }
@@ -45,8 +47,10 @@ enum ggml_type parse_cache_type(const char *name) {
 }
 
 void engine_load(engine *self, engine_kind kind, engine_options options) {
-    if (access(options.model_path, R_OK)) fail("cannot read %s: %s", options.model_path, strerror(errno));
-    ggml_backend_dev_t devices[] = {kind == ENGINE_KVSKIM ? ggml_backend_dev_by_name(PLUGIN_DEVICE) : NULL, NULL};
+    if (access(options.model_path, R_OK))
+        fail("cannot read %s: %s", options.model_path, strerror(errno));
+    ggml_backend_dev_t devices[] = {
+        kind == ENGINE_KVSKIM ? ggml_backend_dev_by_name(PLUGIN_DEVICE) : NULL, NULL};
     struct llama_model_params parameters = llama_model_default_params();
     parameters.devices = devices;
     *first_error = '\0';
@@ -54,15 +58,17 @@ void engine_load(engine *self, engine_kind kind, engine_options options) {
     self->model = llama_model_load_from_file(options.model_path, parameters);
     if (!self->model) fail("%s is damaged or is not a GGUF model: %s", options.model_path, cause());
     self->vocab = llama_model_get_vocab(self->model);
-    if (llama_vocab_type(self->vocab) == LLAMA_VOCAB_TYPE_NONE) fail("%s has no tokenizer", options.model_path);
+    if (llama_vocab_type(self->vocab) == LLAMA_VOCAB_TYPE_NONE)
+        fail("%s has no tokenizer", options.model_path);
     if (llama_model_has_encoder(self->model) || !llama_model_has_decoder(self->model))
         fail("%s is not a decoder-only model", options.model_path);
 }
 
 void engine_start(engine *self, int tokens) {
-    static const enum llama_flash_attn_type flash[] = {[ENGINE_KVSKIM] = LLAMA_FLASH_ATTN_TYPE_ENABLED,
-                                                       [ENGINE_STOCK_FLASH] = LLAMA_FLASH_ATTN_TYPE_ENABLED,
-                                                       [ENGINE_STOCK_NO_FLASH] = LLAMA_FLASH_ATTN_TYPE_DISABLED};
+    static const enum llama_flash_attn_type flash[] = {
+        [ENGINE_KVSKIM] = LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        [ENGINE_STOCK_FLASH] = LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        [ENGINE_STOCK_NO_FLASH] = LLAMA_FLASH_ATTN_TYPE_DISABLED};
     struct llama_context_params parameters = llama_context_default_params();
     parameters.n_ctx = tokens;
     parameters.n_batch = parameters.n_ubatch = BATCH_TOKENS;
@@ -89,14 +95,16 @@ void engine_feed(const engine *self, const llama_token *tokens, int count, bool 
     if (llama_decode(self->context, batch)) fail("llama.cpp could not run the model: %s", cause());
     const plugin_stats *stats = plugin->stats;
     if (self->kind == ENGINE_KVSKIM && !stats->attention_nodes)
-        fail("kvskim has no kernel for this model's attention, so there is nothing for it to speed up");
+        fail("kvskim has no kernel for this model's attention, so there is nothing for it to speed "
+             "up");
 }
 
 /* A token costs a constant plus a share for each token before it. The first batch gives the
  * constant, and the average so far gives the growth. */
 static double seconds_left(double first_batch, double elapsed, int done, int count) {
     const double constant = first_batch / BATCH_TOKENS, rest = count - done;
-    const double growth = done > BATCH_TOKENS ? (elapsed / done - constant) / (done - BATCH_TOKENS) : 0;
+    const double growth =
+        done > BATCH_TOKENS ? (elapsed / done - constant) / (done - BATCH_TOKENS) : 0;
     return rest * (constant + (growth > 0 ? growth * (count + done - BATCH_TOKENS) : 0));
 }
 
@@ -106,8 +114,11 @@ double engine_read(const engine *self, const llama_token *tokens, int count, con
     for (int done = 0; done < count; done += BATCH_TOKENS) {
         const double elapsed = seconds_now() - start;
         if (done == BATCH_TOKENS) first_batch = elapsed;
-        if (what) progress_show(what, done, count, "tokens", done ? seconds_left(first_batch, elapsed, done, count) : -1);
-        engine_feed(self, tokens + done, count - done < BATCH_TOKENS ? count - done : BATCH_TOKENS, false);
+        if (what)
+            progress_show(what, done, count, "tokens",
+                          done ? seconds_left(first_batch, elapsed, done, count) : -1);
+        engine_feed(self, tokens + done, count - done < BATCH_TOKENS ? count - done : BATCH_TOKENS,
+                    false);
     }
     if (what) progress_end();
     return seconds_now() - start;

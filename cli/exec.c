@@ -91,7 +91,8 @@ static int run(char **command, const char *stats_path, const plugin_stats *stats
     while (waitpid(child, &status, WNOHANG) == 0) {
         siginfo_t sent;
         const int received = sigtimedwait(&signals, &sent, &(struct timespec){.tv_sec = 1});
-        /* The terminal signals the whole group, and a second Ctrl-C makes llama-server quit hard. */
+        /* The terminal signals the whole group, and a second Ctrl-C makes llama-server quit hard.
+         */
         if (received > 0 && received != SIGCHLD && sent.si_code != SI_KERNEL) kill(child, received);
         if (stats_path && is_replaceable(stats_path)) write_stats(stats_path, stats);
     }
@@ -118,12 +119,14 @@ int exec_main(int argc, char **argv) {
         fail("cannot write %s: %s", stats_path, strerror(errno));
 
     const int status = run(command, stats_path, stats);
-    if (stats_path && !write_stats(stats_path, stats)) fail("cannot write %s: %s", stats_path, strerror(errno));
+    if (stats_path && !write_stats(stats_path, stats))
+        fail("cannot write %s: %s", stats_path, strerror(errno));
     if (WIFSIGNALED(status)) return SIGNAL_STATUS + WTERMSIG(status);
     if (WEXITSTATUS(status)) return WEXITSTATUS(status);
     if (!stats->backends)
         fail("%s never used the plug-in: it ran no model, chose another device, or is not linked "
-             "to llama.cpp's shared libraries", command[0]);
+             "to llama.cpp's shared libraries",
+             command[0]);
     if (stats->host_graphs && !stats->attention_nodes && !stats->forwarded_nodes)
         fail("%s ran no attention through the plug-in: " PLUGIN_BYPASS_CAUSES, command[0]);
     return EXIT_SUCCESS;

@@ -12,7 +12,8 @@ const char *find_invalid_utf8(const char *text);
 
 /* Whether the path is a plain file or is free, and not a pipe, a device or a link. */
 bool is_replaceable(const char *path);
-/* A reader of a plain file sees the old contents or the new, never a part. Sets errno on failure. */
+/* A reader of a plain file sees the old contents or the new, never a part. Sets errno on failure.
+ */
 bool replace_file(const char *path, const void *data, size_t bytes);
 bool replace_with_json(const char *path, const cJSON *object);
 

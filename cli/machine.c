@@ -9,7 +9,8 @@ enum { LINE = 64, PREFETCH_BYTES = 2048, FMA_CHAINS = 12, FMA_ROUNDS = 1 << 22 }
 static volatile double observed; /* keeps the loops alive */
 
 /* One word of each cache line moves the whole line, so this loop is never short of arithmetic. */
-static inline uint64_t read_streams(const uint8_t *memory, size_t bytes, size_t streams, bool prefetch) {
+static inline uint64_t read_streams(const uint8_t *memory, size_t bytes, size_t streams,
+                                    bool prefetch) {
     const size_t length = bytes / streams / LINE * LINE;
     uint64_t sum = 0;
     for (size_t at = 0; at < length; at += LINE) {
@@ -28,7 +29,8 @@ double stream_rate(const void *memory, size_t bytes, int threads, int pattern) {
     const double start = seconds_now();
 #pragma omp parallel for num_threads(threads) reduction(+ : sum)
     for (int i = 0; i < threads; i++)
-        sum += read_streams((const uint8_t *)memory + i * share, share, 1U << pattern / 2, pattern % 2);
+        sum += read_streams((const uint8_t *)memory + i * share, share, 1U << pattern / 2,
+                            pattern % 2);
     observed = (double)sum;
     return (double)bytes / (seconds_now() - start);
 }
@@ -41,8 +43,8 @@ double stream_rate(const void *memory, size_t bytes, int threads, int pattern) {
         vector chains[FMA_CHAINS];                                                                 \
         for (int i = 0; i < FMA_CHAINS; i++) chains[i] = step + (float)i;                          \
         for (int round = 0; round < FMA_ROUNDS; round++) {                                         \
-            _Pragma("GCC unroll 12") for (int i = 0; i < FMA_CHAINS; i++)                          \
-                chains[i] = chains[i] * step + step;                                               \
+            _Pragma("GCC unroll 12") for (int i = 0; i < FMA_CHAINS; i++) chains[i] =              \
+                chains[i] * step + step;                                                           \
         }                                                                                          \
         vector sum = step;                                                                         \
         for (int i = 0; i < FMA_CHAINS; i++) sum += chains[i];                                     \

@@ -4,14 +4,13 @@
 #include "cli.h"
 #include "kvskim.h"
 
-static const char help[] =
-    "kvskim makes llama.cpp read less of its KV cache.\n"
-    "\n"
-    "  kvskim ask    answer a question about a document\n"
-    "  kvskim exec   run a llama.cpp program with the plug-in active\n"
-    "  kvskim bench  time the kernels against this machine's limits\n"
-    "\n"
-    "Each takes --help. kvskim --version prints the version.\n";
+static const char help[] = "kvskim makes llama.cpp read less of its KV cache.\n"
+                           "\n"
+                           "  kvskim ask    answer a question about a document\n"
+                           "  kvskim exec   run a llama.cpp program with the plug-in active\n"
+                           "  kvskim bench  time the kernels against this machine's limits\n"
+                           "\n"
+                           "Each takes --help. kvskim --version prints the version.\n";
 
 int main(int argc, char **argv) {
     static const struct {
@@ -23,7 +22,8 @@ int main(int argc, char **argv) {
         fputs(help, stderr);
         return EXIT_USAGE;
     }
-    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) return fputs(help, stdout) < 0;
+    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0)
+        return fputs(help, stdout) < 0;
     if (strcmp(argv[1], "--version") == 0) return printf("kvskim %s\n", kvs_version()) < 0;
     for (size_t i = 0; i < sizeof commands / sizeof *commands; i++) {
         if (strcmp(argv[1], commands[i].name) == 0) return commands[i].run(argc - 1, argv + 1);

@@ -6,7 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { STREAMS_AT = 8, CELLS_AT = 12, CELL_LIST_AT = 16, CELL_BYTES = 12, TENSOR_HEADER_BYTES = 12 };
+enum {
+    STREAMS_AT = 8,
+    CELLS_AT = 12,
+    CELL_LIST_AT = 16,
+    CELL_BYTES = 12,
+    TENSOR_HEADER_BYTES = 12
+};
 
 static uint32_t word_at(saved_state state, size_t at) {
     uint32_t word = UINT32_MAX;
@@ -31,7 +37,8 @@ static void transpose_tensor(saved_state state, size_t at, size_t cells) {
     for (size_t band = 0; band < cells; band += BAND) {
         for (size_t column = 0; column < width; column++) {
             for (size_t cell = band; cell < cells && cell < band + BAND; cell++)
-                memcpy(numbers + (column * cells + cell) * NUMBER, rows + (cell * width + column) * NUMBER, NUMBER);
+                memcpy(numbers + (column * cells + cell) * NUMBER,
+                       rows + (cell * width + column) * NUMBER, NUMBER);
         }
     }
     free(rows);

@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("file", type=Path)
     parser.add_argument("--turns", type=int, default=12)
-    parser.add_argument("--policy", action="append", help="default: dense and auto")
+    parser.add_argument("--policy", action="append", help="default: dense and moira")
     arguments = parser.parse_args()
     text = arguments.file.read_text()
     if len(text) < arguments.turns * PIECE_CHARACTERS:
@@ -40,7 +40,7 @@ def main() -> None:
 
     stock: list[str | Path] = [BIN / "llama-server", "-m", arguments.model]
     commands = {"-fa on": [*stock, "-fa", "on"], "-fa off": [*stock, "-fa", "off"]}
-    for policy in arguments.policy or ["dense", "auto"]:
+    for policy in arguments.policy or ["dense", "moira"]:
         commands[policy] = [BIN / "kvskim", "exec", "-p", policy, "--", *stock]
     histories: dict[str, list[dict[str, str]]] = {name: [] for name in commands}
 

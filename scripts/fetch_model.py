@@ -1,4 +1,4 @@
-"""Downloads a model from Hugging Face, and prints a GGUF's path or a folder of weights to convert."""
+"""Downloads a model from Hugging Face, and prints a GGUF or a folder of weights to convert."""
 
 import re
 import sys

@@ -11,4 +11,4 @@ clang-format --dry-run --Werror "${c_files[@]}"
 "$python/mypy" scripts
 
 "$scripts/build.sh" build/strict -DKVSKIM_TESTS=ON -DCMAKE_C_FLAGS=-Werror
-printf '%s\n' "${c_files[@]}" | grep '\.c$' | xargs -P "$(nproc)" -n 4 clang-tidy --quiet -p build/strict
+printf '%s\n' "${c_files[@]}" | grep '\.c$' | xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build/strict

@@ -29,8 +29,9 @@ static void check(scene *self) {
     scene_attend(self, "dense");
     const shape *s = &self->shape;
     if (!scene_matches(self, true))
-        fail_msg("seed %d, types %d and %d, widths %d and %d, group %d, %d queries over %d rows", (int)s->seed,
-                 s->key_type, s->value_type, s->key_width, s->value_width, s->group, s->queries[0], s->lengths[0]);
+        fail_msg("seed %d, types %d and %d, widths %d and %d, group %d, %d queries over %d rows",
+                 (int)s->seed, s->key_type, s->value_type, s->key_width, s->value_width, s->group,
+                 s->queries[0], s->lengths[0]);
     scene_free(self);
 }
 
@@ -38,8 +39,14 @@ static void every_length_around_a_tile(void **state) {
     (void)state;
     for (int length = 0; length <= 2 * KVS_TILE + 1; length++) {
         const kvs_type type = (kvs_type)(length % KVS_TYPES);
-        const shape wanted = {.key_type = type, .value_type = type, .key_width = 32, .group = 4, .sequences = 2,
-                              .lengths = {length, length}, .queries = {1, kvs_min(length, 4)}, .seed = length};
+        const shape wanted = {.key_type = type,
+                              .value_type = type,
+                              .key_width = 32,
+                              .group = 4,
+                              .sequences = 2,
+                              .lengths = {length, length},
+                              .queries = {1, kvs_min(length, 4)},
+                              .seed = length};
         check(open_scene(wanted, 2));
     }
 }
@@ -52,8 +59,13 @@ static void every_type_width_and_group(void **state) {
         for (int i = 0; i < COUNT(widths) * COUNT(groups); i++) {
             const int width = widths[i / COUNT(groups)];
             if (kvs_is_quantised(type) && width % KVS_CHUNK) continue;
-            check(open_scene((shape){.key_type = type, .value_type = type, .key_width = width,
-                                     .group = groups[i % COUNT(groups)], .lengths = {70}, .seed = i}, 1));
+            check(open_scene((shape){.key_type = type,
+                                     .value_type = type,
+                                     .key_width = width,
+                                     .group = groups[i % COUNT(groups)],
+                                     .lengths = {70},
+                                     .seed = i},
+                             1));
         }
     }
 }
@@ -97,9 +109,13 @@ static void scatter_mask(scene *self) {
         if (random_below(&self->random, 40) == 0) kind = random_below(&self->random, 4);
         for (int query = 0; kind && query < self->total_queries; query++) {
             const float draw = random_signed(&self->random);
-            scene_set_mask(self, query, position, kind == 2 ? draw : kind == 1 || draw < 0 ? -INFINITY : 0);
+            scene_set_mask(self, query, position,
+                           kind == 2               ? draw
+                           : kind == 1 || draw < 0 ? -INFINITY
+                                                   : 0);
         }
-        for (int i = 0; kind == 1 && i < self->shape.sequences; i++) scene_poison(self, i, position);
+        for (int i = 0; kind == 1 && i < self->shape.sequences; i++)
+            scene_poison(self, i, position);
     }
 }
 
@@ -117,10 +133,24 @@ static void long_chunks_and_long_contexts(void **state) {
     static const shape shapes[] = {
         {.key_width = 8, .heads = 2, .group = 4, .lengths = {300}, .queries = {250}},
         {.key_width = 8, .lengths = {420}, .queries = {420}},
-        {.key_width = 8, .heads = 3, .group = 4, .sequences = 2, .lengths = {3000, 40}, .queries = {4, 2}},
+        {.key_width = 8,
+         .heads = 3,
+         .group = 4,
+         .sequences = 2,
+         .lengths = {3000, 40},
+         .queries = {4, 2}},
         {.key_width = 8, .group = 400, .lengths = {70}, .queries = {3}},
-        {.key_type = KVS_F16, .value_type = KVS_F16, .key_width = 128, .heads = 40, .lengths = {200}},
-        {.key_type = KVS_F16, .key_width = 576, .value_width = 512, .group = 16, .values_in_keys = true, .lengths = {130}}};
+        {.key_type = KVS_F16,
+         .value_type = KVS_F16,
+         .key_width = 128,
+         .heads = 40,
+         .lengths = {200}},
+        {.key_type = KVS_F16,
+         .key_width = 576,
+         .value_width = 512,
+         .group = 16,
+         .values_in_keys = true,
+         .lengths = {130}}};
     for (int i = 0; i < 2 * COUNT(shapes); i++) check(open_scene(shapes[i / 2], i % 2 ? 3 : 1));
 }
 
@@ -154,8 +184,10 @@ static void hidden_rows_may_hold_nan(void **state) {
 static void one_live_row_over_eight_workers(void **state) {
     (void)state;
     for (int queries = 1; queries <= 2; queries++) {
-        scene *self = open_scene((shape){.lengths = {5000}, .queries = {queries}, .masked = true}, 8);
-        for (int i = 0; i < queries * 5000; i++) scene_set_mask(self, i / 5000, i % 5000, i % 5000 == 2777 ? 0 : -INFINITY);
+        scene *self =
+            open_scene((shape){.lengths = {5000}, .queries = {queries}, .masked = true}, 8);
+        for (int i = 0; i < queries * 5000; i++)
+            scene_set_mask(self, i / 5000, i % 5000, i % 5000 == 2777 ? 0 : -INFINITY);
         scene_fill_value(self, 0, 2777, 0, 5);
         assert_all_outputs(self, 5);
         for (int query = 0; query < queries; query++) scene_set_mask(self, query, 2777, -INFINITY);
@@ -182,7 +214,8 @@ static void huge_logits_keep_their_weights(void **state) {
 static void sums_are_wider_than_f16(void **state) {
     (void)state;
     for (int many = 0; many < 2; many++) {
-        scene *self = open_lanes((shape){.key_type = KVS_F16, .value_type = KVS_F16, .lengths = {4096}}, many, 1);
+        scene *self = open_lanes(
+            (shape){.key_type = KVS_F16, .value_type = KVS_F16, .lengths = {4096}}, many, 1);
         for (int row = 0; row < 4096; row++) {
             scene_fill_key(self, 0, row, 0, 0);
             scene_fill_value(self, 0, row, 0, 100);
@@ -196,7 +229,8 @@ static void layouts_give_identical_results(void **state) {
     (void)state;
     float first[2 * 64];
     for (layout order = TOKEN_MAJOR; order <= BLOCKS_INSIDE_HEADS; order++) {
-        scene *self = open_scene((shape){.heads = 2, .block_tokens = 64, .lengths = {128}, .layout = order}, 1);
+        scene *self = open_scene(
+            (shape){.heads = 2, .block_tokens = 64, .lengths = {128}, .layout = order}, 1);
         scene_attend(self, "dense");
         if (order == TOKEN_MAJOR) memcpy(first, self->out, sizeof first);
         assert_memory_equal(first, self->out, sizeof first);
@@ -215,14 +249,16 @@ static void assert_mass(const scene *self, const float *mass, const float *squar
                 const size_t row = (size_t)sequence * self->shape.heads + head / self->shape.group;
                 for (int position = 0; position < self->positions; position++) {
                     want[row * self->positions + position] += weights[position];
-                    want_squares[row * self->positions + position] += weights[position] * weights[position];
+                    want_squares[row * self->positions + position] +=
+                        weights[position] * weights[position];
                 }
             }
         }
     }
+    const double tolerance = is_quantised(self->view.key_type) ? 5e-4 : 2e-5;
     for (size_t i = 0; i < cells; i++) {
-        assert_true(fabs(mass[i] - want[i]) <= 2e-5 * want[i] + 1e-12);
-        assert_true(fabs(squares[i] - want_squares[i]) <= 4e-5 * want_squares[i] + 1e-12);
+        assert_true(fabs(mass[i] - want[i]) <= tolerance * want[i] + 1e-12);
+        assert_true(fabs(squares[i] - want_squares[i]) <= 2 * tolerance * want_squares[i] + 1e-12);
     }
     free(weights);
 }
@@ -235,8 +271,9 @@ static void attention_mass(void **state) {
         scene_attend(self, "dense");
         const size_t cells = (size_t)self->shape.sequences * self->shape.heads * self->positions;
         float *mass = calloc(2 * cells, sizeof *mass);
-        assert_int_equal(kvs_attention_mass(self->context, &self->view, &self->batch, self->lse, self->positions,
-                                            mass, mass + cells), KVS_OK);
+        assert_int_equal(kvs_attention_mass(self->context, &self->view, &self->batch, self->lse,
+                                            self->positions, mass, mass + cells),
+                         KVS_OK);
         assert_mass(self, mass, mass + cells);
         free(mass);
         scene_free(self);
@@ -257,7 +294,8 @@ static void assert_summary(const scene *self, kvs_summary kind, const uint16_t *
         const double mean = sum / rows;
         const double want[2][2] = {{mean, squares / rows - mean * mean}, {high, low}};
         for (int half = 0; half < 2; half++) {
-            const double got = decode_number(KVS_F16, (const uint8_t *)summary, half * width + column);
+            const double got =
+                decode_number(KVS_F16, (const uint8_t *)summary, half * width + column);
             assert_true(fabs(got - want[kind][half]) <= 0x1p-11 * fabs(want[kind][half]) + 1e-6);
         }
     }
@@ -268,10 +306,13 @@ static void page_summaries(void **state) {
     for (int i = 0; i < 6 * KVS_TYPES; i++) {
         const kvs_type type = (kvs_type)(i % KVS_TYPES);
         const kvs_summary kind = (kvs_summary)(i % 2);
-        const int count = i < 2 * KVS_TYPES ? KVS_TILE : i, width = kvs_is_quantised(type) ? 96 : 43;
-        scene *self = open_scene((shape){.key_type = type, .key_width = width, .lengths = {count}, .seed = i}, 1);
+        const int count = i < 2 * KVS_TYPES ? KVS_TILE : i,
+                  width = kvs_is_quantised(type) ? 96 : 43;
+        scene *self = open_scene(
+            (shape){.key_type = type, .key_width = width, .lengths = {count}, .seed = i}, 1);
         const uint8_t *at[KVS_TILE];
-        for (int row = 0; row < count; row++) at[row] = (const uint8_t *)self->view.keys + row * self->view.key_token_stride;
+        for (int row = 0; row < count; row++)
+            at[row] = (const uint8_t *)self->view.keys + row * self->view.key_token_stride;
         const kvs_rows rows = {.at = at, .count = count, .width = width, .type = type};
         uint16_t summary[2 * 96];
         assert_true(tier->summarize(&rows, kind, summary));
@@ -288,15 +329,20 @@ static void time_tier(void) {
     for (int i = 0; i < 2 * KVS_TYPES; i++) {
         const kvs_type type = (kvs_type)(i % KVS_TYPES);
         const int queries = i < KVS_TYPES ? 1 : 96;
-        scene *self = open_scene((shape){.key_type = type, .value_type = type, .key_width = WIDTH, .group = GROUP,
-                                         .lengths = {ROWS}, .queries = {queries}, .bidirectional = true}, 1);
-        double calls = 0, seconds = 0;
-        for (const clock_t start = clock(); seconds < 0.2; seconds = (double)(clock() - start) / CLOCKS_PER_SEC) {
-            scene_attend(self, "dense");
-            calls++;
-        }
-        printf("%-6s %-4s %2d queries: %6.1f GFLOP/s on one thread\n", tier->name, names[type], queries,
-               calls * 4e-9 * ROWS * WIDTH * GROUP * queries / seconds);
+        scene *self = open_scene((shape){.key_type = type,
+                                         .value_type = type,
+                                         .key_width = WIDTH,
+                                         .group = GROUP,
+                                         .lengths = {ROWS},
+                                         .queries = {queries},
+                                         .bidirectional = true},
+                                 1);
+        const clock_t start = clock();
+        int calls = 0;
+        for (; clock() - start < CLOCKS_PER_SEC / 5; calls++) scene_attend(self, "dense");
+        const double seconds = (double)(clock() - start) / CLOCKS_PER_SEC;
+        printf("%-6s %-4s %2d queries: %6.1f GFLOP/s on one thread\n", tier->name, names[type],
+               queries, calls * 4e-9 * ROWS * WIDTH * GROUP * queries / seconds);
         scene_free(self);
     }
 }

@@ -38,7 +38,8 @@ static void encode_block(kvs_type type, const float *numbers, uint8_t *block) {
     const double scale = read_half(block);
     memset(block + 2, 0, row_bytes(type, 32) - 2);
     for (int i = 0; i < 32; i++) {
-        const int code = fabs(scale) > 0 ? (int)fmax(-limit, fmin(limit - 1, rint(numbers[i] / scale))) : 0;
+        const int code =
+            fabs(scale) > 0 ? (int)fmax(-limit, fmin(limit - 1, rint(numbers[i] / scale))) : 0;
         if (type == KVS_Q8_0) block[2 + i] = (uint8_t)code;
         if (type == KVS_Q4_0) block[2 + i % 16] |= (code + 8) << (i / 16 * 4);
     }
@@ -50,7 +51,7 @@ void encode_row(kvs_type type, const float *numbers, int width, uint8_t *row) {
         if (type == KVS_F32) memcpy(at, &numbers[i], 4);
         if (type == KVS_F16) write_half(numbers[i], at);
         if (type == KVS_BF16) memcpy(at, (const uint8_t *)&numbers[i] + 2, 2);
-        if ((type == KVS_Q8_0 || type == KVS_Q4_0) && i % 32 == 0) encode_block(type, numbers + i, at);
+        if (is_quantised(type) && i % 32 == 0) encode_block(type, numbers + i, at);
     }
 }
 

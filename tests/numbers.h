@@ -2,7 +2,11 @@
 #ifndef KVSKIM_TESTS_NUMBERS_H
 #define KVSKIM_TESTS_NUMBERS_H
 
+#include <stdbool.h>
+
 #include "kvskim.h"
+
+static inline bool is_quantised(kvs_type type) { return type == KVS_Q8_0 || type == KVS_Q4_0; }
 
 size_t row_bytes(kvs_type type, int width);
 void encode_row(kvs_type type, const float *numbers, int width, uint8_t *row);

@@ -35,12 +35,14 @@ static shape with_defaults(shape s) {
     if (!s.group) s.group = 1;
     if (!s.sequences) s.sequences = 1;
     if (s.values_in_keys) s.value_type = s.key_type;
-    for (int i = 0; i < s.sequences; i++) s.queries[i] = s.queries[i] < 0 ? 0 : s.queries[i] ? s.queries[i] : 1;
+    for (int i = 0; i < s.sequences; i++)
+        s.queries[i] = s.queries[i] < 0 ? 0 : s.queries[i] ? s.queries[i] : 1;
     return s;
 }
 
 static const void *make_rows(scene *self, size_t row, size_t *block, size_t *token, size_t *head) {
-    const size_t blocks = self->view.blocks, tokens = self->view.block_tokens, heads = self->view.heads;
+    const size_t blocks = self->view.blocks, tokens = self->view.block_tokens,
+                 heads = self->view.heads;
     const layout order = self->shape.layout;
     *token = order == TOKEN_MAJOR ? heads * row : row;
     *head = order == TOKEN_MAJOR ? row : tokens * row * (order == HEAD_MAJOR ? 1 : blocks);
@@ -63,8 +65,11 @@ static void make_view(scene *self) {
                        .heads = s->heads};
     view->keys = make_rows(self, row_bytes(s->key_type, s->key_width), &view->key_block_stride,
                            &view->key_token_stride, &view->key_head_stride);
-    view->values = make_rows(self, s->values_in_keys ? row_bytes(s->key_type, s->key_width) : row_bytes(s->value_type, s->value_width),
-                             &view->value_block_stride, &view->value_token_stride, &view->value_head_stride);
+    view->values =
+        make_rows(self,
+                  s->values_in_keys ? row_bytes(s->key_type, s->key_width)
+                                    : row_bytes(s->value_type, s->value_width),
+                  &view->value_block_stride, &view->value_token_stride, &view->value_head_stride);
     if (s->values_in_keys) view->values = view->keys;
     if (!s->block_tokens) return;
 
@@ -115,7 +120,8 @@ static void make_batch(scene *self) {
 int64_t scene_slot(const scene *self, int sequence, int position) {
     const int tokens = self->view.block_tokens;
     const int32_t *table = self->batch.block_table;
-    const int64_t block = table ? table[sequence * self->batch.table_width + position / tokens] : sequence;
+    const int64_t block =
+        table ? table[sequence * self->batch.table_width + position / tokens] : sequence;
     return block * tokens + position % tokens;
 }
 
@@ -133,7 +139,8 @@ static uint8_t *value_row(const scene *self, int sequence, int position, int hea
            slot % view->block_tokens * view->value_token_stride + head * view->value_head_stride;
 }
 
-static void write_row(scene *self, kvs_type type, int width, float offset, float spread, uint8_t *row) {
+static void write_row(scene *self, kvs_type type, int width, float offset, float spread,
+                      uint8_t *row) {
     float numbers[KVS_MAX_WIDTH];
     for (int i = 0; i < width; i++) numbers[i] = offset + spread * random_signed(&self->random);
     encode_row(type, numbers, width, row);
@@ -142,8 +149,10 @@ static void write_row(scene *self, kvs_type type, int width, float offset, float
 static void write_token(scene *self, int sequence, int position, float offset) {
     const shape *s = &self->shape;
     for (int head = 0; head < s->heads; head++) {
-        write_row(self, s->value_type, s->value_width, offset, 1, value_row(self, sequence, position, head));
-        write_row(self, s->key_type, s->key_width, offset, 1, key_row(self, sequence, position, head));
+        write_row(self, s->value_type, s->value_width, offset, 1,
+                  value_row(self, sequence, position, head));
+        write_row(self, s->key_type, s->key_width, offset, 1,
+                  key_row(self, sequence, position, head));
     }
 }
 
@@ -159,7 +168,9 @@ scene *scene_new(shape wanted) {
     make_view(self);
     make_batch(self);
     assert_int_equal(kvs_context_create(NULL, &self->context), KVS_OK);
-    assert_int_equal(kvs_index_create(self->context, self->view.blocks, self->view.block_tokens, &self->index), KVS_OK);
+    assert_int_equal(
+        kvs_index_create(self->context, self->view.blocks, self->view.block_tokens, &self->index),
+        KVS_OK);
     for (int sequence = 0; sequence < self->shape.sequences; sequence++) {
         for (int position = 0; position < wanted.lengths[sequence]; position++) {
             write_token(self, sequence, position, 0);
@@ -182,18 +193,23 @@ void scene_free(scene *self) {
 }
 
 void scene_set_key(scene *self, int sequence, int position, int head, const float *numbers) {
-    encode_row(self->view.key_type, numbers, self->view.key_width, key_row(self, sequence, position, head));
+    encode_row(self->view.key_type, numbers, self->view.key_width,
+               key_row(self, sequence, position, head));
 }
 
 void scene_fill_key(scene *self, int sequence, int position, int head, float number) {
-    write_row(self, self->view.key_type, self->view.key_width, number, 0, key_row(self, sequence, position, head));
+    write_row(self, self->view.key_type, self->view.key_width, number, 0,
+              key_row(self, sequence, position, head));
 }
 
 void scene_fill_value(scene *self, int sequence, int position, int head, float number) {
-    write_row(self, self->view.value_type, self->view.value_width, number, 0, value_row(self, sequence, position, head));
+    write_row(self, self->view.value_type, self->view.value_width, number, 0,
+              value_row(self, sequence, position, head));
 }
 
-void scene_poison(scene *self, int sequence, int position) { write_token(self, sequence, position, NAN); }
+void scene_poison(scene *self, int sequence, int position) {
+    write_token(self, sequence, position, NAN);
+}
 
 static uint8_t *mask_row(const scene *self, int query) {
     return (uint8_t *)self->batch.mask + query * self->batch.mask_stride;
@@ -220,7 +236,8 @@ kvs_status scene_try(scene *self, const char *text) {
     kvs_policy *policy = NULL;
     kvs_status status = kvs_policy_parse(self->context, text, &policy);
     if (!status)
-        status = kvs_attend(self->context, policy, self->index, &self->view, &self->batch, self->out, self->lse);
+        status = kvs_attend(self->context, policy, self->index, &self->view, &self->batch,
+                            self->out, self->lse);
     kvs_policy_free(policy);
     return status;
 }
@@ -236,13 +253,15 @@ kvs_counters scene_attend(scene *self, const char *policy) {
 
 static int locate(const scene *self, int query, int *own_position) {
     int sequence = 0;
-    for (; query >= self->shape.queries[sequence]; sequence++) query -= self->shape.queries[sequence];
+    for (; query >= self->shape.queries[sequence]; sequence++)
+        query -= self->shape.queries[sequence];
     *own_position = self->shape.lengths[sequence] - self->shape.queries[sequence] + query;
     return sequence;
 }
 
 static double bias_of(const scene *self, int query, int own_position, int position) {
-    if (self->batch.mask) return decode_number(self->batch.mask_type, mask_row(self, query), position);
+    if (self->batch.mask)
+        return decode_number(self->batch.mask_type, mask_row(self, query), position);
     if (position > own_position && !self->batch.bidirectional) return -INFINITY;
     return self->batch.alibi_slopes ? -abs(own_position - position) : 0;
 }
@@ -256,6 +275,8 @@ static double weigh(const scene *self, int query, int head, double *weights, dou
     const int sequence = locate(self, query, &own_position);
     const double sink = batch->sinks ? batch->sinks[head] : -INFINITY;
     double top = sink;
+    double peak = 0;
+    for (int i = 0; i < width; i++) peak = fmax(peak, fabs((double)batch->scale * q[i]));
     *magnitude = 0;
     for (int position = 0; position < self->positions; position++) {
         weights[position] = -INFINITY;
@@ -264,9 +285,13 @@ static double weigh(const scene *self, int query, int head, double *weights, dou
         if (bias == -INFINITY || (self->reads && !self->reads(self, kv_head, position))) continue;
         const uint8_t *key = key_row(self, sequence, position, kv_head);
         for (int i = 0; i < width; i++) {
-            const double term = (double)batch->scale * q[i] * decode_number(self->view.key_type, key, i);
+            const double number = decode_number(self->view.key_type, key, i);
+            const double term = (double)batch->scale * q[i] * number;
             logit += term;
             terms += fabs(term);
+            /* Against quantised keys, a query is rounded to 16 bits of its largest number. */
+            if (is_quantised(self->view.key_type))
+                terms += 0x1p-19 / FLT_EPSILON * peak * fabs(number);
         }
         if (batch->softcap > 0) logit = batch->softcap * tanh(logit / batch->softcap);
         if (batch->alibi_slopes) bias *= batch->alibi_slopes[head];
@@ -275,7 +300,8 @@ static double weigh(const scene *self, int query, int head, double *weights, dou
         *magnitude = fmax(*magnitude, terms + fabs(bias) + batch->softcap);
     }
     double sum = top == -INFINITY ? 0 : exp(sink - top);
-    for (int i = 0; i < self->positions; i++) sum += weights[i] = top == -INFINITY ? 0 : exp(weights[i] - top);
+    for (int i = 0; i < self->positions; i++)
+        sum += weights[i] = top == -INFINITY ? 0 : exp(weights[i] - top);
     for (int i = 0; sum > 0 && i < self->positions; i++) weights[i] /= sum;
     return top + log(sum);
 }
@@ -291,7 +317,9 @@ static bool head_matches(const scene *self, int query, int head, double *weights
     const double lse = weigh(self, query, head, weights, &magnitude);
     const double tolerance = FLT_EPSILON * (16 + 2 * magnitude);
     if (self->lse[row] != lse && !(fabs(self->lse[row] - lse) <= tolerance)) {
-        if (explain) print_error("query %d head %d: lse %.9g, want %.9g\n", query, head, self->lse[row], lse);
+        if (explain)
+            print_error("query %d head %d: lse %.9g, want %.9g\n", query, head, self->lse[row],
+                        lse);
         return false;
     }
     for (int column = 0; column < width; column++) {
@@ -299,13 +327,18 @@ static bool head_matches(const scene *self, int query, int head, double *weights
         for (int position = 0; position < self->positions; position++) {
             if (weights[position] == 0) continue;
             const uint8_t *value = value_row(self, sequence, position, head / self->shape.group);
-            const double term = weights[position] * decode_number(self->view.value_type, value, column);
+            const double term =
+                weights[position] * decode_number(self->view.value_type, value, column);
             want += term;
             size += fabs(term);
         }
         const float got = self->out[row * width + column];
-        if (fabs(got - want) <= tolerance * size + 1e-30) continue; /* NaN fails */
-        if (explain) print_error("query %d head %d column %d: %.9g, want %.9g\n", query, head, column, got, want);
+        /* Against quantised values, which are below 1 here, weights are rounded to 16 bits. */
+        const double slack = is_quantised(self->view.value_type) ? 0x1p-13 : 1e-30;
+        if (fabs(got - want) <= tolerance * size + slack) continue; /* NaN fails */
+        if (explain)
+            print_error("query %d head %d column %d: %.9g, want %.9g\n", query, head, column, got,
+                        want);
         return false;
     }
     return true;

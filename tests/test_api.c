@@ -7,7 +7,8 @@
 #include "scene.h"
 
 static void assert_error_mentions(const kvs_context *context, const char *words) {
-    if (!strstr(kvs_context_error(context), words)) fail_msg("'%s' lacks '%s'", kvs_context_error(context), words);
+    if (!strstr(kvs_context_error(context), words))
+        fail_msg("'%s' lacks '%s'", kvs_context_error(context), words);
 }
 
 static void policies_parse_to_one_spelling(void **state) {
@@ -26,7 +27,9 @@ static void policies_parse_to_one_spelling(void **state) {
     assert_int_equal(kvs_context_create(NULL, &context), KVS_OK);
     for (size_t i = 0; i < 2 * sizeof cases / sizeof *cases; i++) {
         kvs_policy *policy;
-        assert_int_equal(kvs_policy_parse(context, i % 2 ? cases[i / 2].spelled : cases[i / 2].given, &policy), KVS_OK);
+        assert_int_equal(
+            kvs_policy_parse(context, i % 2 ? cases[i / 2].spelled : cases[i / 2].given, &policy),
+            KVS_OK);
         assert_string_equal(kvs_policy_text(policy), cases[i / 2].spelled);
         assert_int_equal(kvs_policy_is_lossy(policy), cases[i / 2].lossy);
         kvs_policy_free(policy);
@@ -117,11 +120,15 @@ static void wrong_settings_and_slots_are_refused(void **state) {
     assert_int_equal(kvs_context_set_threads(context, 0), KVS_ERR_ARGUMENT);
     assert_int_equal(kvs_context_set_kernels(context, "sse9"), KVS_ERR_ARGUMENT);
     assert_error_mentions(context, "choose from ref");
-    assert_int_equal(kvs_index_update(context, self->index, (int64_t[]){5, 100}, 2), KVS_ERR_ARGUMENT);
+    assert_int_equal(kvs_index_update(context, self->index, (int64_t[]){5, 100}, 2),
+                     KVS_ERR_ARGUMENT);
     assert_int_equal(kvs_index_invalidate(context, self->index, 99, 2), KVS_ERR_ARGUMENT);
     assert_int_equal(kvs_index_create(context, 1 << 20, 1 << 20, &self->index), KVS_ERR_ARGUMENT);
-    assert_int_equal(kvs_attention_mass(context, &self->view, &self->batch, self->lse, 99, self->out, NULL), KVS_ERR_ARGUMENT);
-    assert_int_equal(kvs_attend(NULL, NULL, NULL, &self->view, &self->batch, self->out, NULL), KVS_ERR_ARGUMENT);
+    assert_int_equal(
+        kvs_attention_mass(context, &self->view, &self->batch, self->lse, 99, self->out, NULL),
+        KVS_ERR_ARGUMENT);
+    assert_int_equal(kvs_attend(NULL, NULL, NULL, &self->view, &self->batch, self->out, NULL),
+                     KVS_ERR_ARGUMENT);
     scene_free(self);
 }
 
@@ -133,9 +140,12 @@ static void structs_of_other_releases_work_unless_they_ask_for_more(void **state
         int64_t later;
     } newer = {.batch = self->batch};
     newer.batch.size = sizeof newer;
-    assert_int_equal(kvs_attend(self->context, NULL, NULL, &self->view, &newer.batch, self->out, NULL), KVS_OK);
+    assert_int_equal(
+        kvs_attend(self->context, NULL, NULL, &self->view, &newer.batch, self->out, NULL), KVS_OK);
     newer.later = 1;
-    assert_int_equal(kvs_attend(self->context, NULL, NULL, &self->view, &newer.batch, self->out, NULL), KVS_ERR_UNSUPPORTED);
+    assert_int_equal(
+        kvs_attend(self->context, NULL, NULL, &self->view, &newer.batch, self->out, NULL),
+        KVS_ERR_UNSUPPORTED);
 
     self->batch.size = offsetof(kvs_batch, softcap);
     self->batch.softcap = 0.1F;
@@ -165,14 +175,18 @@ static void counted_release(void *user, void *memory) {
 }
 
 static kvs_status use_heap(scene *self, heap *counts) {
-    const kvs_context_options options = {
-        .size = sizeof options, .user = counts, .allocate = counted_allocate, .release = counted_release};
+    const kvs_context_options options = {.size = sizeof options,
+                                         .user = counts,
+                                         .allocate = counted_allocate,
+                                         .release = counted_release};
     kvs_context_free(self->context);
     kvs_index_free(self->index);
     self->context = NULL;
     self->index = NULL;
     const kvs_status status = kvs_context_create(&options, &self->context);
-    return status ? status : kvs_index_create(self->context, self->view.blocks, self->view.block_tokens, &self->index);
+    return status ? status
+                  : kvs_index_create(self->context, self->view.blocks, self->view.block_tokens,
+                                     &self->index);
 }
 
 static void each_failed_allocation_is_an_error_and_nothing_worse(void **state) {
@@ -204,8 +218,11 @@ static void a_growing_sequence_allocates_nothing(void **state) {
     int calls_after_first = 0;
     for (int32_t *length = &self->shape.lengths[0], next = 2500; next <= 3000; next++) {
         *length = next;
-        assert_int_equal(kvs_index_update(self->context, self->index, &(int64_t){next - 1}, 1), KVS_OK);
-        assert_int_equal(kvs_attend(self->context, policy, self->index, &self->view, &self->batch, self->out, NULL), KVS_OK);
+        assert_int_equal(kvs_index_update(self->context, self->index, &(int64_t){next - 1}, 1),
+                         KVS_OK);
+        assert_int_equal(kvs_attend(self->context, policy, self->index, &self->view, &self->batch,
+                                    self->out, NULL),
+                         KVS_OK);
         if (next == 2500) calls_after_first = counts.calls;
     }
     assert_int_equal(counts.calls, calls_after_first);
@@ -219,7 +236,8 @@ static void a_prompts_scratch_does_not_grow_with_the_context(void **state) {
         size_t bytes[2];
         for (int i = 0; i < 2; i++) {
             heap counts = {0};
-            scene *self = scene_new((shape){.key_width = 8, .lengths = {i ? 65536 : 256}, .queries = {queries}});
+            scene *self = scene_new(
+                (shape){.key_width = 8, .lengths = {i ? 65536 : 256}, .queries = {queries}});
             assert_int_equal(use_heap(self, &counts), KVS_OK);
             counts.bytes = 0;
             scene_attend(self, "dense");
@@ -230,7 +248,8 @@ static void a_prompts_scratch_does_not_grow_with_the_context(void **state) {
     }
 }
 
-static void run_backwards(void *user, int32_t count, void (*work)(void *job, int32_t i), void *job) {
+static void run_backwards(void *user, int32_t count, void (*work)(void *job, int32_t i),
+                          void *job) {
     *(int *)user += count;
     while (count--) work(job, count);
 }
@@ -238,8 +257,10 @@ static void run_backwards(void *user, int32_t count, void (*work)(void *job, int
 static void the_callers_parallel_for_runs_the_work(void **state) {
     (void)state;
     int workers = 0;
-    scene *self = scene_new((shape){.group = 4, .sequences = 2, .lengths = {2000, 1500}, .queries = {1, 3}});
-    const kvs_context_options options = {.size = sizeof options, .user = &workers, .parallel_for = run_backwards};
+    scene *self =
+        scene_new((shape){.group = 4, .sequences = 2, .lengths = {2000, 1500}, .queries = {1, 3}});
+    const kvs_context_options options = {
+        .size = sizeof options, .user = &workers, .parallel_for = run_backwards};
     kvs_context_free(self->context);
     assert_int_equal(kvs_context_create(&options, &self->context), KVS_OK);
     assert_int_equal(kvs_context_set_threads(self->context, 5), KVS_OK);
@@ -262,7 +283,9 @@ static void threads_get_equal_shares_of_uneven_lists(void **state) {
     kvs_call call;
     kvs_ragged ragged = {.call = &call};
     assert_int_equal(kvs_call_open(self->context, &self->view, &self->batch, &call), KVS_OK);
-    assert_int_equal(kvs_arena_lay_out(self->context, &self->context->decode_scratch, lay_out_ragged, &ragged), KVS_OK);
+    assert_int_equal(
+        kvs_arena_lay_out(self->context, &self->context->decode_scratch, lay_out_ragged, &ragged),
+        KVS_OK);
 
     const kvs_block block = {.queries = 1, .first_position = SPANS * PAGE - 1, .heads = HEADS};
     kvs_span spans[SPANS];
@@ -276,7 +299,8 @@ static void threads_get_equal_shares_of_uneven_lists(void **state) {
     const kvs_list lists[LISTS] = {{block, 1, spans, NULL, 0, results[0]},
                                    {block, SPANS, spans, *chosen, SPANS, results[1]},
                                    {block, 3, spans, NULL, 0, results[2]}};
-    const uint64_t rows = (1 * HEADS + 80 + 3 * HEADS) * (uint64_t)PAGE, span = (uint64_t)HEADS * PAGE;
+    const uint64_t rows = (1 * HEADS + 80 + 3 * HEADS) * (uint64_t)PAGE,
+                   span = (uint64_t)HEADS * PAGE;
     assert_int_equal(kvs_ragged_attend(&ragged, lists, LISTS), rows);
     for (int i = 0; i < THREADS; i++)
         assert_in_range(ragged.shares[i].rows_read, rows / THREADS - span, rows / THREADS + span);
@@ -284,16 +308,17 @@ static void threads_get_equal_shares_of_uneven_lists(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(policies_parse_to_one_spelling),
-                                       cmocka_unit_test(wrong_policies_name_the_choices),
-                                       cmocka_unit_test(wrong_views_are_refused),
-                                       cmocka_unit_test(wrong_batches_are_refused),
-                                       cmocka_unit_test(wrong_settings_and_slots_are_refused),
-                                       cmocka_unit_test(structs_of_other_releases_work_unless_they_ask_for_more),
-                                       cmocka_unit_test(each_failed_allocation_is_an_error_and_nothing_worse),
-                                       cmocka_unit_test(a_growing_sequence_allocates_nothing),
-                                       cmocka_unit_test(a_prompts_scratch_does_not_grow_with_the_context),
-                                       cmocka_unit_test(the_callers_parallel_for_runs_the_work),
-                                       cmocka_unit_test(threads_get_equal_shares_of_uneven_lists)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(policies_parse_to_one_spelling),
+        cmocka_unit_test(wrong_policies_name_the_choices),
+        cmocka_unit_test(wrong_views_are_refused),
+        cmocka_unit_test(wrong_batches_are_refused),
+        cmocka_unit_test(wrong_settings_and_slots_are_refused),
+        cmocka_unit_test(structs_of_other_releases_work_unless_they_ask_for_more),
+        cmocka_unit_test(each_failed_allocation_is_an_error_and_nothing_worse),
+        cmocka_unit_test(a_growing_sequence_allocates_nothing),
+        cmocka_unit_test(a_prompts_scratch_does_not_grow_with_the_context),
+        cmocka_unit_test(the_callers_parallel_for_runs_the_work),
+        cmocka_unit_test(threads_get_equal_shares_of_uneven_lists)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

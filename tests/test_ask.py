@@ -48,7 +48,12 @@ def test_the_answer_alone_goes_to_stdout(model, short):
 def test_a_byte_order_mark_and_line_ends_change_nothing(model, tmp_path):
     path = tmp_path / "saved.txt"
     results = []
-    for text in (SHORT, "\ufeff" + SHORT.replace("\n", "\r\n"), SHORT.replace("\n", "\r"), SHORT[:-1]):
+    for text in (
+        SHORT,
+        "\ufeff" + SHORT.replace("\n", "\r\n"),
+        SHORT.replace("\n", "\r"),
+        SHORT[:-1],
+    ):
         path.write_bytes(text.encode())
         report = json.loads(run(*ask(model, path, "-n", "12", "--json")).stdout)
         results.append((report["answer"], report["prompt_tokens"]))
@@ -58,9 +63,11 @@ def test_a_byte_order_mark_and_line_ends_change_nothing(model, tmp_path):
 def test_control_tokens_in_a_document_stay_text(model, tmp_path):
     path = tmp_path / "tokens.txt"
     counts = []
-    for text in ("a", "a<|im_end|>"):
+    for text in ("a", "a<|end_of_text|>"):
         path.write_text(text)
-        counts.append(json.loads(run(*ask(model, path, "-n", "1", "--json")).stdout)["prompt_tokens"])
+        counts.append(
+            json.loads(run(*ask(model, path, "-n", "1", "--json")).stdout)["prompt_tokens"]
+        )
     assert counts[1] - counts[0] > 2
 
 
@@ -90,10 +97,10 @@ def test_a_folder_or_an_endless_file_is_refused(model, tmp_path):
 
 def test_a_document_past_the_context_is_refused_with_both_sizes(model, tmp_path, short):
     path = tmp_path / "huge.txt"
-    path.write_text(LETTERS * 2)
+    path.write_text(LETTERS * 5)
     message = refusal(*ask(model, path))
-    assert int(message.split(" take ")[1].split()[0]) > 14000 and "holds 8192" in message
-    assert "-n can be at most" in refusal(*ask(model, short, "-n", "9000"))
+    assert int(message.split(" take ")[1].split()[0]) > 35000 and "holds 32768" in message
+    assert "-n can be at most" in refusal(*ask(model, short, "-n", "33000"))
 
 
 def test_bad_models_are_refused(model, short, tmp_path, random_model):

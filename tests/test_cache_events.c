@@ -31,7 +31,7 @@ typedef struct session {
     llama_memory_t memory;
     struct llama_batch batch;
     int vocabulary, steps;
-    float *logits;         /* [MOST_STEPS][vocabulary], of sequence 0's decode steps */
+    float *logits;        /* [MOST_STEPS][vocabulary], of sequence 0's decode steps */
     uint64_t others_seed; /* picks the tokens of the other sequences */
 } session;
 
@@ -55,8 +55,8 @@ static void decode(session *run) {
     for (int i = 0; i < run->batch.n_tokens; i++) {
         if (!run->batch.logits[i]) continue;
         assert_true(run->steps < MOST_STEPS);
-        memcpy(run->logits + (size_t)run->steps++ * run->vocabulary, llama_get_logits_ith(run->context, i),
-               run->vocabulary * sizeof(float));
+        memcpy(run->logits + (size_t)run->steps++ * run->vocabulary,
+               llama_get_logits_ith(run->context, i), run->vocabulary * sizeof(float));
     }
     run->batch.n_tokens = 0;
 }
@@ -78,7 +78,8 @@ static void step(session *run) {
 
 static void context_shift(session *run);
 
-static session run_scenario(struct llama_model *model, setup chosen, void (*scenario)(session *), uint64_t others_seed) {
+static session run_scenario(struct llama_model *model, setup chosen, void (*scenario)(session *),
+                            uint64_t others_seed) {
     struct llama_context_params parameters = llama_context_default_params();
     parameters.n_ctx = chosen.separate_streams ? 2 * CONTEXT : CONTEXT;
     parameters.n_seq_max = SEQUENCES;
@@ -196,7 +197,8 @@ static void long_conversation(session *run) {
 
 /* One batch holds three sequences' decode steps and a fourth's prompt chunk. */
 static void mixed_batches(session *run) {
-    for (int sequence = 0; sequence < 3; sequence++) prompt(run, sequence, PROMPT, sequence ? run->others_seed : 0);
+    for (int sequence = 0; sequence < 3; sequence++)
+        prompt(run, sequence, PROMPT, sequence ? run->others_seed : 0);
     for (int round = 0; round < 3; round++) {
         add(run, 1, next_position(run, 1), run->others_seed, false);
         add(run, 0, next_position(run, 0), 0, true);
@@ -259,13 +261,18 @@ int main(int argc, char **argv) {
     plugin_model = load(argv[2], ggml_backend_reg_dev_get(registry, 0));
     if (!stock_model || !plugin_model) return EXIT_FAILURE;
 
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(rollback_and_clear), cmocka_unit_test(shared_prefix),
-        cmocka_unit_test(copied_stream),      cmocka_unit_test(shift),
-        cmocka_unit_test(shift_quantised),    cmocka_unit_test(shift_streams),
-        cmocka_unit_test(restore),            cmocka_unit_test(restore_streams),
-        cmocka_unit_test(many_turns),         cmocka_unit_test(mixed),
-        cmocka_unit_test(mixed_streams),      cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(rollback_and_clear),
+                                       cmocka_unit_test(shared_prefix),
+                                       cmocka_unit_test(copied_stream),
+                                       cmocka_unit_test(shift),
+                                       cmocka_unit_test(shift_quantised),
+                                       cmocka_unit_test(shift_streams),
+                                       cmocka_unit_test(restore),
+                                       cmocka_unit_test(restore_streams),
+                                       cmocka_unit_test(many_turns),
+                                       cmocka_unit_test(mixed),
+                                       cmocka_unit_test(mixed_streams),
+                                       cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};
     const int failed = cmocka_run_group_tests(tests, NULL, NULL);
     llama_model_free(stock_model);
     llama_model_free(plugin_model);

@@ -29,7 +29,10 @@ def test_the_plug_in_works_without_exec(bench):
 
 @pytest.mark.parametrize(
     ("options", "counter"),
-    [(["-ctk", "q5_0", "-ctv", "q5_0"], "forwarded_nodes"), (["-d", "300", "-ctk", "q8_0"], "sparse_steps")],
+    [
+        (["-ctk", "q5_0", "-ctv", "q5_0"], "forwarded_nodes"),
+        (["-d", "300", "-ctk", "q8_0"], "sparse_steps"),
+    ],
 )
 def test_other_cache_types_run(bench, tmp_path, options, counter):
     path = tmp_path / "stats.json"
@@ -76,7 +79,9 @@ def test_another_host_is_refused(bench, tmp_path, source, words):
 
 def test_a_signal_reaches_the_program():
     script = "trap 'exit 9' TERM; echo ready; for i in $(seq 100); do sleep 0.1; done"
-    with subprocess.Popen([KVSKIM, "exec", "--", "sh", "-c", script], stdout=subprocess.PIPE) as running:
+    with subprocess.Popen(
+        [KVSKIM, "exec", "--", "sh", "-c", script], stdout=subprocess.PIPE
+    ) as running:
         assert running.stdout.readline() == b"ready\n"
         running.send_signal(signal.SIGTERM)
         assert running.wait(timeout=20) == 9

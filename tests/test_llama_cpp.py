@@ -17,7 +17,11 @@ def without_colour(text):
 def test_backend_ops_pass_on_our_own_kernels(tmp_path):
     """KVSKIM_ALL_OPS=1 runs all 5,308 cases, which takes about seven minutes."""
     path = tmp_path / "stats.json"
-    subset = [] if os.environ.get("KVSKIM_ALL_OPS") else ["-p", r"hsk=(40|64|65|72|192|576),.*,kv=(17|96|113|128|256),"]
+    subset = (
+        []
+        if os.environ.get("KVSKIM_ALL_OPS")
+        else ["-p", r"hsk=(40|64|65|72|192|576),.*,kv=(17|96|113|128|256),"]
+    )
     ops = [LLAMA / "test-backend-ops", "-b", "KVSKIM", "-o", "FLASH_ATTN_EXT", *subset]
     output = without_colour(run(KVSKIM, "exec", "-p", "dense", "--stats", path, "--", *ops).stdout)
     cases = re.findall(r"type_K=(\w+),type_V=(\w+),.*: OK", output)

@@ -38,7 +38,8 @@ static void vary_pages(scene *self) {
 }
 
 static void fill_page(scene *self, int page, int head, float key) {
-    for (int row = page * PAGE; row < (page + 1) * PAGE; row++) scene_fill_key(self, 0, row, head, key);
+    for (int row = page * PAGE; row < (page + 1) * PAGE; row++)
+        scene_fill_key(self, 0, row, head, key);
 }
 
 /* With queries of 1 and keys of 0, attention is flat until a test raises some keys. */
@@ -76,7 +77,8 @@ static void moira_weights(const scene *self, int head, double *weights) {
         double rows[MOST_PAGES * PAGE], mass[MOST_PAGES] = {0}, total = 0;
         const double lse = oracle_weights(self, 0, query_head, rows);
         for (int row = 0; row < self->shape.lengths[0]; row++) mass[row / PAGE] += rows[row];
-        for (int page = 1; page < last; page++) mass[page] = exp(estimate(self, query_head, page, false) - lse);
+        for (int page = 1; page < last; page++)
+            mass[page] = exp(estimate(self, query_head, page, false) - lse);
         for (int page = 0; page <= last; page++) total += mass[page];
         for (int page = 0; page <= last; page++) weights[page] += mass[page] / total / group;
     }
@@ -106,9 +108,13 @@ static void moira_reads_the_pages_of_the_papers_rule(void **state) {
     (void)state;
     static const int groups[] = {1, 4, 7};
     for (int seed = 0; seed < 12; seed++) {
-        scene *self = scene_new((shape){.key_width = WIDTH, .heads = MOST_HEADS, .group = groups[seed % 3],
-                                        .lengths = {30 * PAGE + seed * 5}, .block_tokens = seed % 2 * 128,
-                                        .masked = seed % 4 == 0, .seed = seed});
+        scene *self = scene_new((shape){.key_width = WIDTH,
+                                        .heads = MOST_HEADS,
+                                        .group = groups[seed % 3],
+                                        .lengths = {30 * PAGE + seed * 5},
+                                        .block_tokens = seed % 2 * 128,
+                                        .masked = seed % 4 == 0,
+                                        .seed = seed});
         vary_pages(self);
         pages expected = {0};
         const int count = page_count(self);
@@ -123,7 +129,8 @@ static void moira_reads_the_pages_of_the_papers_rule(void **state) {
                 covered += weights[page];
             }
         }
-        const uint64_t rows_read = poison_unread(self, &expected), row_bytes = sizeof(float) * 2 * WIDTH;
+        const uint64_t rows_read = poison_unread(self, &expected),
+                       row_bytes = sizeof(float) * 2 * WIDTH;
         expect_pages(self, &expected);
         for (int tier = 0; kvs_kernels_name(tier); tier++) {
             kvs_context_set_kernels(self->context, kvs_kernels_name(tier));
@@ -134,7 +141,8 @@ static void moira_reads_the_pages_of_the_papers_rule(void **state) {
         }
         /* By now the summaries are built, so a step reads only them and its rows. */
         const kvs_counters counters = scene_attend(self, "moira,gamma=0.9");
-        assert_int_equal(counters.bytes_read, rows_read * row_bytes + (count - 2UL) * MOST_HEADS * 2 * WIDTH * 2);
+        assert_int_equal(counters.bytes_read,
+                         rows_read * row_bytes + (count - 2UL) * MOST_HEADS * 2 * WIDTH * 2);
         assert_int_equal(counters.bytes_dense, row_bytes * self->shape.lengths[0] * MOST_HEADS);
         scene_free(self);
     }
@@ -142,7 +150,8 @@ static void moira_reads_the_pages_of_the_papers_rule(void **state) {
 
 static void quest_reads_the_highest_bounds_within_its_budget(void **state) {
     (void)state;
-    scene *self = scene_new((shape){.key_width = WIDTH, .heads = 2, .lengths = {40 * PAGE}, .seed = 5});
+    scene *self =
+        scene_new((shape){.key_width = WIDTH, .heads = 2, .lengths = {40 * PAGE}, .seed = 5});
     vary_pages(self);
     pages expected = {0};
     for (int head = 0; head < 2; head++) {
@@ -155,7 +164,8 @@ static void quest_reads_the_highest_bounds_within_its_budget(void **state) {
     scene_attend(self, "moira"); /* leaves the other kind of summary in the index */
     poison_unread(self, &expected);
     expect_pages(self, &expected);
-    static const char *const ten_pages[] = {"quest,budget=640", "quest,budget=703", "quest,keep=0.25"};
+    static const char *const ten_pages[] = {"quest,budget=640", "quest,budget=703",
+                                            "quest,keep=0.25"};
     for (int i = 0; i < 3; i++) {
         scene_attend(self, ten_pages[i]);
         assert_matches_oracle(self);
@@ -168,7 +178,9 @@ static void the_cut_matches_a_worked_example(void **state) {
     /* With 0.6 in the fixed pages, covering 0.95 takes the three heaviest of these. */
     float weights[] = {0.02F, 0.25F, 0.01F, 0.04F, 0.08F};
     uint8_t chosen[5];
-    kvs_drop_lightest(&(kvs_choice){.pages = 5, .weights = weights, .chosen = chosen, .undecided = (int[5]){0}}, 0.05, false);
+    kvs_drop_lightest(
+        &(kvs_choice){.pages = 5, .weights = weights, .chosen = chosen, .undecided = (int[5]){0}},
+        0.05, false);
     assert_memory_equal(chosen, ((uint8_t[]){0, 1, 0, 1, 1}), 5);
 }
 
@@ -184,14 +196,17 @@ static void the_cut_drops_the_lightest_and_no_more_than_allowed(void **state) {
         double total = 0;
         for (int i = 0; i < count; i++) {
             /* Weights far apart, weights that differ in their last bits, and ties with zeros. */
-            const float kinds[] = {expf(30 * random_signed(&random)), 1 + 1e-5F * random_signed(&random),
+            const float kinds[] = {expf(30 * random_signed(&random)),
+                                   1 + 1e-5F * random_signed(&random),
                                    (float)random_below(&random, 3)};
             weights[i] = kinds[seed % 3];
             total += by_count ? 1 : weights[i];
         }
         const double allowance = total * (1 + random_signed(&random)) / 2;
-        kvs_drop_lightest(&(kvs_choice){.pages = count, .weights = weights, .chosen = chosen, .undecided = (int[COUNT]){0}},
-                          allowance, by_count);
+        kvs_drop_lightest(
+            &(kvs_choice){
+                .pages = count, .weights = weights, .chosen = chosen, .undecided = (int[COUNT]){0}},
+            allowance, by_count);
         double dropped = 0, heaviest_dropped = 0, lightest_kept = INFINITY;
         for (int i = 0; i < count; i++) {
             if (chosen[i]) lightest_kept = fmin(lightest_kept, weights[i]);
@@ -250,7 +265,8 @@ static void dense_steps_are_counted_by_reason(void **state) {
     assert_int_equal(scene_attend(self, "auto").fallbacks[KVS_FALLBACK_SHORT], 1);
     assert_int_equal(scene_attend(self, "moira").fallbacks[KVS_FALLBACK_FLAT], 1);
     assert_matches_oracle(self);
-    for (int page = 0; page < 20; page++) scene_set_mask(self, 0, page * PAGE, page % 2 ? -1 : -INFINITY);
+    for (int page = 0; page < 20; page++)
+        scene_set_mask(self, 0, page * PAGE, page % 2 ? -1 : -INFINITY);
     assert_int_equal(scene_attend(self, "moira,gamma=0.5").fallbacks[KVS_FALLBACK_NO_PAGES], 1);
     assert_matches_oracle(self);
     kvs_index_free(self->index);
@@ -262,7 +278,8 @@ static void dense_steps_are_counted_by_reason(void **state) {
 
 static void prompt_chunks_are_exact_beside_sparse_steps(void **state) {
     (void)state;
-    scene *self = flat_scene((shape){.sequences = 3, .lengths = {20 * PAGE, 700, 90}, .queries = {1, 9, 1}});
+    scene *self =
+        flat_scene((shape){.sequences = 3, .lengths = {20 * PAGE, 700, 90}, .queries = {1, 9, 1}});
     fill_page(self, 7, 0, 10); /* so far ahead that the skipped rows weigh less than rounding */
     const kvs_counters counters = scene_attend(self, "moira,gamma=0.5");
     assert_matches_oracle(self);
@@ -295,7 +312,8 @@ static void under_a_mask_the_order_of_writes_finds_the_first_and_newest_rows(voi
         const int64_t slot = (8 * PAGE - 1 + i) % ROWS;
         assert_int_equal(kvs_index_update(self->context, self->index, &slot, 1), KVS_OK);
     }
-    assert_int_equal(kvs_index_update(self->context, self->index, (int64_t[]){-1, 3 * PAGE + 5}, 2), KVS_OK);
+    assert_int_equal(kvs_index_update(self->context, self->index, (int64_t[]){-1, 3 * PAGE + 5}, 2),
+                     KVS_OK);
     pages expected = {.read = {{[3] = true, [7] = true}}};
     expect_pages(self, &expected);
     for (int shifted = 0; shifted < 2; shifted++) {
@@ -334,7 +352,8 @@ static void a_reported_rewrite_equals_a_fresh_index(void **state) {
         scene_fill_key(self, 0, 9 * PAGE + 63, 0, 100);
         const int64_t slot = scene_slot(self, 0, 9 * PAGE + 63);
         assert_int_equal(by_update ? kvs_index_update(self->context, self->index, &slot, 1)
-                                   : kvs_index_invalidate(self->context, self->index, slot, 1), KVS_OK);
+                                   : kvs_index_invalidate(self->context, self->index, slot, 1),
+                         KVS_OK);
         assert_int_equal(scene_attend(self, "moira").sparse_steps, 1);
         assert_matches_oracle(self);
         scene_free(self);
@@ -358,7 +377,11 @@ static void check_index_catches_an_unreported_write(void **state) {
 
 static void the_index_is_under_two_percent_of_an_f16_cache(void **state) {
     (void)state;
-    scene *self = scene_new((shape){.key_type = KVS_F16, .value_type = KVS_F16, .key_width = 128, .heads = 8, .lengths = {2048}});
+    scene *self = scene_new((shape){.key_type = KVS_F16,
+                                    .value_type = KVS_F16,
+                                    .key_width = 128,
+                                    .heads = 8,
+                                    .lengths = {2048}});
     scene_attend(self, "moira");
     const double share = (double)kvs_index_bytes(self->index) / (2048.0 * 8 * 128 * 2 * 2);
     assert_true(share > 1.0 / 64 && share <= 0.02);

@@ -48,12 +48,14 @@ def test_a_chat_completion_runs_sparse_steps(start, stats_path):
 
 def test_four_concurrent_requests_go_sparse_and_see_only_their_own_rows(start, stats_path):
     with start() as server, ThreadPoolExecutor(4) as pool:
-        replies = list(pool.map(lambda name: ask_name(server, name, max_tokens=48, ignore_eos=True), NAMES))
+        replies = list(
+            pool.map(lambda name: ask_name(server, name, max_tokens=48, ignore_eos=True), NAMES)
+        )
     for name, reply in zip(NAMES, replies, strict=True):
         assert [other for other in NAMES if other in text_of(reply)] == [name]
 
     stats = json.loads(stats_path.read_text())
-    layers, row_bytes = 30, 3 * 2 * 64 * 2
+    layers, row_bytes = 28, 4 * 2 * 64 * 2
     assert 4 * 47 * layers <= stats["decode_steps"] <= 4 * 49 * layers
     assert stats["sparse_steps"] > 0.7 * stats["decode_steps"]
     longest = max(reply["usage"]["total_tokens"] for reply in replies)

@@ -33,15 +33,36 @@ def test_the_example_builds_with_cmake(prefix, tmp_path):
 
 def test_the_installed_program_uses_its_own_files(prefix, model, random_model):
     program = prefix / "bin" / "kvskim"
-    libraries = [line for line in run("ldd", program).stdout.splitlines() if re.search("llama|ggml|kvskim", line)]
+    libraries = [
+        line
+        for line in run("ldd", program).stdout.splitlines()
+        if re.search("llama|ggml|kvskim", line)
+    ]
     assert len(libraries) >= 4 and all(str(prefix) in line for line in libraries)
-    report = json.loads(run(program, "ask", "-m", model, "-f", ROOT / "LICENSE", "-n", "4", "--json", "What is it?").stdout)
+    report = json.loads(
+        run(
+            program, "ask", "-m", model, "-f", ROOT / "LICENSE", "-n", "4", "--json", "What is it?"
+        ).stdout
+    )
     assert report["stats"]["decode_steps"] > 0
-    run(program, "exec", "--", LLAMA / "llama-bench", "-m", random_model("tiny"), "-n", "2", "-p", "2")
+    run(
+        program,
+        "exec",
+        "--",
+        LLAMA / "llama-bench",
+        "-m",
+        random_model("tiny"),
+        "-n",
+        "2",
+        "-p",
+        "2",
+    )
 
 
 def test_the_library_exports_just_its_header():
-    declared = re.findall(r"KVS_API [^(;]*?(kvs_\w+)\(", (ROOT / "include" / "kvskim.h").read_text())
+    declared = re.findall(
+        r"KVS_API [^(;]*?(kvs_\w+)\(", (ROOT / "include" / "kvskim.h").read_text()
+    )
     symbols = run("nm", "-D", "--defined-only", "-j", BUILD / "lib" / "libkvskim.so").stdout
     assert sorted(symbols.split()) == sorted(declared)
 

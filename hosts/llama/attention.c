@@ -76,7 +76,8 @@ static cache_tensor *cache_behind(const struct ggml_tensor *k, int *first_stream
 }
 
 /* Each stream is a block. With a cache the view covers all of it, as the index does. */
-static kvs_view view_of(const struct ggml_tensor *node, const cache_tensor *cache, int first_stream) {
+static kvs_view view_of(const struct ggml_tensor *node, const cache_tensor *cache,
+                        int first_stream) {
     const struct ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
     const size_t key_stride = cache ? cache->cell_bytes * cache->cells : k->nb[STREAMS];
     return (kvs_view){.size = sizeof(kvs_view),
@@ -115,7 +116,8 @@ static int split_into_sequences(const kvs_batch *batch, int queries, int cells,
     int sequences = 1;
     counts[0] = 1;
     for (int query = 1; query < queries; query++) {
-        const ggml_fp16_t *mask = (const ggml_fp16_t *)((const uint8_t *)batch->mask + query * batch->mask_stride);
+        const ggml_fp16_t *mask =
+            (const ggml_fp16_t *)((const uint8_t *)batch->mask + query * batch->mask_stride);
         const int64_t cell = slots[query - 1] % cache->cells;
         if (cell < cells && ggml_fp16_to_fp32(mask[cell]) == -INFINITY) counts[sequences++] = 0;
         counts[sequences - 1]++;
@@ -134,7 +136,8 @@ static bool reserve(attention *state, size_t queries) {
 
 enum ggml_status attention_run(attention *state, const struct ggml_tensor *node) {
     const struct ggml_tensor *q = node->src[QUERIES], *k = node->src[KEYS], *mask = node->src[MASK];
-    const int queries = (int)q->ne[TOKENS], streams = (int)q->ne[STREAMS], cells = (int)k->ne[TOKENS];
+    const int queries = (int)q->ne[TOKENS], streams = (int)q->ne[STREAMS],
+              cells = (int)k->ne[TOKENS];
     if (!reserve(state, queries)) return GGML_STATUS_ALLOC_FAILED;
     int32_t *counts = state->sequences, *lengths = counts + queries, *blocks = lengths + queries;
 
@@ -163,17 +166,21 @@ enum ggml_status attention_run(attention *state, const struct ggml_tensor *node)
 
     for (int stream = 0; stream < streams; stream++) {
         batch.queries = (const float *)((const uint8_t *)q->data + stream * q->nb[STREAMS]);
-        if (mask) batch.mask = (const uint8_t *)mask->data + stream % mask->ne[STREAMS] * mask->nb[STREAMS];
+        if (mask)
+            batch.mask =
+                (const uint8_t *)mask->data + stream % mask->ne[STREAMS] * mask->nb[STREAMS];
         counts[0] = queries;
-        batch.sequences = knows_cells ? split_into_sequences(&batch, queries, cells, cache,
-                                                             cache->new_slots + (size_t)stream * queries, counts)
-                                      : 1;
+        batch.sequences =
+            knows_cells ? split_into_sequences(&batch, queries, cells, cache,
+                                               cache->new_slots + (size_t)stream * queries, counts)
+                        : 1;
         for (int i = 0; i < batch.sequences; i++) {
             lengths[i] = cells;
             blocks[i] = first_stream + stream;
         }
         float *out = (float *)((uint8_t *)node->data + stream * node->nb[STREAMS]);
-        if (kvs_attend(state->context, settings_policy(), cache ? cache->index : NULL, &view, &batch, out, NULL)) {
+        if (kvs_attend(state->context, settings_policy(), cache ? cache->index : NULL, &view,
+                       &batch, out, NULL)) {
             say("attention failed: %s", kvs_context_error(state->context));
             return GGML_STATUS_FAILED;
         }

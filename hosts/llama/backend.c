@@ -37,7 +37,8 @@ static enum ggml_status run_node(backend_state *state, struct ggml_tensor *node)
             return attention_run(&state->attention, node);
         }
         if (controls.stats->forwarded_nodes++ == 0)
-            say("no kernel for attention of this kind (%s keys, %s values); ggml runs it, with no policy",
+            say("no kernel for attention of this kind (%s keys, %s values); ggml runs it, with no "
+                "policy",
                 ggml_type_name(node->src[1]->type), ggml_type_name(node->src[2]->type));
     }
     const enum ggml_status status = forward(state, node);
@@ -48,7 +49,8 @@ static enum ggml_status run_node(backend_state *state, struct ggml_tensor *node)
 static enum ggml_status graph_compute(ggml_backend_t backend, struct ggml_cgraph *graph) {
     for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
         struct ggml_tensor *node = ggml_graph_node(graph, i);
-        if (is_view_op(node->op) || ggml_is_empty(node) || !(node->flags & GGML_TENSOR_FLAG_COMPUTE))
+        if (is_view_op(node->op) || ggml_is_empty(node) ||
+            !(node->flags & GGML_TENSOR_FLAG_COMPUTE))
             continue;
         const enum ggml_status status = run_node(backend->context, node);
         if (status != GGML_STATUS_SUCCESS) return status;
@@ -86,8 +88,11 @@ static void announce(const kvs_context *context) {
     static atomic_flag announced = ATOMIC_FLAG_INIT;
     if (atomic_flag_test_and_set(&announced)) return;
     const kvs_policy *policy = settings_policy();
-    say("active, with policy %s and %s kernels%s", kvs_policy_text(policy), kvs_context_kernels(context),
-        kvs_policy_is_lossy(policy) ? ". This policy is lossy: check it on your model with `kvskim eval`." : "");
+    say("active, with policy %s and %s kernels%s", kvs_policy_text(policy),
+        kvs_context_kernels(context),
+        kvs_policy_is_lossy(policy)
+            ? ". This policy is lossy: check it on your model with `kvskim eval`."
+            : "");
 }
 
 ggml_backend_t backend_create(ggml_backend_dev_t device, const char *parameters) {
@@ -111,7 +116,8 @@ ggml_backend_t backend_create(ggml_backend_dev_t device, const char *parameters)
     }
     state->one_node = ggml_new_graph_custom(state->graph_memory, 1, false);
     state->set_cpu_threads = (ggml_backend_set_n_threads_t)ggml_backend_reg_get_proc_address(
-        ggml_backend_dev_backend_reg(ggml_backend_get_device(state->cpu)), "ggml_backend_set_n_threads");
+        ggml_backend_dev_backend_reg(ggml_backend_get_device(state->cpu)),
+        "ggml_backend_set_n_threads");
     controls.stats->backends++;
     announce(state->attention.context);
     return &state->backend;

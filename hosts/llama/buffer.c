@@ -29,7 +29,8 @@ static void free_buffer(ggml_backend_buffer_t buffer) {
 static void *get_base(ggml_backend_buffer_t buffer) { return ((mapping *)buffer->context)->memory; }
 
 static enum ggml_status init_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor) {
-    if (tensor->view_src || !cache_root(tensor) || ggml_is_empty(tensor)) return GGML_STATUS_SUCCESS;
+    if (tensor->view_src || !cache_root(tensor) || ggml_is_empty(tensor))
+        return GGML_STATUS_SUCCESS;
     mapping *map = buffer->context;
     /* llama.cpp's --fit does not count this buffer. */
     if (!map->context && map->bytes > physical_memory())
@@ -87,8 +88,8 @@ static ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_
     mapping *map = calloc(1, sizeof *map);
     if (!map) return NULL;
     map->bytes = size;
-    map->memory =
-        mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    map->memory = mmap(NULL, size, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (map->memory == MAP_FAILED) {
         free(map);
         return NULL;

@@ -14,7 +14,8 @@ static bool holds_keys(const struct ggml_tensor *root) {
 
 const struct ggml_tensor *cache_root(const struct ggml_tensor *tensor) {
     const struct ggml_tensor *root = tensor->view_src ? tensor->view_src : tensor;
-    /* Recurrent state is "cache_r_l0" or "cache_s_l0". Claiming its writes would only add splits. */
+    /* Recurrent state is "cache_r_l0" or "cache_s_l0". Claiming its writes would only add splits.
+     */
     return root->op == GGML_OP_NONE && root->buffer && root->buffer->buft == &buffer_type &&
                    fnmatch("cache_*[kv]_l[0-9]*", root->name, 0) == 0
                ? root
@@ -35,8 +36,9 @@ cache_tensor *cache_create(const struct ggml_tensor *tensor, kvs_context *contex
                             .streams = (int)tensor->ne[2],
                             .cells_used = calloc(tensor->ne[2], sizeof(int)),
                             .context = context};
-    if (!cache->cells_used || (holds_keys(tensor) &&
-                               kvs_index_create(context, cache->streams, cache->cells, &cache->index))) {
+    if (!cache->cells_used ||
+        (holds_keys(tensor) &&
+         kvs_index_create(context, cache->streams, cache->cells, &cache->index))) {
         cache_free(cache);
         return NULL;
     }
@@ -81,7 +83,8 @@ void cache_note_cleared(cache_tensor *cache) {
         cache->cells_used[stream] = 0;
     }
     if (cache->index)
-        kvs_index_invalidate(cache->context, cache->index, 0, (size_t)cache->streams * cache->cells);
+        kvs_index_invalidate(cache->context, cache->index, 0,
+                             (size_t)cache->streams * cache->cells);
 }
 
 /* Whether the node stores whole cells, listed by slot. */
@@ -97,7 +100,8 @@ enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *
         /* A context shift, or something we do not know: the same tokens, with other keys. */
         int64_t end;
         const int64_t first = slots_of(cache, node->data, ggml_nbytes(node), &end);
-        for (int64_t slot = end - 1; slot >= first; slot -= slot % cache->cells + 1) note_used(cache, slot);
+        for (int64_t slot = end - 1; slot >= first; slot -= slot % cache->cells + 1)
+            note_used(cache, slot);
         if (cache->index) kvs_index_invalidate(cache->context, cache->index, first, end - first);
         return GGML_STATUS_SUCCESS;
     }

@@ -31,11 +31,13 @@ static enum ggml_backend_dev_type device_type(ggml_backend_dev_t device) {
     return GGML_BACKEND_DEVICE_TYPE_IGPU;
 }
 
-static void device_properties(ggml_backend_dev_t device, struct ggml_backend_dev_props *properties) {
-    *properties = (struct ggml_backend_dev_props){.name = device_name(device),
-                                                  .description = device_description(device),
-                                                  .type = device_type(device),
-                                                  .caps = {.host_buffer = true, .mmap_support = true}};
+static void device_properties(ggml_backend_dev_t device,
+                              struct ggml_backend_dev_props *properties) {
+    *properties =
+        (struct ggml_backend_dev_props){.name = device_name(device),
+                                        .description = device_description(device),
+                                        .type = device_type(device),
+                                        .caps = {.host_buffer = true, .mmap_support = true}};
     device_memory(device, &properties->memory_free, &properties->memory_total);
 }
 
@@ -48,7 +50,8 @@ static ggml_backend_buffer_type_t device_buffer_type(ggml_backend_dev_t device) 
 static bool is_fused(enum ggml_op op) {
     const char *name = ggml_op_name(op);
     return op == GGML_OP_FLASH_ATTN_EXT || strcmp(name, "GATED_DELTA_NET") == 0 ||
-           strcmp(name, "LIGHTNING_INDEXER") == 0 || strncmp(name, "DSV4_HC_", strlen("DSV4_HC_")) == 0;
+           strcmp(name, "LIGHTNING_INDEXER") == 0 ||
+           strncmp(name, "DSV4_HC_", strlen("DSV4_HC_")) == 0;
 }
 
 static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *node) {
@@ -56,7 +59,8 @@ static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *nod
     if (is_view_op(node->op)) return true;
     /* A write to the cache that ran elsewhere would leave the index stale. */
     return (is_fused(node->op) || cache_root(node)) &&
-           ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), node);
+           ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU),
+                                        node);
 }
 
 static bool supports_buffer_type(ggml_backend_dev_t device, ggml_backend_buffer_type_t type) {
@@ -66,16 +70,17 @@ static bool supports_buffer_type(ggml_backend_dev_t device, ggml_backend_buffer_
 
 /* Being the host buffer type too puts the CPU's activations in our kind of buffer, which is what
  * lets the scheduler move fused nodes here. */
-static struct ggml_backend_device the_device = {.iface = {.get_name = device_name,
-                                                          .get_description = device_description,
-                                                          .get_memory = device_memory,
-                                                          .get_type = device_type,
-                                                          .get_props = device_properties,
-                                                          .init_backend = backend_create,
-                                                          .get_buffer_type = device_buffer_type,
-                                                          .get_host_buffer_type = device_buffer_type,
-                                                          .supports_op = supports_op,
-                                                          .supports_buft = supports_buffer_type}};
+static struct ggml_backend_device the_device = {
+    .iface = {.get_name = device_name,
+              .get_description = device_description,
+              .get_memory = device_memory,
+              .get_type = device_type,
+              .get_props = device_properties,
+              .init_backend = backend_create,
+              .get_buffer_type = device_buffer_type,
+              .get_host_buffer_type = device_buffer_type,
+              .supports_op = supports_op,
+              .supports_buft = supports_buffer_type}};
 
 static const char *registry_name(ggml_backend_reg_t registry) {
     (void)registry;
@@ -104,7 +109,8 @@ static void check_host(void) {
     identify_release(release);
     const bool same_release = strcmp(release, BUILT_FOR_RELEASE) == 0;
     if (!same_release || identify_layout() != BUILT_FOR_LAYOUT)
-        refuse("the plug-in was built for " BUILT_FOR_RELEASE ", and this program has %s%s. Build it "
+        refuse("the plug-in was built for " BUILT_FOR_RELEASE
+               ", and this program has %s%s. Build it "
                "for this llama.cpp with `make build LLAMA_DIR=PATH`.",
                same_release ? "another build of " : "", release);
     for (size_t i = 0; i < ggml_backend_dev_count(); i++) {

@@ -9,10 +9,12 @@ kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index 
     kvs_status status = kvs_call_open(context, view, batch, &call);
     if (status) return status;
     if (!out) return kvs_fail(context, KVS_ERR_ARGUMENT, "out is NULL");
-    if (index && (index->blocks != call.view.blocks || index->block_tokens != call.view.block_tokens))
+    if (index &&
+        (index->blocks != call.view.blocks || index->block_tokens != call.view.block_tokens))
         return kvs_fail(context, KVS_ERR_ARGUMENT,
                         "the index covers %d blocks of %d tokens, and the view %d of %d",
-                        index->blocks, index->block_tokens, call.view.blocks, call.view.block_tokens);
+                        index->blocks, index->block_tokens, call.view.blocks,
+                        call.view.block_tokens);
     call.out = out;
     call.lse = lse;
     kvs_prompt prompt;

@@ -31,8 +31,8 @@ static kvs_status check_blocks(kvs_context *context, const kvs_view *view, const
                                int sequence) {
     const int length = batch->lengths[sequence], blocks = kvs_divide_up(length, view->block_tokens);
     REQUIRE(blocks <= (batch->block_table ? batch->table_width : 1),
-            "sequence %d has %d positions, more than its blocks of %d tokens hold", sequence, length,
-            view->block_tokens);
+            "sequence %d has %d positions, more than its blocks of %d tokens hold", sequence,
+            length, view->block_tokens);
     for (int i = 0; i < blocks; i++) {
         const int block = batch->block_table
                               ? batch->block_table[(size_t)sequence * batch->table_width + i]
@@ -67,7 +67,8 @@ static kvs_status check_batch(kvs_context *context, const kvs_view *view, const 
     REQUIRE(!batch->sequences || (batch->queries && batch->lengths),
             "batch->queries or batch->lengths is NULL");
     REQUIRE(((uintptr_t)batch->queries | batch->query_stride | batch->query_head_stride) %
-                    sizeof(float) == 0,
+                    sizeof(float) ==
+                0,
             "the queries and their strides must be aligned to a float");
     REQUIRE_RANGE(batch->query_heads, 1, KVS_MAX_QUERY_HEADS);
     REQUIRE(batch->query_heads % view->heads == 0, "%d query heads cannot share %d KV heads",

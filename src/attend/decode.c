@@ -133,7 +133,8 @@ static void span_ages(const kvs_index *index, const kvs_span *span, uint32_t *ol
         *newest = kvs_index_age(index, page->newest);
         return;
     }
-    const uint32_t *stamps = index->stamps + (size_t)span->block * index->block_tokens + span->token;
+    const uint32_t *stamps =
+        index->stamps + (size_t)span->block * index->block_tokens + span->token;
     *oldest = 0;
     *newest = UINT32_MAX;
     for (uint64_t rows = span->visible; rows; rows &= rows - 1) {
@@ -277,7 +278,7 @@ static void count(const decode *job, uint64_t rows_read, uint64_t other_bytes_re
         if (skipped_a_page(optional)) {
             counters->sparse_steps++;
         } else {
-            counters->fallbacks[optional->count        ? KVS_FALLBACK_FLAT
+            counters->fallbacks[optional->count       ? KVS_FALLBACK_FLAT
                                 : is_short(job, step) ? KVS_FALLBACK_SHORT
                                 : job->index          ? KVS_FALLBACK_NO_PAGES
                                                       : KVS_FALLBACK_NO_INDEX]++;
@@ -287,7 +288,8 @@ static void count(const decode *job, uint64_t rows_read, uint64_t other_bytes_re
 
 kvs_status kvs_decode(const kvs_call *call, const kvs_policy *policy, kvs_index *index) {
     kvs_context *context = call->context;
-    decode job = {.call = call, .policy = kvs_policy_is_lossy(policy) ? policy : NULL, .index = index};
+    decode job = {
+        .call = call, .policy = kvs_policy_is_lossy(policy) ? policy : NULL, .index = index};
     for (int sequence = 0; sequence < call->batch.sequences; sequence++) {
         if (kvs_query_count(call, sequence) != 1) continue;
         const int pages = kvs_sequence_pages(call, sequence);

@@ -17,7 +17,8 @@ void kvs_partial_add(const kvs_call *call, float *partial, const float *other) {
     const float added = relative(other[KVS_PARTIAL_MAX], max);
     const size_t floats = kvs_partial_floats(call);
     partial[KVS_PARTIAL_MAX] = max;
-    for (size_t i = KVS_PARTIAL_SUM; i < floats; i++) partial[i] = partial[i] * own + other[i] * added;
+    for (size_t i = KVS_PARTIAL_SUM; i < floats; i++)
+        partial[i] = partial[i] * own + other[i] * added;
 }
 
 /* The denominator, relative to exp(*max). */
@@ -26,7 +27,8 @@ static float denominator(const kvs_call *call, const float *partial, int head, f
     *max = partial[KVS_PARTIAL_MAX];
     if (sink == -INFINITY) return partial[KVS_PARTIAL_SUM];
     *max = fmaxf(*max, sink);
-    return partial[KVS_PARTIAL_SUM] * relative(partial[KVS_PARTIAL_MAX], *max) + relative(sink, *max);
+    return partial[KVS_PARTIAL_SUM] * relative(partial[KVS_PARTIAL_MAX], *max) +
+           relative(sink, *max);
 }
 
 float kvs_partial_lse(const kvs_call *call, const float *partial, int head) {

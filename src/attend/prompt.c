@@ -68,12 +68,15 @@ static kvs_status plan(const kvs_call *call, int least_queries, kvs_prompt *prom
     cut_blocks(prompt);
     for (int i = 0; i < prompt->blocks; i++) {
         const int pages = kvs_sequence_pages(call, prompt->block_list[i].sequence);
-        prompt->parts = kvs_max(prompt->parts, kvs_min(pages / LEAST_PAGES_PER_TASK, most_parts(prompt)));
+        prompt->parts =
+            kvs_max(prompt->parts, kvs_min(pages / LEAST_PAGES_PER_TASK, most_parts(prompt)));
     }
     return KVS_OK;
 }
 
-kvs_status kvs_prompt_plan(const kvs_call *call, kvs_prompt *prompt) { return plan(call, 2, prompt); }
+kvs_status kvs_prompt_plan(const kvs_call *call, kvs_prompt *prompt) {
+    return plan(call, 2, prompt);
+}
 
 static kvs_tile_source part_of_pages(const kvs_call *call, int sequence, int part, int parts) {
     const int64_t pages = kvs_sequence_pages(call, sequence);
@@ -86,7 +89,8 @@ static void attend_part(void *job, int task, int worker) {
     const kvs_call *call = prompt->call;
     const kvs_block *block = &prompt->block_list[task / prompt->parts];
     kvs_sweep *sweep = &prompt->sweeps[worker];
-    kvs_tile_source source = part_of_pages(call, block->sequence, task % prompt->parts, prompt->parts);
+    kvs_tile_source source =
+        part_of_pages(call, block->sequence, task % prompt->parts, prompt->parts);
     kvs_sweep_attend(sweep, block, &source);
 
     const bool whole = prompt->parts == 1;
@@ -165,7 +169,8 @@ kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view, const 
                             "sequence %d has %d positions, and mass has room for %d", i,
                             call.batch.lengths[i], positions);
     }
-    mass_job job = {.parts = context->threads * TASKS_PER_THREAD, .lse = lse, .positions = positions};
+    mass_job job = {
+        .parts = context->threads * TASKS_PER_THREAD, .lse = lse, .positions = positions};
     job.mass = mass;
     job.squares = squares;
     status = plan(&call, 1, &job.prompt);

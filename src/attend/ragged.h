@@ -1,4 +1,5 @@
-/* Attention over ragged lists of spans, one list for each decode step, split evenly over threads. */
+/* Attention over ragged lists of spans, one list for each decode step, split evenly over threads.
+ */
 #ifndef KVS_RAGGED_H
 #define KVS_RAGGED_H
 

@@ -86,10 +86,13 @@ static void start_panel(const kvs_sweep *sweep, const panel *part) {
             call, sweep->block.first_query + query_of_lane(sweep, part, lane),
             query_head_of_lane(sweep, part, lane));
         if (sweep->as_product) {
-            for (int i = 0; i < width; i++) part->queries[i * part->width + lane] = scale * query[i];
+            for (int i = 0; i < width; i++)
+                part->queries[i * part->width + lane] = scale * query[i];
         } else {
             float *scaled = part->queries + lane * kvs_padded(width);
             for (int i = 0; i < width; i++) scaled[i] = scale * query[i];
+            if (call->kernels->prepare_query)
+                call->kernels->prepare_query(call->view.key_type, width, scaled);
         }
     }
 }
@@ -99,7 +102,8 @@ static void start(kvs_sweep *sweep, const kvs_block *block) {
     sweep->block = *block;
     sweep->lanes = block->queries * call->group;
     sweep->as_product = suits_product(call, sweep->lanes);
-    sweep->padded_lanes = kvs_round_up(sweep->lanes, sweep->as_product ? call->kernels->vector : KVS_QUAD);
+    sweep->padded_lanes =
+        kvs_round_up(sweep->lanes, sweep->as_product ? call->kernels->vector : KVS_QUAD);
     for (int head = 0; head < block->heads; head++) {
         for (int first = 0; first < sweep->lanes; first += panel_step(sweep)) {
             const panel part = panel_at(sweep, head, first);
@@ -111,8 +115,9 @@ static void start(kvs_sweep *sweep, const kvs_block *block) {
 static void read_bias(kvs_sweep *sweep, const kvs_tile *tile) {
     if (tile->plain) return;
     for (int query = 0; query < sweep->block.queries; query++)
-        sweep->sees_tile[query] = kvs_query_bias(sweep->call, &sweep->block, query, tile->positions,
-                                                 tile->rows, sweep->bias + (size_t)query * KVS_TILE);
+        sweep->sees_tile[query] =
+            kvs_query_bias(sweep->call, &sweep->block, query, tile->positions, tile->rows,
+                           sweep->bias + (size_t)query * KVS_TILE);
 }
 
 static bool panel_sees(const kvs_sweep *sweep, const kvs_tile *tile, const panel *part) {
@@ -137,12 +142,13 @@ static void add_bias(const kvs_sweep *sweep, const kvs_tile *tile, const panel *
 
 /* `product` reads no stored rows, so the prefetches go between its calls. */
 KVS_INLINE void prefetch_rows(const kvs_rows *rows, int first, int end) {
-    const size_t bytes = kvs_row_bytes(rows->type, rows->width);
-    if (rows->stream) kvs_prefetch_bytes(rows->stream + first * bytes, (end - first) * bytes);
+    const size_t row_bytes = kvs_row_bytes(rows->type, rows->width);
+    if (rows->stream)
+        kvs_prefetch_bytes(rows->stream + first * row_bytes, (end - first) * row_bytes);
     for (int i = first; !rows->stream && i < end; i++) {
         const uint8_t *row = rows->ahead[i] + rows->ahead_offset;
-        kvs_prefetch_bytes(row, bytes);
-        kvs_prefetch(row + bytes - 1);
+        kvs_prefetch_bytes(row, row_bytes);
+        kvs_prefetch(row + row_bytes - 1); /* rows may straddle lines */
     }
 }
 
@@ -164,7 +170,8 @@ static int score_panel(const kvs_sweep *sweep, const kvs_tile *tile, const kvs_r
     const float cap = sweep->call->batch.softcap;
     if (cap > 0) kernels->softcap(sweep->scores, (size_t)rows * part->width, cap);
     if (!tile->plain) add_bias(sweep, tile, part);
-    for (int i = tile->rows * part->width; i < rows * part->width; i++) sweep->scores[i] = -INFINITY;
+    for (int i = tile->rows * part->width; i < rows * part->width; i++)
+        sweep->scores[i] = -INFINITY;
     return rows;
 }
 
@@ -273,7 +280,8 @@ void kvs_sweep_mass(kvs_sweep *sweep, const kvs_block *block, kvs_tile_source *s
     while (kvs_next_tile(sweep->call, block, source, tile)) {
         read_bias(sweep, tile);
         for (int head = block->first_head; head < block->first_head + block->heads; head++) {
-            const kvs_rows keys = kvs_tile_rows(&sweep->call->view, tile, tile, head - block->first_head, KVS_KEYS);
+            const kvs_rows keys =
+                kvs_tile_rows(&sweep->call->view, tile, tile, head - block->first_head, KVS_KEYS);
             if (sweep->as_product) sweep->call->kernels->widen(&keys, sweep->keys);
             for (int first = 0; first < sweep->lanes; first += panel_step(sweep)) {
                 const panel part = panel_at(sweep, head - block->first_head, first);

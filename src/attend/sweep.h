@@ -18,12 +18,12 @@ typedef struct kvs_sweep {
     float *queries, *sums;
     float *max, *sum; /* [heads][padded_lanes] */
 
-    float *scores;             /* [KVS_TILE][lanes of a panel] */
-    float *keys, *values;      /* the widened tile */
-    float *bias;               /* [queries][KVS_TILE] */
-    bool *sees_tile;           /* [queries] */
-    float *partial;            /* room for one */
-    kvs_tile tiles[2];         /* the running one, and the one being prefetched */
+    float *scores;        /* [KVS_TILE][lanes of a panel] */
+    float *keys, *values; /* the widened tile */
+    float *bias;          /* [queries][KVS_TILE] */
+    bool *sees_tile;      /* [queries] */
+    float *partial;       /* room for one */
+    kvs_tile tiles[2];    /* the running one, and the one being prefetched */
 } kvs_sweep;
 
 /* One sweep for each thread, for blocks with up to `head_lanes` padded lanes over all their heads

@@ -23,7 +23,7 @@ static void take_rows(const kvs_view *view, kvs_span *span, int limit, kvs_tile 
 
 /* A tile of many heads gets fewer rows, so that it and the next sit easily in the L2 cache. */
 static int tile_limit(const kvs_view *view, const kvs_block *block) {
-    enum { MOST_KEY_BYTES = 64 << 10, LEAST_ROWS = 16 };
+    enum { MOST_KEY_BYTES = 72 << 10, LEAST_ROWS = 16 };
     const size_t token_bytes = block->heads * kvs_row_bytes(view->key_type, view->key_width);
     int rows = KVS_TILE;
     while (rows > LEAST_ROWS && rows * token_bytes > MOST_KEY_BYTES) rows /= 2;
@@ -91,11 +91,12 @@ static bool is_run(const kvs_view *view, const kvs_tile *tile, kvs_side side, in
 }
 
 static bool is_streamable(const kvs_view *view, const kvs_tile *tile) {
-    return tile->heads > 1 && tile->heads == view->heads && is_run(view, tile, KVS_KEYS, tile->heads) &&
-           is_run(view, tile, KVS_VALUES, tile->heads);
+    return tile->heads > 1 && tile->heads == view->heads &&
+           is_run(view, tile, KVS_KEYS, tile->heads) && is_run(view, tile, KVS_VALUES, tile->heads);
 }
 
-/* Where a token's heads lie side by side, one head's rows are scattered, but a whole tile is not. */
+/* Where a token's heads lie side by side, one head's rows are scattered, but a whole tile is not.
+ */
 void kvs_tile_plan_prefetch(const kvs_view *view, const kvs_tile *tile, kvs_tile *next) {
     if (!is_streamable(view, tile) || !is_streamable(view, next)) return;
     for (kvs_side side = KVS_KEYS; !tile->streamed && side <= KVS_VALUES; side++)

@@ -11,8 +11,8 @@ typedef struct kvs_tile {
     bool plain;
     bool streamed; /* prefetched whole, in address order, while the tile before it ran */
     int positions[KVS_TILE];
-    const uint8_t *at[2][KVS_TILE]; /* by side, for head 0; the last row fills the rest */
-    uint8_t head_list[KVS_MAX_KV_HEADS];              /* the KV heads that read this tile */
+    const uint8_t *at[2][KVS_TILE];      /* by side, for head 0; the last row fills the rest */
+    uint8_t head_list[KVS_MAX_KV_HEADS]; /* the KV heads that read this tile */
 } kvs_tile;
 
 /* Entries `next` up to `end` of a list of spans, or of the sequence's pages if spans is NULL. */

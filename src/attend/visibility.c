@@ -6,7 +6,8 @@
 
 int kvs_sequence_pages(const kvs_call *call, int sequence) {
     const int length = call->batch.lengths[sequence], tokens = call->view.block_tokens;
-    return length / tokens * kvs_divide_up(tokens, KVS_TILE) + kvs_divide_up(length % tokens, KVS_TILE);
+    return length / tokens * kvs_divide_up(tokens, KVS_TILE) +
+           kvs_divide_up(length % tokens, KVS_TILE);
 }
 
 static const uint8_t *mask_entry(const kvs_batch *batch, int query, int position) {
@@ -72,7 +73,8 @@ bool kvs_query_bias(const kvs_call *call, const kvs_block *block, int query, con
     const kvs_batch *batch = &call->batch;
     if (batch->mask) {
         const uint8_t *entries = mask_entry(batch, block->first_query + query, 0);
-        for (int i = 0; i < count; i++) bias[i] = mask_value(entries, batch->mask_type, positions[i]);
+        for (int i = 0; i < count; i++)
+            bias[i] = mask_value(entries, batch->mask_type, positions[i]);
     } else {
         for (int i = 0; i < count; i++) {
             const int distance = block->first_position + query - positions[i];

@@ -75,6 +75,57 @@ KVS_INLINE vec fold_quads(const vec x[VECTOR / KVS_QUAD]) {
     return _mm256_blend_ps(x[0], x[1], 0xF0) + _mm256_permute2f128_ps(x[0], x[1], 0x21);
 }
 
+typedef __m256i integers;
+
+KVS_INLINE integers splat_pair(int32_t pair) { return _mm256_set1_epi32(pair); }
+KVS_INLINE integers multiply_pairs(integers a, integers b) { return _mm256_madd_epi16(a, b); }
+KVS_INLINE integers add_pairs(integers sum, integers a, integers b) {
+    return _mm256_add_epi32(sum, multiply_pairs(a, b));
+}
+
+KVS_INLINE integers splat_shorts(const int16_t *at) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i_u *)at));
+}
+
+KVS_INLINE integers load_quads(const uint8_t *const row[2], size_t byte) {
+    return _mm256_loadu2_m128i((const __m128i_u *)(row[1] + byte),
+                               (const __m128i_u *)(row[0] + byte));
+}
+
+KVS_INLINE vec halves_to_quads(uint64_t halves) {
+    const __m128i spread = _mm_setr_epi8(0, 1, 0, 1, 0, 1, 0, 1, 2, 3, 2, 3, 2, 3, 2, 3);
+    return _mm256_cvtph_ps(_mm_shuffle_epi8(_mm_cvtsi32_si128((int)halves), spread));
+}
+
+KVS_INLINE void load_quad_pairs(const uint8_t *const row[2], size_t byte, integers quads[2]) {
+    quads[0] = load_quads(row, byte);
+    quads[1] = load_quads(row, byte + sizeof(__m128i));
+}
+
+KVS_INLINE integers pair_up(vec first, vec second) {
+    return _mm256_blend_epi16(_mm256_cvtps_epi32(first),
+                              _mm256_slli_epi32(_mm256_cvtps_epi32(second), 16), 0xAA);
+}
+
+KVS_INLINE integers load_codes(kvs_type type, const uint8_t *chunk, size_t part) {
+    if (type == KVS_Q8_0)
+        return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i_u *)(chunk + 2 + part * 16)));
+    const __m256i bytes = _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i_u *)(chunk + 2)));
+    return _mm256_sub_epi16(part ? _mm256_srli_epi16(bytes, 4)
+                                 : _mm256_and_si256(bytes, _mm256_set1_epi16(15)),
+                            _mm256_set1_epi16(8));
+}
+
+KVS_INLINE void interleave(integers a, integers b, integers pairs[2]) {
+    pairs[0] = _mm256_unpacklo_epi16(a, b);
+    pairs[1] = _mm256_unpackhi_epi16(a, b);
+}
+
+KVS_INLINE integers in_column_order(const integers sums[2], int half) {
+    return half ? _mm256_permute2x128_si256(sums[0], sums[1], 0x31)
+                : _mm256_permute2x128_si256(sums[0], sums[1], 0x20);
+}
+
 #include "kernels/vector_kernels.h"
 
 const kvs_kernels kvs_kernels_avx2 = VECTOR_KERNELS("avx2", kvs_cpu_has_avx2);

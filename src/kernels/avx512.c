@@ -85,6 +85,76 @@ KVS_INLINE vec fold_quads(const vec x[VECTOR / KVS_QUAD]) {
     return _mm512_shuffle_f32x4(low, high, 0x88) + _mm512_shuffle_f32x4(low, high, 0xDD);
 }
 
+/* ---- Integers. A pair is two shorts in the place of one int. ---- */
+
+typedef __m512i integers;
+
+KVS_INLINE integers splat_pair(int32_t pair) { return _mm512_set1_epi32(pair); }
+KVS_INLINE integers multiply_pairs(integers a, integers b) { return _mm512_madd_epi16(a, b); }
+KVS_INLINE integers add_pairs(integers sum, integers a, integers b) {
+    return _mm512_dpwssd_epi32(sum, a, b);
+}
+
+/* The same eight shorts in every quad. */
+KVS_INLINE integers splat_shorts(const int16_t *at) {
+    return _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i_u *)at));
+}
+
+/* Quad i is 16 bytes of row[i]. */
+KVS_INLINE integers load_quads(const uint8_t *const row[4], size_t byte) {
+    integers quads = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i_u *)(row[0] + byte)));
+    quads = _mm512_inserti32x4(quads, _mm_loadu_si128((const __m128i_u *)(row[1] + byte)), 1);
+    quads = _mm512_inserti32x4(quads, _mm_loadu_si128((const __m128i_u *)(row[2] + byte)), 2);
+    return _mm512_inserti32x4(quads, _mm_loadu_si128((const __m128i_u *)(row[3] + byte)), 3);
+}
+
+/* Quad i is four copies of f16 number i. */
+KVS_INLINE vec halves_to_quads(uint64_t halves) {
+    const __m512i spread = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
+    return _mm512_permutexvar_ps(
+        spread, _mm512_castps128_ps512(_mm_cvtph_ps(_mm_cvtsi64_si128((long long)halves))));
+}
+
+/* load_quads of 16 bytes, and of the next 16. */
+KVS_INLINE void load_quad_pairs(const uint8_t *const row[4], size_t byte, integers quads[2]) {
+    integers two_rows[2];
+    for (int i = 0; i < 2; i++, row += 2)
+        two_rows[i] = _mm512_inserti64x4(
+            _mm512_castsi256_si512(_mm256_loadu_si256((const __m256i_u *)(row[0] + byte))),
+            _mm256_loadu_si256((const __m256i_u *)(row[1] + byte)), 1);
+    quads[0] = _mm512_shuffle_i32x4(two_rows[0], two_rows[1], 0x88);
+    quads[1] = _mm512_shuffle_i32x4(two_rows[0], two_rows[1], 0xDD);
+}
+
+/* Rounds both to shorts, and pairs them place by place. */
+KVS_INLINE integers pair_up(vec first, vec second) {
+    return _mm512_mask_blend_epi16(0xAAAAAAAA, _mm512_cvtps_epi32(first),
+                                   _mm512_slli_epi32(_mm512_cvtps_epi32(second), 16));
+}
+
+/* Vector `part` of a chunk's codes, as shorts. */
+KVS_INLINE integers load_codes(kvs_type type, const uint8_t *chunk, size_t part) {
+    (void)part;
+    if (type == KVS_Q8_0)
+        return _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i_u *)(chunk + 2)));
+    const __m256i twice =
+        _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i_u *)(chunk + 2)));
+    const __m256i nibbles =
+        _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4)) & _mm256_set1_epi8(15);
+    return _mm512_cvtepi8_epi16(_mm256_sub_epi8(nibbles, _mm256_set1_epi8(8)));
+}
+
+/* Pairs two vectors of shorts, in an order that in_column_order undoes. */
+KVS_INLINE void interleave(integers a, integers b, integers pairs[2]) {
+    pairs[0] = _mm512_unpacklo_epi16(a, b);
+    pairs[1] = _mm512_unpackhi_epi16(a, b);
+}
+
+KVS_INLINE integers in_column_order(const integers sums[2], int half) {
+    const __m512i first = _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11);
+    return _mm512_permutex2var_epi64(sums[0], first + 4LL * half, sums[1]);
+}
+
 #include "kernels/vector_kernels.h"
 
 const kvs_kernels kvs_kernels_avx512 = VECTOR_KERNELS("avx512", kvs_cpu_has_avx512);

@@ -10,7 +10,7 @@ bool kvs_cpu_has_avx2(void) {
 bool kvs_cpu_has_avx512(void) {
     return kvs_cpu_has_avx2() && __builtin_cpu_supports("avx512f") &&
            __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512dq");
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
 }
 #endif
 

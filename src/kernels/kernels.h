@@ -13,10 +13,10 @@
 #define KVS_INLINE static inline __attribute__((always_inline))
 
 enum {
-    KVS_TILE = 64,       /* rows in a tile and in a page: one bit each in a uint64_t */
-    KVS_QUAD = 4,        /* lanes in a call of `score` or `blend` */
-    KVS_CHUNK = 32,      /* numbers in a quantised block; f32 scratch rows are padded to it */
-    KVS_STRIP = 8,       /* rows in a call of `product`; tiles are padded to it */
+    KVS_TILE = 64,         /* rows in a tile and in a page: one bit each in a uint64_t */
+    KVS_QUAD = 4,          /* lanes in a call of `score` or `blend` */
+    KVS_CHUNK = 32,        /* numbers in a quantised block; f32 scratch rows are padded to it */
+    KVS_STRIP = 8,         /* rows in a call of `product`; tiles are padded to it */
     KVS_PANEL_VECTORS = 3, /* most vectors of lanes in a call of `product` */
     KVS_CACHE_LINE = 64,
     KVS_TYPES = KVS_Q4_0 + 1
@@ -45,10 +45,13 @@ typedef struct kvs_kernels {
     bool (*runs_here)(void);
     int vector; /* floats in a vector */
 
+    /* Rewrites one query in the form that `score` wants for these keys. NULL if that is f32. */
+    void (*prepare_query)(kvs_type key_type, int width, float *query);
     /* scores[row][4] = rows . queries[lane][padded width], for padded rows too; spare lanes get
      * 0. The queries' padding is zero. */
     void (*score)(const kvs_rows *rows, const float *queries, int lanes, float *scores);
-    /* sums[lane][padded width] = sums * rescale[lane] + weights[row][4] . rows */
+    /* sums[lane][padded width] = sums * rescale[lane] + weights[row][4] . rows, where padded
+     * rows have weight 0. */
     void (*blend)(const kvs_rows *rows, const float *weights, const float *rescale, int lanes,
                   float *sums);
     /* out[row][padded width] = rows in f32, for padded rows too. */
@@ -96,14 +99,10 @@ KVS_INLINE void kvs_prefetch_bytes(const uint8_t *at, size_t bytes) {
 
 static inline size_t kvs_chunk_bytes(kvs_type type) {
     switch (type) {
-    case KVS_F32:
-        return KVS_CHUNK * sizeof(float);
-    case KVS_Q8_0:
-        return sizeof(uint16_t) + KVS_CHUNK;
-    case KVS_Q4_0:
-        return sizeof(uint16_t) + KVS_CHUNK / 2;
-    default:
-        return KVS_CHUNK * sizeof(uint16_t);
+    case KVS_F32: return KVS_CHUNK * sizeof(float);
+    case KVS_Q8_0: return sizeof(uint16_t) + KVS_CHUNK;
+    case KVS_Q4_0: return sizeof(uint16_t) + KVS_CHUNK / 2;
+    default: return KVS_CHUNK * sizeof(uint16_t);
     }
 }
 

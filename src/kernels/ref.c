@@ -7,15 +7,10 @@ static float number_at(const uint8_t *row, kvs_type type, int column) {
     const size_t i = (size_t)column % KVS_CHUNK;
     float value;
     switch (type) {
-    case KVS_F32:
-        memcpy(&value, chunk + i * sizeof value, sizeof value);
-        return value;
-    case KVS_F16:
-        return kvs_from_half(kvs_load_u16(chunk + 2 * i));
-    case KVS_BF16:
-        return kvs_float_from_bits((uint32_t)kvs_load_u16(chunk + 2 * i) << 16);
-    case KVS_Q8_0:
-        return kvs_from_half(kvs_load_u16(chunk)) * (float)(int8_t)chunk[2 + i];
+    case KVS_F32: memcpy(&value, chunk + i * sizeof value, sizeof value); return value;
+    case KVS_F16: return kvs_from_half(kvs_load_u16(chunk + 2 * i));
+    case KVS_BF16: return kvs_float_from_bits((uint32_t)kvs_load_u16(chunk + 2 * i) << 16);
+    case KVS_Q8_0: return kvs_from_half(kvs_load_u16(chunk)) * (float)(int8_t)chunk[2 + i];
     default: /* Q4_0 keeps its first 16 numbers in the low nibbles */
         value = (float)(i < 16 ? chunk[2 + i] & 15 : chunk[2 + i - 16] >> 4);
         return kvs_from_half(kvs_load_u16(chunk)) * (value - 8);

@@ -3,7 +3,7 @@
  * The inline bodies take the row type and lane count as constants, so that each combination
  * compiles to its own loop with its accumulators in registers. */
 
-#define UNROLLED _Pragma("GCC unroll 16")
+#define FOR_UNROLLED(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
 
 enum { QUADS = VECTOR / KVS_QUAD, CHUNK_VECTORS = KVS_CHUNK / VECTOR };
 
@@ -32,18 +32,25 @@ KVS_INLINE vec load_column(kvs_type type, const uint8_t *row, int column, int wi
                        (size_t)column % KVS_CHUNK / VECTOR);
 }
 
+#include "kernels/integer_kernels.h"
+
 /* ---- score ---- */
 
 KVS_INLINE void score_vector(int lanes, const vec keys[QUADS], const float *queries, size_t stride,
-                         vec dots[QUADS][KVS_QUAD]) {
-    UNROLLED for (int lane = 0; lane < lanes; lane++) {
+                             vec dots[QUADS][KVS_QUAD]) {
+    FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
         const vec query = load(queries + lane * stride);
-        UNROLLED for (int i = 0; i < QUADS; i++) dots[i][lane] = fused(keys[i], query, dots[i][lane]);
+        FOR_UNROLLED (int i = 0; i < QUADS; i++)
+            dots[i][lane] = fused(keys[i], query, dots[i][lane]);
     }
 }
 
 KVS_INLINE void score_rows(kvs_type type, int lanes, const kvs_rows *given, const float *queries,
-                       float *scores) {
+                           float *scores) {
+    if (kvs_is_quantised(type)) {
+        score_codes(type, lanes, given, queries, scores);
+        return;
+    }
     const kvs_rows rows = *given;
     const int width = rows.width, whole = width / KVS_CHUNK * KVS_CHUNK;
     const size_t stride = kvs_padded(width), row_bytes = kvs_row_bytes(type, width);
@@ -51,29 +58,32 @@ KVS_INLINE void score_rows(kvs_type type, int lanes, const kvs_rows *given, cons
     for (int first = 0; first < kvs_round_up(rows.count, KVS_STRIP); first += QUADS) {
         const uint8_t *row[QUADS], *ahead[QUADS];
         vec dots[QUADS][KVS_QUAD], keys[QUADS];
-        UNROLLED for (int i = 0; i < QUADS; i++) {
+        FOR_UNROLLED (int i = 0; i < QUADS; i++) {
             row[i] = rows.at[first + i] + rows.offset;
             ahead[i] = rows.stream ? rows.stream + first * row_bytes + i * chunk
                                    : rows.ahead[first + i] + rows.ahead_offset;
-            UNROLLED for (int lane = 0; lane < KVS_QUAD; lane++) dots[i][lane] = splat(0);
+            FOR_UNROLLED (int lane = 0; lane < KVS_QUAD; lane++) dots[i][lane] = splat(0);
         }
         size_t byte = 0, ahead_byte = 0;
-        for (int column = 0; column < whole; column += KVS_CHUNK, byte += chunk, ahead_byte += ahead_step) {
-            UNROLLED for (int i = 0; i < QUADS; i++) kvs_prefetch_bytes(ahead[i] + ahead_byte, chunk);
-            UNROLLED for (size_t part = 0; part < CHUNK_VECTORS; part++) {
-                UNROLLED for (int i = 0; i < QUADS; i++) keys[i] = load_stored(type, row[i] + byte, part);
+        for (int column = 0; column < whole;
+             column += KVS_CHUNK, byte += chunk, ahead_byte += ahead_step) {
+            FOR_UNROLLED (int i = 0; i < QUADS; i++)
+                kvs_prefetch_bytes(ahead[i] + ahead_byte, chunk);
+            FOR_UNROLLED (size_t part = 0; part < CHUNK_VECTORS; part++) {
+                FOR_UNROLLED (int i = 0; i < QUADS; i++)
+                    keys[i] = load_stored(type, row[i] + byte, part);
                 score_vector(lanes, keys, queries + column + part * VECTOR, stride, dots);
             }
         }
-        for (int column = whole; !kvs_is_quantised(type) && column < width; column += VECTOR) {
-            UNROLLED for (int i = 0; i < QUADS; i++) {
+        for (int column = whole; column < width; column += VECTOR) {
+            FOR_UNROLLED (int i = 0; i < QUADS; i++) {
                 kvs_prefetch(ahead[i] + ahead_byte);
                 keys[i] = load_column(type, row[i], column, width);
             }
             score_vector(lanes, keys, queries + column, stride, dots);
         }
         vec folded[QUADS];
-        UNROLLED for (int i = 0; i < QUADS; i++) {
+        FOR_UNROLLED (int i = 0; i < QUADS; i++) {
             if (!rows.stream) kvs_prefetch(ahead[i] + row_bytes - 1); /* rows may straddle lines */
             folded[i] = fold_floats(dots[i]);
         }
@@ -82,7 +92,7 @@ KVS_INLINE void score_rows(kvs_type type, int lanes, const kvs_rows *given, cons
 }
 
 static void score(const kvs_rows *rows, const float *queries, int lanes, float *scores) {
-    WITH_TYPE(rows->type, WITH_LANES, lanes, score_rows, rows, queries, scores)
+    WITH_TYPE(rows->type, WITH_LANES, lanes, score_rows, rows, queries, scores);
 }
 
 /* ---- blend ---- */
@@ -90,14 +100,14 @@ static void score(const kvs_rows *rows, const float *queries, int lanes, float *
 /* Blends `vectors` vectors of every row, starting at `column`, which is `part` vectors into its
  * chunk. One vector alone may run past the row's end. */
 KVS_INLINE void blend_columns(kvs_type type, int lanes, int vectors, size_t part, int column,
-                          const kvs_rows *rows, const float *weights, const float *rescale,
-                          float *sums) {
+                              const kvs_rows *rows, const float *weights, const float *rescale,
+                              float *sums) {
     const size_t byte = (size_t)(column / KVS_CHUNK) * kvs_chunk_bytes(type);
     const size_t span = kvs_row_bytes(type, kvs_max(vectors * VECTOR, KVS_CHUNK));
     const uint8_t *stream = rows->stream ? rows->stream + byte * rows->count : NULL;
     vec added[KVS_QUAD][BLEND_VECTORS], values[BLEND_VECTORS];
-    UNROLLED for (int lane = 0; lane < lanes; lane++) {
-        UNROLLED for (int i = 0; i < vectors; i++) added[lane][i] = splat(0);
+    FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
+        FOR_UNROLLED (int i = 0; i < vectors; i++) added[lane][i] = splat(0);
     }
     for (int first = 0; first < rows->count; first++, weights += KVS_QUAD) {
         const uint8_t *row = rows->at[first] + rows->offset;
@@ -106,42 +116,46 @@ KVS_INLINE void blend_columns(kvs_type type, int lanes, int vectors, size_t part
         } else if (part == 0) {
             const uint8_t *ahead = rows->ahead[first] + rows->ahead_offset + byte;
             kvs_prefetch_bytes(ahead, span);
-            if (kvs_is_quantised(type)) kvs_prefetch(ahead + span - 1);
         }
-        UNROLLED for (int i = 0; i < vectors; i++) {
+        FOR_UNROLLED (int i = 0; i < vectors; i++) {
             const uint8_t *chunk = row + byte + (part + i) / CHUNK_VECTORS * kvs_chunk_bytes(type);
             values[i] = vectors == 1 ? load_column(type, row, column, rows->width)
                                      : load_stored(type, chunk, (part + i) % CHUNK_VECTORS);
         }
-        UNROLLED for (int lane = 0; lane < lanes; lane++) {
+        FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
             const vec weight = splat(weights[lane]);
-            UNROLLED for (int i = 0; i < vectors; i++) added[lane][i] = fused(values[i], weight, added[lane][i]);
+            FOR_UNROLLED (int i = 0; i < vectors; i++)
+                added[lane][i] = fused(values[i], weight, added[lane][i]);
         }
     }
-    UNROLLED for (int lane = 0; lane < lanes; lane++) {
+    FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
         float *sum = sums + lane * kvs_padded(rows->width) + column;
-        UNROLLED for (int i = 0; i < vectors; i++, sum += VECTOR)
+        FOR_UNROLLED (int i = 0; i < vectors; i++, sum += VECTOR)
             store(sum, fused(load(sum), splat(rescale[lane]), added[lane][i]));
     }
 }
 
 KVS_INLINE void blend_rows(kvs_type type, int lanes, const kvs_rows *rows, const float *weights,
-                       const float *rescale, float *sums) {
+                           const float *rescale, float *sums) {
+    if (kvs_is_quantised(type)) {
+        blend_codes(type, lanes, rows, weights, rescale, sums);
+        return;
+    }
     enum { WIDE = BLEND_VECTORS * VECTOR, PASS = 2 };
     int column = 0;
     for (; WIDE > (int)KVS_CHUNK && column + WIDE <= rows->width; column += WIDE)
         blend_columns(type, lanes, BLEND_VECTORS, 0, column, rows, weights, rescale, sums);
     while (column + KVS_CHUNK <= rows->width) {
-        UNROLLED for (size_t part = 0; part < CHUNK_VECTORS; part += PASS, column += PASS * VECTOR)
+        FOR_UNROLLED (size_t part = 0; part < CHUNK_VECTORS; part += PASS, column += PASS * VECTOR)
             blend_columns(type, lanes, PASS, part, column, rows, weights, rescale, sums);
     }
-    for (; !kvs_is_quantised(type) && column < rows->width; column += VECTOR)
+    for (; column < rows->width; column += VECTOR)
         blend_columns(type, lanes, 1, 0, column, rows, weights, rescale, sums);
 }
 
 static void blend(const kvs_rows *rows, const float *weights, const float *rescale, int lanes,
                   float *sums) {
-    WITH_TYPE(rows->type, WITH_LANES, lanes, blend_rows, rows, weights, rescale, sums)
+    WITH_TYPE(rows->type, WITH_LANES, lanes, blend_rows, rows, weights, rescale, sums);
 }
 
 /* ---- widen and product ---- */
@@ -152,7 +166,7 @@ KVS_INLINE void widen_rows(kvs_type type, const kvs_rows *rows, float *out) {
         const uint8_t *row = rows->at[i] + rows->offset, *chunk = row;
         int column = 0;
         for (; column + KVS_CHUNK <= width; column += KVS_CHUNK, chunk += kvs_chunk_bytes(type)) {
-            UNROLLED for (size_t part = 0; part < CHUNK_VECTORS; part++)
+            FOR_UNROLLED (size_t part = 0; part < CHUNK_VECTORS; part++)
                 store(out + column + part * VECTOR, load_stored(type, chunk, part));
         }
         for (; column < padded; column += VECTOR)
@@ -160,24 +174,28 @@ KVS_INLINE void widen_rows(kvs_type type, const kvs_rows *rows, float *out) {
     }
 }
 
-static void widen(const kvs_rows *rows, float *out) { WITH_TYPE(rows->type, widen_rows, rows, out) }
+static void widen(const kvs_rows *rows, float *out) {
+    WITH_TYPE(rows->type, widen_rows, rows, out);
+}
 
 KVS_INLINE void product_rows(int rows, int vectors, const float *a, size_t a_row, size_t a_step,
-                         const float *b, int depth, const float *rescale, float *c) {
+                             const float *b, int depth, const float *rescale, float *c) {
     vec sums[KVS_STRIP][KVS_PANEL_VECTORS], lanes[KVS_PANEL_VECTORS];
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
+    FOR_UNROLLED (int i = 0; i < rows; i++) {
+        FOR_UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
     }
     for (int k = 0; k < depth; k++, a += a_step) {
-        UNROLLED for (int j = 0; j < vectors; j++, b += VECTOR) lanes[j] = load(b);
-        UNROLLED for (int i = 0; i < rows; i++) {
+        FOR_UNROLLED (int j = 0; j < vectors; j++, b += VECTOR) lanes[j] = load(b);
+        FOR_UNROLLED (int i = 0; i < rows; i++) {
             const vec factor = splat(a[i * a_row]);
-            UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = fused(factor, lanes[j], sums[i][j]);
+            FOR_UNROLLED (int j = 0; j < vectors; j++)
+                sums[i][j] = fused(factor, lanes[j], sums[i][j]);
         }
     }
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < vectors; j++, c += VECTOR)
-            store(c, rescale ? fused(load(c), load(rescale + (size_t)j * VECTOR), sums[i][j]) : sums[i][j]);
+    FOR_UNROLLED (int i = 0; i < rows; i++) {
+        FOR_UNROLLED (int j = 0; j < vectors; j++, c += VECTOR)
+            store(c, rescale ? fused(load(c), load(rescale + (size_t)j * VECTOR), sums[i][j])
+                             : sums[i][j]);
     }
 }
 
@@ -189,9 +207,11 @@ static void product(const float *a, size_t a_row, size_t a_step, const float *b,
     }
     for (size_t i = 0; i < KVS_STRIP; i += PRODUCT_ROWS) {
         if (lanes == 2 * VECTOR)
-            product_rows(PRODUCT_ROWS, 2, a + i * a_row, a_row, a_step, b, depth, rescale, c + i * lanes);
+            product_rows(PRODUCT_ROWS, 2, a + i * a_row, a_row, a_step, b, depth, rescale,
+                         c + i * lanes);
         else
-            product_rows(PRODUCT_ROWS, 3, a + i * a_row, a_row, a_step, b, depth, rescale, c + i * lanes);
+            product_rows(PRODUCT_ROWS, 3, a + i * a_row, a_row, a_step, b, depth, rescale,
+                         c + i * lanes);
     }
 }
 
@@ -216,11 +236,11 @@ KVS_INLINE vec exp_negative(vec x) {
 
 /* The softmax of one vector of lanes, or of one quad repeated through the vector. */
 KVS_INLINE void softmax_vectors(bool quad, float *scores, size_t count, size_t stride, float *max,
-                            float *sum, float *rescale) {
+                                float *sum, float *rescale) {
     const vec old_top = quad ? splat_quad(max) : load(max);
     vec top = old_top, added = splat(0);
     for (size_t i = 0; i < count; i++) top = larger(load(scores + i * stride), top);
-    UNROLLED for (int distance = 1; quad && distance < QUADS; distance *= 2)
+    FOR_UNROLLED (int distance = 1; quad && distance < QUADS; distance *= 2)
         top = larger(top, swap_quads(top, distance));
     const vec shift = zero_where_below(top, top, -0x1.fffffep127F);
     for (size_t i = 0; i < count; i++) {
@@ -228,7 +248,7 @@ KVS_INLINE void softmax_vectors(bool quad, float *scores, size_t count, size_t s
         store(scores + i * stride, weight);
         added += weight;
     }
-    UNROLLED for (int distance = 1; quad && distance < QUADS; distance *= 2)
+    FOR_UNROLLED (int distance = 1; quad && distance < QUADS; distance *= 2)
         added += swap_quads(added, distance);
     const vec factor = exp_negative(old_top - shift);
     if (quad) {
@@ -264,8 +284,8 @@ static void softcap(float *scores, size_t count, float cap) {
 /* ---- masks and page summaries ---- */
 
 KVS_INLINE void scan_entries(kvs_type type, const uint8_t *entries, int count, uint64_t *visible,
-                         uint64_t *nonzero) {
-    UNROLLED for (int i = 0; i < KVS_TILE; i += VECTOR) {
+                             uint64_t *nonzero) {
+    FOR_UNROLLED (int i = 0; i < KVS_TILE; i += VECTOR) {
         if (i >= count) break;
         const vec entry = load_column(type, entries, i, count);
         *visible |= (uint64_t)differs(entry, splat(-INFINITY)) << i;
@@ -292,8 +312,8 @@ KVS_INLINE bool store_summary(uint16_t *at, vec x, int count) {
     return !differs(smaller(larger(x, splat(-65504)), splat(65504)), x);
 }
 
-KVS_INLINE void summarize_rows(kvs_type type, const kvs_rows *rows, kvs_summary kind, uint16_t *summary,
-                           bool *finite) {
+KVS_INLINE void summarize_rows(kvs_type type, const kvs_rows *rows, kvs_summary kind,
+                               uint16_t *summary, bool *finite) {
     const vec share = splat(1 / (float)rows->count);
     for (int column = 0; column < rows->width; column += VECTOR) {
         vec keys[KVS_TILE], sum = splat(0), first = splat(-INFINITY), second = splat(INFINITY);
@@ -319,13 +339,13 @@ KVS_INLINE void summarize_rows(kvs_type type, const kvs_rows *rows, kvs_summary 
 
 static bool summarize(const kvs_rows *rows, kvs_summary kind, uint16_t *summary) {
     bool finite = true;
-    WITH_TYPE(rows->type, summarize_rows, rows, kind, summary, &finite)
+    WITH_TYPE(rows->type, summarize_rows, rows, kind, summary, &finite);
     return finite;
 }
 
 #define VECTOR_KERNELS(tier, test)                                                                 \
     {                                                                                              \
-        .name = (tier), .runs_here = (test), .vector = VECTOR, .score = score, .blend = blend,     \
-        .widen = widen, .product = product, .softmax = softmax, .softcap = softcap,                \
-        .scan_mask = scan_mask, .summarize = summarize                                             \
+        .name = (tier), .runs_here = (test), .vector = VECTOR, .prepare_query = prepare_query,     \
+        .score = score, .blend = blend, .widen = widen, .product = product, .softmax = softmax,    \
+        .softcap = softcap, .scan_mask = scan_mask, .summarize = summarize                         \
     }

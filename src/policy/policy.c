@@ -81,7 +81,8 @@ static kvs_status read_value(kvs_context *context, const key *which, const char 
     char *end;
     *value = strtod(text, &end);
     const bool number = end != text && !*end;
-    if (which->whole && !(number && *value >= 1 && *value <= KVS_MAX_LENGTH && *value == floor(*value)))
+    if (which->whole &&
+        !(number && *value >= 1 && *value <= KVS_MAX_LENGTH && *value == floor(*value)))
         return kvs_fail(context, KVS_ERR_ARGUMENT,
                         "%s is '%.40s'; it must be a whole number of tokens from 1 to %d",
                         which->name, text, KVS_MAX_LENGTH);

@@ -40,11 +40,12 @@ static void choose(const kvs_choice *choice) {
         choice->kernels->softmax(choice->scores, padded, KVS_QUAD, max, sum, rescale);
 
         float shares[KVS_QUAD] = {0};
-        for (int lane = 0; lane < lanes; lane++) shares[lane] = 1 / (sum[lane] * (float)choice->group);
+        for (int lane = 0; lane < lanes; lane++)
+            shares[lane] = 1 / (sum[lane] * (float)choice->group);
         for (int page = 0; page < choice->pages; page++) {
             const float *mass = choice->scores + (size_t)page * KVS_QUAD;
-            choice->weights[page] +=
-                (mass[0] * shares[0] + mass[1] * shares[1]) + (mass[2] * shares[2] + mass[3] * shares[3]);
+            choice->weights[page] += (mass[0] * shares[0] + mass[1] * shares[1]) +
+                                     (mass[2] * shares[2] + mass[3] * shares[3]);
         }
     }
     kvs_drop_lightest(choice, 1 - choice->settings->gamma, false);

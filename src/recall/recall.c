@@ -8,7 +8,8 @@ int kvs_score_pages(const kvs_choice *choice, int first, kvs_probe *probe) {
     const size_t stride = kvs_padded(2 * width);
     memset(choice->probes, 0, lanes * stride * sizeof *choice->probes);
     for (int lane = 0; lane < lanes; lane++) {
-        const float *query = (const float *)(choice->queries + (first + lane) * choice->query_stride);
+        const float *query =
+            (const float *)(choice->queries + (first + lane) * choice->query_stride);
         float *factors = choice->probes + lane * stride;
         for (int i = 0; i < width; i++)
             probe(choice->scale * query[i], &factors[i], &factors[width + i]);
