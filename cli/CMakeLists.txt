@@ -1,10 +1,25 @@
 find_library(CJSON_LIBRARY cjson REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS C)
 
-add_executable(kvskim_program
-  ask.c ask_report.c bench.c bench_cache.c chat.c cli.c engine.c exec.c files.c machine.c main.c
-  progress.c stats.c transpose.c)
-target_link_libraries(kvskim_program PRIVATE llama_libraries ${CJSON_LIBRARY} OpenMP::OpenMP_C m)
+# All but main, so that tests can link it.
+add_library(kvskim_commands STATIC
+  ask.c ask_report.c bench.c bench_cache.c chat.c cli.c engine.c exec.c files.c machine.c
+  progress.c stats.c transpose.c
+  eval/eval.c
+  eval/run/judge.c eval/run/prose.c eval/run/reply.c eval/run/run.c eval/run/session.c
+  eval/run/store.c eval/run/timing.c
+  eval/report/charts.c eval/report/gate.c eval/report/page.c eval/report/summary.c
+  eval/report/tables.c
+  eval/tasks/code.c eval/tasks/generators.c eval/tasks/haystack.c eval/tasks/names.c
+  eval/tasks/needles.c eval/tasks/questions.c eval/tasks/suite.c eval/tasks/words.c)
+target_include_directories(kvskim_commands PUBLIC . eval/report eval/run eval/tasks)
+target_link_libraries(kvskim_commands PUBLIC llama_libraries ${CJSON_LIBRARY} OpenMP::OpenMP_C m)
+set(prose ${CMAKE_CURRENT_SOURCE_DIR}/eval/tasks/frankenstein.txt)
+set_source_files_properties(eval/tasks/generators.c PROPERTIES
+  COMPILE_DEFINITIONS "PROSE_FILE=\"${prose}\"" OBJECT_DEPENDS ${prose})
+
+add_executable(kvskim_program main.c)
+target_link_libraries(kvskim_program PRIVATE kvskim_commands)
 add_dependencies(kvskim_program ggml-kvskim kvskim-attach)
 set_target_properties(kvskim_program PROPERTIES
   OUTPUT_NAME kvskim INSTALL_RPATH "$ORIGIN/../lib/kvskim/llama;$ORIGIN/../lib")

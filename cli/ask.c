@@ -37,7 +37,7 @@ typedef struct request {
     float temperature;
     bool compare, json;
 
-    const plugin_controls *plugin;
+    plugin_controls *plugin;
     token_list prompt;
 } request;
 
@@ -114,12 +114,6 @@ static struct llama_sampler *make_sampler(float temperature) {
     return chain;
 }
 
-/* An answer can stop in the middle of a character. */
-static void drop_broken_characters(char *text) {
-    for (char *bad = text; (bad = (char *)find_invalid_utf8(bad));)
-        memmove(bad, bad + 1, strlen(bad));
-}
-
 /* The cache holds all of the prompt but its last token. That one is fed alone, as a decode step, so
  * that the whole answer comes through the policy. */
 static void answer(const request *ask, const engine *model, bool stream, ask_run *run) {
@@ -130,7 +124,7 @@ static void answer(const request *ask, const engine *model, bool stream, ask_run
     int steps = 0;
     while (steps < ask->answer_tokens) {
         const double start = seconds_now();
-        engine_feed(model, &token, 1, false);
+        engine_feed(model, &token, 1, 1);
         seconds[steps++] = seconds_now() - start;
         token = llama_sampler_sample(sampler, model->context, -1);
         if (llama_vocab_is_eog(model->vocab, token)) break;

@@ -3,9 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-static double counter(const ask_run *run, const char *name) {
-    return cJSON_GetNumberValue(cJSON_GetObjectItem(run->stats, name));
-}
+static double counter(const ask_run *run, const char *name) { return number_of(run->stats, name); }
 
 static const char *run_name(const ask_run *run) {
     if (run->policy) return run->policy;

@@ -55,6 +55,16 @@ char *format_text(const char *format, ...) {
     return text;
 }
 
+FILE *open_text(char **text, size_t *bytes) {
+    FILE *stream = open_memstream(text, bytes);
+    if (!stream) fail("out of memory");
+    return stream;
+}
+
+void close_text(FILE *stream) {
+    if (ferror(stream) || fclose(stream)) fail("out of memory");
+}
+
 int next_option(int argc, char **argv, const char *letters, const struct option *options,
                 const char *help) {
     const int option = getopt_long(argc, argv, letters, options, NULL);
@@ -137,9 +147,13 @@ static int compare_doubles(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
+void sort_numbers(double *values, int count) {
+    qsort(values, count, sizeof *values, compare_doubles);
+}
+
 double median(double *values, int count) {
     if (!count) return 0;
-    qsort(values, count, sizeof *values, compare_doubles);
+    sort_numbers(values, count);
     return (values[count / 2] + values[(count - 1) / 2]) / 2;
 }
 

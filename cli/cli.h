@@ -2,15 +2,18 @@
 #ifndef KVSKIM_CLI_H
 #define KVSKIM_CLI_H
 
-#include <cjson/cJSON.h>
 #include <getopt.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdio.h>
+
+#include "json.h"
 
 enum { EXIT_USAGE = 2 };
 
 int ask_main(int argc, char **argv);
 int bench_main(int argc, char **argv);
+int eval_main(int argc, char **argv);
 int exec_main(int argc, char **argv);
 
 /* Both print "kvskim: message" and exit, with status 1 and 2. */
@@ -21,6 +24,9 @@ _Noreturn void fail_usage(const char *format, ...) __attribute__((format(printf,
 void *allocate(size_t count, size_t size);
 void *reallocate(void *memory, size_t count, size_t size);
 char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* A stream that writes to memory. The text is whole, and the caller's, once it is closed. */
+FILE *open_text(char **text, size_t *bytes);
+void close_text(FILE *stream);
 
 /* getopt_long that also answers -h and --help, and exits on a wrong option. `letters` starts with
  * ":h", or "+:h" to stop at the first operand. */
@@ -35,6 +41,8 @@ int default_threads(void);
 /* The path of a file in the lib folder that this program was installed with. */
 char *library_path(const char *name);
 double seconds_now(void);
+void sort_numbers(double *values, int count);
+/* Sorts them. */
 double median(double *values, int count);
 /* Prints the object on stdout, and frees it. */
 void print_json(cJSON *object);

@@ -9,10 +9,8 @@
 
 #include "progress.h"
 
-enum { BATCH_TOKENS = 512 };
-
 static char first_error[400];
-static const plugin_controls *plugin;
+static plugin_controls *plugin;
 
 /* llama.cpp reports a failure several times on its way out, and the first report has the cause. */
 static void keep_first_error(enum ggml_log_level level, const char *text, void *user) {
@@ -23,7 +21,7 @@ static void keep_first_error(enum ggml_log_level level, const char *text, void *
 
 static const char *cause(void) { return *first_error ? first_error : "llama.cpp gave no reason"; }
 
-const plugin_controls *engine_attach(const char *policy) {
+plugin_controls *engine_attach(const char *policy) {
     llama_log_set(keep_first_error, NULL);
     char *path = library_path(PLUGIN_FILE);
     if (setenv("KVSKIM_POLICY", policy, 1) || setenv("GGML_BACKEND_PATH", path, 1))
@@ -87,10 +85,11 @@ void engine_free(engine *self) {
     *self = (engine){0};
 }
 
-void engine_feed(const engine *self, const llama_token *tokens, int count, bool every_logit) {
+void engine_feed(const engine *self, const llama_token *tokens, int count, int outputs) {
     int8_t wanted[BATCH_TOKENS];
     struct llama_batch batch = llama_batch_get_one((llama_token *)tokens, count);
-    if (every_logit) batch.logits = memset(wanted, 1, sizeof wanted);
+    for (int i = 0; i < count; i++) wanted[i] = (int8_t)(i >= count - outputs);
+    batch.logits = wanted;
     *first_error = '\0';
     if (llama_decode(self->context, batch)) fail("llama.cpp could not run the model: %s", cause());
     const plugin_stats *stats = plugin->stats;
@@ -118,7 +117,7 @@ double engine_read(const engine *self, const llama_token *tokens, int count, con
             progress_show(what, done, count, "tokens",
                           done ? seconds_left(first_batch, elapsed, done, count) : -1);
         engine_feed(self, tokens + done, count - done < BATCH_TOKENS ? count - done : BATCH_TOKENS,
-                    false);
+                    0);
     }
     if (what) progress_end();
     return seconds_now() - start;

@@ -6,6 +6,8 @@
 #include "link.h"
 #include "llama.h"
 
+enum { BATCH_TOKENS = 512 };
+
 typedef enum engine_kind { ENGINE_KVSKIM, ENGINE_STOCK_FLASH, ENGINE_STOCK_NO_FLASH } engine_kind;
 
 typedef struct engine_options {
@@ -28,7 +30,7 @@ typedef struct saved_state {
 } saved_state;
 
 /* Loads the plug-in. Call it once, before the rest. */
-const plugin_controls *engine_attach(const char *policy);
+plugin_controls *engine_attach(const char *policy);
 enum ggml_type parse_cache_type(const char *name);
 
 void engine_load(engine *self, engine_kind kind, engine_options options);
@@ -36,8 +38,8 @@ void engine_load(engine *self, engine_kind kind, engine_options options);
 void engine_start(engine *self, int tokens);
 void engine_free(engine *self);
 
-/* Appends tokens in one batch. With every_logit, each token's logits can be read afterwards. */
-void engine_feed(const engine *self, const llama_token *tokens, int count, bool every_logit);
+/* Appends tokens in one batch, and keeps the logits of the last `outputs` of them. */
+void engine_feed(const engine *self, const llama_token *tokens, int count, int outputs);
 /* Appends a long run of tokens with a progress line, and returns the seconds that it took. */
 double engine_read(const engine *self, const llama_token *tokens, int count, const char *what);
 saved_state engine_save(const engine *self);

@@ -36,6 +36,11 @@ const char *find_invalid_utf8(const char *text) {
     return left ? rest : NULL;
 }
 
+void drop_broken_characters(char *text) {
+    for (char *bad = text; (bad = (char *)find_invalid_utf8(bad));)
+        memmove(bad, bad + 1, strlen(bad));
+}
+
 char *read_text(const char *path) {
     static const char byte_order_mark[] = "\xEF\xBB\xBF";
     size_t length;

@@ -9,6 +9,8 @@
 char *read_text(const char *path);
 /* The first byte that is not part of a UTF-8 character, or NULL. */
 const char *find_invalid_utf8(const char *text);
+/* A model's answer can stop in the middle of a character. */
+void drop_broken_characters(char *text);
 
 /* Whether the path is a plain file or is free, and not a pipe, a device or a link. */
 bool is_replaceable(const char *path);

@@ -8,6 +8,7 @@ static const char help[] = "kvskim makes llama.cpp read less of its KV cache.\n"
                            "\n"
                            "  kvskim ask    answer a question about a document\n"
                            "  kvskim exec   run a llama.cpp program with the plug-in active\n"
+                           "  kvskim eval   check what a policy costs and saves on your model\n"
                            "  kvskim bench  time the kernels against this machine's limits\n"
                            "\n"
                            "Each takes --help. kvskim --version prints the version.\n";
@@ -16,7 +17,8 @@ int main(int argc, char **argv) {
     static const struct {
         const char *name;
         int (*run)(int argc, char **argv);
-    } commands[] = {{"ask", ask_main}, {"exec", exec_main}, {"bench", bench_main}};
+    } commands[] = {
+        {"ask", ask_main}, {"exec", exec_main}, {"eval", eval_main}, {"bench", bench_main}};
 
     if (argc < 2) {
         fputs(help, stderr);

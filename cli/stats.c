@@ -22,7 +22,7 @@ cJSON *stats_json(const plugin_stats *stats) {
 }
 
 void stats_restart(plugin_stats *stats) {
-    stats->bytes_read = stats->bytes_dense = 0;
+    stats->bytes_read = stats->bytes_dense = stats->bytes_summarized = 0;
     stats->decode_steps = stats->sparse_steps = stats->prompt_queries = 0;
     stats->attention_nodes = stats->forwarded_nodes = 0;
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) stats->fallbacks[i] = 0;

@@ -91,8 +91,9 @@ typedef enum kvs_fallback {
 /* A step is one decode query in one call, so a token takes one step for each layer. */
 typedef struct kvs_counters {
     size_t size;
-    uint64_t bytes_read;  /* by steps: rows, summaries, and keys read to build summaries */
-    uint64_t bytes_dense; /* the rows that those steps could see */
+    uint64_t bytes_read;       /* by steps: rows, summaries, and keys read to build summaries */
+    uint64_t bytes_dense;      /* the rows that those steps could see */
+    uint64_t bytes_summarized; /* the part of bytes_read that built summaries */
     uint64_t decode_steps;
     uint64_t sparse_steps; /* steps that skipped at least one page */
     uint64_t prompt_queries;
@@ -172,6 +173,8 @@ typedef struct kvs_batch {
     size_t mask_stride;
     const float *alibi_slopes; /* [query_heads], or NULL */
     const float *sinks;        /* [query_heads] logits that join the softmax with no value */
+    /* An output, or NULL: [sequences][KV heads] rows that each decode step read. */
+    int32_t *rows_read;
     int32_t sequences, table_width;
     int32_t query_heads;   /* a multiple of view.heads; neighbours share a KV head */
     kvs_type mask_type;    /* F32, F16 or BF16 */

@@ -17,8 +17,12 @@ add_test(NAME paged_cache COMMAND paged_cache)
 set_tests_properties(paged_cache PROPERTIES PASS_REGULAR_EXPRESSION
   "found 7.0, reading [0-9]% .*found 9.0, reading [0-9]% ")
 
-# It needs models, so test_llama_cpp.py runs it.
 if(KVSKIM_LLAMA_SOURCE)
+  add_executable(test_scoring test_scoring.c ../hosts/llama/oracle.c)
+  target_link_libraries(test_scoring PRIVATE test_scene kvskim_commands)
+  add_test(NAME test_scoring COMMAND test_scoring)
+
+  # It needs models, so test_llama_cpp.py runs it.
   add_executable(test_cache_events test_cache_events.c)
   target_include_directories(test_cache_events PRIVATE ../cli)
   target_link_libraries(test_cache_events PRIVATE llama_libraries ${CMOCKA_LIBRARY} m)

@@ -140,7 +140,15 @@ static void moira_reads_the_pages_of_the_papers_rule(void **state) {
             assert_int_equal(counters.sparse_steps, 1);
         }
         /* By now the summaries are built, so a step reads only them and its rows. */
+        int32_t by_head[MOST_HEADS];
+        self->batch.rows_read = by_head;
         const kvs_counters counters = scene_attend(self, "moira,gamma=0.9");
+        for (int head = 0; head < MOST_HEADS; head++) {
+            for (int row = 0; row < self->shape.lengths[0]; row++)
+                by_head[head] -= expected.read[head][row / PAGE];
+            assert_int_equal(by_head[head], 0);
+        }
+        assert_int_equal(counters.bytes_summarized, 0);
         assert_int_equal(counters.bytes_read,
                          rows_read * row_bytes + (count - 2UL) * MOST_HEADS * 2 * WIDTH * 2);
         assert_int_equal(counters.bytes_dense, row_bytes * self->shape.lengths[0] * MOST_HEADS);
@@ -161,7 +169,9 @@ static void quest_reads_the_highest_bounds_within_its_budget(void **state) {
         read[0] = read[39] = true;
         for (int i = 0; i < 8; i++) read[heaviest_unread(bounds, read, 40)] = true;
     }
-    scene_attend(self, "moira"); /* leaves the other kind of summary in the index */
+    /* This leaves the other kind of summary in the index. */
+    assert_int_equal(scene_attend(self, "moira").bytes_summarized,
+                     sizeof(float) * WIDTH * 2 * 40 * PAGE);
     poison_unread(self, &expected);
     expect_pages(self, &expected);
     static const char *const ten_pages[] = {"quest,budget=640", "quest,budget=703",

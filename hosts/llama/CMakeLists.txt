@@ -17,7 +17,8 @@ add_custom_command(OUTPUT built_for.h COMMAND write_identity > built_for.h DEPEN
 
 # Not linked to ggml: its symbols must come from the host, whose identity the plug-in then checks.
 add_library(ggml-kvskim MODULE
-  attention.c backend.c buffer.c cache.c device.c settings.c ${CMAKE_CURRENT_BINARY_DIR}/built_for.h)
+  attention.c audit.c backend.c buffer.c cache.c device.c oracle.c settings.c
+  ${CMAKE_CURRENT_BINARY_DIR}/built_for.h)
 target_include_directories(ggml-kvskim PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(ggml-kvskim SYSTEM PRIVATE ${KVSKIM_LLAMA_SOURCE}/ggml/src)
 target_link_libraries(ggml-kvskim PRIVATE llama_headers m)

@@ -144,6 +144,7 @@ enum ggml_status attention_run(attention *state, const struct ggml_tensor *node)
     int first_stream = 0;
     cache_tensor *cache = cache_behind(k, &first_stream);
     const bool knows_cells = cache && mask && cache->new_count == (size_t)queries * streams;
+    const bool audited = controls.audit && cache && mask;
     const kvs_view view = view_of(node, cache, first_stream);
     const parameters given = parameters_of(node);
     float slopes[KVS_MAX_QUERY_HEADS];
@@ -170,17 +171,22 @@ enum ggml_status attention_run(attention *state, const struct ggml_tensor *node)
             batch.mask =
                 (const uint8_t *)mask->data + stream % mask->ne[STREAMS] * mask->nb[STREAMS];
         counts[0] = queries;
-        batch.sequences =
-            knows_cells ? split_into_sequences(&batch, queries, cells, cache,
-                                               cache->new_slots + (size_t)stream * queries, counts)
-                        : 1;
+        batch.sequences = 1;
+        if (audited) {
+            batch.sequences = queries;
+            batch.query_counts = NULL;
+        } else if (knows_cells) {
+            batch.sequences = split_into_sequences(
+                &batch, queries, cells, cache, cache->new_slots + (size_t)stream * queries, counts);
+        }
         for (int i = 0; i < batch.sequences; i++) {
             lengths[i] = cells;
             blocks[i] = first_stream + stream;
         }
         float *out = (float *)((uint8_t *)node->data + stream * node->nb[STREAMS]);
-        if (kvs_attend(state->context, settings_policy(), cache ? cache->index : NULL, &view,
-                       &batch, out, NULL)) {
+        if (audited ? audit_attend(state->context, cache, &view, batch, out)
+                    : kvs_attend(state->context, settings_policy(), cache ? cache->index : NULL,
+                                 &view, &batch, out, NULL)) {
             say("attention failed: %s", kvs_context_error(state->context));
             return GGML_STATUS_FAILED;
         }

@@ -86,7 +86,7 @@ static void free_backend(ggml_backend_t backend) {
 
 static void announce(const kvs_context *context) {
     static atomic_flag announced = ATOMIC_FLAG_INIT;
-    if (atomic_flag_test_and_set(&announced)) return;
+    if (controls.quiet || atomic_flag_test_and_set(&announced)) return;
     const kvs_policy *policy = settings_policy();
     say("active, with policy %s and %s kernels%s", kvs_policy_text(policy),
         kvs_context_kernels(context),

@@ -32,6 +32,7 @@ cache_tensor *cache_create(const struct ggml_tensor *tensor, kvs_context *contex
     if (!cache) return NULL;
     *cache = (cache_tensor){.data = tensor->data,
                             .cell_bytes = tensor->nb[1],
+                            .layer = (int)strtol(strrchr(tensor->name, 'l') + 1, NULL, 10),
                             .cells = (int)tensor->ne[1],
                             .streams = (int)tensor->ne[2],
                             .cells_used = calloc(tensor->ne[2], sizeof(int)),

@@ -23,7 +23,8 @@ typedef struct plugin_stats {
     _Atomic uint64_t attention_nodes; /* run by our kernels */
     _Atomic uint64_t forwarded_nodes; /* attention that ggml's CPU backend ran for us */
 
-    _Atomic uint64_t bytes_read, bytes_dense, decode_steps, sparse_steps, prompt_queries;
+    _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
+    _Atomic uint64_t decode_steps, sparse_steps, prompt_queries;
     _Atomic uint64_t fallbacks[KVS_FALLBACK_SLOTS];
 
     /* The cache up to its last written cell, and its index. They keep their values when the cache
@@ -31,8 +32,36 @@ typedef struct plugin_stats {
     _Atomic uint64_t bytes_resident, bytes_index;
 } plugin_stats;
 
+/* Sums over steps and KV heads. A share is of the step's attention mass, averaged over the group.
+ */
+typedef struct oracle_sums {
+    double heads;
+    double rows_seen, rows_read;
+    double fewest_rows, fewest_page_rows; /* that hold as much mass as the rows read */
+    double mass_left_out, most_left_out;
+} oracle_sums;
+
+/* What `kvskim eval` learns of each head. */
+typedef struct plugin_audit {
+    int layers;
+    struct audited_layer {
+        int heads;
+        double rows_seen, rows_read[KVS_MAX_KV_HEADS];
+    } * by_layer;
+    /* The oracle costs several dense steps, so it sees only this query of a batch, and every
+     * AUDIT_INTERVAL-th after it. */
+    int first_sample;
+    oracle_sums oracle;
+} plugin_audit;
+
+enum { AUDIT_INTERVAL = 32 };
+
 typedef struct plugin_controls {
     plugin_stats *stats;
+    /* While this is set, each token of a batch is a decode step of its own. That gives the result
+     * of feeding them one by one, and reads the weights once. */
+    plugin_audit *audit;
+    bool quiet; /* no start-up line */
     /* Call it between graphs. Returns false if the text is no policy. */
     bool (*set_policy)(const char *text);
 } plugin_controls;

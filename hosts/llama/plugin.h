@@ -25,6 +25,7 @@ typedef struct cache_tensor {
     struct cache_tensor *next;
     const uint8_t *data;
     size_t cell_bytes;
+    int layer;
     int cells, streams; /* cells in each stream */
     int *cells_used;    /* [streams] one past the last that was written */
 
@@ -65,6 +66,12 @@ typedef struct attention {
 
 bool attention_has_kernel(const struct ggml_tensor *node);
 enum ggml_status attention_run(attention *state, const struct ggml_tensor *node);
+
+/* ---- audit.c ---- */
+
+/* kvs_attend for a batch of decode steps, which adds what it saw to controls.audit. */
+kvs_status audit_attend(kvs_context *context, const cache_tensor *cache, const kvs_view *view,
+                        kvs_batch batch, float *out);
 
 /* ---- backend.c ---- */
 

@@ -85,6 +85,7 @@ void stats_collect(kvs_context *context) {
     kvs_context_take_counters(context, &counters);
     stats->bytes_read += counters.bytes_read;
     stats->bytes_dense += counters.bytes_dense;
+    stats->bytes_summarized += counters.bytes_summarized;
     stats->decode_steps += counters.decode_steps;
     stats->sparse_steps += counters.sparse_steps;
     stats->prompt_queries += counters.prompt_queries;

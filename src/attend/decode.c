@@ -245,10 +245,24 @@ static void choose_pages(void *argument, int task, int worker) {
                       .undecided = scratch->undecided});
 }
 
+static int rows_read_by(const decode *job, int step, int head) {
+    const kvs_list *optional = &job->optional[step];
+    int rows = job->rows[step];
+    for (int i = 0; i < optional->count; i++) {
+        if (!optional->chosen[head * optional->chosen_stride + i])
+            rows -= kvs_span_rows(&optional->spans[i]);
+    }
+    return rows;
+}
+
 static void finish_step(void *argument, int step, int worker) {
     (void)worker;
     const decode *job = argument;
     const kvs_list *list = &job->fixed[step];
+    int32_t *rows_read = job->call->batch.rows_read;
+    for (int head = 0; rows_read && head < list->block.heads; head++)
+        rows_read[(size_t)list->block.sequence * list->block.heads + head] =
+            rows_read_by(job, step, head);
     for (int head = 0; head < job->call->batch.query_heads; head++)
         kvs_partial_finish(job->call, list->result + head * kvs_partial_floats(job->call),
                            list->block.first_query, head);
@@ -261,13 +275,14 @@ static bool skipped_a_page(const kvs_list *list) {
     return false;
 }
 
-static void count(const decode *job, uint64_t rows_read, uint64_t other_bytes_read) {
+static void count(const decode *job, uint64_t rows_read, uint64_t bytes_summarized) {
     const kvs_view *view = &job->call->view;
     kvs_counters *counters = &job->call->context->counters;
     const uint64_t row_bytes =
         kvs_row_bytes(view->key_type, view->key_width) +
         (view->values == view->keys ? 0 : kvs_row_bytes(view->value_type, view->value_width));
-    counters->bytes_read += rows_read * row_bytes + other_bytes_read;
+    counters->bytes_read += rows_read * row_bytes + bytes_summarized;
+    counters->bytes_summarized += bytes_summarized;
     counters->decode_steps += job->steps;
     for (int step = 0; step < job->steps; step++) {
         const kvs_list *optional = &job->optional[step];

@@ -1,0 +1,209 @@
+#include "tables.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "gate.h"
+
+enum { MOST_COLUMNS = 8 };
+
+/* Takes over the text. */
+static void append(cJSON *list, char *text) {
+    cJSON_AddItemToArray(list, cJSON_CreateString(text));
+    free(text);
+}
+
+static cJSON *add_row(cJSON *table, const char *name) {
+    cJSON *row = cJSON_CreateStringArray(&name, 1);
+    cJSON_AddItemToArray(member(table, "rows"), row);
+    return row;
+}
+
+static void add_note(cJSON *table, char *text) { append(member(table, "notes"), text); }
+
+/* The headings end in NULL. */
+static cJSON *new_table(const char *title, const char *const *headings) {
+    cJSON *table = cJSON_CreateObject();
+    cJSON_AddStringToObject(table, "title", title);
+    cJSON_AddArrayToObject(table, "rows");
+    cJSON_AddArrayToObject(table, "notes");
+    for (cJSON *row = add_row(table, *headings); *++headings;)
+        append(row, format_text("%s", *headings));
+    return table;
+}
+
+static void add_figure(cJSON *row, double value, int decimals, const char *unit) {
+    append(row, isfinite(value) ? format_text("%.*f%s", decimals, value, unit) : format_text("-"));
+}
+
+static void add_percent(cJSON *row, const cJSON *object, const char *name, int decimals) {
+    add_figure(row, 100 * number_of(object, name), decimals, "%");
+}
+
+static void add_interval(cJSON *row, const cJSON *interval, bool percent) {
+    const double scale = percent ? 100 : 1;
+    const int decimals = percent ? 1 : 4;
+    if (!number_of(interval, "count")) {
+        append(row, format_text("-"));
+        return;
+    }
+    append(row, format_text("%.*f%s [%.*f, %.*f]", decimals, scale * number_of(interval, "mean"),
+                            percent ? "%" : "", decimals, scale * number_of(interval, "low"),
+                            decimals, scale * number_of(interval, "high")));
+}
+
+/* A row for each policy, after one for each of these members of the summary. */
+static void add_rows(cJSON *table, const cJSON *summary, const char *const *baselines,
+                     void (*fill)(cJSON *row, const cJSON *runner, const cJSON *summary)) {
+    for (; *baselines; baselines++)
+        fill(add_row(table, *baselines), member(summary, *baselines), summary);
+    const cJSON *policy;
+    cJSON_ArrayForEach (policy, member(summary, "policies"))
+        fill(add_row(table, text_of(policy, "policy")), policy, summary);
+}
+
+#define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+static void fill_verdict(cJSON *row, const cJSON *runner, const cJSON *summary) {
+    add_interval(row, member(runner, "kept"), true);
+    add_interval(row, member(runner, "kept_hard"), true);
+    add_interval(row, member(runner, "kl"), false);
+    append(row, format_text("%s", runner == member(summary, "stock") ? "noise floor"
+                                                                     : text_of(runner, "verdict")));
+}
+
+cJSON *verdict_table(const cJSON *summary) {
+    cJSON *table = new_table(
+        "Verdict", LIST("", "answers kept", "multi-key and copying", "mean KL", "verdict"));
+    add_rows(table, summary, LIST("stock"), fill_verdict);
+    const cJSON *dense = member(summary, "dense"), *policy, *reason;
+    add_note(table, format_text("Dense got %.0f of %d cases right, %.0f of them multi-key or "
+                                "copying. Only those count.",
+                                number_of(member(dense, "kept"), "count"),
+                                cJSON_GetArraySize(member(summary, "cases")),
+                                number_of(member(dense, "kept_hard"), "count")));
+    add_note(table, format_text("A pass needs %d%%, %d%% and at most %g nats. Brackets hold 95%% "
+                                "paired bootstrap intervals.",
+                                GATE_KEPT_PERCENT, GATE_HARD_KEPT_PERCENT, GATE_KL));
+    cJSON_ArrayForEach (policy, member(summary, "policies")) {
+        cJSON_ArrayForEach (reason, member(policy, "reasons"))
+            add_note(table, format_text("%s: %s.", text_of(policy, "policy"), reason->valuestring));
+    }
+    return table;
+}
+
+static void fill_prose(cJSON *row, const cJSON *runner, const cJSON *summary) {
+    (void)summary;
+    add_figure(row, number_of(member(runner, "kl"), "mean"), 4, "");
+    add_figure(row, number_of(runner, "kl_p99"), 4, "");
+    add_interval(row, member(runner, "same_top"), true);
+    add_figure(row, number_of(runner, "perplexity"), 2, "");
+}
+
+cJSON *prose_table(const cJSON *summary) {
+    cJSON *table =
+        new_table("Prose", LIST("", "mean KL", "99th percentile", "same top token", "perplexity"));
+    add_rows(table, summary, LIST("stock", "dense"), fill_prose);
+    add_note(table, format_text("Against dense, over %.0f teacher-forced tokens.",
+                                number_of(member(member(summary, "dense"), "kl"), "count")));
+    return table;
+}
+
+static void fill_cost(cJSON *row, const cJSON *runner, const cJSON *summary) {
+    const double ms = number_of(runner, "ms_per_token");
+    add_percent(row, runner, "share_read", 1);
+    add_figure(row, number_of(runner, "bytes_resident") * 1e-6, 1, " MB");
+    add_figure(row, ms, 1, "");
+    add_figure(row, number_of(member(summary, "dense"), "ms_per_token") / ms, 2, "x");
+}
+
+cJSON *cost_table(const cJSON *summary) {
+    cJSON *table =
+        new_table("Cost", LIST("", "bytes read", "resident", "ms/token", "speed over dense"));
+    add_rows(table, summary, LIST("stock", "dense"), fill_cost);
+    add_note(table,
+             format_text("Bytes are over all tasks, index included. Memory and time are at %.0f "
+                         "tokens of the first context.",
+                         number_of(cJSON_GetArrayItem(member(summary, "contexts"), 0), "tokens")));
+    add_note(table, format_text(
+                        "Stock is llama.cpp with flash attention on or off, whichever is faster."));
+    return table;
+}
+
+static void fill_oracle(cJSON *row, const cJSON *runner, const cJSON *summary) {
+    (void)summary;
+    const cJSON *oracle = member(runner, "oracle");
+    add_percent(row, oracle, "rows_read", 1);
+    add_percent(row, oracle, "fewest_pages", 1);
+    add_percent(row, oracle, "fewest_rows", 1);
+    add_percent(row, oracle, "mass_left_out", 2);
+    add_percent(row, oracle, "most_left_out", 1);
+}
+
+cJSON *oracle_table(const cJSON *summary) {
+    cJSON *table = new_table("Oracle", LIST("", "rows read", "fewest pages", "fewest rows",
+                                            "mass left out", "at worst"));
+    add_rows(table, summary, LIST(NULL), fill_oracle);
+    add_note(table, format_text("The fewest pages, and single rows, that hold the same true "
+                                "attention mass, as shares of the cache."));
+    return table;
+}
+
+cJSON *task_table(const cJSON *policy) {
+    cJSON *table = new_table(text_of(policy, "policy"),
+                             LIST("task", "dense right", "answers kept", "bytes read"));
+    const cJSON *task;
+    cJSON_ArrayForEach (task, member(policy, "tasks")) {
+        cJSON *row = add_row(table, text_of(task, "task"));
+        const cJSON *kept = member(task, "kept");
+        append(row, number_of(task, "cases") ? format_text("%.0f of %.0f", number_of(kept, "count"),
+                                                           number_of(task, "cases"))
+                                             : format_text("-"));
+        add_interval(row, kept, true);
+        add_percent(row, task, "share_read", 1);
+    }
+    return table;
+}
+
+char *describe_run(const cJSON *summary) {
+    return format_text(
+        "%s, length %.0f, %d contexts, %s cache, question %s, seed %.0f, %.0f threads.",
+        text_of(summary, "model"), number_of(summary, "length"),
+        cJSON_GetArraySize(member(summary, "contexts")), text_of(summary, "cache_type"),
+        text_of(summary, "order"), number_of(summary, "seed"), number_of(summary, "threads"));
+}
+
+/* Frees the table. */
+static void print_table(FILE *out, cJSON *table) {
+    int widths[MOST_COLUMNS] = {0};
+    const cJSON *row, *cell;
+    cJSON_ArrayForEach (row, member(table, "rows")) {
+        int *width = widths;
+        for (cell = row->child; cell; cell = cell->next, width++) {
+            if ((int)strlen(cell->valuestring) > *width) *width = (int)strlen(cell->valuestring);
+        }
+    }
+    fprintf(out, "\n%s\n", text_of(table, "title"));
+    cJSON_ArrayForEach (row, member(table, "rows")) {
+        const int *width = widths;
+        for (cell = row->child; cell; cell = cell->next, width++)
+            fprintf(out, "  %*s", width == widths ? -*width : *width, cell->valuestring);
+        fputc('\n', out);
+    }
+    cJSON_ArrayForEach (cell, member(table, "notes")) fprintf(out, "  %s\n", cell->valuestring);
+    cJSON_Delete(table);
+}
+
+/* The verdict comes last, where a terminal shows it. */
+void print_tables(FILE *out, const cJSON *summary) {
+    char *description = describe_run(summary);
+    fprintf(out, "%s\n", description);
+    free(description);
+    const cJSON *policy;
+    cJSON_ArrayForEach (policy, member(summary, "policies")) print_table(out, task_table(policy));
+    print_table(out, prose_table(summary));
+    print_table(out, oracle_table(summary));
+    print_table(out, cost_table(summary));
+    print_table(out, verdict_table(summary));
+}

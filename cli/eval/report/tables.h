@@ -1,0 +1,18 @@
+/* The summary as tables of text, for the terminal and the page alike. */
+#ifndef KVSKIM_TABLES_H
+#define KVSKIM_TABLES_H
+
+#include "cli.h"
+
+/* Each is {title, rows, notes}: lists of strings, and the first row has the headings. */
+cJSON *verdict_table(const cJSON *summary);
+cJSON *prose_table(const cJSON *summary);
+cJSON *cost_table(const cJSON *summary);
+cJSON *oracle_table(const cJSON *summary);
+cJSON *task_table(const cJSON *policy);
+
+/* One sentence on what was run. The caller frees it. */
+char *describe_run(const cJSON *summary);
+void print_tables(FILE *out, const cJSON *summary);
+
+#endif

@@ -1,0 +1,194 @@
+#include "run.h"
+
+#include <stdlib.h>
+
+#include "measure.h"
+#include "progress.h"
+
+/* Dense given as a policy is run again, apart from the reference. */
+static uint64_t runner_key(const evaluation *self, int runner) {
+    return hash_text(runner == DENSE, self->runners[runner]);
+}
+
+static uint64_t case_key(const evaluation *self, int context, int number, int runner) {
+    const eval_case *asked = &self->suite.contexts[context].cases[number];
+    uint64_t key = hash_tokens(runner_key(self, runner) + self->question_known, &asked->prompt);
+    const cJSON *answer;
+    cJSON_ArrayForEach (answer, asked->answers) key = hash_text(key, answer->valuestring);
+    return key;
+}
+
+static uint64_t prose_key(const evaluation *self, int context, int runner) {
+    return hash_tokens(runner_key(self, runner), &self->suite.contexts[context].continuation);
+}
+
+/* Times compare only within one run, so they are kept together. */
+static uint64_t times_key(const evaluation *self) {
+    uint64_t key = self->threads;
+    for (int i = 0; i < self->runner_count; i++) key = hash_text(key, self->runners[i]);
+    return key;
+}
+
+const cJSON *case_result(const evaluation *self, int context, int number, int runner) {
+    return journal_find(&self->journals[context], case_key(self, context, number, runner));
+}
+
+const cJSON *prose_result(const evaluation *self, int context, int runner) {
+    if (!self->suite.contexts[context].continuation.count) return NULL;
+    return journal_find(&self->journals[context], prose_key(self, context, runner));
+}
+
+const cJSON *times_result(const evaluation *self) {
+    return journal_find(&self->journals[0], times_key(self));
+}
+
+static bool case_is_due(const evaluation *self, int context, int number, int runner) {
+    const cJSON *dense = case_result(self, context, number, DENSE);
+    return !dense || (flag_of(dense, "right") && !case_result(self, context, number, runner));
+}
+
+static bool prose_is_due(const evaluation *self, int context, int runner) {
+    return self->suite.contexts[context].continuation.count && !prose_result(self, context, runner);
+}
+
+/* ---- Progress. Work is counted in tokens fed. ---- */
+
+typedef struct run {
+    evaluation *job;
+    session *model;
+    int context;
+    long cases, cases_done;
+    double work_left, work_done, work_seconds;
+    double unread_tokens, seconds_per_token;
+} run;
+
+static double case_work(const eval_case *asked) {
+    return asked->prompt.count - asked->question_tokens + asked->draft.count;
+}
+
+static double work_due(const evaluation *self, int context, int first_runner, int end_runner) {
+    const eval_context *text = &self->suite.contexts[context];
+    double work = 0;
+    for (int runner = first_runner; runner < end_runner; runner++) {
+        if (prose_is_due(self, context, runner)) work += text->continuation.count;
+        for (int i = 0; i < text->count; i++) {
+            if (case_is_due(self, context, i, runner)) work += case_work(&text->cases[i]);
+        }
+    }
+    return work;
+}
+
+static void note_work(run *self, double work, double start) {
+    self->work_left -= work;
+    self->work_done += work;
+    self->work_seconds += seconds_now() - start;
+    char *what = format_text("Context %d of %d", self->context + 1, self->job->suite.count);
+    progress_show(what, self->cases_done, self->cases, "cases",
+                  self->work_left * self->work_seconds / self->work_done +
+                      self->unread_tokens * self->seconds_per_token);
+    free(what);
+}
+
+/* ---- Work ---- */
+
+static void load_context(run *self) {
+    evaluation *job = self->job;
+    const eval_context *context = &job->suite.contexts[self->context];
+    session_set_context(self->model, NULL, (saved_state){0});
+    saved_state state = store_load_state(&job->store, context);
+    if (!state.bytes) {
+        if (!store_state_bytes(&job->store, context)) self->unread_tokens -= context->tokens.count;
+        const double start = seconds_now();
+        char *what = format_text("Reading context %d of %d", self->context + 1, job->suite.count);
+        state = session_read(self->model, context, what);
+        free(what);
+        store_save_state(&job->store, context, state);
+        self->seconds_per_token = (seconds_now() - start) / context->tokens.count;
+    }
+    session_set_context(self->model, context, state);
+}
+
+static void run_prose(run *self, int runner, const float *reference) {
+    evaluation *job = self->job;
+    if (!prose_is_due(job, self->context, runner)) return;
+    const double start = seconds_now();
+    if (runner != STOCK) session_set_policy(self->model, job->runners[runner]);
+    journal_add(&job->journals[self->context], prose_key(job, self->context, runner),
+                measure_prose(self->model, reference));
+    note_work(self, self->model->context->continuation.count, start);
+}
+
+static void run_case(run *self, int number, int runner) {
+    evaluation *job = self->job;
+    if (!case_is_due(job, self->context, number, runner)) return;
+    const double start = seconds_now();
+    const eval_case *asked = &self->model->context->cases[number];
+    if (runner != STOCK) session_set_policy(self->model, job->runners[runner]);
+    const uint64_t key = case_key(job, self->context, number, runner);
+    const cJSON *result = journal_add(&job->journals[self->context], key,
+                                      measure_case(self->model, asked, job->question_known));
+    if (runner == DENSE && !flag_of(result, "right"))
+        self->work_left -= case_work(asked) * (job->runner_count - 1);
+    note_work(self, case_work(asked), start);
+}
+
+/* The policies take each case in turn, so that they share one reading of its question. */
+static void run_context(run *self) {
+    evaluation *job = self->job;
+    const int count = job->suite.contexts[self->context].count;
+    session_start(self->model, ENGINE_KVSKIM);
+    for (int i = 0; i < count; i++, self->cases_done++) {
+        for (int runner = DENSE; runner < job->runner_count; runner++) run_case(self, i, runner);
+    }
+    float *reference = NULL;
+    for (int runner = STOCK; !reference && runner < job->runner_count; runner++) {
+        if (prose_is_due(job, self->context, runner))
+            reference = reference_predictions(self->model);
+    }
+    for (int runner = DENSE; runner < job->runner_count; runner++)
+        run_prose(self, runner, reference);
+
+    if (work_due(job, self->context, STOCK, DENSE)) {
+        /* Stock is much faster on short batches without flash attention. */
+        if (!session_start(self->model, ENGINE_STOCK_NO_FLASH))
+            session_start(self->model, ENGINE_STOCK_FLASH);
+        for (int i = 0; i < count; i++) run_case(self, i, STOCK);
+        run_prose(self, STOCK, reference);
+    }
+    free(reference);
+}
+
+void evaluation_run(evaluation *self, session *model) {
+    run state = {.job = self, .model = model};
+    self->journals = allocate(self->suite.count, sizeof *self->journals);
+    for (int i = 0; i < self->suite.count; i++) {
+        const eval_context *context = &self->suite.contexts[i];
+        self->journals[i] = journal_open(&self->store, context);
+        const double work = work_due(self, i, STOCK, self->runner_count);
+        state.work_left += work;
+        state.cases += context->count;
+        if (work && !store_state_bytes(&self->store, context))
+            state.unread_tokens += context->tokens.count;
+    }
+    for (; state.context < self->suite.count; state.context++) {
+        const bool has_work = work_due(self, state.context, STOCK, self->runner_count);
+        const bool needs_times = state.context == 0 && !times_result(self);
+        if (has_work || needs_times) load_context(&state);
+        if (has_work) {
+            run_context(&state);
+        } else {
+            state.cases_done += self->suite.contexts[state.context].count;
+        }
+        if (needs_times)
+            journal_add(&self->journals[0], times_key(self),
+                        measure_times(model, self->runners + DENSE, self->runner_count - DENSE));
+    }
+    progress_end();
+}
+
+void evaluation_free(evaluation *self) {
+    for (int i = 0; i < self->suite.count; i++) journal_free(&self->journals[i]);
+    free(self->journals);
+    free(self->store.folder);
+    suite_free(&self->suite);
+}

@@ -1,0 +1,29 @@
+/* Takes a suite through dense, stock llama.cpp and each policy, doing only what is not on disk. */
+#ifndef KVSKIM_RUN_H
+#define KVSKIM_RUN_H
+
+#include "session.h"
+#include "store.h"
+
+/* A runner is one way to run the model. The policies follow these two. */
+enum { STOCK, DENSE, FIRST_POLICY, MOST_POLICIES = 12 };
+
+typedef struct evaluation {
+    suite suite;
+    store store;
+    const char *runners[FIRST_POLICY + MOST_POLICIES]; /* "stock", then each one's policy */
+    int runner_count;
+    bool question_known;
+    int threads;
+    journal *journals; /* one for each context */
+} evaluation;
+
+void evaluation_run(evaluation *self, session *model);
+void evaluation_free(evaluation *self);
+
+/* Each is NULL if it has not been run; see measure.h. Only dense runs a case that it gets wrong. */
+const cJSON *case_result(const evaluation *self, int context, int number, int runner);
+const cJSON *prose_result(const evaluation *self, int context, int runner);
+const cJSON *times_result(const evaluation *self);
+
+#endif

@@ -1,0 +1,190 @@
+#include "session.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "stats.h"
+#include "transpose.h"
+
+void session_open(session *self, engine model, plugin_controls *plugin) {
+    *self = (session){.model = model, .plugin = plugin};
+    self->audit.layers = llama_model_n_layer(model.model);
+    self->audit.by_layer = allocate(self->audit.layers, sizeof *self->audit.by_layer);
+}
+
+void session_free(session *self) {
+    session_set_context(self, NULL, (saved_state){0});
+    engine_free(&self->model);
+    free(self->audit.by_layer);
+    free(self->fed.ids);
+}
+
+static void start_empty(session *self, const eval_context *context, engine_kind kind) {
+    if ((kind == ENGINE_KVSKIM) != (self->model.kind == ENGINE_KVSKIM)) {
+        const engine_options options = self->model.options;
+        engine_free(&self->model);
+        engine_load(&self->model, kind, options);
+    }
+    self->model.kind = kind;
+    engine_start(&self->model, context->tokens.count + context_reserve(context));
+}
+
+static void use_policy(const session *self, const char *policy) {
+    if (!self->plugin->set_policy(policy)) exit(EXIT_FAILURE);
+}
+
+void session_set_policy(session *self, const char *policy) {
+    self->policy = policy;
+    use_policy(self, policy);
+}
+
+/* Under dense, because a batch of one token would be taken for a decode step. */
+static void read_exactly(const session *self, const llama_token *tokens, int count,
+                         const char *what) {
+    use_policy(self, "dense");
+    engine_read(&self->model, tokens, count, what);
+    if (self->policy) use_policy(self, self->policy);
+}
+
+saved_state session_read(session *self, const eval_context *context, const char *what) {
+    start_empty(self, context, ENGINE_KVSKIM);
+    read_exactly(self, context->tokens.ids, context->tokens.count, what);
+    return engine_save(&self->model);
+}
+
+void session_set_context(session *self, const eval_context *context, saved_state state) {
+    free(self->state.bytes);
+    free(self->transposed.bytes);
+    self->context = context;
+    self->state = state;
+    self->transposed = (saved_state){0};
+}
+
+static bool restore(session *self) {
+    const bool flash = self->model.kind != ENGINE_STOCK_NO_FLASH;
+    self->fed.count = self->exact = 0;
+    if (!engine_restore(&self->model, flash ? self->state : self->transposed)) {
+        if (flash) fail("llama.cpp could not restore a context");
+        return false;
+    }
+    self->first_position = llama_memory_seq_pos_min(llama_get_memory(self->model.context), 0);
+    return true;
+}
+
+static bool transpose(session *self) {
+    if (self->transposed.bytes) return true;
+    saved_state copy = self->state;
+    copy.bytes = memcpy(allocate(copy.size, 1), copy.bytes, copy.size);
+    if (transpose_values(copy)) {
+        self->transposed = copy;
+    } else {
+        free(copy.bytes);
+    }
+    return self->transposed.bytes;
+}
+
+bool session_start(session *self, engine_kind kind) {
+    if (kind == ENGINE_STOCK_NO_FLASH && !transpose(self)) return false;
+    start_empty(self, self->context, kind);
+    return restore(self);
+}
+
+static void feed_steps(session *self, const llama_token *tokens, int count, int outputs) {
+    self->audit.first_sample = (AUDIT_INTERVAL - self->steps % AUDIT_INTERVAL) % AUDIT_INTERVAL;
+    self->steps += count;
+    self->plugin->audit = &self->audit;
+    engine_feed(&self->model, tokens, count, outputs);
+    self->plugin->audit = NULL;
+}
+
+static void feed_many_steps(session *self, const llama_token *tokens, int count) {
+    for (int done = 0; done < count; done += BATCH_TOKENS)
+        feed_steps(self, tokens + done, count - done < BATCH_TOKENS ? count - done : BATCH_TOKENS,
+                   0);
+}
+
+/* Recurrent layers cannot go back, and a sliding window may have lost the rows that it needs. */
+static void rewind_to(session *self, int kept) {
+    if (kept == self->fed.count) return;
+    const int exact = kept < self->exact ? kept : self->exact;
+    llama_memory_t memory = llama_get_memory(self->model.context);
+    if (!llama_memory_seq_rm(memory, 0, self->context->tokens.count + kept, -1) ||
+        llama_memory_seq_pos_min(memory, 0) != self->first_position) {
+        restore(self);
+        read_exactly(self, self->fed.ids, exact, NULL);
+        feed_many_steps(self, self->fed.ids + exact, kept - exact);
+    }
+    self->fed.count = kept;
+    self->exact = exact;
+}
+
+void session_begin_case(session *self, const token_list *prompt, int exact) {
+    if (exact && exact == self->exact &&
+        !memcmp(prompt->ids, self->fed.ids, exact * sizeof(llama_token))) {
+        rewind_to(self, exact);
+    } else {
+        rewind_to(self, 0);
+        read_exactly(self, prompt->ids, exact, NULL);
+        tokens_append(&self->fed, prompt->ids, exact);
+        self->exact = exact;
+    }
+    /* The oracle samples the same steps under every policy, and other steps in other cases. */
+    self->steps = 0;
+    for (int i = 0; i < prompt->count; i++) self->steps += prompt->ids[i] % AUDIT_INTERVAL;
+    stats_restart(self->plugin->stats);
+    memset(self->audit.by_layer, 0, self->audit.layers * sizeof *self->audit.by_layer);
+    self->audit.oracle = (oracle_sums){0};
+}
+
+void session_step(session *self, const llama_token *tokens, int count, int outputs) {
+    const int early = count > BATCH_TOKENS ? count - BATCH_TOKENS : 0;
+    feed_many_steps(self, tokens, early);
+    feed_steps(self, tokens + early, count - early, outputs);
+    tokens_append(&self->fed, tokens, count);
+}
+
+const float *session_logits(const session *self, int output, int outputs) {
+    return llama_get_logits_ith(self->model.context, output - outputs);
+}
+
+void session_take_back(session *self, int count) { rewind_to(self, self->fed.count - count); }
+
+cJSON *session_work(const session *self) {
+    if (self->model.kind != ENGINE_KVSKIM) return NULL;
+    const plugin_stats *stats = self->plugin->stats;
+    cJSON *work = cJSON_CreateObject();
+    /* Summaries are built once for a prompt, but here again each time that the policy changes. */
+    cJSON_AddNumberToObject(work, "bytes_read",
+                            (double)(stats->bytes_read - stats->bytes_summarized));
+    cJSON_AddNumberToObject(work, "bytes_dense", (double)stats->bytes_dense);
+    cJSON_AddNumberToObject(work, "decode_steps", (double)stats->decode_steps);
+    cJSON_AddNumberToObject(work, "sparse_steps", (double)stats->sparse_steps);
+
+    cJSON *oracle = cJSON_AddObjectToObject(work, "oracle");
+#define ADD(field) cJSON_AddNumberToObject(oracle, #field, self->audit.oracle.field)
+    ADD(heads);
+    ADD(rows_seen);
+    ADD(rows_read);
+    ADD(fewest_rows);
+    ADD(fewest_page_rows);
+    ADD(mass_left_out);
+    ADD(most_left_out);
+#undef ADD
+    cJSON *layers = cJSON_AddArrayToObject(work, "layers");
+    for (int i = 0; i < self->audit.layers; i++) {
+        const struct audited_layer *audited = &self->audit.by_layer[i];
+        cJSON *layer = add_object(layers);
+        cJSON_AddNumberToObject(layer, "seen", audited->rows_seen);
+        cJSON_AddItemToObject(layer, "read",
+                              cJSON_CreateDoubleArray(audited->rows_read, audited->heads));
+    }
+    return work;
+}
+
+llama_token likeliest(const float *logits, int count) {
+    llama_token best = 0;
+    for (llama_token token = 1; token < count; token++) {
+        if (logits[token] > logits[best]) best = token;
+    }
+    return best;
+}

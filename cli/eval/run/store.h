@@ -1,0 +1,40 @@
+/* The folder where contexts' states and finished results wait for the next run. Files are named by
+ * a hash of all that they depend on, so a stale one is never read, and any can be deleted. */
+#ifndef KVSKIM_STORE_H
+#define KVSKIM_STORE_H
+
+#include "suite.h"
+
+typedef struct store {
+    char *folder;
+    uint64_t state_key;  /* the model, llama.cpp and the cache type */
+    uint64_t result_key; /* those, and this build of kvskim */
+    bool full;
+} store;
+
+/* The results of one context, by key. */
+typedef struct journal {
+    char *path;
+    cJSON *results;
+} journal;
+
+uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes);
+uint64_t hash_text(uint64_t hash, const char *text);
+uint64_t hash_tokens(uint64_t hash, const token_list *tokens);
+
+/* A NULL folder is the one in the user's cache. */
+store store_open(const char *folder, const engine_options *options);
+/* The size of the context's file, or 0. */
+size_t store_state_bytes(const store *self, const eval_context *context);
+/* Has no bytes if the file is missing or damaged. */
+saved_state store_load_state(const store *self, const eval_context *context);
+/* A full disk gets a warning, and the run goes on. */
+void store_save_state(store *self, const eval_context *context, saved_state state);
+
+journal journal_open(const store *folder, const eval_context *context);
+const cJSON *journal_find(const journal *self, uint64_t key);
+/* Takes over the result. */
+const cJSON *journal_add(journal *self, uint64_t key, cJSON *result);
+void journal_free(journal *self);
+
+#endif

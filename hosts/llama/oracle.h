@@ -1,0 +1,12 @@
+/* How few rows a selector that knew the true attention would have read. */
+#ifndef KVSKIM_ORACLE_H
+#define KVSKIM_ORACLE_H
+
+#include "link.h"
+
+/* `step` holds one query. rows_read and lse are what a policy gave for it. It runs a dense step,
+ * which the context counts. */
+kvs_status oracle_add(kvs_context *context, const kvs_view *view, const kvs_batch *step,
+                      int rows_seen, const int32_t *rows_read, const float *lse, oracle_sums *sums);
+
+#endif

@@ -1,0 +1,245 @@
+import json
+import shutil
+import signal
+import subprocess
+import time
+from html.parser import HTMLParser
+
+import pytest
+from conftest import KVSKIM, LETTERS, document_with_fact, refusal, run
+
+NEWEST_ONLY = "quest,budget=1"  # reads the first page and the newest, whatever the query
+FACT = "The lighthouse keeper is called Ottoline."
+CASE = {
+    "context": document_with_fact(FACT, 1800),
+    "question": "What is the lighthouse keeper called?",
+    "answers": ["Otto", "Ottoline"],
+}
+LINE = json.dumps(CASE)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("eval")
+    yield path
+    shutil.rmtree(path)
+
+
+def command(model, folder, *options):
+    return [KVSKIM, "eval", "-m", model, "--dir", folder, *options]
+
+
+def evaluate(*arguments):
+    return json.loads(run(*command(*arguments), "--json").stdout)
+
+
+def own_cases(tmp_path, text):
+    path = tmp_path / "cases.jsonl"
+    path.write_bytes(text.encode())
+    return ["--contexts", "0", "--cases", path]
+
+
+def saved_results(folder):
+    return [
+        line for path in folder.glob("*.jsonl") for line in path.read_text().split("\n") if line
+    ]
+
+
+@pytest.fixture(scope="module")
+def gate_run(model, folder):
+    """Enough cases for a verdict, on the shortest contexts that hold them."""
+    return evaluate(
+        model, folder, "-l", "2048", "--contexts", "11", "-p", "dense", "-p", NEWEST_ONLY
+    )
+
+
+def test_dense_against_dense_passes_with_no_difference(gate_run):
+    dense = gate_run["policies"][0]
+    assert (dense["policy"], dense["verdict"]) == ("dense", "pass")
+    assert dense["kept"]["count"] >= 200 and dense["kept_hard"]["count"] >= 60
+    assert dense["kept"]["low"] == dense["same_top"]["low"] == dense["share_read"] == 1
+    assert dense["kl"]["high"] == dense["kl_p99"] == dense["oracle"]["mass_left_out"] == 0
+    assert dense["perplexity"] == gate_run["dense"]["perplexity"] < 100
+    assert 0 < gate_run["stock"]["kl"]["mean"] < 0.01, "stock is a second implementation"
+    assert all(context["tokens"] <= 2048 for context in gate_run["contexts"])
+
+
+def test_keeping_only_the_newest_rows_fails(gate_run):
+    dense, bad = gate_run["policies"]
+    assert bad["verdict"] == "fail" and len(bad["reasons"]) == 3
+    assert bad["kept"]["high"] < 0.1 and bad["kl"]["low"] > 0.01
+    assert bad["share_read"] < 0.1 and bad["stats"]["sparse_steps"] == bad["stats"]["decode_steps"]
+    assert all(0 < share < 0.1 for layer in bad["share_by_head"] for share in layer)
+    assert bad["oracle"]["fewest_rows"] < bad["oracle"]["rows_read"]
+    assert bad["oracle"]["mass_left_out"] > 0.05
+    assert bad["bytes_resident"] > dense["bytes_resident"], "skipping frees nothing"
+    assert len(bad["times"]) == 4 and bad["ms_per_token"] > 0
+
+
+def test_cases_that_dense_gets_wrong_are_listed_and_not_counted(gate_run):
+    wrong = [case for case in gate_run["cases"] if not case["dense"]["right"]]
+    assert wrong and not any("policies" in case for case in wrong)
+    assert gate_run["policies"][0]["kept"]["count"] == len(gate_run["cases"]) - len(wrong)
+    assert len({case["task"] for case in gate_run["cases"]}) == 13
+
+
+def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path):
+    case = {
+        "context": document_with_fact("The lighthouse keeper's boat is purple.", 1800),
+        "question": "What colour is the lighthouse keeper's boat?",
+        "answers": ["purple"],
+    }
+    options = ["-p", NEWEST_ONLY, *own_cases(tmp_path, json.dumps(case))]
+    known = evaluate(model, folder, *options)
+    after = evaluate(model, folder, *options, "--order", "after")
+    for report in (known, after):
+        assert report["policies"][0]["verdict"] == "too-few-cases"
+        assert report["policies"][0]["stats"]["sparse_steps"] > 0
+    assert after["cases"][0]["dense"]["right"] and not after["cases"][0]["policies"][0]["right"]
+    assert after["dense"]["stats"]["decode_steps"] > 3 * known["dense"]["stats"]["decode_steps"]
+
+
+def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_path):
+    def last_policy(name, *options):
+        report = evaluate(model, tmp_path / name, "-l", "1024", "--contexts", "1", *options)
+        cases = [case for case in report["cases"] if case["task"] == "multi-key"]
+        return report["policies"][-1]["kl"], [case.get("policies", [0])[-1] for case in cases]
+
+    alone = last_policy("alone", "-p", "moira", "--tasks", "multi-key,prose")
+    assert last_policy("among", "-p", NEWEST_ONLY, "-p", "moira") == alone
+    assert alone[0]["mean"] > 0
+
+
+def test_an_interrupted_run_goes_on_from_its_finished_cases(model, tmp_path):
+    line = command(model, tmp_path, "-l", "1024", "--contexts", "1", "-p", "moira", "--json")
+    with subprocess.Popen(line, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
+        while len(saved_results(tmp_path)) < 4:
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+    before = saved_results(tmp_path)
+    (journal,) = tmp_path.glob("*.jsonl")
+    with journal.open("a") as file:
+        file.write('\n{"0123456789abcdef":{"answer":"cut sh')
+
+    resumed = run(*line)
+    after = saved_results(tmp_path)
+    assert "Reading" not in resumed.stderr
+    assert after[: len(before)] == before and len(after) > len(before) + 1
+    assert len({result.split(":")[0] for result in after}) == len(after), "one ran twice"
+    assert run(*line).stdout == resumed.stdout and saved_results(tmp_path) == after
+
+
+@pytest.mark.sanitize
+def test_a_damaged_saved_context_is_read_again(model, tmp_path):
+    options = own_cases(tmp_path, LINE)
+    first = evaluate(model, tmp_path, "-p", "dense", *options)
+    (state,) = tmp_path.glob("*.state")
+    whole = state.read_bytes()
+    state.write_bytes(whole[:5000] + bytes(len(whole) - 5000))
+    second = evaluate(model, tmp_path, "-p", "moira", *options)
+    assert first["cases"][0]["dense"]["right"] and second["cases"][0]["policies"][0]["right"]
+    assert state.read_bytes() == whole
+
+
+def test_a_quantised_cache_reads_fewer_bytes(model, folder, tmp_path):
+    options = ["-p", "dense", *own_cases(tmp_path, LINE)]
+    f16, q8 = (evaluate(model, folder, *options, "--cache-type", name) for name in ("f16", "q8_0"))
+    assert q8["cases"][0]["stock"]["right"] and q8["cases"][0]["policies"][0]["right"]
+    assert 0.5 < q8["dense"]["bytes_resident"] / f16["dense"]["bytes_resident"] < 0.56
+
+
+def test_blank_lines_line_ends_and_a_byte_order_mark_change_nothing(model, folder, tmp_path):
+    second = json.dumps({**CASE, "question": "Who keeps the lighthouse?"})
+    clean = evaluate(model, folder, "-p", "moira", *own_cases(tmp_path, f"{LINE}\n{second}\n"))
+    messy = f"\ufeff\r\n{LINE}\r\n \r\n\r\n{second}"
+    assert evaluate(model, folder, "-p", "moira", *own_cases(tmp_path, messy)) == clean
+    assert len(clean["cases"]) == 2 and len(clean["contexts"]) == 1
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.sanitize
+def test_the_page_needs_nothing_else_and_text_stays_text(model, folder, tmp_path):
+    markup = "</td><script>alert(1)</script><img src=x onerror=alert(1)>&amp;"
+    case = json.dumps({**CASE, "question": markup, "answers": [markup[::-1], markup]})
+    named = tmp_path / "<img src=x>.gguf"
+    named.symlink_to(model)
+    path = tmp_path / "report.html"
+    options = ["-p", "moira", "--html", path, *own_cases(tmp_path, f"{case}\n{LINE}")]
+    assert "Verdict" in run(*command(named, folder, *options)).stdout
+    page = Page(path.read_text())
+    assert {"svg", "polyline", "rect", "circle"} <= page.tags
+    assert not {"script", "img", "link"} & page.tags and not {"src", "href"} & page.attributes
+    assert markup in page.text and named.name in page.text
+
+
+@pytest.mark.sanitize
+def test_own_prose_and_squad_questions_are_used(model, folder, tmp_path):
+    questions = [
+        {"question": CASE["question"], "answers": [{"text": "Ottoline", "answer_start": 32}]},
+        {"question": "Who is the baker?", "answers": [], "is_impossible": True},
+    ]
+    squad, text = tmp_path / "squad.json", tmp_path / "prose.txt"
+    squad.write_text(json.dumps({"data": [{"paragraphs": [{"context": FACT, "qas": questions}]}]}))
+    text.write_text("All work and no play makes Jack a dull boy. " * 200)
+    options = ["-l", "1024", "-p", "moira", "--squad", squad, "--text", text]
+    report = evaluate(model, folder, *options, "--tasks", "squad,prose", "--contexts", "4")
+    (case,) = report["cases"]
+    assert case["task"] == "squad" and case["dense"]["right"]
+    assert report["dense"]["perplexity"] < 1.5
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (LINE[:-1], "not valid JSON"),
+        (f"{LINE} {LINE}", "not valid JSON"),
+        (f"[{LINE}]", "one object"),
+        (json.dumps({**CASE, "answers": "Ottoline"}), '"answers" must be a list'),
+        (json.dumps({**CASE, "answers": [7]}), "must be a string"),
+        (json.dumps({**CASE, "answers": [" "]}), "is empty"),
+        (json.dumps({"context": FACT, "answers": ["x"]}), '"question" must be a string'),
+        (json.dumps({**CASE, "context": "a\0b"}), "cannot hold"),
+        (json.dumps({**CASE, "context": LETTERS * 5}), "the model's context holds 32768"),
+    ],
+    ids=range(9),
+)
+def test_a_malformed_case_names_its_file_and_line(model, tmp_path, line, cause):
+    options = own_cases(tmp_path, f"{LINE}\n\n{line}\n")
+    message = refusal(*command(model, tmp_path / "kept", "-p", "moira", *options))
+    assert "cases.jsonl, line 3" in message and cause in message
+    assert not (tmp_path / "kept").exists()
+
+
+def test_bad_requests_are_refused_before_any_work(model, tmp_path):
+    kept, squad, short = tmp_path / "kept", tmp_path / "squad.json", tmp_path / "short.txt"
+    squad.write_text('{"data": [{"paragraphs": [{"context": "x"}]}]}')
+    short.write_text(FACT)
+    for options, status, cause in [
+        (["-l", "32769"], 1, "32769 tokens, and the model's context holds 32768"),
+        (["-p", "moira,gamma=2"], 2, "gamma"),
+        (["--tasks", "needles"], 2, "needle-prose"),
+        (["--tasks", "squad", "-l", "1024"], 2, "nothing to measure"),
+        (["--order", "first"], 2, "known, after"),
+        (["--cache-type", "q5"], 2, "q8_0"),
+        (["--squad", squad, "-l", "1024"], 1, 'article 1, paragraph 1: "qas" must be a list'),
+        (["--text", short], 1, "needs at least"),
+        (["--text", short, "--html", short], 2, "overwrite"),
+        (["--html", tmp_path / "no" / "page.html"], 1, "cannot write"),
+    ]:
+        assert cause in refusal(*command(model, kept, "-p", "moira", *options), status=status)
+    assert not kept.exists() and short.read_text() == FACT
