@@ -18,10 +18,11 @@ echo "make $@: the first time takes about $(1) on two cores and up to $(2) of di
 endef
 
 run:
-	$(call needs,7 minutes,7 GB)
+	$(call needs,5 minutes,7 GB)
 	$(MAKE) --no-print-directory -j2 program model >/dev/null
 	echo "Asking about examples/letters.txt: $(QUESTION)" >&2
-	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt --compare "$(QUESTION)"
+	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt -p moira --compare \
+		"$(QUESTION)"
 
 test:
 	$(call needs,20 minutes,8 GB)

@@ -81,7 +81,7 @@ static request parse_request(int argc, char **argv) {
     if (optind + 1 < argc) fail_usage("put the question in quotes, as one argument");
     ask.question = argv[optind];
     if (find_invalid_utf8(ask.question)) fail_usage("the question is not UTF-8 text");
-    ask.policy = checked_policy(policy, NULL);
+    ask.policy = checked_policy(policy);
     return ask;
 }
 

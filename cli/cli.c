@@ -89,7 +89,7 @@ int parse_count(const char *option, const char *text, int least, int most) {
     return (int)value;
 }
 
-char *checked_policy(const char *given, bool *lossy) {
+char *checked_policy(const char *given) {
     if (!given) given = getenv("KVSKIM_POLICY");
     kvs_context *context;
     kvs_policy *policy;
@@ -97,7 +97,6 @@ char *checked_policy(const char *given, bool *lossy) {
     if (kvs_policy_parse(context, given ? given : "auto", &policy))
         fail_usage("%s", kvs_context_error(context));
     char *text = format_text("%s", kvs_policy_text(policy));
-    if (lossy) *lossy = kvs_policy_is_lossy(policy);
     kvs_policy_free(policy);
     kvs_context_free(context);
     return text;

@@ -34,7 +34,7 @@ int next_option(int argc, char **argv, const char *letters, const struct option 
                 const char *help);
 int parse_count(const char *option, const char *text, int least, int most);
 /* The policy with its defaults spelled out: `given`, or else KVSKIM_POLICY, or else auto. */
-char *checked_policy(const char *given, bool *lossy);
+char *checked_policy(const char *given);
 /* One for each physical core that this process may use. */
 int default_threads(void);
 

@@ -111,7 +111,7 @@ int exec_main(int argc, char **argv) {
         if (option == STATS) stats_path = optarg;
     }
     if (optind == argc) fail_usage("exec needs a program to run; see kvskim exec --help");
-    char **command = argv + optind, *policy = checked_policy(given_policy, NULL);
+    char **command = argv + optind, *policy = checked_policy(given_policy);
     attach_plugin(policy);
     free(policy);
     const plugin_stats *stats = share_stats();

@@ -114,6 +114,7 @@ KVS_API kvs_status kvs_policy_parse(kvs_context *context, const char *text, kvs_
 KVS_API void kvs_policy_free(kvs_policy *policy);
 /* The policy with its defaults spelled out. It parses back to the same policy. */
 KVS_API const char *kvs_policy_text(const kvs_policy *policy);
+/* Whether it may skip rows. "auto" always may. */
 KVS_API int32_t kvs_policy_is_lossy(const kvs_policy *policy);
 
 /* ---- View: one layer's cache, as the host laid it out ---- */

@@ -18,10 +18,10 @@ BIN = SCRIPTS.parent / "build" / "bin"
 SETTINGS = ("-fa on", "-fa off", "kvskim")
 
 
-def measure(model: Path, depth: int, rounds: int) -> None:
+def measure(model: Path, depth: int, rounds: int, repetitions: int) -> None:
     rates: dict[tuple[str, str], list[float]] = defaultdict(list)
     bench = [str(BIN / "llama-bench"), "-m", str(model), "-d", str(depth), "-o", "json"]
-    bench += ["-p", "512", "-n", "32", "-r", "3"]
+    bench += ["-p", "512", "-n", "32", "-r", str(repetitions)]
     # One process for both devices, so that stock reuses the context that kvskim filled.
     flash = [str(BIN / "kvskim"), "exec", "-p", "dense", "--", *bench]
     flash += ["-fa", "on", "-dev", "KVSKIM,none"]
@@ -49,9 +49,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         shape = Path(folder) / "random.gguf"
         subprocess.run([sys.executable, SCRIPTS / "random_model.py", "bench", shape], check=True)
-        measure(shape, arguments.depth, rounds=1)
-        measure(shape, 0, rounds=3)
-    measure(arguments.model, 0, rounds=3)
+        measure(shape, arguments.depth, rounds=1, repetitions=3)
+        # Many short rounds, since a few percent is less than a shared machine drifts.
+        measure(shape, 0, rounds=15, repetitions=1)
+    measure(arguments.model, 0, rounds=15, repetitions=1)
 
 
 if __name__ == "__main__":

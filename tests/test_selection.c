@@ -272,7 +272,7 @@ static void a_tiny_budget_still_reads_the_first_and_newest_pages(void **state) {
 static void dense_steps_are_counted_by_reason(void **state) {
     (void)state;
     scene *self = flat_scene((shape){.lengths = {20 * PAGE}, .masked = true});
-    assert_int_equal(scene_attend(self, "auto").fallbacks[KVS_FALLBACK_SHORT], 1);
+    assert_int_equal(scene_attend(self, "quest,budget=1280").fallbacks[KVS_FALLBACK_SHORT], 1);
     assert_int_equal(scene_attend(self, "moira").fallbacks[KVS_FALLBACK_FLAT], 1);
     assert_matches_oracle(self);
     for (int page = 0; page < 20; page++)
@@ -283,6 +283,17 @@ static void dense_steps_are_counted_by_reason(void **state) {
     self->index = NULL;
     assert_int_equal(scene_attend(self, "moira,gamma=0.5").fallbacks[KVS_FALLBACK_NO_INDEX], 1);
     assert_matches_oracle(self);
+    scene_free(self);
+}
+
+/* No sparse setting has passed the quality gate. */
+static void auto_reads_every_row(void **state) {
+    (void)state;
+    scene *self = flat_scene((shape){.lengths = {512 * PAGE}});
+    fill_page(self, 7, 0, 10);
+    const kvs_counters counters = scene_attend(self, "auto");
+    assert_int_equal(counters.bytes_read, counters.bytes_dense);
+    assert_int_equal(scene_attend(self, "moira").sparse_steps, 1);
     scene_free(self);
 }
 
@@ -408,6 +419,7 @@ int main(void) {
         cmocka_unit_test(nothing_is_dropped_when_everything_fits),
         cmocka_unit_test(a_tiny_budget_still_reads_the_first_and_newest_pages),
         cmocka_unit_test(dense_steps_are_counted_by_reason),
+        cmocka_unit_test(auto_reads_every_row),
         cmocka_unit_test(prompt_chunks_are_exact_beside_sparse_steps),
         cmocka_unit_test(another_sequences_rows_change_nothing),
         cmocka_unit_test(under_a_mask_the_order_of_writes_finds_the_first_and_newest_rows),

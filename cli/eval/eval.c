@@ -24,7 +24,7 @@ static const char help[] =
     "  -p, --policy POLICY   such as moira,gamma=0.99; up to 12\n"
     "  -l, --length N        tokens in a context with its question and answer (default: 8192, or\n"
     "                        the model's context if that is shorter)\n"
-    "      --contexts N      built-in contexts (default: 6, which hold about 340 cases)\n"
+    "      --contexts N      built-in contexts (default: 6, which hold about 300 cases)\n"
     "      --tasks A,B,...   run only these tasks (default: all)\n"
     "      --seed N          (default: 1)\n"
     "      --order ORDER     known: the question is part of the prompt (default)\n"
@@ -119,7 +119,7 @@ static request parse_request(int argc, char **argv) {
         if (option == 'l' && wanted->length) fail_usage("eval takes one --length at a time");
         switch (option) {
         case 'm': set_once(&eval.engine.model_path, "-m"); break;
-        case 'p': eval.policies[eval.policy_count++] = checked_policy(optarg, NULL); break;
+        case 'p': eval.policies[eval.policy_count++] = checked_policy(optarg); break;
         case 'l':
             wanted->length = parse_count("--length", optarg, LEAST_LENGTH, KVS_MAX_LENGTH);
             break;

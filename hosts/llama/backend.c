@@ -91,7 +91,7 @@ static void announce(const kvs_context *context) {
     say("active, with policy %s and %s kernels%s", kvs_policy_text(policy),
         kvs_context_kernels(context),
         kvs_policy_is_lossy(policy)
-            ? ". This policy is lossy: check it on your model with `kvskim eval`."
+            ? ". Treat this policy as lossy: check it on your model with `kvskim eval`."
             : "");
 }
 

@@ -112,8 +112,7 @@ static void list_visible(void *argument, int step, int worker) {
 static bool is_short(const decode *job, int step) {
     enum { FIXED_PAGES = 2 };
     const int page_rows = kvs_min(KVS_TILE, job->call->view.block_tokens), rows = job->rows[step];
-    return rows < job->policy->dense_below || rows <= FIXED_PAGES * page_rows ||
-           rows <= job->policy->settings.budget;
+    return rows <= FIXED_PAGES * page_rows || rows <= job->policy->settings.budget;
 }
 
 /* A summary stands for a page only if the query sees all of it, unbiased. */
@@ -303,8 +302,7 @@ static void count(const decode *job, uint64_t rows_read, uint64_t bytes_summariz
 
 kvs_status kvs_decode(const kvs_call *call, const kvs_policy *policy, kvs_index *index) {
     kvs_context *context = call->context;
-    decode job = {
-        .call = call, .policy = kvs_policy_is_lossy(policy) ? policy : NULL, .index = index};
+    decode job = {.call = call, .policy = policy && policy->recall ? policy : NULL, .index = index};
     for (int sequence = 0; sequence < call->batch.sequences; sequence++) {
         if (kvs_query_count(call, sequence) != 1) continue;
         const int pages = kvs_sequence_pages(call, sequence);

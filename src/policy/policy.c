@@ -25,7 +25,7 @@ typedef struct preset {
     const kvs_recall *recall;
     unsigned keys;
     kvs_settings defaults;
-    int dense_below;
+    bool lossy;
 } preset;
 
 static const key keys[] = {{"gamma", GAMMA, offsetof(kvs_settings, gamma), false},
@@ -33,11 +33,14 @@ static const key keys[] = {{"gamma", GAMMA, offsetof(kvs_settings, gamma), false
                            {"keep", KEEP, offsetof(kvs_settings, keep), false},
                            {0}};
 
-static const preset presets[] = {{"auto", &kvs_recall_moira, 0, {.gamma = 0.99}, 4096},
-                                 {"dense", NULL, 0, {.gamma = 0}, 0},
-                                 {"moira", &kvs_recall_moira, GAMMA, {.gamma = 0.99}, 0},
-                                 {"quest", &kvs_recall_quest, BUDGET | KEEP, {.budget = 2048}, 0},
-                                 {0}};
+/* auto takes only settings that pass the quality gate and gain time, and so far none does. It
+ * counts as lossy all the same, so that no caller comes to rely on its being exact. */
+static const preset presets[] = {
+    {"auto", NULL, 0, {.gamma = 0}, true},
+    {"dense", NULL, 0, {.gamma = 0}, false},
+    {"moira", &kvs_recall_moira, GAMMA, {.gamma = 0.99}, true},
+    {"quest", &kvs_recall_quest, BUDGET | KEEP, {.budget = 2048}, true},
+    {0}};
 
 static double *setting(kvs_settings *settings, const key *which) {
     return (double *)((char *)settings + which->offset);
@@ -116,12 +119,11 @@ static kvs_status read_keys(kvs_context *context, const preset *chosen, char *re
 static kvs_status read_policy(kvs_context *context, char *rest, kvs_policy *policy) {
     const preset *chosen = find_preset(context, cut(&rest, ','));
     if (!chosen) return KVS_ERR_ARGUMENT;
-    policy->recall = chosen->recall;
     policy->settings = chosen->defaults;
-    policy->dense_below = chosen->dense_below;
     const kvs_status status = read_keys(context, chosen, rest, &policy->settings);
     if (status) return status;
-    if (policy->settings.gamma == 1 || policy->settings.keep == 1) policy->recall = NULL;
+    policy->lossy = chosen->lossy && policy->settings.gamma != 1 && policy->settings.keep != 1;
+    policy->recall = policy->lossy ? chosen->recall : NULL;
 
     char *text = policy->text, *end = text + sizeof policy->text;
     text += snprintf(text, end - text, "%s", chosen->name);
@@ -164,4 +166,4 @@ void kvs_policy_free(kvs_policy *policy) {
 
 const char *kvs_policy_text(const kvs_policy *policy) { return policy ? policy->text : "dense"; }
 
-int32_t kvs_policy_is_lossy(const kvs_policy *policy) { return policy && policy->recall; }
+int32_t kvs_policy_is_lossy(const kvs_policy *policy) { return policy && policy->lossy; }

@@ -14,7 +14,7 @@ typedef struct kvs_settings {
 struct kvs_policy {
     const struct kvs_recall *recall; /* NULL reads everything */
     kvs_settings settings;
-    int dense_below; /* steps that see fewer rows stay dense */
+    bool lossy;
     kvs_allocator allocator;
     char text[96];
 };

@@ -6,7 +6,7 @@
 #include "progress.h"
 
 /* Each depth is half the last. Rounds spread a change in the machine's speed over every policy. */
-enum { DEPTHS = 4, ROUNDS = 3, WARM_STEPS = 2, TIMED_STEPS = 6, STEPS = WARM_STEPS + TIMED_STEPS };
+enum { DEPTHS = 4, ROUNDS = 7, WARM_STEPS = 1, TIMED_STEPS = 3, STEPS = WARM_STEPS + TIMED_STEPS };
 
 typedef struct samples {
     double seconds[DEPTHS][ROUNDS * TIMED_STEPS];

@@ -50,43 +50,39 @@ void plant_keys(haystack *hay) {
 }
 
 void plant_values(haystack *hay) {
-    enum { KEYS = 3, VALUES = 3 };
-    const deck teams = shuffled(&adjectives, &hay->random);
-    for (int i = 0; i < haystack_share(hay, KEYS); i++) {
-        const char *team = teams.words[i];
+    enum { VALUES = 2 };
+    static const char *const kinds[] = {"winning lottery", "lost luggage", "stolen banknote"};
+    for (int i = 0; i < haystack_share(hay, sizeof kinds / sizeof *kinds); i++) {
         word values[VALUES];
         for (int j = 0; j < VALUES; j++) {
             values[j] = random_number(&hay->random);
-            haystack_plant(
-                hay, j, VALUES,
-                format_text("The %s team drew the lottery ticket %s. ", team, values[j].text));
+            haystack_plant(hay, j, VALUES,
+                           format_text("One of the %s numbers is %s. ", kinds[i], values[j].text));
         }
-        haystack_ask(hay, TASK_MULTI_VALUE,
-                     format_text("Which three lottery tickets did the %s team draw?", team),
-                     format_text("The %s team drew the three lottery tickets| %s, %s, and %s", team,
-                                 values[0].text, values[1].text, values[2].text),
+        haystack_ask(hay, TASK_MULTI_VALUE, format_text("What are the two %s numbers?", kinds[i]),
+                     format_text("The two %s numbers are| %s and %s", kinds[i], values[0].text,
+                                 values[1].text),
                      answers_of(values, VALUES));
     }
 }
 
+/* The reply has to name each link on the way to the number. */
 void plant_variables(haystack *hay) {
-    enum { CHAINS = 4, LINKS = 3, LETTERS = 4 };
+    enum { CHAINS = 6, LINKS = 3, LETTERS = 4 };
     for (int i = 0; i < haystack_share(hay, CHAINS); i++) {
-        const word value = random_number(&hay->random);
-        word names[LINKS];
-        for (int j = 0; j < LINKS; j++) {
-            names[j] = random_letters(&hay->random, 'A', LETTERS);
-            haystack_plant(
-                hay, j, LINKS,
-                format_text("Let %s = %s. ", names[j].text, j ? names[j - 1].text : value.text));
+        word chain[LINKS + 1] = {random_number(&hay->random)};
+        for (int j = 1; j <= LINKS; j++) {
+            chain[j] = random_letters(&hay->random, 'A', LETTERS);
+            haystack_plant(hay, j - 1, LINKS,
+                           format_text("VAR %s = %s. ", chain[j].text, chain[j - 1].text));
         }
-        haystack_ask(
-            hay, TASK_VARIABLES,
-            format_text("Follow the assignments. Which three variables end up equal to %s?",
-                        value.text),
-            format_text("The three variables equal to %s are| %s, %s, and %s", value.text,
-                        names[0].text, names[1].text, names[2].text),
-            answers_of(names, LINKS));
+        haystack_ask(hay, TASK_VARIABLES,
+                     format_text("Follow the assignments from VAR %s until you reach a number.",
+                                 chain[3].text),
+                     format_text("VAR %s =| %s. VAR %s = %s. VAR %s = %s", chain[3].text,
+                                 chain[2].text, chain[2].text, chain[1].text, chain[1].text,
+                                 chain[0].text),
+                     answers_of(chain, LINKS));
     }
 }
 
@@ -100,7 +96,8 @@ void make_records(haystack *hay) {
         const int key = i < asked ? i : asked + random_below(&hay->random, PAIRS - asked);
         const bool uuid = i < asked ? i >= numbers : i % RECORDS_PER_UUID == 0;
         const word value = uuid ? random_uuid(&hay->random) : random_number(&hay->random);
-        char *subject = format_text("code of the %s", word_pair(&first, &second, key, ' ').text);
+        char *subject = format_text("%s of the %s", uuid ? "UUID" : "code",
+                                    word_pair(&first, &second, key, ' ').text);
         char *record = format_text("The %s is %s.\n", subject, value.text);
         if (i < asked) {
             haystack_plant(hay, 0, 1, record);

@@ -7,21 +7,21 @@
 #include "questions.h"
 
 const task_kind tasks[TASKS] = {[TASK_NEEDLE_PROSE] = {"needle-prose", HAS_ALL, false},
-                           [TASK_NEEDLE_NOISE] = {"needle-noise", HAS_ALL, false},
-                           [TASK_NEEDLE_UUID] = {"needle-uuid", HAS_ALL, false},
-                           [TASK_MULTI_KEY] = {"multi-key", HAS_ALL, true},
-                           [TASK_RECORDS] = {"records", HAS_ALL, true},
-                           [TASK_RECORDS_UUID] = {"records-uuid", HAS_ALL, true},
-                           [TASK_MULTI_VALUE] = {"multi-value", HAS_ALL, false},
-                           [TASK_MULTI_QUERY] = {"multi-query", HAS_ALL, false},
-                           [TASK_VARIABLES] = {"variables", HAS_ALL, false},
-                           [TASK_COMMON_WORDS] = {"common-words", HAS_ALL, false},
-                           [TASK_FREQUENT_WORDS] = {"frequent-words", HAS_ALL, false},
-                           [TASK_COPY] = {"copy", IS_COPY, true},
-                           [TASK_TOOL_CALL] = {"tool-call", IS_SAME_JSON, false},
-                           [TASK_SQUAD] = {"squad", HAS_ANY, false},
-                           [TASK_OWN] = {"own", HAS_ANY, false},
-                           [TASK_PROSE] = {"prose", HAS_ALL, false}};
+                                [TASK_NEEDLE_NOISE] = {"needle-noise", HAS_ALL, false},
+                                [TASK_NEEDLE_UUID] = {"needle-uuid", HAS_ALL, false},
+                                [TASK_MULTI_KEY] = {"multi-key", HAS_ALL, true},
+                                [TASK_RECORDS] = {"records", HAS_ALL, true},
+                                [TASK_RECORDS_UUID] = {"records-uuid", HAS_ALL, true},
+                                [TASK_MULTI_VALUE] = {"multi-value", HAS_ALL, false},
+                                [TASK_MULTI_QUERY] = {"multi-query", HAS_ALL, false},
+                                [TASK_VARIABLES] = {"variables", HAS_ALL, false},
+                                [TASK_COMMON_WORDS] = {"common-words", HAS_ALL, false},
+                                [TASK_FREQUENT_WORDS] = {"frequent-words", HAS_ALL, false},
+                                [TASK_COPY] = {"copy", IS_COPY, true},
+                                [TASK_TOOL_CALL] = {"tool-call", IS_SAME_JSON, false},
+                                [TASK_SQUAD] = {"squad", HAS_ANY, false},
+                                [TASK_OWN] = {"own", HAS_ANY, false},
+                                [TASK_PROSE] = {"prose", HAS_ALL, false}};
 
 eval_context *suite_add_context(suite *self, const char *kind) {
     self->contexts = reallocate(self->contexts, self->count + 1, sizeof *self->contexts);

@@ -2,7 +2,7 @@
 #include "generators.h"
 #include "names.h"
 
-enum { KINDS = 8, WORDS = 8, COMMON = 3, FREQUENT = 2, MOST_REPEATS = 16 };
+enum { KINDS = 8, WORDS = 8, COMMON = 2, MOST_REPEATS = 16 };
 
 static const struct {
     const char *name, *words[WORDS];
@@ -23,17 +23,20 @@ static int repeats(bool common, int rank) {
 }
 
 static void ask_words(haystack *hay, bool common, const char *kind, const char *const *ranked) {
-    word answers[COMMON];
-    for (int i = 0; i < COMMON; i++)
-        snprintf(answers[i].text, sizeof answers[i].text, "%s", ranked[i]);
-    haystack_ask(
-        hay, common ? TASK_COMMON_WORDS : TASK_FREQUENT_WORDS,
-        format_text("Which %s %s appear most often in the list?", common ? "three" : "two", kind),
-        common ? format_text("The three %s that appear most often are| %s, %s, and %s", kind,
-                             ranked[0], ranked[1], ranked[2])
-               : format_text("The two %s that appear most often are| %s and %s", kind, ranked[0],
-                             ranked[1]),
-        answers_of(answers, common ? COMMON : FREQUENT));
+    cJSON *answers = cJSON_CreateStringArray(ranked, common ? COMMON : 1);
+    if (common) {
+        haystack_ask(hay, TASK_COMMON_WORDS,
+                     format_text("Which two %s are repeated most in the list?", kind),
+                     format_text("The two %s that are repeated most are \"|%s\" and \"%s", kind,
+                                 ranked[0], ranked[1]),
+                     answers);
+    } else {
+        haystack_ask(
+            hay, TASK_FREQUENT_WORDS,
+            format_text("Which of the %s is repeated most in the list?", kind),
+            format_text("Of the %s, the one that is repeated most is \"|%s", kind, ranked[0]),
+            answers);
+    }
 }
 
 /* Each line holds the same words in another order, so the ranks hold wherever the list is cut. */
