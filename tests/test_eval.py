@@ -73,7 +73,7 @@ def test_keeping_only_the_newest_rows_fails(gate_run):
     assert bad["oracle"]["fewest_rows"] < bad["oracle"]["rows_read"]
     assert bad["oracle"]["mass_left_out"] > 0.05
     assert bad["bytes_resident"] > dense["bytes_resident"], "skipping frees nothing"
-    assert len(bad["times"]) == 4 and bad["ms_per_token"] > 0
+    assert len(bad["times"]) == 3 and bad["ms_per_token"] > 0
 
 
 def test_cases_that_dense_gets_wrong_are_listed_and_not_counted(gate_run):
@@ -189,11 +189,12 @@ def test_the_page_needs_nothing_else_and_text_stays_text(model, folder, tmp_path
 @pytest.mark.sanitize
 def test_own_prose_and_squad_questions_are_used(model, folder, tmp_path):
     questions = [
-        {"question": CASE["question"], "answers": [{"text": "Ottoline", "answer_start": 32}]},
+        {"question": "When was it built?", "answers": [{"text": "1874", "answer_start": 28}]},
         {"question": "Who is the baker?", "answers": [], "is_impossible": True},
     ]
     squad, text = tmp_path / "squad.json", tmp_path / "prose.txt"
-    squad.write_text(json.dumps({"data": [{"paragraphs": [{"context": FACT, "qas": questions}]}]}))
+    paragraph = {"context": "The lighthouse was built in 1874.", "qas": questions}
+    squad.write_text(json.dumps({"data": [{"paragraphs": [paragraph]}]}))
     text.write_text("All work and no play makes Jack a dull boy. " * 200)
     options = ["-l", "1024", "-p", "moira", "--squad", squad, "--text", text]
     report = evaluate(model, folder, *options, "--tasks", "squad,prose", "--contexts", "4")

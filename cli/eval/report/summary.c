@@ -146,8 +146,8 @@ static cJSON *summarize_runner(const evaluation *job, int runner) {
     cJSON_AddItemToObject(object, "times", cJSON_Duplicate(times, true));
 
     for (int i = 0; i < TASKS; i++) free(all.by_task[i].kept.values);
-    series *used[] = {&all.kept, &all.hard_kept, &all.kl, &all.loss, &all.same_top};
-    for (size_t i = 0; i < sizeof used / sizeof *used; i++) free(used[i]->values);
+    const series used[] = {all.kept, all.hard_kept, all.kl, all.loss, all.same_top};
+    for (size_t i = 0; i < sizeof used / sizeof *used; i++) free(used[i].values);
     cJSON_Delete(all.work);
     return object;
 }

@@ -167,11 +167,15 @@ cJSON *task_table(const cJSON *policy) {
 }
 
 char *describe_run(const cJSON *summary) {
+    const cJSON *context, *contexts = member(summary, "contexts");
+    const int count = cJSON_GetArraySize(contexts);
+    double longest = 0;
+    cJSON_ArrayForEach (context, contexts) longest = fmax(longest, number_of(context, "tokens"));
     return format_text(
-        "%s, length %.0f, %d contexts, %s cache, question %s, seed %.0f, %.0f threads.",
-        text_of(summary, "model"), number_of(summary, "length"),
-        cJSON_GetArraySize(member(summary, "contexts")), text_of(summary, "cache_type"),
-        text_of(summary, "order"), number_of(summary, "seed"), number_of(summary, "threads"));
+        "%s, %d context%s of up to %.0f tokens, %s cache, question %s, seed %.0f, threads %.0f.",
+        text_of(summary, "model"), count, count == 1 ? "" : "s", longest,
+        text_of(summary, "cache_type"), text_of(summary, "order"), number_of(summary, "seed"),
+        number_of(summary, "threads"));
 }
 
 /* Frees the table. */

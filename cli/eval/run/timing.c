@@ -6,7 +6,8 @@
 #include "progress.h"
 
 /* Each depth is half the last. Rounds spread a change in the machine's speed over every policy. */
-enum { DEPTHS = 4, ROUNDS = 7, WARM_STEPS = 1, TIMED_STEPS = 3, STEPS = WARM_STEPS + TIMED_STEPS };
+enum { DEPTHS = 4, LEAST_CUT_DEPTH = 400 };
+enum { ROUNDS = 7, WARM_STEPS = 1, TIMED_STEPS = 3, STEPS = WARM_STEPS + TIMED_STEPS };
 
 typedef struct samples {
     double seconds[DEPTHS][ROUNDS * TIMED_STEPS];
@@ -18,7 +19,8 @@ typedef struct samples {
  * its full length only. */
 static void time_round(const session *self, int round, samples *taken) {
     const token_list *tokens = &self->context->tokens;
-    for (int depth = 0; depth < DEPTHS && tokens->count >> depth > STEPS; depth++) {
+    for (int depth = 0; depth < DEPTHS; depth++) {
+        if (tokens->count >> depth <= (depth ? LEAST_CUT_DEPTH : STEPS)) break;
         const int first = (tokens->count >> depth) - STEPS;
         if (!llama_memory_seq_rm(llama_get_memory(self->model.context), 0, first, -1) && depth)
             break;
