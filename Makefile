@@ -63,7 +63,7 @@ bench-llama: build
 
 bench-replay: build
 	"$$(scripts/python.sh dev)/python" scripts/bench_replay.py "$$(scripts/model.sh "$$MODEL")" \
-		"$$(scripts/llama.sh source)/src/llama-kv-cache.cpp"
+		"$$(scripts/llama.sh source)/src/llama-kv-cache.cpp" $(OPTIONS)
 
 clean:
 	rm -rf build
