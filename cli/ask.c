@@ -85,9 +85,7 @@ static request parse_request(int argc, char **argv) {
     return ask;
 }
 
-static void build_prompt(request *ask, const engine *model, char *document) {
-    size_t length = strlen(document);
-    while (strchr(" \t\n", document[length - 1])) document[--length] = '\0';
+static void build_prompt(request *ask, const engine *model, const char *document) {
     char *message = format_text("%s\n\n%s", document + strspn(document, "\n"), ask->question);
     tokens_append_opening(&ask->prompt, model);
     tokens_append_text(&ask->prompt, model, message);

@@ -61,8 +61,9 @@ char *read_text(const char *path) {
             *to++ = '\n';
         }
     }
+    while (to > text && strchr(" \t\n", to[-1])) to--;
     *to = '\0';
-    if (!text[strspn(text, " \t\n")]) fail("%s is empty", path);
+    if (!*text) fail("%s is empty", path);
     return text;
 }
 

@@ -4,8 +4,8 @@
 
 #include "cli.h"
 
-/* A UTF-8 file's text, with no byte-order mark and LF line ends. Exits if the file is unreadable,
- * blank, too large or not UTF-8. */
+/* A UTF-8 file's text, with LF line ends, no byte-order mark and no blank space at its end. Exits
+ * if the file is unreadable, blank, too large or not UTF-8. */
 char *read_text(const char *path);
 /* The first byte that is not part of a UTF-8 character, or NULL. */
 const char *find_invalid_utf8(const char *text);

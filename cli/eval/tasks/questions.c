@@ -9,8 +9,11 @@
 
 static const char blanks[] = " \t\r\n";
 
+static const char squad_form[] = "the file must be one object in SQuAD's format";
+static const char case_form[] = "each line must be one object with context, question and answers";
+
 /* `text` starts at this line of the file. */
-static cJSON *parse(const char *path, int line, const char *text) {
+static cJSON *parse(const char *path, int line, const char *text, const char *form) {
     const char *end = text;
     cJSON *value = cJSON_ParseWithOpts(text, &end, true);
     for (const char *at = text; at < end; at++) {
@@ -20,14 +23,17 @@ static cJSON *parse(const char *path, int line, const char *text) {
         line += *at == '\n';
         at += at[0] == '\\' && at[1] == '\\';
     }
-    if (!value) fail("%s, line %d: this is not valid JSON", path, line);
-    return value;
+    if (value) return value;
+    char *rest = format_text("%.20s", end);
+    rest[strcspn(rest, "\n")] = '\0';
+    drop_broken_characters(rest);
+    fail("%s, line %d: this is not valid JSON near '%s'; %s", path, line, rest, form);
 }
 
 /* Trims the string in place. */
 static const char *required_text(const char *place, const char *name, const cJSON *value) {
     char *text = cJSON_GetStringValue(value);
-    if (!text) fail("%s: %s must be a string", place, name);
+    if (!text) fail("%s: %s %s", place, name, value ? "must be a string" : "is missing");
     text += strspn(text, blanks);
     if (!*text) fail("%s: %s is empty", place, name);
     for (char *end = text + strlen(text); strchr(blanks, end[-1]);) *--end = '\0';
@@ -79,7 +85,7 @@ static cJSON *checked_paragraph(const char *place, const cJSON *given) {
 
 static cJSON *read_paragraphs(const char *path) {
     char *text = read_text(path);
-    cJSON *file = parse(path, 1, text), *paragraphs = cJSON_CreateArray();
+    cJSON *file = parse(path, 1, text, squad_form), *paragraphs = cJSON_CreateArray();
     free(text);
     const cJSON *article, *paragraph, *articles = required_list(path, file, "data");
     int article_number = 0;
@@ -194,9 +200,8 @@ void add_own_contexts(suite *built, const engine *model, const char *path) {
         const char *line = strsep(&rest, "\n");
         if (!line[strspn(line, blanks)]) continue;
         char *place = format_text("%s, line %d", path, number);
-        cJSON *object = parse(path, number, line);
-        if (!cJSON_IsObject(object))
-            fail("%s: each line must be one object with context, question and answers", place);
+        cJSON *object = parse(path, number, line, case_form);
+        if (!cJSON_IsObject(object)) fail("%s: %s", place, case_form);
         eval_context *context = own_context(
             built, model, seen,
             required_text(place, "\"context\"", cJSON_GetObjectItem(object, "context")));
