@@ -18,17 +18,23 @@ BIN = SCRIPTS.parent / "build" / "bin"
 SETTINGS = ("-fa on", "-fa off", "kvskim")
 
 
+def commands(model: Path, depth: int, repetitions: int) -> list[list[str]]:
+    bench = [str(BIN / "llama-bench"), "-m", str(model), "-d", str(depth), "-o", "json"]
+    bench += ["-p", "512", "-n", "32", "-r", str(repetitions), "-fa"]
+    ours = [str(BIN / "kvskim"), "exec", "-p", "dense", "--", *bench, "on"]
+    if depth:
+        # Stock flash attention is slow to fill a context, so it reuses the one that kvskim filled.
+        return [[*ours, "-dev", "KVSKIM,none"], [*bench, "off"]]
+    # Within one process the second device gains several percent, whichever it is.
+    return [[*bench, "on"], [*bench, "off"], [*ours, "-dev", "KVSKIM"]]
+
+
 def measure(model: Path, depth: int, rounds: int, repetitions: int) -> None:
     rates: dict[tuple[str, str], list[float]] = defaultdict(list)
-    bench = [str(BIN / "llama-bench"), "-m", str(model), "-d", str(depth), "-o", "json"]
-    bench += ["-p", "512", "-n", "32", "-r", str(repetitions)]
-    # One process for both devices, so that stock reuses the context that kvskim filled.
-    flash = [str(BIN / "kvskim"), "exec", "-p", "dense", "--", *bench]
-    flash += ["-fa", "on", "-dev", "KVSKIM,none"]
-    for command in [flash, [*bench, "-fa", "off"]] * rounds:
+    for command in commands(model, depth, repetitions) * rounds:
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
         for result in json.loads(output):
-            stock = "-fa on" if command is flash else "-fa off"
+            stock = "-fa on" if result["flash_attn"] else "-fa off"
             setting = "kvskim" if result["devices"] == "KVSKIM" else stock
             rates["prompt" if result["n_prompt"] else "decode", setting] += result["samples_ts"]
     for test in ("prompt", "decode"):
