@@ -18,14 +18,14 @@ echo "make $@: the first time takes about $(1) on two cores and up to $(2) of di
 endef
 
 run:
-	$(call needs,5 minutes,7 GB)
+	$(call needs,6 minutes,7 GB)
 	$(MAKE) --no-print-directory -j2 program model >/dev/null
 	echo "Asking about examples/letters.txt: $(QUESTION)" >&2
 	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt -p moira --compare \
 		"$(QUESTION)"
 
 test:
-	$(call needs,20 minutes,8 GB)
+	$(call needs,25 minutes,8 GB)
 	scripts/packages.sh build test
 	$(MAKE) --no-print-directory -j2 tested-program test-models >/dev/null
 	$(MAKE) --no-print-directory llama-programs
