@@ -9,8 +9,8 @@ QUESTION := What is the first name of the sister that these letters are written 
 export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
 
 .SILENT:
-.PHONY: run test test-c test-sanitize lint build model install bench-llama bench-replay clean \
-	packages program llama-programs tested-program test-models
+.PHONY: run test test-c test-sanitize lint build model install bench-llama bench-replay \
+	bench-eviction clean packages program llama-programs tested-program test-models
 
 define needs
 echo "make $@: the first time takes about $(1) on two cores and up to $(2) of disk in" \
@@ -64,6 +64,10 @@ bench-llama: build
 bench-replay: build
 	"$$(scripts/python.sh dev)/python" scripts/bench_replay.py "$$(scripts/model.sh "$$MODEL")" \
 		"$$(scripts/llama.sh source)/src/llama-kv-cache.cpp" $(OPTIONS)
+
+bench-eviction: build
+	"$$(scripts/python.sh dev)/python" scripts/bench_eviction.py "$$(scripts/model.sh "$$MODEL")" \
+		cli/eval/tasks/frankenstein.txt $(OPTIONS)
 
 clean:
 	rm -rf build

@@ -45,9 +45,12 @@ void ask_print_report(const ask_run *runs, int count, int prompt_tokens) {
     fprintf(stderr, "\nPrompt: %d tokens in %.1f s. Answer: %d tokens at %.1f ms each%s.\n",
             prompt_tokens, runs->prompt_seconds, runs->answer_tokens, runs->ms_per_token,
             runs->cut_short ? ", stopped by the limit (-n)" : "");
-    fprintf(stderr, "%s read %.0f%% of a cache of %.1f MB; %.0f of %.0f steps were sparse",
-            runs->policy, percent_read(runs), counter(runs, "bytes_resident") * 1e-6,
-            counter(runs, "sparse_steps"), counter(runs, "decode_steps"));
+    fprintf(stderr, "%s read %.0f%% of the cache, with %.1f MB in memory", runs->policy,
+            percent_read(runs), counter(runs, "bytes_resident") * 1e-6);
+    if (counter(runs, "bytes_archived") > 0)
+        fprintf(stderr, " and %.1f MB in the archive", counter(runs, "bytes_archived") * 1e-6);
+    fprintf(stderr, "; %.0f of %.0f steps were sparse", counter(runs, "sparse_steps"),
+            counter(runs, "decode_steps"));
     const cJSON *fallback;
     cJSON_ArrayForEach (fallback, cJSON_GetObjectItem(runs->stats, "fallbacks"))
         fprintf(stderr, ", %.0f dense as \"%s\"", fallback->valuedouble, fallback->string);

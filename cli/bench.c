@@ -3,13 +3,15 @@
 #include <stdlib.h>
 
 #include "bench_cache.h"
+#include "bench_eviction.h"
 #include "machine.h"
 
 static const char help[] =
     "usage: kvskim bench [options]\n"
     "\n"
     "Times attention on a made-up cache, and gives each result as a share of the memory bandwidth\n"
-    "and the f32 arithmetic peak that this machine reaches between the same repetitions.\n"
+    "and the f32 arithmetic peak that this machine reaches between the same repetitions. Then it\n"
+    "times eviction at a short and a long length.\n"
     "\n"
     "  -t, --threads N   threads (default: one for each core)\n"
     "      --depth N     cached tokens (default: 16384)\n"
@@ -206,6 +208,7 @@ int bench_main(int argc, char **argv) {
         cJSON_AddNumberToObject(report, "peak_gflop_per_s", peak);
         run.results = cJSON_AddArrayToObject(report, "results");
         run_tiers(&run);
+        bench_eviction(&run.cache, run.context, cJSON_AddArrayToObject(report, "eviction"));
         print_json(report);
     } else {
         printf("%d threads stream %.1f GB/s and peak at %.0f GFLOP/s.\n"
@@ -215,6 +218,7 @@ int bench_main(int argc, char **argv) {
                run.threads, stream, peak, BENCH_LAYERS, shape.depth, shape.heads * shape.group,
                shape.heads, shape.width);
         run_tiers(&run);
+        bench_eviction(&run.cache, run.context, NULL);
     }
     bench_cache_close(&run.cache);
     kvs_context_free(run.context);

@@ -89,17 +89,30 @@ int parse_count(const char *option, const char *text, int least, int most) {
     return (int)value;
 }
 
-char *checked_policy(const char *given) {
-    if (!given) given = getenv("KVSKIM_POLICY");
+static kvs_policy *parse_policy(const char *text, kvs_policy_info *info) {
     kvs_context *context;
     kvs_policy *policy;
+    *info = (kvs_policy_info){.size = sizeof *info};
     if (kvs_context_create(NULL, &context)) fail("out of memory");
-    if (kvs_policy_parse(context, given ? given : "auto", &policy))
+    if (kvs_policy_parse(context, text, &policy) || kvs_policy_describe(context, policy, info))
         fail_usage("%s", kvs_context_error(context));
+    kvs_context_free(context);
+    return policy;
+}
+
+char *checked_policy(const char *given) {
+    if (!given) given = getenv("KVSKIM_POLICY");
+    kvs_policy *policy = parse_policy(given ? given : "auto", &(kvs_policy_info){0});
     char *text = format_text("%s", kvs_policy_text(policy));
     kvs_policy_free(policy);
-    kvs_context_free(context);
     return text;
+}
+
+kvs_policy_info describe_policy(const char *text) {
+    kvs_policy_info info;
+    kvs_policy_free(parse_policy(text, &info));
+    info.archive = NULL;
+    return info;
 }
 
 /* A core is named by the first of the hardware threads that share it. */

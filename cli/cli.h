@@ -8,6 +8,7 @@
 #include <stdio.h>
 
 #include "json.h"
+#include "kvskim.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -35,6 +36,8 @@ int next_option(int argc, char **argv, const char *letters, const struct option 
 int parse_count(const char *option, const char *text, int least, int most);
 /* The policy with its defaults spelled out: `given`, or else KVSKIM_POLICY, or else auto. */
 char *checked_policy(const char *given);
+/* All but its archive. */
+kvs_policy_info describe_policy(const char *text);
 /* One for each physical core that this process may use. */
 int default_threads(void);
 

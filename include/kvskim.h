@@ -1,10 +1,11 @@
-/* kvskim: attention over a KV cache that the host owns, reading less of it.
+/* kvskim: attention that reads and keeps less of a KV cache.
  *
- * A step is: write rows, report them with kvs_index_update, call kvs_attend.
+ * A step is: write rows, report them with kvs_index_update, call kvs_attend. A program with no
+ * cache of its own, or one that evicts, uses a kvs_store.
  *
  * - A call that fails changes nothing, and kvs_context_error says why it failed.
  * - Structs start with their own size. Set it to sizeof, and zero the fields you do not use.
- * - A context or an index serves one call at a time. A policy never changes and can be shared.
+ * - A context, index or store serves one call at a time. Policies never change and can be shared.
  * - Strides are in bytes. Freeing NULL does nothing.
  */
 #ifndef KVSKIM_H
@@ -22,6 +23,7 @@ extern "C" {
 #define KVS_VERSION "0.1.0"
 
 #define KVS_MAX_THREADS 512
+#define KVS_MAX_LAYERS 1024
 #define KVS_MAX_KV_HEADS 256
 #define KVS_MAX_QUERY_HEADS 1024
 #define KVS_MAX_WIDTH 4096
@@ -33,7 +35,8 @@ typedef enum kvs_status {
     KVS_ERR_ARGUMENT = 1,
     KVS_ERR_UNSUPPORTED = 2,
     KVS_ERR_MEMORY = 3,
-    KVS_ERR_STALE_INDEX = 4 /* only with kvs_context_options.check_index */
+    KVS_ERR_STALE_INDEX = 4, /* only with kvs_context_options.check_index */
+    KVS_ERR_FILE = 5         /* the archive cannot be made or written */
 } kvs_status;
 
 /* Q8_0 and Q4_0 are ggml's blocks of 32 numbers behind an f16 scale. */
@@ -59,7 +62,8 @@ typedef struct kvs_context_options {
     /* Calls work(job, i) once for each i below count, in any order and on any threads, and
      * returns when all have ended. NULL uses OpenMP. */
     void (*parallel_for)(void *user, int32_t count, void (*work)(void *job, int32_t i), void *job);
-    /* Both or neither. allocate returns memory aligned to 64 bytes, or NULL. */
+    /* Both or neither. allocate returns memory aligned to 64 bytes, or NULL. A store's rows come
+     * straight from the system, so that they can go back to it. */
     void *(*allocate)(void *user, size_t bytes);
     void (*release)(void *user, void *memory);
     /* Nonzero compares each page summary with its rows before use, which catches a write that
@@ -84,20 +88,24 @@ typedef enum kvs_fallback {
     KVS_FALLBACK_SHORT = 0,    /* too few rows to choose among */
     KVS_FALLBACK_FLAT = 1,     /* the policy asked for every page */
     KVS_FALLBACK_NO_PAGES = 2, /* many rows, but each page is partly hidden or carries a bias */
-    KVS_FALLBACK_NO_INDEX = 3  /* the call had no index */
+    KVS_FALLBACK_NO_INDEX = 3, /* the call had no index */
+    /* These two are for a host that copies its own rows to a store. */
+    KVS_FALLBACK_NO_STORE = 4,  /* it could not, as for a sliding window */
+    KVS_FALLBACK_NO_QUERIES = 5 /* it has too few queries to score by, as after a restore */
 } kvs_fallback;
 #define KVS_FALLBACK_SLOTS 16
 
 /* A step is one decode query in one call, so a token takes one step for each layer. */
 typedef struct kvs_counters {
     size_t size;
-    uint64_t bytes_read;       /* by steps: rows, summaries, and keys read to build summaries */
+    uint64_t bytes_read;       /* by steps: rows and summaries, and bytes_summarized */
     uint64_t bytes_dense;      /* the rows that those steps could see */
-    uint64_t bytes_summarized; /* the part of bytes_read that built summaries */
+    uint64_t bytes_summarized; /* the part of bytes_read that built summaries or scored rows */
     uint64_t decode_steps;
-    uint64_t sparse_steps; /* steps that skipped at least one page */
+    uint64_t sparse_steps; /* steps that left out at least one row */
     uint64_t prompt_queries;
     uint64_t fallbacks[KVS_FALLBACK_SLOTS]; /* steps, by kvs_fallback */
+    uint64_t evictions;                     /* of one layer each */
 } kvs_counters;
 
 /* Copies out the counts since they were last taken, and sets them to zero. */
@@ -112,10 +120,21 @@ typedef struct kvs_policy kvs_policy;
 /* text is name[,key=value...], such as "moira,gamma=0.99". */
 KVS_API kvs_status kvs_policy_parse(kvs_context *context, const char *text, kvs_policy **policy);
 KVS_API void kvs_policy_free(kvs_policy *policy);
-/* The policy with its defaults spelled out. It parses back to the same policy. */
+/* The policy in a standard spelling, with its main settings. It parses back to the same policy. */
 KVS_API const char *kvs_policy_text(const kvs_policy *policy);
 /* Whether it may skip rows. "auto" always may. */
 KVS_API int32_t kvs_policy_is_lossy(const kvs_policy *policy);
+
+typedef struct kvs_policy_info {
+    size_t size;
+    const char *archive;    /* the folder, or NULL; it lasts as long as the policy */
+    int32_t evicts;         /* nonzero: it runs in a kvs_store, and kvs_attend refuses it */
+    int32_t window_queries; /* how many of the latest queries it scores rows by */
+    int32_t sums_attention; /* nonzero: its scores are kvs_attention_mass over every query */
+} kvs_policy_info;
+
+KVS_API kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
+                                       kvs_policy_info *info);
 
 /* ---- View: one layer's cache, as the host laid it out ---- */
 
@@ -201,6 +220,69 @@ KVS_API kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kv
 KVS_API kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view,
                                       const kvs_batch *batch, const float *lse, int32_t positions,
                                       float *mass, float *squares);
+
+/* ---- Store: one sequence's cache, in memory that the library owns, packed by head ----
+ *
+ * For each layer in turn: kvs_store_append, then kvs_store_attend. Under a policy that evicts, call
+ * kvs_store_evict when the prompt has ended, and later whenever kvs_store_info says that it is due.
+ */
+
+typedef struct kvs_store kvs_store;
+
+/* A NULL policy is "dense". The store may outlive the policy and the context. */
+KVS_API kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int32_t layers,
+                                    kvs_store **store);
+KVS_API void kvs_store_free(kvs_store *store);
+
+/* Copies in the tokens at `count` slots of a view, oldest first. Negative slots are padding, and
+ * NULL slots are 0, 1, 2 and so on. A layer takes its heads, widths and types from its first rows.
+ * More than one token is a prompt, and brings the layer's archived rows back. */
+KVS_API kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t layer,
+                                    const kvs_view *rows, const int64_t *slots, size_t count);
+
+/* kvs_attend for the tokens that were appended last. The batch holds one sequence; its lengths and
+ * block_table are not read. A policy that evicts takes no mask, ALiBi or bidirectional batch. */
+KVS_API kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t layer,
+                                    const kvs_batch *batch, float *out, float *lse);
+
+/* What rows are ranked by, in place of what the store saw. */
+typedef struct kvs_ranking {
+    size_t size;
+    /* Finite numbers that replace the policy's scores, or NULL. Higher is kept. Row i of head h,
+     * as kvs_store_info lists them, has scores[h * head_scores + i]. */
+    const float *scores;
+    size_t head_scores;
+    /* The last tokens' queries, if they were attended elsewhere, and the lse that they got. */
+    const kvs_batch *window;
+    const float *lse;
+} kvs_ranking;
+
+/* Cuts a layer to its budget, and gives the memory back to the system. ranking may be NULL. Take
+ * the layers in order: under cake, the last one settles the budgets of all. It does nothing under
+ * a policy that does not evict. */
+KVS_API kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer,
+                                   const kvs_ranking *ranking);
+
+/* Forgets all but the first `tokens` tokens, in every layer. Rows that were evicted since then
+ * come back only from an archive. */
+KVS_API kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t tokens);
+
+/* One layer. The pointers last until the store next changes. */
+typedef struct kvs_store_info {
+    size_t size;
+    const kvs_view *rows;     /* one block, each head's rows oldest first; NULL before any */
+    const int32_t *lengths;   /* [heads] rows */
+    const int32_t *positions; /* [heads][rows->block_tokens] the token that each row is of */
+    uint64_t bytes_rows;      /* keys and values */
+    uint64_t bytes_resident;  /* those, in whole pages, and what is kept about them */
+    uint64_t bytes_archived;
+    int32_t tokens;     /* appended and not truncated, evicted or not */
+    int32_t evicted_at; /* what tokens was at the latest eviction, or 0 */
+    int32_t eviction_due;
+} kvs_store_info;
+
+KVS_API kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int32_t layer,
+                                      kvs_store_info *info);
 
 #ifdef __cplusplus
 }

@@ -1,6 +1,8 @@
-"""Runs llama-server on loopback, for the tests and the replay benchmark."""
+"""Runs llama-server on loopback, for the tests and the benchmarks."""
 
+import ctypes
 import json
+import mmap
 import socket
 import subprocess
 import tempfile
@@ -10,11 +12,32 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 START_SECONDS = 120
 REQUEST_SECONDS = 1800
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Memory(NamedTuple):
+    resident: int  # RSS plus the archive's pages in the page cache
+    peak: int  # RSS
+
+
+def is_archive(descriptor: Path) -> bool:
+    try:
+        return descriptor.readlink().name.startswith("kvskim-")
+    except FileNotFoundError:  # a connection that has just closed
+        return False
+
+
+def page_cache_bytes(file: Path) -> int:
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, mmap.MAP_PRIVATE) as pages:
+        present = ctypes.create_string_buffer(-(-len(pages) // mmap.PAGESIZE))
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(pages)))
+        if ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(pages)), present):
+            raise OSError(f"mincore failed on {file}")
+    return sum(flags & 1 for flags in present.raw) * mmap.PAGESIZE
 
 
 @dataclass
@@ -23,13 +46,31 @@ class Server:
     process: subprocess.Popen[bytes]
     log: Path
 
-    def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def open(self, path: str, body: dict[str, Any] | None) -> Any:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
         )
-        with DIRECT.open(request, timeout=REQUEST_SECONDS) as response:
+        return DIRECT.open(request, timeout=REQUEST_SECONDS)
+
+    def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        with self.open(path, body) as response:
             return json.load(response)
+
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        with self.open(path, {**body, "stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: "):
+                    yield json.loads(line.removeprefix(b"data: "))
+
+    def memory(self) -> Memory:
+        """Of a server that runs under `kvskim exec`."""
+        parent = self.process.pid
+        own = Path("/proc", Path(f"/proc/{parent}/task/{parent}/children").read_text().strip())
+        fields = dict(line.split(":", 1) for line in (own / "status").read_text().splitlines())
+        rss, peak = (int(fields[name].split()[0]) * 1024 for name in ("VmRSS", "VmHWM"))
+        archives = [file for file in (own / "fd").iterdir() if is_archive(file)]
+        return Memory(rss + sum(map(page_cache_bytes, archives)), peak)
 
     def chat(self, messages: list[dict[str, str]], **options: Any) -> Any:
         body = {"messages": messages, "temperature": 0, **options}

@@ -354,3 +354,8 @@ bool scene_matches(const scene *self, bool explain) {
     free(weights);
     return matches;
 }
+
+void assert_error_mentions(const kvs_context *context, const char *words) {
+    if (!strstr(kvs_context_error(context), words))
+        fail_msg("'%s' lacks '%s'", kvs_context_error(context), words);
+}

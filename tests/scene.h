@@ -68,6 +68,8 @@ double scene_key(const scene *self, int sequence, int position, int head, int co
 kvs_counters scene_attend(scene *self, const char *policy);
 kvs_status scene_try(scene *self, const char *policy);
 
+void assert_error_mentions(const kvs_context *context, const char *words);
+
 /* The oracle's softmax weights of one query head, for every position. Returns the lse. */
 double oracle_weights(const scene *self, int query, int head, double *weights);
 /* Whether the outputs equal the oracle's. With `explain`, prints the first that does not. */

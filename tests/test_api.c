@@ -6,11 +6,6 @@
 #include "attend/ragged.h"
 #include "scene.h"
 
-static void assert_error_mentions(const kvs_context *context, const char *words) {
-    if (!strstr(kvs_context_error(context), words))
-        fail_msg("'%s' lacks '%s'", kvs_context_error(context), words);
-}
-
 static void policies_parse_to_one_spelling(void **state) {
     (void)state;
     static const struct {
@@ -22,7 +17,12 @@ static void policies_parse_to_one_spelling(void **state) {
                  {"  MOIRA , Gamma = .95\r\n", "moira,gamma=0.95", 1},
                  {"moira,gamma=1", "moira,gamma=1", 0},
                  {"quest", "quest,budget=2048", 1},
-                 {"quest,keep=0.25", "quest,keep=0.25", 1}};
+                 {"quest,keep=0.25", "quest,keep=0.25", 1},
+                 {"snapkv", "snapkv,budget=2048", 1},
+                 {"knorm,keep=1", "knorm,keep=1", 0},
+                 {"GraphKV,keep=.1,base=SnapKV", "graphkv,base=snapkv,keep=0.1", 1},
+                 {"graphkv,archive=.,heads=Adaptive,rounds=2,base=knorm",
+                  "graphkv,base=knorm,budget=2048,heads=adaptive,rounds=2,archive=.", 1}};
     kvs_context *context;
     assert_int_equal(kvs_context_create(NULL, &context), KVS_OK);
     for (size_t i = 0; i < 2 * sizeof cases / sizeof *cases; i++) {
@@ -41,23 +41,33 @@ static void wrong_policies_name_the_choices(void **state) {
     (void)state;
     static char endless[5000];
     memset(endless, 'a', sizeof endless - 1);
-    static const char *const cases[][2] = {{"", "auto, dense, moira, quest"},
-                                           {"moria", "auto, dense, moira, quest"},
-                                           {"moira,budget=5", "it takes gamma"},
-                                           {"moira,", "it takes gamma"},
-                                           {"dense,gamma=0.9", "it takes none"},
-                                           {"moira,gamma", "above 0 and at most 1"},
-                                           {"moira,gamma=0", "above 0 and at most 1"},
-                                           {"moira,gamma=99", "above 0 and at most 1"},
-                                           {"moira,gamma=nan", "above 0 and at most 1"},
-                                           {"moira,gamma=0,99", "written like 0.95"},
-                                           {"moira,gamma=0.9x", "'0.9x'"},
-                                           {"moira,gamma=0.9,gamma=0.8", "twice"},
-                                           {"quest,budget=0", "whole number"},
-                                           {"quest,budget=1.5", "whole number"},
-                                           {"quest,budget=1e99", "whole number"},
-                                           {"quest,budget=64,keep=0.5", "not both"},
-                                           {endless, "at most 1024 bytes"}};
+    static const char *const cases[][2] = {
+        {"", "auto, dense, moira, quest"},
+        {"moria", "auto, dense, moira, quest"},
+        {"moira,budget=5", "it takes gamma"},
+        {"moira,", "it takes gamma"},
+        {"dense,gamma=0.9", "it takes none"},
+        {"moira,gamma", "above 0 and at most 1"},
+        {"moira,gamma=0", "above 0 and at most 1"},
+        {"moira,gamma=99", "above 0 and at most 1"},
+        {"moira,gamma=nan", "above 0 and at most 1"},
+        {"moira,gamma=0,99", "written like 0.95"},
+        {"moira,gamma=0.9x", "'0.9x'"},
+        {"moira,gamma=0.9,gamma=0.8", "twice"},
+        {"quest,budget=0", "whole number"},
+        {"quest,budget=1.5", "whole number"},
+        {"quest,budget=1e99", "whole number"},
+        {"quest,budget=64,keep=0.5", "not both"},
+        {"snapkv,budget=0", "budget is '0'"},
+        {"snapkv,budget=31", "below the 32 protected rows"},
+        {"streaming,budget=3", "below the 4 protected rows"},
+        {"snapkv,window=0", "needs at least 1"},
+        {"snapkv,pool=4", "must be odd"},
+        {"snapkv,heads=some", "choose from equal, adaptive"},
+        {"snapkv,archive=", "must name a folder"},
+        {"graphkv,base=moira", "unknown base 'moira'; choose from snapkv"},
+        {"graphkv,base=knorm,pool=3", "knorm has no key 'pool'"},
+        {endless, "at most 1024 bytes"}};
     kvs_context *context;
     assert_int_equal(kvs_context_create(NULL, &context), KVS_OK);
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
@@ -287,7 +297,8 @@ static void threads_get_equal_shares_of_uneven_lists(void **state) {
         kvs_arena_lay_out(self->context, &self->context->decode_scratch, lay_out_ragged, &ragged),
         KVS_OK);
 
-    const kvs_block block = {.queries = 1, .first_position = SPANS * PAGE - 1, .heads = HEADS};
+    const kvs_block block = {
+        .length = SPANS * PAGE, .queries = 1, .first_position = SPANS * PAGE - 1, .heads = HEADS};
     kvs_span spans[SPANS];
     uint8_t chosen[HEADS][SPANS];
     float results[LISTS][HEADS * 10] = {0};

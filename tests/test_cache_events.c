@@ -1,8 +1,8 @@
 /* Everything that llama.cpp does to its cache, on a model named on the command line.
  *
- * Each scenario runs on stock llama.cpp and under `dense`, whose logits must agree, and then under
- * a policy that always skips pages. KVSKIM_CHECK_INDEX is on, so there a write that the plug-in
- * missed makes llama_decode fail. */
+ * Each scenario runs on stock llama.cpp, under `dense`, and through a store that keeps every row;
+ * their logits must agree. Then it runs under policies that always leave rows out.
+ * KVSKIM_CHECK_INDEX is on, so a write that the plug-in missed makes llama_decode fail. */
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -17,7 +17,7 @@
 
 enum { CONTEXT = 2048, BATCH = 512, SEQUENCES = 4, PROMPT = 400, MOST_STEPS = 16 };
 
-static const char sparse_policy[] = "quest,keep=0.6";
+static const char *const sparse_policies[] = {"quest,keep=0.6", "graphkv,base=cake,budget=64"};
 static const plugin_controls *plugin;
 static struct llama_model *stock_model, *plugin_model;
 
@@ -117,19 +117,33 @@ static double difference(session a, session b) {
     return worst;
 }
 
+static session run_under(const char *policy, setup chosen, void (*scenario)(session *),
+                         uint64_t others_seed) {
+    assert_true(plugin->set_policy(policy));
+    return run_scenario(plugin_model, chosen, scenario, others_seed);
+}
+
 static void check_scenario(setup chosen, void (*scenario)(session *)) {
-    assert_true(plugin->set_policy("dense"));
     const double from_stock = difference(run_scenario(stock_model, chosen, scenario, 1),
-                                         run_scenario(plugin_model, chosen, scenario, 1));
+                                         run_under("dense", chosen, scenario, 1));
     /* Stock rounds queries to the cache's type, and sums f16 values in f16. */
     if (!(from_stock < 1e-3)) fail_msg("logits differ from stock's by %g", from_stock);
 
-    assert_true(plugin->set_policy(sparse_policy));
-    const uint64_t sparse_before = plugin->stats->sparse_steps;
-    const double from_others = difference(run_scenario(plugin_model, chosen, scenario, 1),
-                                          run_scenario(plugin_model, chosen, scenario, 2));
-    if (from_others != 0) fail_msg("other sequences' tokens changed the logits by %g", from_others);
-    assert_true(plugin->stats->sparse_steps > sparse_before);
+    const uint64_t stored_before = plugin->stats->fallbacks[KVS_FALLBACK_SHORT];
+    const double from_dense = difference(run_under("dense", chosen, scenario, 1),
+                                         run_under("knorm,archive=.", chosen, scenario, 1));
+    if (!(from_dense < 1e-6)) fail_msg("a store's logits differ from dense's by %g", from_dense);
+    assert_true(plugin->stats->fallbacks[KVS_FALLBACK_SHORT] > stored_before);
+
+    for (size_t i = 0; i < sizeof sparse_policies / sizeof *sparse_policies; i++) {
+        const uint64_t sparse_before = plugin->stats->sparse_steps;
+        const double from_others = difference(run_under(sparse_policies[i], chosen, scenario, 1),
+                                              run_under(sparse_policies[i], chosen, scenario, 2));
+        if (from_others != 0)
+            fail_msg("under %s, other sequences' tokens changed the logits by %g",
+                     sparse_policies[i], from_others);
+        assert_true(plugin->stats->sparse_steps > sparse_before);
+    }
     assert_int_equal(plugin->stats->forwarded_nodes, 0);
 }
 
@@ -208,6 +222,55 @@ static void mixed_batches(session *run) {
     }
 }
 
+static void generate(session *run, int count, uint64_t seed) {
+    for (int i = 0; i < count; i++) prompt(run, 0, 1, seed);
+}
+
+/* With others_seed 2, each part is first done with other tokens, and taken back. */
+static void detours(session *run) {
+    const bool strays = run->others_seed == 2;
+    prompt(run, 0, 200, 0);
+    generate(run, strays ? 140 : 0, 5);
+    assert_true(llama_memory_seq_rm(run->memory, 0, 200, -1));
+    step(run);
+    generate(run, strays ? 3 : 0, 5);
+    assert_true(llama_memory_seq_rm(run->memory, 0, 201, -1));
+    step(run);
+    prompt(run, 0, 40, 7);
+    step(run);
+}
+
+static void rollbacks_and_new_prompts_choose_as_if_nothing_had_been_evicted(void **state) {
+    (void)state;
+    static const char *const policies[] = {"graphkv,budget=64,archive=.",
+                                           "pyramidkv,keep=0.3,heads=adaptive"};
+    const setup plain = {GGML_TYPE_F16, false};
+    for (size_t i = 0; i < sizeof policies / sizeof *policies; i++) {
+        assert_true(difference(run_under(policies[i], plain, detours, 1),
+                               run_under(policies[i], plain, detours, 2)) == 0);
+        assert_true(difference(run_under(policies[i], plain, detours, 1),
+                               run_under("dense", plain, detours, 1)) > 1e-6);
+    }
+}
+
+static void restored_then_generated(session *run) {
+    save_and_restore(run);
+    const uint64_t waits = plugin->stats->fallbacks[KVS_FALLBACK_NO_QUERIES];
+    generate(run, 7, 0);
+    assert_true(plugin->stats->fallbacks[KVS_FALLBACK_NO_QUERIES] > waits);
+    const uint64_t sparse = plugin->stats->sparse_steps;
+    generate(run, 1, 0);
+    assert_true(plugin->stats->sparse_steps > sparse);
+}
+
+static void a_restored_cache_is_evicted_once_there_are_queries(void **state) {
+    (void)state;
+    free(run_under("snapkv,budget=64", (setup){GGML_TYPE_F16, false}, restored_then_generated, 1)
+             .logits);
+    free(run_under("h2o,budget=64", (setup){GGML_TYPE_F16, false}, restored_then_generated, 1)
+             .logits);
+}
+
 #define SCENARIO(name, scenario, ...)                                                              \
     static void name(void **state) {                                                               \
         (void)state;                                                                               \
@@ -229,7 +292,7 @@ SCENARIO(mixed_streams, mixed_batches, GGML_TYPE_BF16, true)
 static void each_row_of_a_mixed_batch_is_classified(void **state) {
     (void)state;
     const uint64_t steps = plugin->stats->decode_steps, prompts = plugin->stats->prompt_queries;
-    free(run_scenario(plugin_model, (setup){GGML_TYPE_F16, false}, mixed_batches, 1).logits);
+    free(run_under("snapkv,budget=64", (setup){GGML_TYPE_F16, false}, mixed_batches, 1).logits);
     const uint64_t layers = llama_model_n_layer(plugin_model);
     assert_int_equal(plugin->stats->decode_steps - steps, layers * 3 * 3);
     assert_int_equal(plugin->stats->prompt_queries - prompts, layers * (3 * PROMPT + 3 * 70));
@@ -261,18 +324,21 @@ int main(int argc, char **argv) {
     plugin_model = load(argv[2], ggml_backend_reg_dev_get(registry, 0));
     if (!stock_model || !plugin_model) return EXIT_FAILURE;
 
-    const struct CMUnitTest tests[] = {cmocka_unit_test(rollback_and_clear),
-                                       cmocka_unit_test(shared_prefix),
-                                       cmocka_unit_test(copied_stream),
-                                       cmocka_unit_test(shift),
-                                       cmocka_unit_test(shift_quantised),
-                                       cmocka_unit_test(shift_streams),
-                                       cmocka_unit_test(restore),
-                                       cmocka_unit_test(restore_streams),
-                                       cmocka_unit_test(many_turns),
-                                       cmocka_unit_test(mixed),
-                                       cmocka_unit_test(mixed_streams),
-                                       cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(rollback_and_clear),
+        cmocka_unit_test(shared_prefix),
+        cmocka_unit_test(copied_stream),
+        cmocka_unit_test(shift),
+        cmocka_unit_test(shift_quantised),
+        cmocka_unit_test(shift_streams),
+        cmocka_unit_test(restore),
+        cmocka_unit_test(restore_streams),
+        cmocka_unit_test(many_turns),
+        cmocka_unit_test(mixed),
+        cmocka_unit_test(mixed_streams),
+        cmocka_unit_test(rollbacks_and_new_prompts_choose_as_if_nothing_had_been_evicted),
+        cmocka_unit_test(a_restored_cache_is_evicted_once_there_are_queries),
+        cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};
     const int failed = cmocka_run_group_tests(tests, NULL, NULL);
     llama_model_free(stock_model);
     llama_model_free(plugin_model);

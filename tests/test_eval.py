@@ -99,14 +99,15 @@ def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path
     assert after["dense"]["stats"]["decode_steps"] > 3 * known["dense"]["stats"]["decode_steps"]
 
 
-def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_path):
+@pytest.mark.parametrize("policy", ["moira", "graphkv,base=h2o,budget=400"])
+def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_path, policy):
     def last_policy(name, *options):
         report = evaluate(model, tmp_path / name, "-l", "1024", "--contexts", "1", *options)
         cases = [case for case in report["cases"] if case["task"] == "multi-key"]
         return report["policies"][-1]["kl"], [case.get("policies", [0])[-1] for case in cases]
 
-    alone = last_policy("alone", "-p", "moira", "--tasks", "multi-key,prose")
-    assert last_policy("among", "-p", NEWEST_ONLY, "-p", "moira") == alone
+    alone = last_policy("alone", "-p", policy, "--tasks", "multi-key,prose")
+    assert last_policy("among", "-p", "snapkv,budget=64", "-p", policy) == alone
     assert alone[0]["mean"] > 0
 
 
@@ -244,3 +245,17 @@ def test_bad_requests_are_refused_before_any_work(model, tmp_path):
     ]:
         assert cause in refusal(*command(model, kept, "-p", "moira", *options), status=status)
     assert not kept.exists() and short.read_text() == FACT
+
+
+def test_eviction_finds_a_fact_only_when_it_knows_the_question(model, folder, tmp_path):
+    document = document_with_fact("The vault's code is 7390214.", 6000)
+    case = {"context": document, "question": "What is the vault's code?", "answers": ["7390214"]}
+    options = ["-p", "snapkv,budget=128", "-p", "h2o,budget=128"]
+    options += own_cases(tmp_path, json.dumps(case))
+    known = evaluate(model, folder, *options)
+    after = evaluate(model, folder, *options, "--order", "after")
+    assert known["cases"][0]["policies"][0]["right"]
+    assert after["cases"][0]["dense"]["right"] and not after["cases"][0]["policies"][0]["right"]
+    for policy in known["policies"] + after["policies"]:
+        assert policy["stats"]["sparse_steps"] == policy["stats"]["decode_steps"] > 0
+        assert policy["share_read"] < 0.15

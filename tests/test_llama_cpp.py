@@ -44,4 +44,4 @@ def test_every_architecture_matches_the_cpu_and_keeps_its_fused_operations():
 @pytest.mark.parametrize("shape", ["tiny", "tiny-sliding"])
 def test_the_index_follows_every_cache_operation(random_model, shape):
     result = run(BUILD / "tests" / "test_cache_events", PLUGIN, random_model(shape))
-    assert "[  PASSED  ] 12 test(s)" in result.stderr
+    assert "[  PASSED  ] 14 test(s)" in result.stderr

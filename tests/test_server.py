@@ -1,11 +1,13 @@
 """llama-server under `kvskim exec`, on real weights."""
 
 import json
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from conftest import KVSKIM, LLAMA, document_with_fact
+from conftest import BUILD, KVSKIM, LLAMA, document_with_fact, refusal
 from llama_server import serve
 
 NAMES = ["Ottoline", "Barnaby", "Clementine", "Horatio"]
@@ -19,8 +21,12 @@ def stats_path(tmp_path):
 @pytest.fixture
 def start(model, stats_path, monkeypatch):
     monkeypatch.setenv("KVSKIM_CHECK_INDEX", "1")
-    under_kvskim = [KVSKIM, "exec", "-p", "moira", "--stats", stats_path, "--"]
-    return lambda *options: serve([*under_kvskim, LLAMA / "llama-server", "-m", model, *options])
+
+    def start_server(*options, policy="moira"):
+        under_kvskim = [KVSKIM, "exec", "-p", policy, "--stats", stats_path, "--"]
+        return serve([*under_kvskim, LLAMA / "llama-server", "-m", model, *options])
+
+    return start_server
 
 
 def ask_name(server, name, **options):
@@ -77,3 +83,54 @@ def test_generation_goes_on_through_a_context_shift(start, stats_path):
         reply = ask_name(server, "Ottoline", max_tokens=250, ignore_eos=True)
     assert reply["usage"]["completion_tokens"] == 250 and reply["usage"]["total_tokens"] > 1280
     assert json.loads(stats_path.read_text())["sparse_steps"] > 0
+
+
+@pytest.fixture
+def archive():
+    """On the checkout's disk, since the temporary folder may be in memory."""
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+        yield Path(folder)
+
+
+def test_eviction_frees_memory_and_the_next_question_still_sees_every_row(
+    start, stats_path, archive, tmp_path
+):
+    facts = "The lighthouse keeper is called Ottoline. The vault's code is 48213."
+    document = document_with_fact(facts, 9000)
+
+    def ask(server, question):
+        messages = [{"role": "user", "content": f"{document}\n\n{question}"}]
+        return server.chat(messages, max_tokens=24, ignore_eos=True, id_slot=0)
+
+    options = ["-c", "4096", "--cache-ram", "0", "--slot-save-path", tmp_path]
+    with start(*options, policy=f"graphkv,budget=256,archive={archive}") as server:
+        reply = ask(server, "What is the lighthouse keeper called?")
+        assert "Ottoline" in text_of(reply)
+        cache_bytes = reply["usage"]["total_tokens"] * 28 * 1024
+        evicted = server.memory().resident
+        server.request("/slots/0?action=save", {"filename": "all"})
+        assert server.memory().resident > evicted + 0.9 * cache_bytes, "saving reads it back"
+        server.request("/slots/0?action=erase", {})
+        server.request("/slots/0?action=restore", {"filename": "all"})
+        reply = ask(server, "What is the vault's code?")
+        assert "48213" in text_of(reply) and reply["timings"]["prompt_n"] < 30
+        assert not any(archive.iterdir())
+    stats = json.loads(stats_path.read_text())
+    assert stats["bytes_archived"] > 0.95 * cache_bytes > 2 * stats["bytes_resident"]
+    assert stats["evictions"] == 2 * 28 and stats["sparse_steps"] >= 2 * 23 * 28
+
+
+def test_concurrent_requests_each_keep_their_own_rows(start, stats_path):
+    with start(policy="snapkv,budget=256") as server, ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda name: ask_name(server, name), NAMES))
+        assert "saves reads but no memory" in server.log.read_text()
+    for name, reply in zip(NAMES, replies, strict=True):
+        assert [other for other in NAMES if other in text_of(reply)] == [name]
+    stats = json.loads(stats_path.read_text())
+    assert stats["sparse_steps"] > 0.9 * stats["decode_steps"]
+
+
+def test_an_archive_that_cannot_hold_the_cache_is_refused_at_the_start(model, archive):
+    limited = ["prlimit", f"--fsize={1 << 20}", KVSKIM, "exec", "-p", f"knorm,archive={archive}"]
+    message = refusal(*limited, "--", LLAMA / "llama-bench", "-m", model, "-p", "512", "-n", "0")
+    assert "the archive cannot take a full cache of 14 MiB" in message

@@ -25,10 +25,11 @@ def test_the_example_builds_with_pkg_config(prefix, tmp_path):
     assert "found 9.0" in result.stdout
 
 
-def test_the_example_builds_with_cmake(prefix, tmp_path):
+def test_the_examples_build_with_cmake(prefix, tmp_path):
     run("cmake", "-S", ROOT / "examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", tmp_path)
     assert "found 9.0" in run(tmp_path / "paged_cache").stdout
+    assert "found 7.0, 131 kB" in run(tmp_path / "evicting_store").stdout
 
 
 def test_the_installed_program_uses_its_own_files(prefix, model, random_model):

@@ -195,7 +195,7 @@ static cJSON *describe(const request *eval) {
 static void report(const request *eval, const evaluation *job) {
     double bytes = 0;
     for (int i = 0; i < job->suite.count; i++)
-        bytes += (double)store_state_bytes(&job->store, &job->suite.contexts[i]);
+        bytes += (double)store_context_bytes(&job->store, &job->suite.contexts[i]);
     fprintf(stderr, "These contexts take %.0f MB there. The folder can be deleted at any time.\n\n",
             bytes * 1e-6);
 
@@ -231,10 +231,10 @@ int eval_main(int argc, char **argv) {
                       .question_known = eval.question_known,
                       .threads = eval.engine.threads};
     for (int i = 0; i < eval.policy_count; i++) job.runners[FIRST_POLICY + i] = eval.policies[i];
-    job.store = store_open(eval.folder, &eval.engine);
-    fprintf(stderr, "Contexts and finished cases are kept in %s.\n", job.store.folder);
     session running;
-    session_open(&running, model, plugin);
+    session_open(&running, model, plugin, eval.policies, eval.policy_count);
+    job.store = store_open(eval.folder, &eval.engine, plugin->notes);
+    fprintf(stderr, "Contexts and finished cases are kept in %s.\n", job.store.folder);
     evaluation_run(&job, &running);
     session_free(&running);
 

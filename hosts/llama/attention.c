@@ -125,6 +125,20 @@ static int split_into_sequences(const kvs_batch *batch, int queries, int cells,
     return sequences;
 }
 
+stream_call stream_part(const stream_call *call, int first, const int32_t *count) {
+    stream_call part = *call;
+    kvs_batch *batch = &part.batch;
+    batch->queries = (const float *)((const uint8_t *)batch->queries + first * batch->query_stride);
+    batch->mask = (const uint8_t *)batch->mask + first * batch->mask_stride;
+    batch->sequences = 1;
+    batch->query_counts = count;
+    if (batch->rows_read) batch->rows_read += (size_t)first * call->view->heads;
+    if (part.lse) part.lse += (size_t)first * batch->query_heads;
+    part.out += (size_t)first * batch->query_heads * call->view->value_width;
+    part.first_query += first;
+    return part;
+}
+
 static bool reserve(attention *state, size_t queries) {
     if (queries <= state->capacity) return true;
     int32_t *grown = reallocarray(state->sequences, 3 * queries, sizeof *grown);
@@ -165,6 +179,7 @@ enum ggml_status attention_run(attention *state, const struct ggml_tensor *node)
                        .scale = given.scale,
                        .softcap = given.softcap};
 
+    if (cache) cache->view = view;
     for (int stream = 0; stream < streams; stream++) {
         batch.queries = (const float *)((const uint8_t *)q->data + stream * q->nb[STREAMS]);
         if (mask)
@@ -183,15 +198,22 @@ enum ggml_status attention_run(attention *state, const struct ggml_tensor *node)
             lengths[i] = cells;
             blocks[i] = first_stream + stream;
         }
-        float *out = (float *)((uint8_t *)node->data + stream * node->nb[STREAMS]);
-        if (audited ? audit_attend(state->context, cache, &view, batch, out)
-                    : kvs_attend(state->context, settings_policy(), cache ? cache->index : NULL,
-                                 &view, &batch, out, NULL)) {
+        const stream_call call = {
+            .context = state->context,
+            .cache = cache,
+            .view = &view,
+            .batch = batch,
+            .stepwise = audited,
+            .mask = knows_cells ? mask : NULL,
+            .first_query = (size_t)stream * queries,
+            .out = (float *)((uint8_t *)node->data + stream * node->nb[STREAMS])};
+        if (audited ? audit_stream(call) : attend_stream(&call)) {
             say("attention failed: %s", kvs_context_error(state->context));
             return GGML_STATUS_FAILED;
         }
     }
     if (cache) cache_note_index_size(cache);
+    if (cache) eviction_end_node(cache);
     stats_collect(state->context);
     return GGML_STATUS_SUCCESS;
 }

@@ -5,14 +5,6 @@
 #include "oracle.h"
 #include "plugin.h"
 
-static kvs_batch one_step(kvs_batch batch, int query) {
-    batch.queries = (const float *)((const uint8_t *)batch.queries + query * batch.query_stride);
-    batch.mask = (const uint8_t *)batch.mask + query * batch.mask_stride;
-    batch.sequences = 1;
-    batch.rows_read = NULL;
-    return batch;
-}
-
 static int visible_rows(const kvs_batch *step) {
     const ggml_fp16_t *mask = step->mask, hidden = ggml_fp32_to_fp16(-INFINITY);
     int rows = 0;
@@ -21,38 +13,36 @@ static int visible_rows(const kvs_batch *step) {
     return rows;
 }
 
-static kvs_status audit_steps(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
-                              const float *lse, struct audited_layer *layer) {
+static kvs_status audit_steps(const stream_call *call, struct audited_layer *layer) {
     plugin_audit *audit = controls.audit;
-    layer->heads = view->heads;
-    for (int query = 0; query < batch->sequences; query++) {
-        const kvs_batch step = one_step(*batch, query);
-        const int32_t *rows_read = batch->rows_read + (size_t)query * view->heads;
-        const int rows_seen = visible_rows(&step);
+    layer->heads = call->view->heads;
+    for (int query = 0; query < call->batch.sequences; query++) {
+        stream_call step = stream_part(call, query, NULL);
+        const int32_t *rows_read = step.batch.rows_read;
+        step.batch.rows_read = NULL;
+        const int rows_seen = visible_rows(&step.batch);
         layer->rows_seen += rows_seen;
-        for (int head = 0; head < view->heads; head++) layer->rows_read[head] += rows_read[head];
+        for (int head = 0; head < layer->heads; head++) layer->rows_read[head] += rows_read[head];
         if (query % AUDIT_INTERVAL != audit->first_sample) continue;
-        const kvs_status status =
-            oracle_add(context, view, &step, rows_seen, rows_read,
-                       lse + (size_t)query * batch->query_heads, &audit->oracle);
+        const kvs_status status = oracle_add(call->context, call->view, &step.batch, rows_seen,
+                                             rows_read, step.lse, &audit->oracle);
         if (status) return status;
     }
     return KVS_OK;
 }
 
-kvs_status audit_attend(kvs_context *context, const cache_tensor *cache, const kvs_view *view,
-                        kvs_batch batch, float *out) {
-    float *lse = calloc((size_t)batch.sequences * batch.query_heads, sizeof *lse);
-    batch.rows_read = calloc((size_t)batch.sequences * view->heads, sizeof *batch.rows_read);
-    if (!lse || !batch.rows_read) refuse("out of memory");
-    kvs_status status =
-        kvs_attend(context, settings_policy(), cache->index, view, &batch, out, lse);
-    stats_collect(context);
-    if (!status && cache->layer < controls.audit->layers)
-        status = audit_steps(context, view, &batch, lse, &controls.audit->by_layer[cache->layer]);
+kvs_status audit_stream(stream_call call) {
+    const size_t steps = call.batch.sequences;
+    call.lse = calloc(steps * call.batch.query_heads, sizeof *call.lse);
+    call.batch.rows_read = calloc(steps * call.view->heads, sizeof *call.batch.rows_read);
+    if (!call.lse || !call.batch.rows_read) refuse("out of memory");
+    kvs_status status = attend_stream(&call);
+    stats_collect(call.context);
+    if (!status && call.cache->layer < controls.audit->layers)
+        status = audit_steps(&call, &controls.audit->by_layer[call.cache->layer]);
     /* The oracle's reads are not the policy's. */
-    kvs_context_take_counters(context, &(kvs_counters){.size = sizeof(kvs_counters)});
-    free(batch.rows_read);
-    free(lse);
+    kvs_context_take_counters(call.context, &(kvs_counters){.size = sizeof(kvs_counters)});
+    free(call.batch.rows_read);
+    free(call.lse);
     return status;
 }

@@ -41,9 +41,11 @@ static enum ggml_status run_node(backend_state *state, struct ggml_tensor *node)
                 "policy",
                 ggml_type_name(node->src[1]->type), ggml_type_name(node->src[2]->type));
     }
-    const enum ggml_status status = forward(state, node);
     cache_tensor *cache = cache_of(node);
-    return status == GGML_STATUS_SUCCESS && cache ? cache_note_node(cache, node) : status;
+    if (!cache) return forward(state, node);
+    enum ggml_status status = cache_prepare_node(cache, node);
+    if (status == GGML_STATUS_SUCCESS) status = forward(state, node);
+    return status == GGML_STATUS_SUCCESS ? cache_note_node(cache, node) : status;
 }
 
 static enum ggml_status graph_compute(ggml_backend_t backend, struct ggml_cgraph *graph) {
@@ -93,6 +95,8 @@ static void announce(const kvs_context *context) {
         kvs_policy_is_lossy(policy)
             ? ". Treat this policy as lossy: check it on your model with `kvskim eval`."
             : "");
+    if (settings_info()->evicts && !settings_info()->archive)
+        say("without archive=FOLDER, eviction in llama.cpp saves reads but no memory");
 }
 
 ggml_backend_t backend_create(ggml_backend_dev_t device, const char *parameters) {

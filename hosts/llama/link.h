@@ -24,12 +24,13 @@ typedef struct plugin_stats {
     _Atomic uint64_t forwarded_nodes; /* attention that ggml's CPU backend ran for us */
 
     _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
-    _Atomic uint64_t decode_steps, sparse_steps, prompt_queries;
+    _Atomic uint64_t decode_steps, sparse_steps, prompt_queries, evictions;
     _Atomic uint64_t fallbacks[KVS_FALLBACK_SLOTS];
 
-    /* The cache up to its last written cell, and its index. They keep their values when the cache
-     * is freed, so that a report at exit still has them. */
-    _Atomic uint64_t bytes_resident, bytes_index;
+    /* Resident: the cache up to its last written cell, less what is only in the archive, and the
+     * stores of kept rows. They keep their values when the cache is freed, so that a report at exit
+     * still has them. */
+    _Atomic uint64_t bytes_resident, bytes_archived, bytes_index;
 } plugin_stats;
 
 /* Sums over steps and KV heads. A share is of the step's attention mass, averaged over the group.
@@ -52,16 +53,34 @@ typedef struct plugin_audit {
      * AUDIT_INTERVAL-th after it. */
     int first_sample;
     oracle_sums oracle;
+    bool evicted; /* after a step, so that taking steps back may not undo them */
 } plugin_audit;
 
 enum { AUDIT_INTERVAL = 32 };
+
+/* What one layer's prompt tells a scorer. It is one flat block from malloc, which starts with its
+ * size in bytes. */
+typedef struct layer_notes layer_notes;
+enum { NOTES_LAYOUT = 1 }; /* raise it when that changes, since `kvskim eval` saves them */
+
+/* A restored cache has rows but no queries, so `kvskim eval` keeps a context's notes itself. */
+typedef struct plugin_notes {
+    int window_queries; /* the most that any of its policies needs */
+    bool sums_attention;
+    /* While recording, the plug-in writes by_layer. After that, a sequence that goes back to
+     * `tokens` tokens starts from copies of them. */
+    bool recording;
+    int tokens;
+    layer_notes *by_layer[KVS_MAX_LAYERS];
+} plugin_notes;
 
 typedef struct plugin_controls {
     plugin_stats *stats;
     /* While this is set, each token of a batch is a decode step of its own. That gives the result
      * of feeding them one by one, and reads the weights once. */
     plugin_audit *audit;
-    bool quiet; /* no start-up line */
+    plugin_notes *notes; /* while this is set, notes are taken under every policy */
+    bool quiet;          /* no start-up line */
     /* Call it between graphs. Returns false if the text is no policy. */
     bool (*set_policy)(const char *text);
 } plugin_controls;

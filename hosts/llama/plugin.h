@@ -4,6 +4,7 @@
 
 #include "ggml-backend-impl.h"
 #include "link.h"
+#include "sequences.h"
 
 /* ---- settings.c: the process's policy and counters ---- */
 
@@ -12,9 +13,17 @@ extern plugin_controls controls;
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Says it and ends the process, since llama.cpp would otherwise carry on without kvskim. */
 _Noreturn void refuse(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* reallocarray, for the small things that we keep about a cache. It ends the process if it fails.
+ */
+void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
 
 void settings_load(void);
 const kvs_policy *settings_policy(void);
+const kvs_policy_info *settings_info(void);
+/* The policy less its archive, which here is the cache itself. */
+const kvs_policy *settings_store_policy(void);
+/* Changes whenever the policy does. */
+int settings_version(void);
 /* A context with the environment's settings, or NULL. */
 kvs_context *settings_new_context(void);
 void stats_collect(kvs_context *context);
@@ -23,6 +32,7 @@ void stats_collect(kvs_context *context);
 
 typedef struct cache_tensor {
     struct cache_tensor *next;
+    struct cache_buffer *buffer;
     const uint8_t *data;
     size_t cell_bytes;
     int layer;
@@ -30,7 +40,9 @@ typedef struct cache_tensor {
     int *cells_used;    /* [streams] one past the last that was written */
 
     /* For keys only. */
-    kvs_context *context; /* its buffer's */
+    int rank;       /* among its buffer's layers */
+    uint64_t graph; /* that last wrote to it */
+    kvs_view view;  /* as attention last saw it; no heads before that */
     kvs_index *index;
     size_t index_bytes;
     int64_t *new_slots; /* of the latest SET_ROWS: one for each query that follows it */
@@ -42,19 +54,55 @@ const struct ggml_tensor *cache_root(const struct ggml_tensor *tensor);
 /* Its state, which is NULL until it has memory. */
 cache_tensor *cache_of(const struct ggml_tensor *tensor);
 
-cache_tensor *cache_create(const struct ggml_tensor *tensor, kvs_context *context);
+cache_tensor *cache_create(const struct ggml_tensor *tensor, struct cache_buffer *buffer);
 void cache_free(cache_tensor *cache);
 /* Bytes that now hold other tokens, as after a restore. */
 void cache_note_replaced(cache_tensor *cache, const void *data, size_t bytes);
 void cache_note_cleared(cache_tensor *cache);
-/* A node that wrote to the cache has run. */
+/* A node that writes to the cache is about to run. */
+enum ggml_status cache_prepare_node(cache_tensor *cache, const struct ggml_tensor *node);
+/* It has run. */
 enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *node);
 void cache_note_index_size(cache_tensor *cache);
 
 /* ---- buffer.c ---- */
 
+typedef struct cache_archive {
+    int file;          /* -1 if the buffer is ordinary memory */
+    size_t bytes_out;  /* written cells that are only on disk */
+    size_t tokens_in;  /* written since they went there */
+    int layers_served; /* by our attention, in this graph */
+    bool needed;       /* by it, for lack of a store */
+} cache_archive;
+
+/* llama.cpp puts one cache's layers in one buffer, and they share a layout of cells. */
+typedef struct cache_buffer {
+    void *memory;
+    size_t bytes;
+    kvs_context *context;
+    cache_tensor *caches;
+    cache_tensor *layers[KVS_MAX_LAYERS]; /* those that hold keys, first layer first */
+    int layer_count;
+    cache_archive archive;
+    tracker tracker;
+    size_t bytes_written, bytes_kept; /* in cells; in stores and notes */
+    size_t counted_resident, counted_archived;
+} cache_buffer;
+
 extern struct ggml_backend_buffer_type buffer_type;
 size_t physical_memory(void);
+void buffer_count_bytes(cache_buffer *buffer);
+
+/* ---- archive.c: a buffer in a file. These do nothing to any other. ---- */
+
+void archive_open(cache_buffer *buffer, const char *folder);
+void archive_clear(cache_buffer *buffer);
+/* False, with a message, if writing these bytes would raise a bus error. */
+bool archive_prepare_write(const cache_buffer *buffer, const void *start, size_t bytes);
+/* Rows are about to be read in bulk. */
+void archive_wake(cache_buffer *buffer);
+/* Pages the buffer out if the last graph did not need it. */
+bool archive_begin_graph(cache_buffer *buffer, size_t tokens);
 
 /* ---- attention.c ---- */
 
@@ -67,11 +115,33 @@ typedef struct attention {
 bool attention_has_kernel(const struct ggml_tensor *node);
 enum ggml_status attention_run(attention *state, const struct ggml_tensor *node);
 
+/* One stream's part of a node. */
+typedef struct stream_call {
+    kvs_context *context;
+    cache_tensor *cache; /* NULL if the keys are no plain view of one */
+    const kvs_view *view;
+    kvs_batch batch;
+    bool stepwise; /* its "sequences" are one sequence's tokens, each a decode step */
+    /* The node's mask, or NULL unless we know the cell of each query. */
+    const struct ggml_tensor *mask;
+    size_t first_query; /* in the node */
+    float *out, *lse;
+} stream_call;
+
+/* The same call from query `first` on, as one sequence of *count queries, or of one if NULL. */
+stream_call stream_part(const stream_call *call, int first, const int32_t *count);
+
+/* ---- eviction.c ---- */
+
+/* Attends under any policy: from a store of kept rows, or else from the cache. */
+kvs_status attend_stream(const stream_call *call);
+/* Call it after a node's last stream. */
+void eviction_end_node(cache_tensor *cache);
+
 /* ---- audit.c ---- */
 
-/* kvs_attend for a batch of decode steps, which adds what it saw to controls.audit. */
-kvs_status audit_attend(kvs_context *context, const cache_tensor *cache, const kvs_view *view,
-                        kvs_batch batch, float *out);
+/* attend_stream for a stepwise call, which adds what it saw to controls.audit. */
+kvs_status audit_stream(stream_call call);
 
 /* ---- backend.c ---- */
 

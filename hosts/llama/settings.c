@@ -11,7 +11,9 @@
 #include "plugin.h"
 
 static plugin_stats own_stats;
-static kvs_policy *policy;
+static kvs_policy *policy, *store_policy;
+static kvs_policy_info info = {.size = sizeof info};
+static int version;
 
 static void say_list(const char *format, va_list arguments) {
     char message[512];
@@ -34,6 +36,12 @@ void refuse(const char *format, ...) {
     _Exit(EXIT_FAILURE);
 }
 
+void *reallocate(void *memory, size_t count, size_t size) {
+    void *moved = reallocarray(memory, count, size);
+    if (!moved) refuse("out of memory");
+    return moved;
+}
+
 kvs_context *settings_new_context(void) {
     const char *check = getenv("KVSKIM_CHECK_INDEX"), *kernels = getenv("KVSKIM_KERNELS");
     const kvs_context_options options = {.size = sizeof options,
@@ -45,13 +53,24 @@ kvs_context *settings_new_context(void) {
     return context;
 }
 
+static void adopt(kvs_context *context, kvs_policy *parsed) {
+    const char *text = kvs_policy_text(parsed), *archive = strstr(text, ",archive=");
+    version += !policy || strcmp(text, kvs_policy_text(policy)) != 0;
+    kvs_policy_free(policy);
+    kvs_policy_free(store_policy);
+    policy = parsed;
+    kvs_policy_describe(context, policy, &info);
+    char *rest = strndup(text, archive ? (size_t)(archive - text) : strlen(text));
+    if (kvs_policy_parse(context, rest, &store_policy)) refuse("out of memory");
+    free(rest);
+}
+
 static bool set_policy(const char *text) {
     kvs_context *context = settings_new_context();
     kvs_policy *parsed;
     const bool valid = kvs_policy_parse(context, text, &parsed) == KVS_OK;
     if (valid) {
-        kvs_policy_free(policy);
-        policy = parsed;
+        adopt(context, parsed);
     } else {
         say("%s", kvs_context_error(context));
     }
@@ -78,6 +97,9 @@ void settings_load(void) {
 }
 
 const kvs_policy *settings_policy(void) { return policy; }
+const kvs_policy_info *settings_info(void) { return &info; }
+const kvs_policy *settings_store_policy(void) { return store_policy; }
+int settings_version(void) { return version; }
 
 void stats_collect(kvs_context *context) {
     plugin_stats *stats = controls.stats;
@@ -89,6 +111,7 @@ void stats_collect(kvs_context *context) {
     stats->decode_steps += counters.decode_steps;
     stats->sparse_steps += counters.sparse_steps;
     stats->prompt_queries += counters.prompt_queries;
+    stats->evictions += counters.evictions;
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) {
         if (counters.fallbacks[i]) stats->fallbacks[i] += counters.fallbacks[i];
     }

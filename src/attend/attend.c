@@ -1,6 +1,7 @@
 /* The public entry to attention: sends decode steps one way and prompt chunks the other. */
 #include "attend/decode.h"
 #include "attend/prompt.h"
+#include "policy/policy.h"
 #include "recall/index.h"
 
 kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index *index,
@@ -9,6 +10,9 @@ kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index 
     kvs_status status = kvs_call_open(context, view, batch, &call);
     if (status) return status;
     if (!out) return kvs_fail(context, KVS_ERR_ARGUMENT, "out is NULL");
+    if (policy && policy->scorer)
+        return kvs_fail(context, KVS_ERR_UNSUPPORTED, "%.80s evicts rows, so it needs a kvs_store",
+                        policy->text);
     if (index &&
         (index->blocks != call.view.blocks || index->block_tokens != call.view.block_tokens))
         return kvs_fail(context, KVS_ERR_ARGUMENT,
@@ -18,7 +22,7 @@ kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index 
     call.out = out;
     call.lse = lse;
     kvs_prompt prompt;
-    status = kvs_prompt_plan(&call, &prompt);
+    status = kvs_prompt_plan(&call, 2, &prompt);
     if (!status) status = kvs_decode(&call, policy, index);
     if (!status) kvs_prompt_run(&prompt);
     return status;

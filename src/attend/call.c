@@ -3,42 +3,33 @@
 
 #include <math.h>
 
-#define REQUIRE(condition, ...)                                                                    \
-    do {                                                                                           \
-        if (!(condition)) return kvs_fail(context, KVS_ERR_ARGUMENT, __VA_ARGS__);                 \
-    } while (0)
-
-#define REQUIRE_RANGE(value, low, high)                                                            \
-    REQUIRE((value) >= (low) && (value) <= (high), #value " is %d; it must be from %d to %d",      \
-            (int)(value), (int)(low), (int)(high))
-
-static kvs_status check_view(kvs_context *context, const kvs_view *view) {
-    REQUIRE(view->keys && view->values, "view->keys or view->values is NULL");
-    REQUIRE_RANGE((int)view->key_type, 0, KVS_TYPES - 1);
-    REQUIRE_RANGE((int)view->value_type, 0, KVS_TYPES - 1);
-    REQUIRE_RANGE(view->key_width, 1, KVS_MAX_WIDTH);
-    REQUIRE_RANGE(view->value_width, 1, KVS_MAX_WIDTH);
-    REQUIRE_RANGE(view->heads, 1, KVS_MAX_KV_HEADS);
-    REQUIRE_RANGE(view->block_tokens, 1, KVS_MAX_LENGTH);
-    REQUIRE_RANGE(view->blocks, 1, KVS_MAX_LENGTH / view->block_tokens);
-    REQUIRE(!(kvs_is_quantised(view->key_type) && view->key_width % KVS_CHUNK) &&
-                !(kvs_is_quantised(view->value_type) && view->value_width % KVS_CHUNK),
-            "the width of quantised rows must be a multiple of %d", KVS_CHUNK);
+kvs_status kvs_check_view(kvs_context *context, const kvs_view *view) {
+    KVS_REQUIRE(view->keys && view->values, "view->keys or view->values is NULL");
+    KVS_REQUIRE_RANGE((int)view->key_type, 0, KVS_TYPES - 1);
+    KVS_REQUIRE_RANGE((int)view->value_type, 0, KVS_TYPES - 1);
+    KVS_REQUIRE_RANGE(view->key_width, 1, KVS_MAX_WIDTH);
+    KVS_REQUIRE_RANGE(view->value_width, 1, KVS_MAX_WIDTH);
+    KVS_REQUIRE_RANGE(view->heads, 1, KVS_MAX_KV_HEADS);
+    KVS_REQUIRE_RANGE(view->block_tokens, 1, KVS_MAX_LENGTH);
+    KVS_REQUIRE_RANGE(view->blocks, 1, KVS_MAX_LENGTH / view->block_tokens);
+    KVS_REQUIRE(!(kvs_is_quantised(view->key_type) && view->key_width % KVS_CHUNK) &&
+                    !(kvs_is_quantised(view->value_type) && view->value_width % KVS_CHUNK),
+                "the width of quantised rows must be a multiple of %d", KVS_CHUNK);
     return KVS_OK;
 }
 
 static kvs_status check_blocks(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
                                int sequence) {
     const int length = batch->lengths[sequence], blocks = kvs_divide_up(length, view->block_tokens);
-    REQUIRE(blocks <= (batch->block_table ? batch->table_width : 1),
-            "sequence %d has %d positions, more than its blocks of %d tokens hold", sequence,
-            length, view->block_tokens);
+    KVS_REQUIRE(blocks <= (batch->block_table ? batch->table_width : 1),
+                "sequence %d has %d positions, more than its blocks of %d tokens hold", sequence,
+                length, view->block_tokens);
     for (int i = 0; i < blocks; i++) {
         const int block = batch->block_table
                               ? batch->block_table[(size_t)sequence * batch->table_width + i]
                               : sequence;
-        REQUIRE(block >= 0 && block < view->blocks, "sequence %d uses block %d of a view with %d",
-                sequence, block, view->blocks);
+        KVS_REQUIRE(block >= 0 && block < view->blocks,
+                    "sequence %d uses block %d of a view with %d", sequence, block, view->blocks);
     }
     return KVS_OK;
 }
@@ -48,38 +39,38 @@ static kvs_status check_sequences(kvs_context *context, const kvs_call *call) {
     int64_t total = 0;
     for (int i = 0; i < batch->sequences; i++) {
         const int length = batch->lengths[i], queries = kvs_query_count(call, i);
-        REQUIRE_RANGE(length, 0, KVS_MAX_LENGTH);
-        REQUIRE(queries >= 0, "sequence %d has %d queries", i, queries);
-        REQUIRE(batch->mask || batch->bidirectional || queries <= kvs_max(length, 1),
-                "sequence %d has %d queries but only %d positions", i, queries, length);
+        KVS_REQUIRE_RANGE(length, 0, KVS_MAX_LENGTH);
+        KVS_REQUIRE(queries >= 0, "sequence %d has %d queries", i, queries);
+        KVS_REQUIRE(batch->mask || batch->bidirectional || queries <= kvs_max(length, 1),
+                    "sequence %d has %d queries but only %d positions", i, queries, length);
         total += queries;
         const kvs_status status = check_blocks(context, &call->view, batch, i);
         if (status) return status;
     }
-    REQUIRE(total * batch->query_heads <= KVS_MAX_LENGTH,
-            "a batch holds at most %d queries of %d heads", KVS_MAX_LENGTH / batch->query_heads,
-            batch->query_heads);
+    KVS_REQUIRE(total * batch->query_heads <= KVS_MAX_LENGTH,
+                "a batch holds at most %d queries of %d heads", KVS_MAX_LENGTH / batch->query_heads,
+                batch->query_heads);
     return KVS_OK;
 }
 
 static kvs_status check_batch(kvs_context *context, const kvs_view *view, const kvs_batch *batch) {
-    REQUIRE_RANGE(batch->sequences, 0, KVS_MAX_LENGTH);
-    REQUIRE(!batch->sequences || (batch->queries && batch->lengths),
-            "batch->queries or batch->lengths is NULL");
-    REQUIRE(((uintptr_t)batch->queries | batch->query_stride | batch->query_head_stride) %
-                    sizeof(float) ==
-                0,
-            "the queries and their strides must be aligned to a float");
-    REQUIRE_RANGE(batch->query_heads, 1, KVS_MAX_QUERY_HEADS);
-    REQUIRE(batch->query_heads % view->heads == 0, "%d query heads cannot share %d KV heads",
-            batch->query_heads, view->heads);
-    REQUIRE(!batch->mask || batch->mask_type == KVS_F32 || batch->mask_type == KVS_F16 ||
-                batch->mask_type == KVS_BF16,
-            "batch->mask_type must be F32, F16 or BF16");
-    REQUIRE(isfinite(batch->scale) && batch->scale != 0,
-            "batch->scale must be finite and not 0; it is usually 1 / sqrt(key_width)");
-    REQUIRE(isfinite(batch->softcap) && batch->softcap >= 0,
-            "batch->softcap must be finite and not negative");
+    KVS_REQUIRE_RANGE(batch->sequences, 0, KVS_MAX_LENGTH);
+    KVS_REQUIRE(!batch->sequences || (batch->queries && batch->lengths),
+                "batch->queries or batch->lengths is NULL");
+    KVS_REQUIRE(((uintptr_t)batch->queries | batch->query_stride | batch->query_head_stride) %
+                        sizeof(float) ==
+                    0,
+                "the queries and their strides must be aligned to a float");
+    KVS_REQUIRE_RANGE(batch->query_heads, 1, KVS_MAX_QUERY_HEADS);
+    KVS_REQUIRE(batch->query_heads % view->heads == 0, "%d query heads cannot share %d KV heads",
+                batch->query_heads, view->heads);
+    KVS_REQUIRE(!batch->mask || batch->mask_type == KVS_F32 || batch->mask_type == KVS_F16 ||
+                    batch->mask_type == KVS_BF16,
+                "batch->mask_type must be F32, F16 or BF16");
+    KVS_REQUIRE(isfinite(batch->scale) && batch->scale != 0,
+                "batch->scale must be finite and not 0; it is usually 1 / sqrt(key_width)");
+    KVS_REQUIRE(isfinite(batch->softcap) && batch->softcap >= 0,
+                "batch->softcap must be finite and not negative");
     return KVS_OK;
 }
 
@@ -89,7 +80,7 @@ kvs_status kvs_call_open(kvs_context *context, const kvs_view *view, const kvs_b
     *call = (kvs_call){.context = context, .kernels = context->kernels};
     kvs_status status = kvs_copy_sized(context, "view", view, &call->view, sizeof *view);
     if (!status) status = kvs_copy_sized(context, "batch", batch, &call->batch, sizeof *batch);
-    if (!status) status = check_view(context, &call->view);
+    if (!status) status = kvs_check_view(context, &call->view);
     if (!status) status = check_batch(context, &call->view, &call->batch);
     if (!status) status = check_sequences(context, call);
     if (!status) call->group = call->batch.query_heads / call->view.heads;

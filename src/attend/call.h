@@ -10,12 +10,14 @@ typedef struct kvs_call {
     kvs_view view;
     kvs_batch batch;
     int group; /* query heads for each KV head */
+    /* [heads] rows, for one sequence whose heads differ in length. Otherwise NULL. */
+    const int32_t *head_lengths;
     float *out, *lse;
 } kvs_call;
 
 /* Consecutive queries of one sequence, over consecutive KV heads. */
 typedef struct kvs_block {
-    int sequence;
+    int sequence, length;
     int first_query, queries;
     int first_position; /* of the first query; it means nothing under a mask */
     int first_head, heads;
@@ -28,6 +30,7 @@ typedef struct kvs_span {
     bool plain;                 /* every query sees all of these rows, with no bias */
 } kvs_span;
 
+kvs_status kvs_check_view(kvs_context *context, const kvs_view *view);
 /* Checks the arguments, and fills in all but the outputs. */
 kvs_status kvs_call_open(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
                          kvs_call *call);
@@ -41,13 +44,19 @@ static inline const uint8_t *kvs_query(const kvs_call *call, int query, int head
            head * call->batch.query_head_stride;
 }
 
+/* One head's key and value. An MLA value lies within its key. */
+static inline size_t kvs_head_row_bytes(const kvs_view *view) {
+    return kvs_row_bytes(view->key_type, view->key_width) +
+           (view->values == view->keys ? 0 : kvs_row_bytes(view->value_type, view->value_width));
+}
+
 static inline int kvs_span_rows(const kvs_span *span) {
     /* This is built for CPUs without a popcount instruction, and most pages are whole. */
     return span->visible == UINT64_MAX ? KVS_TILE : __builtin_popcountll(span->visible);
 }
 
 /* The pages that cover a sequence's positions, visible or not. */
-int kvs_sequence_pages(const kvs_call *call, int sequence);
+int kvs_pages(const kvs_call *call, int length);
 kvs_span kvs_span_of_page(const kvs_call *call, const kvs_block *block, int page);
 /* Writes the bias of the block's query number `query` at each position, or -INFINITY where the row
  * is hidden. Returns whether it sees any. */

@@ -76,6 +76,7 @@ static void open_lists(decode *job) {
         query += queries;
         if (queries != 1) continue;
         const kvs_list list = {.block = {.sequence = sequence,
+                                         .length = call->batch.lengths[sequence],
                                          .first_query = query - 1,
                                          .queries = 1,
                                          .first_position = call->batch.lengths[sequence] - 1,
@@ -86,7 +87,7 @@ static void open_lists(decode *job) {
         kvs_list *optional = &job->optional[step++];
         optional->spans += job->pages;
         optional->chosen = job->chosen + pages_before * call->view.heads;
-        optional->chosen_stride = kvs_sequence_pages(call, sequence);
+        optional->chosen_stride = kvs_pages(call, list.block.length);
         pages_before += optional->chosen_stride;
     }
 }
@@ -97,7 +98,7 @@ static void list_visible(void *argument, int step, int worker) {
     const decode *job = argument;
     const kvs_call *call = job->call;
     kvs_list *list = &job->fixed[step];
-    const int pages = kvs_sequence_pages(call, list->block.sequence);
+    const int pages = kvs_pages(call, list->block.length);
     int rows = 0;
     for (int page = 0; page < pages; page++) {
         const kvs_span span = kvs_span_of_page(call, &list->block, page);
@@ -277,9 +278,7 @@ static bool skipped_a_page(const kvs_list *list) {
 static void count(const decode *job, uint64_t rows_read, uint64_t bytes_summarized) {
     const kvs_view *view = &job->call->view;
     kvs_counters *counters = &job->call->context->counters;
-    const uint64_t row_bytes =
-        kvs_row_bytes(view->key_type, view->key_width) +
-        (view->values == view->keys ? 0 : kvs_row_bytes(view->value_type, view->value_width));
+    const uint64_t row_bytes = kvs_head_row_bytes(view);
     counters->bytes_read += rows_read * row_bytes + bytes_summarized;
     counters->bytes_summarized += bytes_summarized;
     counters->decode_steps += job->steps;
@@ -305,7 +304,7 @@ kvs_status kvs_decode(const kvs_call *call, const kvs_policy *policy, kvs_index 
     decode job = {.call = call, .policy = policy && policy->recall ? policy : NULL, .index = index};
     for (int sequence = 0; sequence < call->batch.sequences; sequence++) {
         if (kvs_query_count(call, sequence) != 1) continue;
-        const int pages = kvs_sequence_pages(call, sequence);
+        const int pages = kvs_pages(call, call->batch.lengths[sequence]);
         job.steps++;
         job.pages += pages;
         job.most_pages = kvs_max(job.most_pages, pages);

@@ -21,7 +21,8 @@ static void cut_blocks(kvs_prompt *prompt) {
         if (count < prompt->least_queries) continue;
         const int queries = kvs_min(count, kvs_max(BLOCK_LANES / call->group, 1));
         const int lanes = kvs_padded_lanes(call, queries);
-        const int heads = kvs_min(kvs_max(BLOCK_LANES / lanes, 1), call->view.heads);
+        const int heads =
+            call->head_lengths ? 1 : kvs_min(kvs_max(BLOCK_LANES / lanes, 1), call->view.heads);
         prompt->most_queries = kvs_max(prompt->most_queries, queries);
         prompt->most_lanes = kvs_max(prompt->most_lanes, lanes * heads);
         /* Later queries see more rows, so they go first and the short tasks fill in at the end. */
@@ -29,11 +30,14 @@ static void cut_blocks(kvs_prompt *prompt) {
             const int size = kvs_min(queries, count - done);
             for (int head = 0; head < call->view.heads; head += heads, prompt->blocks++) {
                 if (!prompt->block_list) continue;
+                const int length =
+                    call->head_lengths ? call->head_lengths[head] : call->batch.lengths[sequence];
                 prompt->block_list[prompt->blocks] =
                     (kvs_block){.sequence = sequence,
+                                .length = length,
                                 .first_query = end - done - size,
                                 .queries = size,
-                                .first_position = call->batch.lengths[sequence] - done - size,
+                                .first_position = length - done - size,
                                 .first_head = head,
                                 .heads = kvs_min(heads, call->view.heads - head)};
             }
@@ -58,7 +62,7 @@ static void lay_out(kvs_arena *arena, void *job) {
     prompt->sweeps = kvs_sweeps_take(arena, prompt->call, prompt->most_queries, prompt->most_lanes);
 }
 
-static kvs_status plan(const kvs_call *call, int least_queries, kvs_prompt *prompt) {
+kvs_status kvs_prompt_plan(const kvs_call *call, int least_queries, kvs_prompt *prompt) {
     *prompt = (kvs_prompt){.call = call, .least_queries = least_queries, .parts = 1};
     cut_blocks(prompt);
     if (!prompt->blocks) return KVS_OK;
@@ -67,19 +71,16 @@ static kvs_status plan(const kvs_call *call, int least_queries, kvs_prompt *prom
     if (status) return status;
     cut_blocks(prompt);
     for (int i = 0; i < prompt->blocks; i++) {
-        const int pages = kvs_sequence_pages(call, prompt->block_list[i].sequence);
+        const int pages = kvs_pages(call, prompt->block_list[i].length);
         prompt->parts =
             kvs_max(prompt->parts, kvs_min(pages / LEAST_PAGES_PER_TASK, most_parts(prompt)));
     }
     return KVS_OK;
 }
 
-kvs_status kvs_prompt_plan(const kvs_call *call, kvs_prompt *prompt) {
-    return plan(call, 2, prompt);
-}
-
-static kvs_tile_source part_of_pages(const kvs_call *call, int sequence, int part, int parts) {
-    const int64_t pages = kvs_sequence_pages(call, sequence);
+static kvs_tile_source part_of_pages(const kvs_call *call, const kvs_block *block, int part,
+                                     int parts) {
+    const int64_t pages = kvs_pages(call, block->length);
     return (kvs_tile_source){.next = (int)(pages * part / parts),
                              .end = (int)(pages * (part + 1) / parts)};
 }
@@ -89,8 +90,7 @@ static void attend_part(void *job, int task, int worker) {
     const kvs_call *call = prompt->call;
     const kvs_block *block = &prompt->block_list[task / prompt->parts];
     kvs_sweep *sweep = &prompt->sweeps[worker];
-    kvs_tile_source source =
-        part_of_pages(call, block->sequence, task % prompt->parts, prompt->parts);
+    kvs_tile_source source = part_of_pages(call, block, task % prompt->parts, prompt->parts);
     kvs_sweep_attend(sweep, block, &source);
 
     const bool whole = prompt->parts == 1;
@@ -136,7 +136,7 @@ void kvs_prompt_run(kvs_prompt *prompt) {
 }
 
 typedef struct mass_job {
-    kvs_prompt prompt;
+    const kvs_prompt *prompt;
     int parts;
     const float *lse;
     size_t positions;
@@ -146,15 +146,27 @@ typedef struct mass_job {
 /* Each task owns a range of every sequence's rows, so no two add to the same place. */
 static void add_mass(void *argument, int task, int worker) {
     const mass_job *job = argument;
-    const kvs_call *call = job->prompt.call;
-    for (int i = 0; i < job->prompt.blocks; i++) {
-        const kvs_block *block = &job->prompt.block_list[i];
+    const kvs_call *call = job->prompt->call;
+    for (int i = 0; i < job->prompt->blocks; i++) {
+        const kvs_block *block = &job->prompt->block_list[i];
         const size_t start = (size_t)block->sequence * call->view.heads * job->positions;
-        kvs_tile_source source = part_of_pages(call, block->sequence, task, job->parts);
+        kvs_tile_source source = part_of_pages(call, block, task, job->parts);
         if (source.next == source.end) continue;
-        kvs_sweep_mass(&job->prompt.sweeps[worker], block, &source, job->lse, job->positions,
+        kvs_sweep_mass(&job->prompt->sweeps[worker], block, &source, job->lse, job->positions,
                        job->mass + start, job->squares ? job->squares + start : NULL);
     }
+}
+
+void kvs_prompt_add_mass(const kvs_prompt *prompt, const float *lse, size_t positions, float *mass,
+                         float *squares) {
+    const kvs_context *context = prompt->call->context;
+    mass_job job = {.prompt = prompt,
+                    .parts = context->threads * TASKS_PER_THREAD,
+                    .lse = lse,
+                    .positions = positions};
+    job.mass = mass;
+    job.squares = squares;
+    kvs_run_tasks(context, job.parts, add_mass, &job);
 }
 
 kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
@@ -169,11 +181,8 @@ kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view, const 
                             "sequence %d has %d positions, and mass has room for %d", i,
                             call.batch.lengths[i], positions);
     }
-    mass_job job = {
-        .parts = context->threads * TASKS_PER_THREAD, .lse = lse, .positions = positions};
-    job.mass = mass;
-    job.squares = squares;
-    status = plan(&call, 1, &job.prompt);
-    if (!status) kvs_run_tasks(context, job.parts, add_mass, &job);
+    kvs_prompt prompt;
+    status = kvs_prompt_plan(&call, 1, &prompt);
+    if (!status) kvs_prompt_add_mass(&prompt, lse, positions, mass, squares);
     return status;
 }

@@ -15,7 +15,10 @@ typedef struct kvs_prompt {
 } kvs_prompt;
 
 /* Planning can fail and writes no output; running cannot fail. */
-kvs_status kvs_prompt_plan(const kvs_call *call, kvs_prompt *prompt);
+kvs_status kvs_prompt_plan(const kvs_call *call, int least_queries, kvs_prompt *prompt);
 void kvs_prompt_run(kvs_prompt *prompt);
+/* The work of kvs_attention_mass. */
+void kvs_prompt_add_mass(const kvs_prompt *prompt, const float *lse, size_t positions, float *mass,
+                         float *squares);
 
 #endif

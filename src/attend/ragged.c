@@ -72,7 +72,7 @@ static void attend_share(void *job, int task, int worker) {
         if (source.next == source.end) continue;
         const bool spills = source.next > 0;
         share->rows_read += kvs_sweep_attend(sweep, &list->block, &source);
-        for (int head = 0; head < call->batch.query_heads; head++) {
+        for (int head = 0; head < list->block.heads * call->group; head++) {
             const size_t at = head * kvs_partial_floats(call);
             kvs_sweep_partial(sweep, 0, head, spills ? share->spill + at : sweep->partial);
             if (!spills) kvs_partial_add(call, list->result + at, sweep->partial);
@@ -90,9 +90,10 @@ uint64_t kvs_ragged_attend(kvs_ragged *ragged, const kvs_list *lists, int count)
     uint64_t rows_read = 0;
     for (const kvs_share *share = ragged->shares; share < ragged->shares + shares; share++) {
         rows_read += share->rows_read;
-        for (int head = 0; share->span > 0 && head < call->batch.query_heads; head++) {
+        const kvs_list *list = &lists[share->list];
+        for (int head = 0; share->span > 0 && head < list->block.heads * call->group; head++) {
             const size_t at = head * kvs_partial_floats(call);
-            kvs_partial_add(call, lists[share->list].result + at, share->spill + at);
+            kvs_partial_add(call, list->result + at, share->spill + at);
         }
     }
     return rows_read;

@@ -1,17 +1,16 @@
-/* Attention over ragged lists of spans, one list for each decode step, split evenly over threads.
- */
+/* Attention over ragged lists of spans, split evenly over threads. */
 #ifndef KVS_RAGGED_H
 #define KVS_RAGGED_H
 
 #include "attend/sweep.h"
 
 typedef struct kvs_list {
-    kvs_block block; /* one query, every head */
+    kvs_block block; /* of one query */
     int count;
     kvs_span *spans;
     uint8_t *chosen; /* as in kvs_tile_source */
     size_t chosen_stride;
-    float *result; /* [query heads] partials, which the list's rows are added to */
+    float *result; /* [the block's query heads] partials, which the list's rows are added to */
 } kvs_list;
 
 /* One thread's part of the lists. */

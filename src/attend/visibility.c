@@ -4,8 +4,8 @@
 #include "attend/call.h"
 #include "kernels/half.h"
 
-int kvs_sequence_pages(const kvs_call *call, int sequence) {
-    const int length = call->batch.lengths[sequence], tokens = call->view.block_tokens;
+int kvs_pages(const kvs_call *call, int length) {
+    const int tokens = call->view.block_tokens;
     return length / tokens * kvs_divide_up(tokens, KVS_TILE) +
            kvs_divide_up(length % tokens, KVS_TILE);
 }
@@ -48,8 +48,7 @@ kvs_span kvs_span_of_page(const kvs_call *call, const kvs_block *block, int page
     span.position = entry * tokens + span.token;
     if (batch->block_table)
         span.block = batch->block_table[(size_t)block->sequence * batch->table_width + entry];
-    const int rows = kvs_min(kvs_min(KVS_TILE, tokens - span.token),
-                             batch->lengths[block->sequence] - span.position);
+    const int rows = kvs_min(kvs_min(KVS_TILE, tokens - span.token), block->length - span.position);
     if (batch->mask) {
         see_by_mask(call, block, rows, &span);
     } else {

@@ -14,15 +14,16 @@ const char *kvs_status_text(kvs_status status) {
                                         [KVS_ERR_ARGUMENT] = "invalid argument",
                                         [KVS_ERR_UNSUPPORTED] = "not supported",
                                         [KVS_ERR_MEMORY] = "out of memory",
-                                        [KVS_ERR_STALE_INDEX] = "stale index"};
+                                        [KVS_ERR_STALE_INDEX] = "stale index",
+                                        [KVS_ERR_FILE] = "file error"};
     return (size_t)status < sizeof texts / sizeof *texts ? texts[status] : "unknown status";
 }
 
 const char *kvs_fallback_name(int32_t fallback) {
-    static const char *const names[KVS_FALLBACK_SLOTS] = {[KVS_FALLBACK_SHORT] = "short",
-                                                          [KVS_FALLBACK_FLAT] = "flat",
-                                                          [KVS_FALLBACK_NO_PAGES] = "no_pages",
-                                                          [KVS_FALLBACK_NO_INDEX] = "no_index"};
+    static const char *const names[KVS_FALLBACK_SLOTS] = {
+        [KVS_FALLBACK_SHORT] = "short",       [KVS_FALLBACK_FLAT] = "flat",
+        [KVS_FALLBACK_NO_PAGES] = "no_pages", [KVS_FALLBACK_NO_INDEX] = "no_index",
+        [KVS_FALLBACK_NO_STORE] = "no_store", [KVS_FALLBACK_NO_QUERIES] = "no_queries"};
     return fallback >= 0 && fallback < KVS_FALLBACK_SLOTS ? names[fallback] : NULL;
 }
 
@@ -56,6 +57,17 @@ kvs_status kvs_copy_sized(kvs_context *context, const char *name, const void *gi
     }
     memset(copy, 0, size);
     memcpy(copy, given, given_size < size ? given_size : size);
+    return KVS_OK;
+}
+
+kvs_status kvs_return_sized(kvs_context *context, const char *name, const void *result, size_t size,
+                            void *given) {
+    size_t given_size = 0;
+    const kvs_status status = read_size(context, name, given, &given_size);
+    if (status) return status;
+    memset(given, 0, given_size);
+    memcpy(given, result, given_size < size ? given_size : size);
+    memcpy(given, &given_size, sizeof given_size);
     return KVS_OK;
 }
 
@@ -97,6 +109,7 @@ void kvs_context_free(kvs_context *context) {
     if (!context) return;
     kvs_release(&context->allocator, context->decode_scratch.memory);
     kvs_release(&context->allocator, context->prompt_scratch.memory);
+    kvs_release(&context->allocator, context->keep_scratch.memory);
     kvs_release(&context->allocator, context);
 }
 
@@ -144,12 +157,8 @@ const char *kvs_context_kernels(const kvs_context *context) {
 
 kvs_status kvs_context_take_counters(kvs_context *context, kvs_counters *counters) {
     if (!context) return KVS_ERR_ARGUMENT;
-    size_t size = 0;
-    const kvs_status status = read_size(context, "counters", counters, &size);
-    if (status) return status;
-    context->counters.size = size;
-    memset(counters, 0, size);
-    memcpy(counters, &context->counters, size < sizeof *counters ? size : sizeof *counters);
-    context->counters = (kvs_counters){0};
-    return KVS_OK;
+    const kvs_status status =
+        kvs_return_sized(context, "counters", &context->counters, sizeof *counters, counters);
+    if (!status) context->counters = (kvs_counters){0};
+    return status;
 }

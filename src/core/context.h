@@ -22,7 +22,7 @@ struct kvs_context {
     kvs_allocator allocator;
     const kvs_kernels *kernels;
     int threads;
-    kvs_arena decode_scratch, prompt_scratch;
+    kvs_arena decode_scratch, prompt_scratch, keep_scratch;
     kvs_counters counters;
     char error[320];
 };
@@ -30,6 +30,16 @@ struct kvs_context {
 /* Records the message and returns status. */
 kvs_status kvs_fail(kvs_context *context, kvs_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+
+/* For a function that has a `context` and returns a status. */
+#define KVS_REQUIRE(condition, ...)                                                                \
+    do {                                                                                           \
+        if (!(condition)) return kvs_fail(context, KVS_ERR_ARGUMENT, __VA_ARGS__);                 \
+    } while (0)
+
+#define KVS_REQUIRE_RANGE(value, low, high)                                                        \
+    KVS_REQUIRE((value) >= (low) && (value) <= (high), #value " is %d; it must be from %d to %d",  \
+                (int)(value), (int)(low), (int)(high))
 
 /* Adds an item to a list of choices for a message. */
 void kvs_list_append(char *list, size_t capacity, const char *item);
@@ -42,6 +52,10 @@ void kvs_release(const kvs_allocator *allocator, void *memory);
  * zero; fields that a newer caller set and we do not know are refused. */
 kvs_status kvs_copy_sized(kvs_context *context, const char *name, const void *given, void *copy,
                           size_t size);
+
+/* The other way: fills as much of a caller's struct as it has. */
+kvs_status kvs_return_sized(kvs_context *context, const char *name, const void *result, size_t size,
+                            void *given);
 
 /* Runs layout, which takes its arrays with KVS_TAKE, again on a larger arena if they did not fit.
  * The arrays' contents are undefined. */

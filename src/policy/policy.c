@@ -1,49 +1,108 @@
 /* The policy string and its presets. */
 #include "policy/policy.h"
 
+#include <ctype.h>
+#include <errno.h>
 #include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
+#include "core/system.h"
+#include "keep/keep.h"
 #include "recall/recall.h"
 
-enum { LONGEST_TEXT = 1024 };
-enum { GAMMA = 1 << 0, BUDGET = 1 << 1, KEEP = 1 << 2 };
+enum {
+    BASE,
+    GAMMA,
+    BUDGET,
+    KEEP,
+    WINDOW,
+    SINKS,
+    POOL,
+    HEADS,
+    SOURCES,
+    NEIGHBOURS,
+    ROUNDS,
+    VARIANT,
+    ARCHIVE,
+    KEYS
+};
+
+#define BIT(key) (1U << (key))
+#define SIZED (BIT(BUDGET) | BIT(KEEP))
+#define EVICTING (SIZED | BIT(SINKS) | BIT(ARCHIVE))
+#define SCORED (EVICTING | BIT(WINDOW) | BIT(HEADS))
+#define POOLED (SCORED | BIT(POOL))
+#define GRAPH (BIT(BASE) | BIT(SOURCES) | BIT(NEIGHBOURS) | BIT(ROUNDS) | BIT(VARIANT))
+
+typedef enum value_kind { TEXT, SHARE, COUNT, HEAD_RULE } value_kind;
 
 typedef struct key {
     const char *name;
-    unsigned bit;
+    value_kind kind;
     size_t offset;
-    bool whole; /* a count of tokens; otherwise a share */
+    int least, most; /* of a count */
 } key;
 
 typedef struct preset {
     const char *name;
     const kvs_recall *recall;
+    const kvs_scorer *scorer;
     unsigned keys;
     kvs_settings defaults;
-    bool lossy;
 } preset;
 
-static const key keys[] = {{"gamma", GAMMA, offsetof(kvs_settings, gamma), false},
-                           {"budget", BUDGET, offsetof(kvs_settings, budget), true},
-                           {"keep", KEEP, offsetof(kvs_settings, keep), false},
-                           {0}};
+#define AT(field) offsetof(kvs_settings, field)
+static const key keys[KEYS] = {[BASE] = {"base", TEXT, 0, 0, 0},
+                               [GAMMA] = {"gamma", SHARE, AT(gamma), 0, 0},
+                               [BUDGET] = {"budget", COUNT, AT(budget), 1, KVS_MAX_LENGTH},
+                               [KEEP] = {"keep", SHARE, AT(keep), 0, 0},
+                               [WINDOW] = {"window", COUNT, AT(window), 0, KVS_MAX_WINDOW},
+                               [SINKS] = {"sinks", COUNT, AT(sinks), 0, KVS_MAX_LENGTH / 2},
+                               [POOL] = {"pool", COUNT, AT(pool), 1, 255},
+                               [HEADS] = {"heads", HEAD_RULE, AT(adaptive), 0, 0},
+                               [SOURCES] = {"sources", SHARE, AT(sources), 0, 0},
+                               [NEIGHBOURS] = {"neighbours", COUNT, AT(neighbours), 1, 256},
+                               [ROUNDS] = {"rounds", COUNT, AT(rounds), 1, 16},
+                               [VARIANT] = {"variant", COUNT, AT(variant), 0, 16},
+                               [ARCHIVE] = {"archive", TEXT, 0, 0, 0}};
+
+static const char *const head_rules[] = {"equal", "adaptive"};
 
 /* auto takes only settings that pass the quality gate and gain time, and so far none does. It
  * counts as lossy all the same, so that no caller comes to rely on its being exact. */
 static const preset presets[] = {
-    {"auto", NULL, 0, {.gamma = 0}, true},
-    {"dense", NULL, 0, {.gamma = 0}, false},
-    {"moira", &kvs_recall_moira, GAMMA, {.gamma = 0.99}, true},
-    {"quest", &kvs_recall_quest, BUDGET | KEEP, {.budget = 2048}, true},
+    {"auto", NULL, NULL, 0, {.gamma = 0}},
+    {"dense", NULL, NULL, 0, {.gamma = 0}},
+    {"moira", &kvs_recall_moira, NULL, BIT(GAMMA), {.gamma = 0.99}},
+    {"quest", &kvs_recall_quest, NULL, SIZED, {.budget = 2048}},
+    {"graphkv", NULL, NULL, POOLED | GRAPH, {.sources = 0.3, .neighbours = 3, .rounds = 1}},
+    {"snapkv", NULL, &kvs_snapkv, POOLED, {.budget = 2048, .window = 32, .pool = 7}},
+    {"pyramidkv", NULL, &kvs_pyramidkv, POOLED, {.budget = 2048, .window = 32, .pool = 7}},
+    {"h2o", NULL, &kvs_h2o, SCORED, {.budget = 2048, .window = 32}},
+    {"knorm", NULL, &kvs_knorm, SCORED, {.budget = 2048}},
+    {"cake", NULL, &kvs_cake, POOLED, {.budget = 2048, .window = 32, .pool = 5}},
+    {"streaming", NULL, &kvs_streaming, EVICTING, {.budget = 2048, .sinks = 4}},
+    {"keydiff", NULL, &kvs_keydiff, SCORED, {.budget = 2048}},
     {0}};
 
-static double *setting(kvs_settings *settings, const key *which) {
-    return (double *)((char *)settings + which->offset);
+/* A policy string, cut into its parts. */
+typedef struct parts {
+    const preset *named, *base; /* the same, unless it is graphkv */
+    const char *values[KEYS];   /* NULL where a key was not given */
+} parts;
+
+static double *setting(kvs_settings *settings, int number) {
+    return (double *)((char *)settings + keys[number].offset);
+}
+
+static double default_of(const parts *given, int number) {
+    kvs_settings defaults = (BIT(number) & GRAPH ? given->named : given->base)->defaults;
+    return *setting(&defaults, number);
 }
 
 /* Cuts the text up to the separator off *rest, and trims it. *rest is NULL after the last part. */
@@ -57,90 +116,153 @@ static char *cut(char **rest, char separator) {
     return part;
 }
 
-static const preset *find_preset(kvs_context *context, const char *name) {
+static const preset *find_preset(kvs_context *context, const char *name, bool as_base) {
     char choices[160] = "";
     for (const preset *found = presets; found->name; found++) {
+        if (as_base && !found->scorer) continue;
         if (strcasecmp(name, found->name) == 0) return found;
         kvs_list_append(choices, sizeof choices, found->name);
     }
-    kvs_fail(context, KVS_ERR_ARGUMENT, "unknown policy '%.40s'; choose from %s", name, choices);
+    kvs_fail(context, KVS_ERR_ARGUMENT, "unknown %s '%.40s'; choose from %s",
+             as_base ? "base" : "policy", name, choices);
     return NULL;
 }
 
-static const key *find_key(kvs_context *context, const preset *chosen, const char *name) {
+/* Returns -1 if the preset has no such key. */
+static int find_key(kvs_context *context, const preset *chosen, const char *name) {
     char choices[160] = "";
-    for (const key *found = keys; found->name; found++) {
-        if (!(chosen->keys & found->bit)) continue;
-        if (strcasecmp(name, found->name) == 0) return found;
-        kvs_list_append(choices, sizeof choices, found->name);
+    for (int number = 0; number < KEYS; number++) {
+        if (!(chosen->keys & BIT(number))) continue;
+        if (strcasecmp(name, keys[number].name) == 0) return number;
+        kvs_list_append(choices, sizeof choices, keys[number].name);
     }
     kvs_fail(context, KVS_ERR_ARGUMENT, "policy %s has no key '%.40s'; it takes %s", chosen->name,
              name, *choices ? choices : "none");
-    return NULL;
+    return -1;
+}
+
+static kvs_status split(kvs_context *context, char *rest, parts *given) {
+    given->named = given->base = find_preset(context, cut(&rest, ','), false);
+    if (!given->named) return KVS_ERR_ARGUMENT;
+    while (rest) {
+        char *value = cut(&rest, ',');
+        KVS_REQUIRE(!isdigit((unsigned char)*value),
+                    "'%.40s' follows a comma and has no key; a share is written like 0.95", value);
+        const int number = find_key(context, given->named, cut(&value, '='));
+        if (number < 0) return KVS_ERR_ARGUMENT;
+        KVS_REQUIRE(!given->values[number], "%s is given twice", keys[number].name);
+        given->values[number] = value ? cut(&value, '\0') : "";
+    }
+    if (!(given->named->keys & BIT(BASE))) return KVS_OK;
+    given->base = find_preset(context, given->values[BASE] ? given->values[BASE] : "snapkv", true);
+    if (!given->base) return KVS_ERR_ARGUMENT;
+    for (int number = 0; number < KEYS; number++) {
+        if (given->values[number] && !(BIT(number) & GRAPH) &&
+            find_key(context, given->base, keys[number].name) < 0)
+            return KVS_ERR_ARGUMENT;
+    }
+    return KVS_OK;
 }
 
 static kvs_status read_value(kvs_context *context, const key *which, const char *text,
                              double *value) {
+    if (which->kind == HEAD_RULE) {
+        *value = strcasecmp(text, head_rules[1]) == 0;
+        KVS_REQUIRE(*value || strcasecmp(text, head_rules[0]) == 0,
+                    "%s is '%.40s'; choose from %s, %s", which->name, text, head_rules[0],
+                    head_rules[1]);
+        return KVS_OK;
+    }
     char *end;
     *value = strtod(text, &end);
     const bool number = end != text && !*end;
-    if (which->whole &&
-        !(number && *value >= 1 && *value <= KVS_MAX_LENGTH && *value == floor(*value)))
-        return kvs_fail(context, KVS_ERR_ARGUMENT,
-                        "%s is '%.40s'; it must be a whole number of tokens from 1 to %d",
-                        which->name, text, KVS_MAX_LENGTH);
-    if (!which->whole && !(number && *value > 0 && *value <= 1))
-        return kvs_fail(context, KVS_ERR_ARGUMENT,
-                        "%s is '%.40s'; it must be above 0 and at most 1, written like 0.95",
-                        which->name, text);
+    KVS_REQUIRE(which->kind != COUNT || (number && *value >= which->least &&
+                                         *value <= which->most && *value == floor(*value)),
+                "%s is '%.40s'; it must be a whole number%s from %d to %d", which->name, text,
+                which == &keys[BUDGET] ? " of tokens" : "", which->least, which->most);
+    KVS_REQUIRE(which->kind != SHARE || (number && *value > 0 && *value <= 1),
+                "%s is '%.40s'; it must be above 0 and at most 1, written like 0.95", which->name,
+                text);
     return KVS_OK;
 }
 
-static kvs_status read_keys(kvs_context *context, const preset *chosen, char *rest,
-                            kvs_settings *settings) {
-    unsigned seen = 0;
-    while (rest) {
-        char *value = cut(&rest, ',');
-        const key *which = find_key(context, chosen, cut(&value, '='));
-        if (!which) return KVS_ERR_ARGUMENT;
-        if (seen & which->bit)
-            return kvs_fail(context, KVS_ERR_ARGUMENT, "%s is given twice", which->name);
-        seen |= which->bit;
-        const kvs_status status =
-            read_value(context, which, value ? cut(&value, '\0') : "", setting(settings, which));
-        if (status) return status;
+static kvs_status read_settings(kvs_context *context, const parts *given, kvs_settings *settings) {
+    for (int number = 0; number < KEYS; number++) {
+        if (keys[number].kind == TEXT) continue;
+        double *value = setting(settings, number);
+        *value = default_of(given, number);
+        if (given->values[number] &&
+            read_value(context, &keys[number], given->values[number], value))
+            return KVS_ERR_ARGUMENT;
     }
-    if ((seen & BUDGET) && (seen & KEEP))
-        return kvs_fail(context, KVS_ERR_ARGUMENT, "give budget or keep, not both");
-    if (seen & KEEP) settings->budget = 0;
+    KVS_REQUIRE(!given->values[BUDGET] || !given->values[KEEP], "give budget or keep, not both");
+    if (given->values[KEEP]) settings->budget = 0;
+
+    const kvs_scorer *scorer = given->base->scorer;
+    if (!scorer) return KVS_OK;
+    KVS_REQUIRE(settings->window >= scorer->least_queries,
+                "window is %.0f; %s scores by the window's queries, and needs at least %d",
+                settings->window, given->base->name, scorer->least_queries);
+    KVS_REQUIRE(!settings->pool || (int)settings->pool % 2, "pool is %.0f; it must be odd",
+                settings->pool);
+    KVS_REQUIRE(settings->keep || settings->budget >= kvs_protected_rows(settings),
+                "budget is %.0f, below the %d protected rows (window=%.0f, sinks=%.0f)",
+                settings->budget, kvs_protected_rows(settings), settings->window, settings->sinks);
     return KVS_OK;
 }
 
-static kvs_status read_policy(kvs_context *context, char *rest, kvs_policy *policy) {
-    const preset *chosen = find_preset(context, cut(&rest, ','));
-    if (!chosen) return KVS_ERR_ARGUMENT;
-    policy->settings = chosen->defaults;
-    const kvs_status status = read_keys(context, chosen, rest, &policy->settings);
-    if (status) return status;
-    policy->lossy = chosen->lossy && policy->settings.gamma != 1 && policy->settings.keep != 1;
-    policy->recall = policy->lossy ? chosen->recall : NULL;
+static kvs_status read_archive(kvs_context *context, const char *folder, kvs_policy *policy) {
+    KVS_REQUIRE(*folder && strlen(folder) <= KVS_LONGEST_FOLDER,
+                "archive must name a folder, in at most %d bytes", KVS_LONGEST_FOLDER);
+    const int file = kvs_private_file(folder);
+    if (file < 0)
+        return kvs_fail(context, KVS_ERR_FILE, "cannot write in the archive folder '%.200s': %s",
+                        folder, strerror(errno));
+    close(file);
+    snprintf(policy->archive, sizeof policy->archive, "%s", folder);
+    return KVS_OK;
+}
 
+static void spell(const parts *given, kvs_policy *policy) {
     char *text = policy->text, *end = text + sizeof policy->text;
-    text += snprintf(text, end - text, "%s", chosen->name);
-    for (const key *which = keys; which->name; which++) {
-        const double value = *setting(&policy->settings, which);
-        if ((chosen->keys & which->bit) && value != 0)
-            text += snprintf(text, end - text, ",%s=%.15g", which->name, value);
+    text += snprintf(text, end - text, "%s", given->named->name);
+    if (given->base != given->named)
+        text += snprintf(text, end - text, ",base=%s", given->base->name);
+    for (int number = 0; number < KEYS; number++) {
+        const key *which = &keys[number];
+        if (which->kind == TEXT) continue;
+        const double value = *setting(&policy->settings, number);
+        const bool is_main = BIT(number) & (SIZED | BIT(GAMMA));
+        if (value == (is_main ? 0 : default_of(given, number))) continue;
+        text += which->kind == HEAD_RULE
+                    ? snprintf(text, end - text, ",%s=%s", which->name, head_rules[(int)value])
+                    : snprintf(text, end - text, ",%s=%.15g", which->name, value);
     }
+    if (*policy->archive) snprintf(text, end - text, ",archive=%s", policy->archive);
+}
+
+static kvs_status read_policy(kvs_context *context, char *text, kvs_policy *policy) {
+    parts given = {0};
+    kvs_status status = split(context, text, &given);
+    if (!status) status = read_settings(context, &given, &policy->settings);
+    if (!status && given.values[ARCHIVE])
+        status = read_archive(context, given.values[ARCHIVE], policy);
+    if (status) return status;
+    policy->lossy = strcmp(given.named->name, "dense") != 0 && policy->settings.gamma != 1 &&
+                    policy->settings.keep != 1;
+    policy->recall = policy->lossy ? given.base->recall : NULL;
+    policy->scorer = policy->lossy ? given.base->scorer : NULL;
+    spell(&given, policy);
     return KVS_OK;
 }
 
 kvs_status kvs_policy_parse(kvs_context *context, const char *text, kvs_policy **policy) {
     if (!context) return KVS_ERR_ARGUMENT;
     if (!text || !policy) return kvs_fail(context, KVS_ERR_ARGUMENT, "the policy is NULL");
-    char copy[LONGEST_TEXT + 1];
-    if (strnlen(text, sizeof copy) > LONGEST_TEXT)
-        return kvs_fail(context, KVS_ERR_ARGUMENT, "a policy is at most %d bytes", LONGEST_TEXT);
+    char copy[KVS_LONGEST_POLICY + 1];
+    if (strnlen(text, sizeof copy) > KVS_LONGEST_POLICY)
+        return kvs_fail(context, KVS_ERR_ARGUMENT, "a policy is at most %d bytes",
+                        KVS_LONGEST_POLICY);
     snprintf(copy, sizeof copy, "%s", text);
 
     /* The host's locale may write decimals with a comma. */
@@ -167,3 +289,15 @@ void kvs_policy_free(kvs_policy *policy) {
 const char *kvs_policy_text(const kvs_policy *policy) { return policy ? policy->text : "dense"; }
 
 int32_t kvs_policy_is_lossy(const kvs_policy *policy) { return policy && policy->lossy; }
+
+kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
+                               kvs_policy_info *info) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    kvs_policy_info found = {0};
+    if (policy && policy->scorer)
+        found = (kvs_policy_info){.archive = *policy->archive ? policy->archive : NULL,
+                                  .evicts = 1,
+                                  .window_queries = kvs_window_queries(policy),
+                                  .sums_attention = policy->scorer->sums_attention};
+    return kvs_return_sized(context, "info", &found, sizeof found, info);
+}

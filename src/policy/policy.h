@@ -4,19 +4,32 @@
 
 #include "core/context.h"
 
+enum { KVS_LONGEST_POLICY = 1024, KVS_LONGEST_FOLDER = 800 };
+
 /* Keys that a policy does not take are 0. */
 typedef struct kvs_settings {
     double gamma;  /* share of the estimated mass to cover */
-    double budget; /* most rows to read for each KV head */
+    double budget; /* most rows to read or keep for each KV head */
     double keep;   /* the same, as a share of the rows */
+
+    double window, sinks; /* newest and oldest rows, which are never evicted */
+    double pool;          /* width of the average over neighbouring scores */
+    double adaptive;      /* 1 if a layer's heads share its budget by their scores */
+
+    double sources; /* share of the budget whose rows decay their neighbours */
+    double neighbours, rounds;
+    double variant;
 } kvs_settings;
 
 struct kvs_policy {
-    const struct kvs_recall *recall; /* NULL reads everything */
+    /* At most one of these. With neither, everything is read. */
+    const struct kvs_recall *recall;
+    const struct kvs_scorer *scorer;
     kvs_settings settings;
     bool lossy;
     kvs_allocator allocator;
-    char text[96];
+    char archive[KVS_LONGEST_FOLDER + 1];
+    char text[KVS_LONGEST_POLICY + 1];
 };
 
 #endif

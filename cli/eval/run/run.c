@@ -94,15 +94,16 @@ static void note_work(run *self, double work, double start) {
 static void load_context(run *self) {
     evaluation *job = self->job;
     const eval_context *context = &job->suite.contexts[self->context];
-    session_set_context(self->model, NULL, (saved_state){0});
-    saved_state state = store_load_state(&job->store, context);
-    if (!state.bytes) {
-        if (!store_state_bytes(&job->store, context)) self->unread_tokens -= context->tokens.count;
+    session_set_context(self->model, NULL, (saved_context){0});
+    saved_context state = store_load_context(&job->store, context);
+    if (!state.rows.bytes) {
+        if (!store_context_bytes(&job->store, context))
+            self->unread_tokens -= context->tokens.count;
         const double start = seconds_now();
         char *what = format_text("Reading context %d of %d", self->context + 1, job->suite.count);
         state = session_read(self->model, context, what);
         free(what);
-        store_save_state(&job->store, context, state);
+        store_save_context(&job->store, context, state);
         self->seconds_per_token = (seconds_now() - start) / context->tokens.count;
     }
     session_set_context(self->model, context, state);
@@ -132,14 +133,24 @@ static void run_case(run *self, int number, int runner) {
     note_work(self, case_work(asked), start);
 }
 
-/* The policies take each case in turn, so that they share one reading of its question. */
+/* If the question is known, the policies take each case in turn and share one reading of it. If
+ * not, each takes all the cases, which then share one choice of the rows to keep. */
+static void run_cases(run *self, int count) {
+    const int runners = self->job->runner_count - DENSE, before = (int)self->cases_done;
+    const bool by_case = self->job->question_known;
+    for (int i = 0; i < count * runners; i++) {
+        self->cases_done = before + i / runners;
+        run_case(self, by_case ? i / runners : i % count,
+                 DENSE + (by_case ? i % runners : i / count));
+    }
+    self->cases_done = before + count;
+}
+
 static void run_context(run *self) {
     evaluation *job = self->job;
     const int count = job->suite.contexts[self->context].count;
     session_start(self->model, ENGINE_KVSKIM);
-    for (int i = 0; i < count; i++, self->cases_done++) {
-        for (int runner = DENSE; runner < job->runner_count; runner++) run_case(self, i, runner);
-    }
+    run_cases(self, count);
     float *reference = NULL;
     for (int runner = STOCK; !reference && runner < job->runner_count; runner++) {
         if (prose_is_due(job, self->context, runner))
@@ -167,7 +178,7 @@ void evaluation_run(evaluation *self, session *model) {
         const double work = work_due(self, i, STOCK, self->runner_count);
         state.work_left += work;
         state.cases += context->count;
-        if (work && !store_state_bytes(&self->store, context))
+        if (work && !store_context_bytes(&self->store, context))
             state.unread_tokens += context->tokens.count;
     }
     for (; state.context < self->suite.count; state.context++) {

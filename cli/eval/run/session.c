@@ -6,15 +6,25 @@
 #include "stats.h"
 #include "transpose.h"
 
-void session_open(session *self, engine model, plugin_controls *plugin) {
+void session_open(session *self, engine model, plugin_controls *plugin, char *const *policies,
+                  int count) {
     *self = (session){.model = model, .plugin = plugin};
+    plugin_notes *notes = &self->notes;
+    for (int i = 0; i < count; i++) {
+        const kvs_policy_info info = describe_policy(policies[i]);
+        if (info.window_queries > notes->window_queries)
+            notes->window_queries = info.window_queries;
+        notes->sums_attention |= info.sums_attention;
+    }
+    if (notes->window_queries || notes->sums_attention) plugin->notes = notes;
     self->audit.layers = llama_model_n_layer(model.model);
     self->audit.by_layer = allocate(self->audit.layers, sizeof *self->audit.by_layer);
 }
 
 void session_free(session *self) {
-    session_set_context(self, NULL, (saved_state){0});
+    session_set_context(self, NULL, (saved_context){0});
     engine_free(&self->model);
+    self->plugin->notes = NULL;
     free(self->audit.by_layer);
     free(self->fed.ids);
 }
@@ -35,6 +45,7 @@ static void use_policy(const session *self, const char *policy) {
 
 void session_set_policy(session *self, const char *policy) {
     self->policy = policy;
+    self->policy_info = describe_policy(policy);
     use_policy(self, policy);
 }
 
@@ -46,18 +57,57 @@ static void read_exactly(const session *self, const llama_token *tokens, int cou
     if (self->policy) use_policy(self, self->policy);
 }
 
-saved_state session_read(session *self, const eval_context *context, const char *what) {
-    start_empty(self, context, ENGINE_KVSKIM);
-    read_exactly(self, context->tokens.ids, context->tokens.count, what);
-    return engine_save(&self->model);
+static size_t bytes_of(const void *layer) {
+    size_t bytes = 0;
+    if (layer) memcpy(&bytes, layer, sizeof bytes);
+    return bytes;
 }
 
-void session_set_context(session *self, const eval_context *context, saved_state state) {
+/* Each layer's block in turn, or a size of 0 where it has none. */
+static saved_state pack_notes(plugin_notes *notes, int layers) {
+    char *bytes;
+    saved_state packed;
+    FILE *stream = open_text(&bytes, &packed.size);
+    for (int i = 0; i < layers; i++) {
+        const size_t size = bytes_of(notes->by_layer[i]);
+        fwrite(size ? (const void *)notes->by_layer[i] : &size, size ? size : sizeof size, 1,
+               stream);
+        free(notes->by_layer[i]);
+        notes->by_layer[i] = NULL;
+    }
+    close_text(stream);
+    packed.bytes = (uint8_t *)bytes;
+    return packed;
+}
+
+static void unpack_notes(saved_state packed, plugin_notes *notes) {
+    size_t at = 0;
+    for (int i = 0; i < KVS_MAX_LAYERS; i++) {
+        const size_t size = at < packed.size ? bytes_of(packed.bytes + at) : 0;
+        free(notes->by_layer[i]);
+        notes->by_layer[i] = size ? memcpy(allocate(size, 1), packed.bytes + at, size) : NULL;
+        at += size ? size : sizeof size;
+    }
+    free(packed.bytes);
+}
+
+saved_context session_read(session *self, const eval_context *context, const char *what) {
+    start_empty(self, context, ENGINE_KVSKIM);
+    self->notes.recording = true;
+    read_exactly(self, context->tokens.ids, context->tokens.count, what);
+    self->notes.recording = false;
+    return (saved_context){.rows = engine_save(&self->model),
+                           .notes = pack_notes(&self->notes, self->audit.layers)};
+}
+
+void session_set_context(session *self, const eval_context *context, saved_context saved) {
     free(self->state.bytes);
     free(self->transposed.bytes);
     self->context = context;
-    self->state = state;
+    self->state = saved.rows;
     self->transposed = (saved_state){0};
+    self->notes.tokens = context ? context->tokens.count : 0;
+    unpack_notes(saved.notes, &self->notes);
 }
 
 static bool restore(session *self) {
@@ -86,6 +136,8 @@ static bool transpose(session *self) {
 bool session_start(session *self, engine_kind kind) {
     if (kind == ENGINE_STOCK_NO_FLASH && !transpose(self)) return false;
     start_empty(self, self->context, kind);
+    /* The plug-in can evict only once it has seen each layer's shape. */
+    if (kind == ENGINE_KVSKIM) read_exactly(self, self->context->tokens.ids, 1, NULL);
     return restore(self);
 }
 
@@ -134,6 +186,7 @@ void session_begin_case(session *self, const token_list *prompt, int exact) {
     stats_restart(self->plugin->stats);
     memset(self->audit.by_layer, 0, self->audit.layers * sizeof *self->audit.by_layer);
     self->audit.oracle = (oracle_sums){0};
+    self->audit.evicted = false;
 }
 
 void session_step(session *self, const llama_token *tokens, int count, int outputs) {
@@ -147,13 +200,24 @@ const float *session_logits(const session *self, int output, int outputs) {
     return llama_get_logits_ith(self->model.context, output - outputs);
 }
 
-void session_take_back(session *self, int count) { rewind_to(self, self->fed.count - count); }
+void session_take_back(session *self, int count) {
+    const int kept = self->fed.count - count;
+    /* These steps may have had a say in what is evicted, so the others are taken again. */
+    if (count && (self->audit.evicted || self->policy_info.sums_attention) &&
+        self->model.kind == ENGINE_KVSKIM) {
+        rewind_to(self, self->exact);
+        feed_many_steps(self, self->fed.ids + self->exact, kept - self->exact);
+        self->fed.count = kept;
+    }
+    rewind_to(self, kept);
+}
 
 cJSON *session_work(const session *self) {
     if (self->model.kind != ENGINE_KVSKIM) return NULL;
     const plugin_stats *stats = self->plugin->stats;
     cJSON *work = cJSON_CreateObject();
-    /* Summaries are built once for a prompt, but here again each time that the policy changes. */
+    /* Summaries and scores are made once for a prompt, but here each time that the policy changes.
+     */
     cJSON_AddNumberToObject(work, "bytes_read",
                             (double)(stats->bytes_read - stats->bytes_summarized));
     cJSON_AddNumberToObject(work, "bytes_dense", (double)stats->bytes_dense);

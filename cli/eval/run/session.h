@@ -2,7 +2,7 @@
 #ifndef KVSKIM_SESSION_H
 #define KVSKIM_SESSION_H
 
-#include "suite.h"
+#include "store.h"
 
 typedef struct session {
     engine model;
@@ -12,21 +12,25 @@ typedef struct session {
     saved_state transposed; /* the same for flash attention off, if it was needed and could be */
     llama_pos first_position;
 
+    plugin_notes notes; /* the context's, if any policy scores by queries */
+
     const char *policy;
+    kvs_policy_info policy_info;
     token_list fed; /* since the context */
     int exact;      /* of those, the first ones, which were read as a prompt */
     plugin_audit audit;
     int steps;
 } session;
 
-/* Takes over the engine. */
-void session_open(session *self, engine model, plugin_controls *plugin);
+/* Takes over the engine. Only these policies, and dense, may be set. */
+void session_open(session *self, engine model, plugin_controls *plugin, char *const *policies,
+                  int count);
 void session_free(session *self);
 
-/* Reads the context with exact attention, and returns its state. */
-saved_state session_read(session *self, const eval_context *context, const char *what);
-/* Takes over the state. */
-void session_set_context(session *self, const eval_context *context, saved_state state);
+/* Reads the context with exact attention. */
+saved_context session_read(session *self, const eval_context *context, const char *what);
+/* Takes over what was saved. */
+void session_set_context(session *self, const eval_context *context, saved_context saved);
 /* Puts the context in a new cache of this kind. Only stock without flash attention can fail. */
 bool session_start(session *self, engine_kind kind);
 void session_set_policy(session *self, const char *policy);

@@ -73,26 +73,29 @@ static void make_folder(const char *folder) {
     free(path);
 }
 
-store store_open(const char *folder, const engine_options *options) {
+store store_open(const char *folder, const engine_options *options, const plugin_notes *notes) {
     store opened = {.folder = folder ? format_text("%s", folder) : default_folder()};
     make_folder(opened.folder);
     char *host = format_text("%s %s %d %s", ggml_version(), ggml_commit(), LLAMA_STATE_SEQ_VERSION,
                              ggml_type_name(options->cache_type));
     opened.state_key = hash_text(hash_file(0, options->model_path), host);
     free(host);
+    if (notes) {
+        const int wanted[] = {NOTES_LAYOUT, notes->window_queries, notes->sums_attention};
+        opened.notes_key = hash_bytes(opened.state_key, wanted, sizeof wanted);
+    }
     const char *kernels = getenv("KVSKIM_KERNELS");
     opened.result_key = hash_text(hash_text(opened.state_key, PROTOCOL), kernels ? kernels : "");
     opened.result_key = hash_library(hash_library(opened.result_key, "libkvskim.so"), PLUGIN_FILE);
     return opened;
 }
 
-static char *state_path(const store *self, const eval_context *context) {
-    return format_text("%s/" KEY ".state", self->folder,
-                       hash_tokens(self->state_key, &context->tokens));
+static char *state_path(const store *self, uint64_t key, const eval_context *context) {
+    return format_text("%s/" KEY ".state", self->folder, hash_tokens(key, &context->tokens));
 }
 
-size_t store_state_bytes(const store *self, const eval_context *context) {
-    char *path = state_path(self, context);
+static size_t state_bytes(const store *self, uint64_t key, const eval_context *context) {
+    char *path = state_path(self, key, context);
     struct stat status;
     const bool found = stat(path, &status) == 0;
     free(path);
@@ -100,8 +103,8 @@ size_t store_state_bytes(const store *self, const eval_context *context) {
 }
 
 /* The file is the state's hash, then the state. */
-saved_state store_load_state(const store *self, const eval_context *context) {
-    char *path = state_path(self, context);
+static saved_state load_state(const store *self, uint64_t key, const eval_context *context) {
+    char *path = state_path(self, key, context);
     FILE *file = fopen(path, "rbe");
     free(path);
     saved_state state = {0};
@@ -120,9 +123,9 @@ saved_state store_load_state(const store *self, const eval_context *context) {
     return state;
 }
 
-void store_save_state(store *self, const eval_context *context, saved_state state) {
+static void save_state(store *self, uint64_t key, const eval_context *context, saved_state state) {
     if (self->full) return;
-    char *path = state_path(self, context);
+    char *path = state_path(self, key, context);
     const uint64_t hash = hash_bytes(0, state.bytes, state.size);
     FILE *file = fopen(path, "wbe");
     const bool written = file && fwrite(&hash, sizeof hash, 1, file) == 1 &&
@@ -135,6 +138,28 @@ void store_save_state(store *self, const eval_context *context, saved_state stat
         self->full = true;
     }
     free(path);
+}
+
+size_t store_context_bytes(const store *self, const eval_context *context) {
+    const size_t rows = state_bytes(self, self->state_key, context);
+    if (!rows || !self->notes_key) return rows;
+    const size_t notes = state_bytes(self, self->notes_key, context);
+    return notes ? rows + notes : 0;
+}
+
+saved_context store_load_context(const store *self, const eval_context *context) {
+    saved_context saved = {0};
+    if (self->notes_key) saved.notes = load_state(self, self->notes_key, context);
+    if (!self->notes_key || saved.notes.bytes)
+        saved.rows = load_state(self, self->state_key, context);
+    if (saved.rows.bytes) return saved;
+    free(saved.notes.bytes);
+    return (saved_context){0};
+}
+
+void store_save_context(store *self, const eval_context *context, saved_context saved) {
+    save_state(self, self->state_key, context, saved.rows);
+    if (self->notes_key) save_state(self, self->notes_key, context, saved.notes);
 }
 
 static char *key_text(uint64_t key) { return format_text(KEY, key); }

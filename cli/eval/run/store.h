@@ -8,9 +8,16 @@
 typedef struct store {
     char *folder;
     uint64_t state_key;  /* the model, llama.cpp and the cache type */
+    uint64_t notes_key;  /* those, and which notes the policies need; 0 if none */
     uint64_t result_key; /* those, and this build of kvskim */
     bool full;
 } store;
+
+/* A context that has been read. */
+typedef struct saved_context {
+    saved_state rows;
+    saved_state notes; /* of its queries, for the policies that score by them */
+} saved_context;
 
 /* The results of one context, by key. */
 typedef struct journal {
@@ -22,14 +29,14 @@ uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes);
 uint64_t hash_text(uint64_t hash, const char *text);
 uint64_t hash_tokens(uint64_t hash, const token_list *tokens);
 
-/* A NULL folder is the one in the user's cache. */
-store store_open(const char *folder, const engine_options *options);
-/* The size of the context's file, or 0. */
-size_t store_state_bytes(const store *self, const eval_context *context);
-/* Has no bytes if the file is missing or damaged. */
-saved_state store_load_state(const store *self, const eval_context *context);
+/* A NULL folder is the one in the user's cache. notes is NULL if no policy needs any. */
+store store_open(const char *folder, const engine_options *options, const plugin_notes *notes);
+/* The size of the context's files, or 0 if one is missing. */
+size_t store_context_bytes(const store *self, const eval_context *context);
+/* Has no rows if a file is missing or damaged. */
+saved_context store_load_context(const store *self, const eval_context *context);
 /* A full disk gets a warning, and the run goes on. */
-void store_save_state(store *self, const eval_context *context, saved_state state);
+void store_save_context(store *self, const eval_context *context, saved_context saved);
 
 journal journal_open(const store *folder, const eval_context *context);
 const cJSON *journal_find(const journal *self, uint64_t key);

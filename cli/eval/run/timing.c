@@ -8,6 +8,8 @@
 /* Each depth is half the last. Rounds spread a change in the machine's speed over every policy. */
 enum { DEPTHS = 4, LEAST_CUT_DEPTH = 400 };
 enum { ROUNDS = 7, WARM_STEPS = 1, TIMED_STEPS = 3, STEPS = WARM_STEPS + TIMED_STEPS };
+/* Read again before the steps, for the policies that score by a prompt's last queries. */
+enum { PROMPT_TOKENS = 8 };
 
 typedef struct samples {
     double seconds[DEPTHS][ROUNDS * TIMED_STEPS];
@@ -19,11 +21,16 @@ typedef struct samples {
  * its full length only. */
 static void time_round(const session *self, int round, samples *taken) {
     const token_list *tokens = &self->context->tokens;
+    const bool evicts = self->model.kind == ENGINE_KVSKIM && self->policy_info.evicts;
     for (int depth = 0; depth < DEPTHS; depth++) {
         if (tokens->count >> depth <= (depth ? LEAST_CUT_DEPTH : STEPS)) break;
         const int first = (tokens->count >> depth) - STEPS;
-        if (!llama_memory_seq_rm(llama_get_memory(self->model.context), 0, first, -1) && depth)
+        const int prompt = first > PROMPT_TOKENS && evicts ? PROMPT_TOKENS : 0;
+        if (llama_memory_seq_rm(llama_get_memory(self->model.context), 0, first - prompt, -1)) {
+            if (prompt) engine_feed(&self->model, tokens->ids + first - prompt, prompt, 0);
+        } else if (depth) {
             break;
+        }
         for (int step = 0; step < STEPS; step++) {
             const double start = seconds_now();
             engine_feed(&self->model, tokens->ids + first + step, 1, 1);
@@ -32,10 +39,10 @@ static void time_round(const session *self, int round, samples *taken) {
                     seconds_now() - start;
         }
         taken->depths = depth + 1;
+        const plugin_stats *stats = self->plugin->stats;
+        if (!depth && self->model.kind == ENGINE_KVSKIM)
+            taken->bytes_resident = (double)(stats->bytes_resident + stats->bytes_index);
     }
-    const plugin_stats *stats = self->plugin->stats;
-    if (self->model.kind == ENGINE_KVSKIM)
-        taken->bytes_resident = (double)(stats->bytes_resident + stats->bytes_index);
 }
 
 /* At each depth, the faster of two settings. */
@@ -57,8 +64,8 @@ cJSON *measure_times(session *self, const char *const *policies, int count) {
     for (int round = 0; round < ROUNDS; round++) {
         progress_show("Timing", round, ROUNDS, "rounds", -1);
         for (int i = 0; i < count; i++) {
+            session_set_policy(self, policies[i]); /* first, since it may name an archive */
             session_start(self, ENGINE_KVSKIM);
-            session_set_policy(self, policies[i]);
             time_round(self, round, &taken[i]);
         }
         session_start(self, ENGINE_STOCK_FLASH);

@@ -1,0 +1,70 @@
+/* The cache in a file. llama.cpp still sees every row, and while stores serve all attention, none
+ * of them needs memory. */
+#include <errno.h>
+#include <linux/magic.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include "core/system.h"
+#include "plugin.h"
+
+enum { TOKENS_PER_PAGE_OUT = 128 };
+
+static void reserve(const cache_buffer *buffer) {
+    if (!kvs_reserve_file(buffer->archive.file, 0, buffer->bytes))
+        refuse("the archive cannot take a full cache of %zu MiB: %s; choose another folder or a "
+               "smaller -c",
+               buffer->bytes >> 20, strerror(errno));
+}
+
+void archive_open(cache_buffer *buffer, const char *folder) {
+    const int file = buffer->archive.file = kvs_private_file(folder);
+    if (file < 0) refuse("cannot write in the archive folder '%s': %s", folder, strerror(errno));
+    reserve(buffer);
+    if (!kvs_map_file(file, buffer->bytes, buffer->memory))
+        refuse("cannot map the archive: %s", strerror(errno));
+    struct statfs system;
+    if (fstatfs(file, &system) == 0 && system.f_type == TMPFS_MAGIC)
+        say("the archive folder '%s' is itself in memory (tmpfs), so it frees none", folder);
+}
+
+void archive_clear(cache_buffer *buffer) {
+    if (buffer->archive.file < 0) return;
+    archive_wake(buffer);
+    if (ftruncate(buffer->archive.file, 0)) refuse("cannot clear the archive: %s", strerror(errno));
+    reserve(buffer);
+}
+
+bool archive_prepare_write(const cache_buffer *buffer, const void *start, size_t bytes) {
+    if (buffer->archive.file < 0 || kvs_prepare_write((void *)start, bytes)) return true;
+    say("cannot write the archive: %s", strerror(errno));
+    return false;
+}
+
+void archive_wake(cache_buffer *buffer) {
+    if (!buffer->archive.bytes_out) return;
+    madvise(buffer->memory, buffer->bytes, MADV_NORMAL);
+    buffer->archive.bytes_out = 0;
+}
+
+bool archive_begin_graph(cache_buffer *buffer, size_t tokens) {
+    cache_archive *archive = &buffer->archive;
+    const bool idle = archive->layers_served >= buffer->layer_count && !archive->needed;
+    archive->layers_served = 0;
+    archive->needed = false;
+    archive->tokens_in += tokens;
+    if (archive->file < 0 || !idle ||
+        (archive->bytes_out && archive->tokens_in < TOKENS_PER_PAGE_OUT))
+        return true;
+    if (!kvs_page_out(archive->file, buffer->memory, buffer->bytes)) {
+        say("cannot write the archive: %s", strerror(errno));
+        return false;
+    }
+    /* Or else each new token's page would bring its neighbours back. */
+    madvise(buffer->memory, buffer->bytes, MADV_RANDOM);
+    archive->bytes_out = buffer->bytes_written;
+    archive->tokens_in = 0;
+    return true;
+}

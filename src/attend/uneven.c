@@ -1,0 +1,71 @@
+#include "attend/uneven.h"
+
+#include "attend/merge.h"
+#include "attend/ragged.h"
+
+typedef struct step {
+    const kvs_call *call;
+    size_t pages;
+    kvs_list *lists; /* one for each KV head */
+    kvs_span *spans;
+    float *results;
+    kvs_ragged ragged;
+} step;
+
+static void lay_out(kvs_arena *arena, void *argument) {
+    step *job = argument;
+    const kvs_call *call = job->call;
+    KVS_TAKE(arena, job->lists, call->view.heads);
+    KVS_TAKE(arena, job->spans, job->pages);
+    KVS_TAKE(arena, job->results, call->batch.query_heads * kvs_partial_floats(call));
+    kvs_ragged_take(arena, call, &job->ragged);
+}
+
+static void open_lists(const step *job) {
+    const kvs_call *call = job->call;
+    kvs_span *span = job->spans;
+    for (int head = 0; head < call->view.heads; head++) {
+        const int length = call->head_lengths[head];
+        kvs_list *list = &job->lists[head];
+        *list = (kvs_list){.block = {.length = length,
+                                     .queries = 1,
+                                     .first_position = length - 1,
+                                     .first_head = head,
+                                     .heads = 1},
+                           .count = kvs_pages(call, length),
+                           .spans = span,
+                           .result = job->results + kvs_partial_floats(call) * head * call->group};
+        for (int page = 0; page < list->count; page++)
+            *span++ = kvs_span_of_page(call, &list->block, page);
+    }
+    for (int head = 0; head < call->batch.query_heads; head++)
+        kvs_partial_clear(call, job->results + head * kvs_partial_floats(call));
+}
+
+static void count(const kvs_call *call, uint64_t rows_read, uint64_t rows_dense) {
+    kvs_counters *counters = &call->context->counters;
+    counters->bytes_read += rows_read * kvs_head_row_bytes(&call->view);
+    counters->bytes_dense += rows_dense * kvs_head_row_bytes(&call->view);
+    counters->decode_steps++;
+    if (rows_read < rows_dense) {
+        counters->sparse_steps++;
+    } else {
+        counters->fallbacks[KVS_FALLBACK_SHORT]++;
+    }
+}
+
+kvs_status kvs_decode_uneven(const kvs_call *call, int tokens) {
+    const int heads = call->view.heads;
+    step job = {.call = call};
+    for (int head = 0; head < heads; head++) job.pages += kvs_pages(call, call->head_lengths[head]);
+    const kvs_status status =
+        kvs_arena_lay_out(call->context, &call->context->decode_scratch, lay_out, &job);
+    if (status) return status;
+    open_lists(&job);
+    count(call, kvs_ragged_attend(&job.ragged, job.lists, heads), (uint64_t)tokens * heads);
+    for (int head = 0; head < call->batch.query_heads; head++)
+        kvs_partial_finish(call, job.results + head * kvs_partial_floats(call), 0, head);
+    for (int head = 0; call->batch.rows_read && head < heads; head++)
+        call->batch.rows_read[head] = call->head_lengths[head];
+    return KVS_OK;
+}

@@ -1,0 +1,31 @@
+/* Memory and files that come straight from the operating system. It uses nothing else of the
+ * library, and the llama.cpp plug-in builds it too. A failure leaves its cause in errno. */
+#ifndef KVS_SYSTEM_H
+#define KVS_SYSTEM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+size_t kvs_whole_pages(size_t bytes);
+/* Zeroed, and taking no memory until it is written. NULL on failure. */
+void *kvs_map_memory(size_t bytes);
+/* Takes the memory for pages that are about to be written, faster than writing would. */
+void kvs_populate(void *start, size_t bytes);
+/* Gives whole pages back to the system. They then read as zeros. */
+void kvs_drop_pages(void *start, size_t bytes);
+void kvs_unmap(void *start, size_t bytes);
+
+/* A file with no name, which only this user can open and which ends with the process. -1 on
+ * failure. */
+int kvs_private_file(const char *folder);
+/* Takes the disk space now, so that a full disk is not found out by a write to a mapping. */
+bool kvs_reserve_file(int file, size_t offset, size_t bytes);
+/* Shared, and at `address` unless that is NULL. NULL on failure. */
+void *kvs_map_file(int file, size_t bytes, void *address);
+/* Whether a write to these bytes of a file's mapping will succeed. Even reserved space can run out
+ * on a file system that never overwrites. */
+bool kvs_prepare_write(void *start, size_t bytes);
+/* Writes the mapping to its file, and frees its memory and its page cache. */
+bool kvs_page_out(int file, void *start, size_t bytes);
+
+#endif

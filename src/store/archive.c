@@ -1,0 +1,98 @@
+/* The layers take turns at blocks of a fixed size, so that each can grow. A block is
+ * [keys, values][heads][tokens] rows. */
+#include "store/archive.h"
+
+#include <errno.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "core/system.h"
+
+enum { BLOCK_BYTES = 1 << 20 };
+
+kvs_status kvs_archive_open(kvs_context *context, const char *folder, int layers,
+                            kvs_archive *archive) {
+    *archive = (kvs_archive){.file = *folder ? kvs_private_file(folder) : -1, .layers = layers};
+    if (*folder && archive->file < 0)
+        return kvs_fail(context, KVS_ERR_FILE, "cannot write in the archive folder '%.200s': %s",
+                        folder, strerror(errno));
+    return KVS_OK;
+}
+
+void kvs_archive_close(kvs_archive *archive) {
+    kvs_unmap(archive->memory, archive->mapped);
+    if (archive->file >= 0) close(archive->file);
+}
+
+static int block_tokens(const kvs_packed *rows) {
+    const size_t row_bytes = rows->item_bytes[KVS_PART_KEYS] + rows->item_bytes[KVS_PART_VALUES];
+    return (int)(BLOCK_BYTES / (row_bytes * rows->view.heads));
+}
+
+static size_t block_offset(const kvs_archive *archive, int layer, int block) {
+    return ((size_t)block * archive->layers + layer) * BLOCK_BYTES;
+}
+
+static bool map_up_to(kvs_archive *archive, size_t end) {
+    if (end <= archive->mapped) return true;
+    uint8_t *memory = kvs_map_file(archive->file, 2 * end, NULL);
+    if (!memory) return false;
+    kvs_unmap(archive->memory, archive->mapped);
+    archive->memory = memory;
+    archive->mapped = 2 * end;
+    return true;
+}
+
+/* Copies the tokens from `first` up to `end`, of a layer that has `tokens` with none missing. */
+static void copy_tokens(const kvs_archive *archive, int layer, const kvs_packed *rows, int first,
+                        int end, int tokens, bool to_file) {
+    const int size = block_tokens(rows);
+    for (int count; first < end; first += count) {
+        count = kvs_min(end - first, size - first % size);
+        uint8_t *run = archive->memory + block_offset(archive, layer, first / size);
+        for (kvs_part part = KVS_PART_KEYS; part <= KVS_PART_VALUES; part++) {
+            const size_t bytes = rows->item_bytes[part];
+            for (int head = 0; head < rows->view.heads; head++, run += size * bytes) {
+                void *filed = run + first % size * bytes;
+                void *held = kvs_packed_at(rows, part, head, rows->lengths[head] - tokens + first);
+                memcpy(to_file ? filed : held, to_file ? held : filed, count * bytes);
+            }
+        }
+    }
+}
+
+kvs_status kvs_archive_write(kvs_context *context, kvs_archive *archive, int layer,
+                             const kvs_packed *rows, int first, int end) {
+    const int size = block_tokens(rows);
+    if (!size)
+        return kvs_fail(context, KVS_ERR_UNSUPPORTED,
+                        "an archive takes at most %d bytes for each token and layer", BLOCK_BYTES);
+    if (first == end) return KVS_OK;
+    const int last_block = (end - 1) / size;
+    bool written = map_up_to(archive, block_offset(archive, layer, last_block) + BLOCK_BYTES);
+    for (int block = first / size; written && block <= last_block; block++) {
+        const size_t offset = block_offset(archive, layer, block);
+        written = kvs_reserve_file(archive->file, offset, BLOCK_BYTES) &&
+                  kvs_prepare_write(archive->memory + offset, BLOCK_BYTES);
+    }
+    if (written) copy_tokens(archive, layer, rows, first, end, end, true);
+    if (written && kvs_page_out(archive->file, archive->memory, archive->mapped)) return KVS_OK;
+    return kvs_fail(context, KVS_ERR_FILE, "cannot write the archive: %s", strerror(errno));
+}
+
+void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_packed *rows, int archived,
+                         int newer) {
+    const int tokens = archived + newer;
+    for (int head = 0; head < rows->view.heads; head++) {
+        for (kvs_part part = KVS_PART_KEYS; part <= KVS_PART_VALUES; part++)
+            memmove(kvs_packed_at(rows, part, head, archived),
+                    kvs_packed_at(rows, part, head, rows->lengths[head] - newer),
+                    newer * rows->item_bytes[part]);
+        int32_t *positions = kvs_packed_at(rows, KVS_PART_POSITIONS, head, 0);
+        for (int i = 0; i < tokens; i++) positions[i] = i;
+        memset(kvs_packed_at(rows, KVS_PART_SCORES, head, 0), 0, tokens * sizeof(float));
+        rows->lengths[head] = tokens;
+    }
+    copy_tokens(archive, layer, rows, 0, archived, tokens, false);
+    kvs_page_out(archive->file, archive->memory, archive->mapped);
+}

@@ -1,0 +1,27 @@
+/* A private file with every row of a store's layers, from their first token to their latest
+ * eviction. It is in memory only while it is written or read. */
+#ifndef KVS_ARCHIVE_H
+#define KVS_ARCHIVE_H
+
+#include "store/rows.h"
+
+typedef struct kvs_archive {
+    int file; /* -1 if the store has no archive */
+    int layers;
+    uint8_t *memory;
+    size_t mapped;
+} kvs_archive;
+
+/* An empty folder name gives a store with no archive. */
+kvs_status kvs_archive_open(kvs_context *context, const char *folder, int layers,
+                            kvs_archive *archive);
+void kvs_archive_close(kvs_archive *archive);
+/* Adds the tokens from `first` up to `end`, which are the last rows of every head. */
+kvs_status kvs_archive_write(kvs_context *context, kvs_archive *archive, int layer,
+                             const kvs_packed *rows, int first, int end);
+/* Makes the rows whole again: the first `archived` tokens from the file, then each head's last
+ * `newer` rows. There is room for them. */
+void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_packed *rows, int archived,
+                         int newer);
+
+#endif

@@ -1,0 +1,182 @@
+/* Eviction from a store. All that can fail comes before the first row moves. */
+#include <math.h>
+#include <string.h>
+
+#include "store/store.h"
+
+/* While generating, a layer outgrows its budget by this much before it is cut again. */
+enum { LEAST_SLACK = 128, BUDGET_PER_SLACK = 8 };
+
+bool kvs_eviction_is_due(const kvs_store *store, const kvs_layer *layer) {
+    if (!store->policy.scorer) return false;
+    const int budget = kvs_mean_budget(&store->policy.settings, layer->tokens);
+    const int slack = kvs_max(LEAST_SLACK, budget / BUDGET_PER_SLACK);
+    return layer->tokens > budget &&
+           (!layer->generating || layer->tokens - layer->evicted_at >= slack);
+}
+
+static kvs_status check_scores(kvs_context *context, const kvs_packed *rows,
+                               const kvs_ranking *given) {
+    KVS_REQUIRE(given->head_scores >= (size_t)kvs_packed_longest(rows),
+                "ranking->head_scores is %zu, and a head has %d rows", given->head_scores,
+                kvs_packed_longest(rows));
+    for (int head = 0; head < rows->view.heads; head++) {
+        for (int row = 0; row < rows->lengths[head]; row++)
+            KVS_REQUIRE(isfinite(given->scores[head * given->head_scores + row]),
+                        "the score of row %d of head %d is not finite", row, head);
+    }
+    return KVS_OK;
+}
+
+static kvs_status note_window(kvs_context *context, const kvs_store *store, kvs_layer *layer,
+                              const kvs_ranking *given) {
+    kvs_call call;
+    int32_t longest;
+    KVS_REQUIRE(given->lse, "ranking->window needs ranking->lse");
+    kvs_status status = kvs_open_store_call(context, layer, given->window, &longest, &call);
+    if (!status)
+        status = kvs_ring_reserve(&call, &store->allocator, kvs_window_queries(&store->policy),
+                                  &layer->queries);
+    if (!status) kvs_ring_add(&layer->queries, &call, given->lse, layer->tokens);
+    return status;
+}
+
+/* Decay would raise a negative score, so under graphkv the lowest is moved up to zero. */
+static void take_scores(kvs_keeping *job, const kvs_ranking *given) {
+    float lowest = 0;
+    for (int head = 0; job->settings->sources && head < job->rows->heads; head++) {
+        for (int row = kvs_candidates_start(job, head); row < kvs_candidates_end(job, head); row++)
+            lowest = fminf(lowest, given->scores[head * given->head_scores + row]);
+    }
+    for (int head = 0; head < job->rows->heads; head++) {
+        for (int row = 0; row < job->lengths[head]; row++)
+            job->scores[head * job->stride + row] =
+                given->scores[head * given->head_scores + row] - lowest;
+    }
+}
+
+static void save_scores(const float *scores, size_t stride, kvs_packed *rows) {
+    for (int head = 0; head < rows->view.heads; head++)
+        memcpy(kvs_packed_at(rows, KVS_PART_SCORES, head, 0), scores + head * stride,
+               rows->lengths[head] * sizeof *scores);
+}
+
+static kvs_keeping job_of(kvs_context *context, const kvs_store *store, const kvs_layer *layer) {
+    return (kvs_keeping){.context = context,
+                         .settings = &store->policy.settings,
+                         .rows = &layer->rows.view,
+                         .lengths = layer->rows.lengths,
+                         .saved = (const float *)layer->rows.parts[KVS_PART_SCORES],
+                         .stride = kvs_packed_longest(&layer->rows)};
+}
+
+static void cut(const kvs_keeping *job, kvs_layer *layer, int budget) {
+    kvs_cut(job, budget);
+    kvs_packed_compact(job->context, &layer->rows, job->ranks, job->stride);
+}
+
+/* ---- CAKE's cascade ---- */
+
+/* A layer's share can only fall as later layers make their claims, so it is safe to cut to. */
+static void claim_share(kvs_store *store, int number, double preference) {
+    double preferences[KVS_MAX_LAYERS], shares[KVS_MAX_LAYERS];
+    kvs_layer *layers = store->layers;
+    layers[number].preference = preference;
+    /* A layer with no claim, or one that is not a number, gets its protected rows. */
+    for (int i = 0; i <= number; i++) preferences[i] = fmax(layers[i].preference, 1e-100);
+    kvs_cake_shares(&store->policy.settings, layers[number].tokens, preferences, number + 1,
+                    store->layer_count, shares);
+    for (int i = 0; i <= number; i++) layers[i].share = shares[i];
+}
+
+/* Cuts the earlier layers to their final shares, by the scores that they were first cut by. A dry
+ * run only takes the scratch, after which the real one cannot fail. */
+static kvs_status settle_shares(kvs_context *context, kvs_store *store, bool dry) {
+    for (int number = 0; number < store->layer_count - 1; number++) {
+        kvs_layer *layer = &store->layers[number];
+        if (!layer->generating || layer->evicted_at != layer->tokens) continue;
+        kvs_keeping job = job_of(context, store, layer);
+        const kvs_status status = kvs_keeping_open(&job);
+        if (status) return status;
+        if (dry) continue;
+        kvs_saved_scores(&job);
+        cut(&job, layer, kvs_shared_budget(job.settings, layer->tokens, layer->share));
+    }
+    return KVS_OK;
+}
+
+/* ---- One layer ---- */
+
+static int planned_budget(const kvs_store *store, int number) {
+    const kvs_settings *settings = &store->policy.settings;
+    const int tokens = store->layers[number].tokens;
+    return store->policy.scorer->layers == KVS_LAYERS_PYRAMID
+               ? kvs_pyramid_budget(settings, tokens, number, store->layer_count)
+               : kvs_mean_budget(settings, tokens);
+}
+
+static kvs_status evict(kvs_context *context, kvs_store *store, int number,
+                        const kvs_ranking *given) {
+    const kvs_scorer *scorer = store->policy.scorer;
+    kvs_layer *layer = &store->layers[number];
+    const bool shared = scorer->layers == KVS_LAYERS_CAKE, claims = shared && !layer->generating;
+    const bool settles = claims && number == store->layer_count - 1;
+    const bool scores = claims || !given->scores;
+    const float *queries[KVS_MAX_WINDOW], *lse[KVS_MAX_WINDOW];
+    kvs_keeping job = job_of(context, store, layer);
+    job.window = (kvs_window){.queries = queries, .lse = lse};
+    kvs_window_of_ring(&layer->queries, layer->tokens, &job.window);
+    KVS_REQUIRE(!scores || !scorer->least_queries || job.window.count,
+                "%.80s scores by the last tokens' queries; attend them first", store->policy.text);
+    int budget = planned_budget(store, number);
+    job.most_sources = kvs_min(kvs_source_count(job.settings, budget), (int)job.stride);
+
+    kvs_status status = settles ? settle_shares(context, store, true) : KVS_OK;
+    if (!status) status = kvs_keeping_open(&job);
+    if (!status && store->archive.file >= 0)
+        status = kvs_archive_write(context, &store->archive, number, &layer->rows, layer->archived,
+                                   layer->tokens);
+    if (status) return status;
+
+    uint64_t key_bytes = 0;
+    for (int head = 0; head < job.rows->heads; head++)
+        key_bytes += job.lengths[head] * job.rows->key_token_stride;
+    key_bytes *= (scores ? scorer->key_passes : 0) + (job.most_sources > 0);
+    context->counters.bytes_read += key_bytes;
+    context->counters.bytes_summarized += key_bytes;
+    context->counters.evictions++;
+
+    if (scores) scorer->score(&job);
+    if (given->scores) take_scores(&job, given);
+    if (given->scores && scorer->sums_attention)
+        save_scores(given->scores, given->head_scores, &layer->rows);
+    kvs_decay(&job);
+    if (claims) {
+        claim_share(store, number, job.preference);
+        save_scores(job.scores, job.stride, &layer->rows);
+    }
+    if (shared) budget = kvs_shared_budget(job.settings, layer->tokens, layer->share);
+    cut(&job, layer, budget);
+    layer->evicted_at = layer->tokens;
+    layer->generating = true;
+    if (store->archive.file >= 0) layer->archived = layer->tokens;
+    return settles ? settle_shares(context, store, false) : KVS_OK;
+}
+
+kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer,
+                           const kvs_ranking *ranking) {
+    kvs_ranking given = {0};
+    kvs_status status = kvs_check_layer(context, store, layer);
+    if (!status && ranking)
+        status = kvs_copy_sized(context, "ranking", ranking, &given, sizeof given);
+    if (status || !store->policy.scorer) return status;
+    kvs_layer *own = &store->layers[layer];
+    if (given.scores) status = check_scores(context, &own->rows, &given);
+    if (!status && given.window) status = note_window(context, store, own, &given);
+    if (status) return status;
+    if (own->tokens > kvs_mean_budget(&store->policy.settings, own->tokens))
+        return evict(context, store, layer, &given);
+    if (given.scores && store->policy.scorer->sums_attention)
+        save_scores(given.scores, given.head_scores, &own->rows);
+    return KVS_OK;
+}

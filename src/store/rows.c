@@ -1,0 +1,201 @@
+#include "store/rows.h"
+
+#include <string.h>
+
+#include "core/system.h"
+#include "keep/keep.h"
+
+static size_t row_bytes(const kvs_packed *rows) {
+    size_t bytes = 0;
+    for (kvs_part part = 0; part < KVS_PARTS; part++) bytes += rows->item_bytes[part];
+    return bytes;
+}
+
+static size_t mapping_bytes(const kvs_packed *rows) {
+    return row_bytes(rows) * rows->view.heads * rows->view.block_tokens;
+}
+
+int kvs_packed_longest(const kvs_packed *rows) {
+    int longest = 0;
+    for (int head = 0; head < rows->view.heads; head++)
+        longest = kvs_max(longest, rows->lengths[head]);
+    return longest;
+}
+
+size_t kvs_packed_resident(const kvs_packed *rows) {
+    const size_t page = kvs_whole_pages(1);
+    size_t bytes = 0;
+    for (int head = 0; head < rows->view.heads; head++) {
+        for (kvs_part part = 0; part < KVS_PARTS; part++)
+            bytes += (rows->lengths[head] * rows->item_bytes[part] + page - 1) & ~(page - 1);
+    }
+    return bytes;
+}
+
+static bool value_is_in_key(const kvs_view *view) {
+    return view->values == view->keys && view->value_type == view->key_type &&
+           view->value_width <= view->key_width &&
+           view->value_block_stride == view->key_block_stride &&
+           view->value_token_stride == view->key_token_stride &&
+           view->value_head_stride == view->key_head_stride;
+}
+
+bool kvs_packed_takes(const kvs_packed *rows, const kvs_view *source) {
+    const kvs_view *own = &rows->view;
+    return !own->heads ||
+           (own->heads == source->heads && own->key_type == source->key_type &&
+            own->value_type == source->value_type && own->key_width == source->key_width &&
+            own->value_width == source->value_width &&
+            (rows->item_bytes[KVS_PART_VALUES] || value_is_in_key(source)));
+}
+
+static kvs_packed shape_of(const kvs_view *source) {
+    const size_t key_bytes = kvs_row_bytes(source->key_type, source->key_width);
+    const size_t value_bytes = kvs_row_bytes(source->value_type, source->value_width);
+    return (kvs_packed){
+        .view = {.size = sizeof(kvs_view),
+                 .key_token_stride = key_bytes,
+                 .value_token_stride = value_is_in_key(source) ? key_bytes : value_bytes,
+                 .key_type = source->key_type,
+                 .value_type = source->value_type,
+                 .key_width = source->key_width,
+                 .value_width = source->value_width,
+                 .blocks = 1,
+                 .heads = source->heads},
+        .item_bytes = {key_bytes, value_is_in_key(source) ? 0 : value_bytes, sizeof(int32_t),
+                       sizeof(float)}};
+}
+
+static void place_parts(kvs_packed *rows, uint8_t *memory) {
+    kvs_view *view = &rows->view;
+    for (kvs_part part = 0; part < KVS_PARTS; part++) {
+        rows->parts[part] = memory;
+        memory += rows->item_bytes[part] * view->heads * view->block_tokens;
+    }
+    view->keys = rows->parts[KVS_PART_KEYS];
+    view->values = rows->item_bytes[KVS_PART_VALUES] ? rows->parts[KVS_PART_VALUES] : view->keys;
+    view->key_head_stride = view->key_token_stride * view->block_tokens;
+    view->value_head_stride = view->value_token_stride * view->block_tokens;
+}
+
+kvs_status kvs_packed_reserve(kvs_context *context, kvs_packed *rows, const kvs_view *source,
+                              int length) {
+    if (length <= rows->view.block_tokens) return KVS_OK;
+    kvs_packed grown = rows->view.heads ? *rows : shape_of(source);
+    /* Unused room costs no memory. As many items as a page has bytes fill whole pages. */
+    grown.view.block_tokens =
+        (int)kvs_whole_pages(length > KVS_MAX_LENGTH / 2 ? KVS_MAX_LENGTH : 2 * length);
+    uint8_t *memory = kvs_map_memory(mapping_bytes(&grown));
+    if (!memory)
+        return kvs_fail(context, KVS_ERR_MEMORY, "could not map %zu bytes", mapping_bytes(&grown));
+    place_parts(&grown, memory);
+    for (int head = 0; head < rows->view.heads; head++) {
+        for (kvs_part part = 0; part < KVS_PARTS; part++) {
+            void *to = kvs_packed_at(&grown, part, head, 0);
+            const size_t bytes = rows->lengths[head] * rows->item_bytes[part];
+            kvs_populate(to, bytes);
+            memcpy(to, kvs_packed_at(rows, part, head, 0), bytes);
+        }
+    }
+    kvs_packed_free(rows);
+    *rows = grown;
+    return KVS_OK;
+}
+
+void kvs_packed_free(kvs_packed *rows) { kvs_unmap(rows->parts[0], mapping_bytes(rows)); }
+
+typedef struct append_job {
+    kvs_packed *rows;
+    const kvs_view *source;
+    const int64_t *slots;
+    size_t slot_count;
+    int count, first_position;
+} append_job;
+
+static void append_head(void *argument, int head, int worker) {
+    (void)worker;
+    const append_job *job = argument;
+    const kvs_view *source = job->source;
+    kvs_packed *rows = job->rows;
+    const size_t key_bytes = rows->item_bytes[KVS_PART_KEYS];
+    const size_t value_bytes = rows->item_bytes[KVS_PART_VALUES];
+    const int length = rows->lengths[head];
+    uint8_t *key = kvs_packed_at(rows, KVS_PART_KEYS, head, length);
+    uint8_t *value = kvs_packed_at(rows, KVS_PART_VALUES, head, length);
+    kvs_populate(key, job->count * key_bytes);
+    kvs_populate(value, job->count * value_bytes);
+    for (size_t i = 0; i < job->slot_count; i++) {
+        if (job->slots && job->slots[i] < 0) continue;
+        const int slot = (int)(job->slots ? job->slots[i] : (int64_t)i);
+        const size_t block = slot / source->block_tokens, token = slot % source->block_tokens;
+        memcpy(key,
+               (const uint8_t *)source->keys + block * source->key_block_stride +
+                   token * source->key_token_stride + head * source->key_head_stride,
+               key_bytes);
+        memcpy(value,
+               (const uint8_t *)source->values + block * source->value_block_stride +
+                   token * source->value_token_stride + head * source->value_head_stride,
+               value_bytes);
+        key += key_bytes;
+        value += value_bytes;
+    }
+    int32_t *positions = kvs_packed_at(rows, KVS_PART_POSITIONS, head, length);
+    for (int i = 0; i < job->count; i++) positions[i] = job->first_position + i;
+    memset(kvs_packed_at(rows, KVS_PART_SCORES, head, length), 0, job->count * sizeof(float));
+    rows->lengths[head] += job->count;
+}
+
+void kvs_packed_append(const kvs_context *context, kvs_packed *rows, const kvs_view *source,
+                       const int64_t *slots, size_t slot_count, int count, int first_position) {
+    append_job job = {rows, source, slots, slot_count, count, first_position};
+    if (count >= KVS_TILE) {
+        kvs_run_tasks(context, rows->view.heads, append_head, &job);
+    } else {
+        for (int head = 0; head < rows->view.heads; head++) append_head(&job, head, 0);
+    }
+}
+
+static void shorten(kvs_packed *rows, int head, int length) {
+    for (kvs_part part = 0; part < KVS_PARTS; part++) {
+        const size_t kept = kvs_whole_pages(length * rows->item_bytes[part]);
+        kvs_drop_pages((uint8_t *)kvs_packed_at(rows, part, head, 0) + kept,
+                       kvs_whole_pages(rows->lengths[head] * rows->item_bytes[part]) - kept);
+    }
+    rows->lengths[head] = length;
+}
+
+typedef struct compact_job {
+    kvs_packed *rows;
+    const uint32_t *ranks;
+    size_t stride;
+} compact_job;
+
+static void compact_head(void *argument, int head, int worker) {
+    (void)worker;
+    const compact_job *job = argument;
+    kvs_packed *rows = job->rows;
+    const uint32_t *ranks = job->ranks + head * job->stride;
+    int kept = 0;
+    for (int first = 0, end = 0; first < rows->lengths[head]; first = ++end) {
+        while (end < rows->lengths[head] && ranks[end] == KVS_KEPT) end++;
+        for (kvs_part part = 0; first > kept && end > first && part < KVS_PARTS; part++)
+            memmove(kvs_packed_at(rows, part, head, kept), kvs_packed_at(rows, part, head, first),
+                    (end - first) * rows->item_bytes[part]);
+        kept += end - first;
+    }
+    shorten(rows, head, kept);
+}
+
+void kvs_packed_compact(const kvs_context *context, kvs_packed *rows, const uint32_t *ranks,
+                        size_t stride) {
+    kvs_run_tasks(context, rows->view.heads, compact_head, &(compact_job){rows, ranks, stride});
+}
+
+void kvs_packed_truncate(kvs_packed *rows, int tokens) {
+    for (int head = 0; head < rows->view.heads; head++) {
+        const int32_t *positions = kvs_packed_at(rows, KVS_PART_POSITIONS, head, 0);
+        int length = rows->lengths[head];
+        while (length && positions[length - 1] >= tokens) length--;
+        shorten(rows, head, length);
+    }
+}

@@ -1,0 +1,142 @@
+/* A store's life: rows in, rows forgotten, and what it holds. */
+#include "store/store.h"
+
+#include <string.h>
+
+kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int32_t layers,
+                            kvs_store **store) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    KVS_REQUIRE(store, "store is NULL");
+    KVS_REQUIRE_RANGE(layers, 1, KVS_MAX_LAYERS);
+    const size_t bytes = sizeof(kvs_store) + layers * sizeof(kvs_layer);
+    kvs_store *made = kvs_allocate(context, &context->allocator, bytes);
+    if (!made) return KVS_ERR_MEMORY;
+    memset(made, 0, bytes);
+    if (policy) made->policy = *policy;
+    made->allocator = context->allocator;
+    made->layer_count = layers;
+    const kvs_status status =
+        kvs_archive_open(context, made->policy.archive, layers, &made->archive);
+    if (status) {
+        kvs_store_free(made);
+        return status;
+    }
+    *store = made;
+    return KVS_OK;
+}
+
+void kvs_store_free(kvs_store *store) {
+    if (!store) return;
+    for (kvs_layer *layer = store->layers; layer < store->layers + store->layer_count; layer++) {
+        kvs_packed_free(&layer->rows);
+        kvs_index_free(layer->index);
+        kvs_release(&store->allocator, layer->queries.entries);
+    }
+    kvs_archive_close(&store->archive);
+    kvs_release(&store->allocator, store);
+}
+
+kvs_status kvs_check_layer(kvs_context *context, const kvs_store *store, int layer) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    KVS_REQUIRE(store, "store is NULL");
+    KVS_REQUIRE_RANGE(layer, 0, store->layer_count - 1);
+    return KVS_OK;
+}
+
+/* Counts the slots that are not padding. */
+static kvs_status check_slots(kvs_context *context, const kvs_view *source, const int64_t *slots,
+                              size_t count, size_t *tokens) {
+    const int64_t room = (int64_t)source->blocks * source->block_tokens;
+    KVS_REQUIRE(slots || count <= (size_t)room, "count is %zu, and the view has %lld slots", count,
+                (long long)room);
+    *tokens = count;
+    for (size_t i = 0; slots && i < count; i++) {
+        KVS_REQUIRE(slots[i] < room, "slot %lld is past the view's %lld slots", (long long)slots[i],
+                    (long long)room);
+        *tokens -= slots[i] < 0;
+    }
+    return KVS_OK;
+}
+
+static void restore(kvs_store *store, int number) {
+    kvs_layer *layer = &store->layers[number];
+    kvs_archive_restore(&store->archive, number, &layer->rows, layer->archived,
+                        layer->tokens - layer->archived);
+    layer->evicted_at = 0;
+}
+
+kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t layer,
+                            const kvs_view *rows, const int64_t *slots, size_t count) {
+    kvs_view source;
+    size_t added = 0;
+    kvs_status status = kvs_check_layer(context, store, layer);
+    if (!status) status = kvs_copy_sized(context, "rows", rows, &source, sizeof source);
+    if (!status) status = kvs_check_view(context, &source);
+    if (!status) status = check_slots(context, &source, slots, count, &added);
+    if (status) return status;
+    kvs_layer *own = &store->layers[layer];
+    kvs_packed *packed = &own->rows;
+    KVS_REQUIRE(kvs_packed_takes(packed, &source),
+                "these rows differ in heads, width or type from layer %d's earlier ones", layer);
+    KVS_REQUIRE(added <= (size_t)(KVS_MAX_LENGTH - own->tokens), "a store holds at most %d tokens",
+                KVS_MAX_LENGTH);
+    KVS_REQUIRE(source.keys != packed->view.keys, "these rows are the layer's own");
+    if (!added) return KVS_OK;
+
+    /* With an archive there is always room for every token, so that a rollback cannot fail. */
+    const int capacity = packed->view.block_tokens;
+    const int held = store->archive.file >= 0 ? own->tokens : kvs_packed_longest(packed);
+    status = kvs_packed_reserve(context, packed, &source, held + (int)added);
+    if (status) return status;
+    if (packed->view.block_tokens != capacity) {
+        kvs_index_free(own->index);
+        own->index = NULL;
+    }
+    if (added > 1 && own->evicted_at && own->archived) restore(store, layer);
+    if (own->index) kvs_index_invalidate(context, own->index, own->tokens, added);
+    kvs_packed_append(context, packed, &source, slots, count, (int)added, own->tokens);
+    own->tokens += (int)added;
+    own->generating &= added == 1;
+    return KVS_OK;
+}
+
+kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t tokens) {
+    const kvs_status status = kvs_check_layer(context, store, 0);
+    if (status) return status;
+    KVS_REQUIRE_RANGE(tokens, 0, KVS_MAX_LENGTH);
+    for (int number = 0; number < store->layer_count; number++) {
+        kvs_layer *layer = &store->layers[number];
+        if (tokens >= layer->tokens) continue;
+        kvs_packed_truncate(&layer->rows, tokens);
+        kvs_ring_truncate(&layer->queries, tokens);
+        layer->tokens = tokens;
+        layer->archived = kvs_min(layer->archived, tokens);
+        if (tokens >= layer->evicted_at) continue;
+        layer->evicted_at = tokens;
+        layer->generating = false;
+        if (layer->archived) restore(store, number);
+    }
+    return KVS_OK;
+}
+
+kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int32_t layer,
+                              kvs_store_info *info) {
+    const kvs_status status = kvs_check_layer(context, store, layer);
+    if (status) return status;
+    const kvs_layer *own = &store->layers[layer];
+    const kvs_packed *rows = &own->rows;
+    const uint64_t row_bytes = kvs_head_row_bytes(&rows->view);
+    kvs_store_info found = {.rows = rows->view.heads ? &rows->view : NULL,
+                            .lengths = rows->lengths,
+                            .positions = (const int32_t *)rows->parts[KVS_PART_POSITIONS],
+                            .bytes_resident = kvs_packed_resident(rows) +
+                                              kvs_index_bytes(own->index) +
+                                              kvs_ring_bytes(&own->queries),
+                            .bytes_archived = row_bytes * rows->view.heads * own->archived,
+                            .tokens = own->tokens,
+                            .evicted_at = own->evicted_at,
+                            .eviction_due = kvs_eviction_is_due(store, own)};
+    for (int head = 0; head < rows->view.heads; head++)
+        found.bytes_rows += row_bytes * rows->lengths[head];
+    return kvs_return_sized(context, "info", &found, sizeof found, info);
+}

@@ -1,0 +1,33 @@
+/* One sequence's cache, owned by the library. */
+#ifndef KVS_STORE_H
+#define KVS_STORE_H
+
+#include "store/archive.h"
+#include "store/window.h"
+
+typedef struct kvs_layer {
+    kvs_packed rows;  /* its scores are h2o's sums, or else those of the latest eviction */
+    kvs_index *index; /* under a policy that recalls */
+    kvs_query_ring queries;
+    int tokens;
+    int evicted_at;           /* every head has all the tokens from here on */
+    int archived;             /* tokens in the archive */
+    bool generating;          /* no prompt has come since the latest eviction */
+    double preference, share; /* under cake, from the latest prompt */
+} kvs_layer;
+
+struct kvs_store {
+    kvs_policy policy;
+    kvs_allocator allocator;
+    kvs_archive archive;
+    int layer_count;
+    kvs_layer layers[];
+};
+
+kvs_status kvs_check_layer(kvs_context *context, const kvs_store *store, int layer);
+/* Checks a batch of the layer's last tokens. The call points at `longest`. */
+kvs_status kvs_open_store_call(kvs_context *context, const kvs_layer *layer, const kvs_batch *batch,
+                               int32_t *longest, kvs_call *call);
+bool kvs_eviction_is_due(const kvs_store *store, const kvs_layer *layer);
+
+#endif
