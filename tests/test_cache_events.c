@@ -229,12 +229,12 @@ static void generate(session *run, int count, uint64_t seed) {
 /* With others_seed 2, each part is first done with other tokens, and taken back. */
 static void detours(session *run) {
     const bool strays = run->others_seed == 2;
-    prompt(run, 0, 200, 0);
-    generate(run, strays ? 140 : 0, 5);
-    assert_true(llama_memory_seq_rm(run->memory, 0, 200, -1));
+    prompt(run, 0, 170, 0);
+    generate(run, strays ? 140 : 0, 5); /* past an eviction, and within any sliding window */
+    assert_true(llama_memory_seq_rm(run->memory, 0, 170, -1));
     step(run);
     generate(run, strays ? 3 : 0, 5);
-    assert_true(llama_memory_seq_rm(run->memory, 0, 201, -1));
+    assert_true(llama_memory_seq_rm(run->memory, 0, 171, -1));
     step(run);
     prompt(run, 0, 40, 7);
     step(run);
