@@ -18,15 +18,15 @@ FOLLOW_UPS = 3
 FOLLOW_UP_TOKENS = 32
 REPLY_TOKENS = 160
 # llama.cpp takes the first token from the prompt, kvskim chooses rows for the second, and it pages
-# out before the third.
-SETTLED = 3
+# out before the fourth.
+SETTLED = 4
 TOKENS_PER_SAMPLE = 16
 
 
 class Turn(NamedTuple):
-    first: float  # seconds for each of the first three tokens
+    first: float  # seconds for that token
     second: float
-    third: float
+    fourth: float
     later: float  # the mean of the others
     resident: int  # the most bytes seen meanwhile
 
@@ -46,24 +46,24 @@ def take_turn(server: Server, history: list[int]) -> Turn:
         history.extend(event["tokens"])
         if len(arrivals) % TOKENS_PER_SAMPLE == 0:
             samples.append(server.memory().resident)
-    first, second, third = (arrivals[i + 1] - arrivals[i] for i in range(SETTLED))
+    first, second, _, fourth = (arrivals[i + 1] - arrivals[i] for i in range(SETTLED))
     later = (arrivals[-1] - arrivals[SETTLED]) / (len(arrivals) - 1 - SETTLED)
-    return Turn(first, second, third, later, max(samples))
+    return Turn(first, second, fourth, later, max(samples))
 
 
 def report(policy: str, turns: list[Turn], peak: int, dense: list[Turn]) -> None:
     opening, follow_ups = turns[0], turns[1:]
     resident = max(turn.resident for turn in turns)
     saved = max(turn.resident for turn in dense) - resident
-    first, second, third, later, _ = map(statistics.median, zip(*follow_ups, strict=True))
+    first, second, fourth, later, _ = map(statistics.median, zip(*follow_ups, strict=True))
     print(
         f"\n{policy}\n"
         f"  resident while generating  {resident / 1e6:.0f} MB, {saved / 1e6:.0f} below dense; "
         f"peak RSS {peak / 1e6:.0f} MB\n"
         f"  prompt                     {opening.first:.1f} s\n"
-        f"  its next two tokens        {opening.second:.3f} and {opening.third:.3f} s; the former "
+        f"  second and fourth token    {opening.second:.3f} and {opening.fourth:.3f} s; the former "
         f"is {100 * opening.second / opening.first:.2f}% of the prompt's time\n"
-        f"  follow-up, first three     {first:.3f}, {second:.3f} and {third:.3f} s\n"
+        f"  follow-up, tokens 1, 2, 4  {first:.3f}, {second:.3f} and {fourth:.3f} s\n"
         f"  later tokens               {later * 1e3:.1f} ms"
     )
 

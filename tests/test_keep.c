@@ -183,6 +183,14 @@ static void the_papers_worked_example(void **state) {
     stored_append(self, 7);
     stored_evict(self, &ranking);
     assert_holds_just(self, 0, (int[]){1, 3, 6, -1});
+
+    /* Negative scores fall too, however low the lowest is. */
+    const kvs_ranking negative =
+        by_scores((float[]){-1e9F, -1.4F, -1.7F, -0.8F, -1.7F, -1.3F, -0.9F}, 7);
+    stored_restart(self, "graphkv,base=knorm,budget=3,sources=0.67,neighbours=2");
+    stored_append(self, 7);
+    stored_evict(self, &negative);
+    assert_holds_just(self, 0, (int[]){1, 3, 6, -1});
     stored_free(self);
 }
 

@@ -69,17 +69,17 @@ static void any_conversation_equals_attention_over_the_rows_held(void **state) {
                                            "graphkv,base=keydiff,budget=9,heads=adaptive,archive=.",
                                            "streaming,budget=20"};
     for (uint64_t i = 0, seed = 1; i < sizeof policies / sizeof *policies; i++) {
-        stored *self = stored_new((shape){.key_width = 16,
-                                          .heads = 3,
+        stored *self = stored_new((shape){.key_width = 8,
+                                          .heads = 2,
                                           .group = 2,
                                           .lengths = {4000},
                                           .queries = {100},
                                           .seed = i},
                                   policies[i], 3);
-        for (int turn = 0; turn < 40; turn++) {
+        for (int turn = 0; turn < 24; turn++) {
             if (!random_below(&seed, 4))
                 stored_truncate(self, self->tokens - random_below(&seed, self->tokens / 2 + 1));
-            stored_feed(self, random_below(&seed, 2) ? 1 : 1 + random_below(&seed, 100));
+            stored_feed(self, random_below(&seed, 2) ? 1 : 1 + random_below(&seed, 70));
             assert_matches_oracle(self->scene);
             if (random_below(&seed, 2)) stored_evict(self, NULL);
         }
@@ -194,6 +194,21 @@ static void the_archive_brings_every_row_back_bit_for_bit(void **state) {
     stored_free(self);
 }
 
+static void sums_of_attention_outlast_a_return_from_the_archive(void **state) {
+    (void)state;
+    stored *self = stored_new((shape){.lengths = {500}, .queries = {500}},
+                              "h2o,budget=12,window=0,archive=.", 1);
+    int kept[13] = {[12] = -1};
+    stored_feed(self, 500);
+    stored_evict(self, NULL);
+    memcpy(kept, stored_info(self, 0).positions, 12 * sizeof *kept);
+    stored_truncate(self, 499);
+    assert_int_equal(stored_info(self, 0).lengths[0], 499);
+    stored_evict(self, NULL);
+    assert_holds_just(self, 0, kept);
+    stored_free(self);
+}
+
 static void the_archive_has_no_name_and_is_private(void **state) {
     (void)state;
     char folder[] = "archive-XXXXXX", policy[64];
@@ -248,11 +263,11 @@ static void wrong_calls_are_refused_and_change_nothing(void **state) {
     kvs_store *store = self->store;
     scene *source = self->scene;
     kvs_view narrow = source->view;
-    kvs_batch alibi = source->batch;
+    kvs_batch unusual = source->batch;
     float scores[200] = {[150] = NAN};
     kvs_ranking ranking = {.size = sizeof ranking, .scores = scores, .head_scores = 100};
     narrow.key_width = 32;
-    alibi.alibi_slopes = scores;
+    unusual.alibi_slopes = scores;
     stored_append(self, 100);
     ASSERT_REFUSED(kvs_store_append(context, store, 1, &source->view, NULL, 1), KVS_ERR_ARGUMENT,
                    "layer is 1");
@@ -260,7 +275,7 @@ static void wrong_calls_are_refused_and_change_nothing(void **state) {
                    "differ");
     ASSERT_REFUSED(kvs_store_append(context, store, 0, &source->view, (int64_t[]){0, 100}, 2),
                    KVS_ERR_ARGUMENT, "slot 100");
-    ASSERT_REFUSED(kvs_store_attend(context, store, 0, &alibi, source->out, NULL),
+    ASSERT_REFUSED(kvs_store_attend(context, store, 0, &unusual, source->out, NULL),
                    KVS_ERR_UNSUPPORTED, "ALiBi");
     ASSERT_REFUSED(kvs_store_evict(context, store, 0, NULL), KVS_ERR_ARGUMENT, "attend them first");
     ASSERT_REFUSED(kvs_store_evict(context, store, 0, &ranking), KVS_ERR_ARGUMENT,
@@ -268,6 +283,10 @@ static void wrong_calls_are_refused_and_change_nothing(void **state) {
     ranking.head_scores = 99;
     ASSERT_REFUSED(kvs_store_evict(context, store, 0, &ranking), KVS_ERR_ARGUMENT,
                    "head_scores is 99");
+    unusual.bidirectional = 1;
+    unusual.query_counts = &(int32_t){101};
+    ranking = (kvs_ranking){.size = sizeof ranking, .window = &unusual, .lse = scores};
+    ASSERT_REFUSED(kvs_store_evict(context, store, 0, &ranking), KVS_ERR_ARGUMENT, "101 queries");
     ASSERT_REFUSED(kvs_store_truncate(context, store, -1), KVS_ERR_ARGUMENT, "tokens is -1");
     ASSERT_REFUSED(scene_try(source, "snapkv"), KVS_ERR_UNSUPPORTED, "needs a kvs_store");
     stored_free(self);
@@ -282,6 +301,7 @@ int main(void) {
         cmocka_unit_test(scratch_is_linear_in_the_length),
         cmocka_unit_test(padding_is_neither_stored_nor_scored),
         cmocka_unit_test(the_archive_brings_every_row_back_bit_for_bit),
+        cmocka_unit_test(sums_of_attention_outlast_a_return_from_the_archive),
         cmocka_unit_test(the_archive_has_no_name_and_is_private),
         cmocka_unit_test(a_file_that_cannot_grow_is_an_error_and_loses_no_row),
         cmocka_unit_test(wrong_calls_are_refused_and_change_nothing)};

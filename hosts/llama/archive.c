@@ -10,7 +10,8 @@
 #include "core/system.h"
 #include "plugin.h"
 
-enum { TOKENS_PER_PAGE_OUT = 128 };
+/* One idle graph can be the first token of a prompt's batch, split off beside another's step. */
+enum { LEAST_IDLE_GRAPHS = 2, TOKENS_PER_PAGE_OUT = 128 };
 
 static void reserve(const cache_buffer *buffer) {
     if (!kvs_reserve_file(buffer->archive.file, 0, buffer->bytes))
@@ -52,10 +53,11 @@ void archive_wake(cache_buffer *buffer) {
 bool archive_begin_graph(cache_buffer *buffer, size_t tokens) {
     cache_archive *archive = &buffer->archive;
     const bool idle = archive->layers_served >= buffer->layer_count && !archive->needed;
+    archive->idle_graphs = idle ? archive->idle_graphs + 1 : 0;
     archive->layers_served = 0;
     archive->needed = false;
     archive->tokens_in += tokens;
-    if (archive->file < 0 || !idle ||
+    if (archive->file < 0 || archive->idle_graphs < LEAST_IDLE_GRAPHS ||
         (archive->bytes_out && archive->tokens_in < TOKENS_PER_PAGE_OUT))
         return true;
     if (!kvs_page_out(archive->file, buffer->memory, buffer->bytes)) {

@@ -19,8 +19,14 @@ static size_t mass_at(const layer_notes *notes, int token) {
 
 void notes_truncate(layer_notes *notes, int tokens) {
     if (!notes || notes->end <= tokens) return;
-    notes->streak -= smaller(notes->streak, notes->end - tokens);
-    notes->held -= smaller(notes->held, notes->end - tokens);
+    const int gone = notes->end - tokens;
+    notes->streak -= smaller(notes->streak, gone);
+    notes->held -= smaller(notes->held, gone);
+    /* Their part of the sums cannot be taken out, and would pile up on a prefix that is reused. */
+    if (gone > SETTLING_TOKENS) {
+        memset(notes->numbers + mass_at(notes, 0), 0, sizeof(float) * tokens * notes->mass_heads);
+        notes->streak = 0;
+    }
     notes->end = tokens;
 }
 

@@ -73,6 +73,7 @@ typedef struct cache_archive {
     size_t tokens_in;  /* written since they went there */
     int layers_served; /* by our attention, in this graph */
     bool needed;       /* by it, for lack of a store */
+    size_t idle_graphs;
 } cache_archive;
 
 /* llama.cpp puts one cache's layers in one buffer, and they share a layout of cells. */
@@ -101,7 +102,7 @@ void archive_clear(cache_buffer *buffer);
 bool archive_prepare_write(const cache_buffer *buffer, const void *start, size_t bytes);
 /* Rows are about to be read in bulk. */
 void archive_wake(cache_buffer *buffer);
-/* Pages the buffer out if the last graph did not need it. */
+/* Pages the buffer out if the last graphs did not need it. */
 bool archive_begin_graph(cache_buffer *buffer, size_t tokens);
 
 /* ---- attention.c ---- */

@@ -73,8 +73,6 @@ static void find_neighbours(void *argument, int task, int worker) {
     const int end = kvs_candidates_end(job, head);
     const uint32_t *ranks = job->ranks + head * job->stride;
     const int *sources = sources_of(job, head) + first_source;
-    const float *scores = job->scores + head * job->stride;
-    const bool weaker = (int)job->settings->variant & 2;
     fill_panels(job, head, sources, count, scratch);
     memset(edges_of(job, head, first_source), 0, sizeof(kvs_edge) * count * neighbour_count(job));
 
@@ -82,7 +80,7 @@ static void find_neighbours(void *argument, int task, int worker) {
         const int rows = kvs_widen_keys(job, head, first, end, scratch->keys);
         float inverses[KVS_TILE]; /* 0 for a source, which is no one's neighbour */
         for (int i = 0; i < rows; i++)
-            inverses[i] = ranks[first + i] == KVS_KEPT && !weaker
+            inverses[i] = ranks[first + i] == KVS_KEPT
                               ? 0
                               : kvs_inverse_norm(scratch->keys + i * kvs_padded(width), width);
         for (int panel = 0; panel < count; panel += lanes) {
@@ -95,10 +93,6 @@ static void find_neighbours(void *argument, int task, int worker) {
                 for (int lane = 0; lane < lanes; lane++) {
                     const kvs_edge edge = {dots[lane] * inverses[i], first + i};
                     if (!(edge.cosine > floors[lane])) continue;
-                    const int source = sources[panel + lane];
-                    if (weaker && (scores[edge.row] > scores[source] ||
-                                   (scores[edge.row] == scores[source] && edge.row >= source)))
-                        continue;
                     floors[lane] = add_edge(edges_of(job, head, first_source + panel + lane),
                                             neighbour_count(job), edge);
                 }
@@ -112,16 +106,11 @@ static void decay_head(void *argument, int head, int worker) {
     const kvs_keeping *job = argument;
     float *scores = job->scores + head * job->stride;
     const kvs_edge *start = edges_of(job, head, 0), *end = edges_of(job, head + 1, 0);
-    if ((int)job->settings->variant & 1) {
-        float *old = job->spare + head * job->stride;
-        memcpy(old, scores, job->stride * sizeof *old);
-        for (const kvs_edge *edge = start; edge < end; edge++)
-            scores[edge->row] -= old[edge->row] * edge->cosine;
-        return;
-    }
     for (int round = 0; round < job->settings->rounds; round++) {
         for (const kvs_edge *edge = start; edge < end; edge++) {
-            if (edge->cosine > 0) scores[edge->row] *= fmaxf(1 - edge->cosine, 0);
+            float *score = &scores[edge->row]; /* a caller's may be negative, and must fall too */
+            if (edge->cosine > 0)
+                *score *= *score < 0 ? 1 + edge->cosine : fmaxf(1 - edge->cosine, 0);
         }
     }
 }

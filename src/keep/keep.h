@@ -37,7 +37,7 @@ typedef struct kvs_keeping {
     int most_sources;   /* of a head */
 
     size_t stride;     /* the longest head's rows */
-    float *scores;     /* [heads][stride]; not negative */
+    float *scores;     /* [heads][stride] */
     uint32_t *ranks;   /* [heads][stride]; KVS_KEPT in the end for the rows that stay */
     double preference; /* CAKE's claim of this layer on the budget */
 

@@ -27,7 +27,6 @@ enum {
     SOURCES,
     NEIGHBOURS,
     ROUNDS,
-    VARIANT,
     ARCHIVE,
     KEYS
 };
@@ -37,7 +36,7 @@ enum {
 #define EVICTING (SIZED | BIT(SINKS) | BIT(ARCHIVE))
 #define SCORED (EVICTING | BIT(WINDOW) | BIT(HEADS))
 #define POOLED (SCORED | BIT(POOL))
-#define GRAPH (BIT(BASE) | BIT(SOURCES) | BIT(NEIGHBOURS) | BIT(ROUNDS) | BIT(VARIANT))
+#define GRAPH (BIT(BASE) | BIT(SOURCES) | BIT(NEIGHBOURS) | BIT(ROUNDS))
 
 typedef enum value_kind { TEXT, SHARE, COUNT, HEAD_RULE } value_kind;
 
@@ -68,7 +67,6 @@ static const key keys[KEYS] = {[BASE] = {"base", TEXT, 0, 0, 0},
                                [SOURCES] = {"sources", SHARE, AT(sources), 0, 0},
                                [NEIGHBOURS] = {"neighbours", COUNT, AT(neighbours), 1, 256},
                                [ROUNDS] = {"rounds", COUNT, AT(rounds), 1, 16},
-                               [VARIANT] = {"variant", COUNT, AT(variant), 0, 16},
                                [ARCHIVE] = {"archive", TEXT, 0, 0, 0}};
 
 static const char *const head_rules[] = {"equal", "adaptive"};
@@ -80,7 +78,7 @@ static const preset presets[] = {
     {"dense", NULL, NULL, 0, {.gamma = 0}},
     {"moira", &kvs_recall_moira, NULL, BIT(GAMMA), {.gamma = 0.99}},
     {"quest", &kvs_recall_quest, NULL, SIZED, {.budget = 2048}},
-    {"graphkv", NULL, NULL, POOLED | GRAPH, {.sources = 0.3, .neighbours = 3, .rounds = 1}},
+    {"graphkv", NULL, NULL, POOLED | GRAPH, {.sources = 0.3, .neighbours = 8, .rounds = 1}},
     {"snapkv", NULL, &kvs_snapkv, POOLED, {.budget = 2048, .window = 32, .pool = 7}},
     {"pyramidkv", NULL, &kvs_pyramidkv, POOLED, {.budget = 2048, .window = 32, .pool = 7}},
     {"h2o", NULL, &kvs_h2o, SCORED, {.budget = 2048, .window = 32}},

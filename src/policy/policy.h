@@ -18,7 +18,6 @@ typedef struct kvs_settings {
 
     double sources; /* share of the budget whose rows decay their neighbours */
     double neighbours, rounds;
-    double variant;
 } kvs_settings;
 
 struct kvs_policy {

@@ -89,8 +89,11 @@ void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_packed *rows
                     kvs_packed_at(rows, part, head, rows->lengths[head] - newer),
                     newer * rows->item_bytes[part]);
         int32_t *positions = kvs_packed_at(rows, KVS_PART_POSITIONS, head, 0);
-        for (int i = 0; i < tokens; i++) positions[i] = i;
-        memset(kvs_packed_at(rows, KVS_PART_SCORES, head, 0), 0, tokens * sizeof(float));
+        float *scores = kvs_packed_at(rows, KVS_PART_SCORES, head, 0);
+        for (int token = tokens - 1, row = rows->lengths[head] - 1; token >= 0; token--) {
+            scores[token] = row >= 0 && positions[row] == token ? scores[row--] : 0;
+            positions[token] = token;
+        }
         rows->lengths[head] = tokens;
     }
     copy_tokens(archive, layer, rows, 0, archived, tokens, false);

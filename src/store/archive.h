@@ -20,7 +20,7 @@ void kvs_archive_close(kvs_archive *archive);
 kvs_status kvs_archive_write(kvs_context *context, kvs_archive *archive, int layer,
                              const kvs_packed *rows, int first, int end);
 /* Makes the rows whole again: the first `archived` tokens from the file, then each head's last
- * `newer` rows. There is room for them. */
+ * `newer` rows. There is room for them. Rows that were held keep their scores. */
 void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_packed *rows, int archived,
                          int newer);
 

@@ -28,37 +28,39 @@ static kvs_status check_scores(kvs_context *context, const kvs_packed *rows,
     return KVS_OK;
 }
 
-static kvs_status note_window(kvs_context *context, const kvs_store *store, kvs_layer *layer,
-                              const kvs_ranking *given) {
-    kvs_call call;
+/* What a caller gave, checked. */
+typedef struct checked_ranking {
+    kvs_ranking given;
+    kvs_call window; /* if given.window */
     int32_t longest;
-    KVS_REQUIRE(given->lse, "ranking->window needs ranking->lse");
-    kvs_status status = kvs_open_store_call(context, layer, given->window, &longest, &call);
-    if (!status)
-        status = kvs_ring_reserve(&call, &store->allocator, kvs_window_queries(&store->policy),
-                                  &layer->queries);
-    if (!status) kvs_ring_add(&layer->queries, &call, given->lse, layer->tokens);
-    return status;
-}
+} checked_ranking;
 
-/* Decay would raise a negative score, so under graphkv the lowest is moved up to zero. */
-static void take_scores(kvs_keeping *job, const kvs_ranking *given) {
-    float lowest = 0;
-    for (int head = 0; job->settings->sources && head < job->rows->heads; head++) {
-        for (int row = kvs_candidates_start(job, head); row < kvs_candidates_end(job, head); row++)
-            lowest = fminf(lowest, given->scores[head * given->head_scores + row]);
-    }
-    for (int head = 0; head < job->rows->heads; head++) {
-        for (int row = 0; row < job->lengths[head]; row++)
-            job->scores[head * job->stride + row] =
-                given->scores[head * given->head_scores + row] - lowest;
-    }
+static kvs_status open_window(kvs_context *context, const kvs_store *store, kvs_layer *layer,
+                              checked_ranking *ranking) {
+    kvs_call *call = &ranking->window;
+    KVS_REQUIRE(ranking->given.lse, "ranking->window needs ranking->lse");
+    const kvs_status status =
+        kvs_open_store_call(context, layer, ranking->given.window, &ranking->longest, call);
+    if (status) return status;
+    KVS_REQUIRE(kvs_query_count(call, 0) >= 1 && kvs_query_count(call, 0) <= layer->tokens,
+                "ranking->window has %d queries, and the layer %d tokens", kvs_query_count(call, 0),
+                layer->tokens);
+    return kvs_ring_reserve(call, &store->allocator, kvs_window_queries(&store->policy),
+                            &layer->queries);
 }
 
 static void save_scores(const float *scores, size_t stride, kvs_packed *rows) {
     for (int head = 0; head < rows->view.heads; head++)
         memcpy(kvs_packed_at(rows, KVS_PART_SCORES, head, 0), scores + head * stride,
                rows->lengths[head] * sizeof *scores);
+}
+
+/* The layer keeps these for its later evictions. */
+static void take_ranking(const kvs_store *store, kvs_layer *layer, const checked_ranking *ranking) {
+    const kvs_ranking *given = &ranking->given;
+    if (given->window) kvs_ring_add(&layer->queries, &ranking->window, given->lse, layer->tokens);
+    if (given->scores && store->policy.scorer->sums_attention)
+        save_scores(given->scores, given->head_scores, &layer->rows);
 }
 
 static kvs_keeping job_of(kvs_context *context, const kvs_store *store, const kvs_layer *layer) {
@@ -116,7 +118,8 @@ static int planned_budget(const kvs_store *store, int number) {
 }
 
 static kvs_status evict(kvs_context *context, kvs_store *store, int number,
-                        const kvs_ranking *given) {
+                        const checked_ranking *ranking) {
+    const kvs_ranking *given = &ranking->given;
     const kvs_scorer *scorer = store->policy.scorer;
     kvs_layer *layer = &store->layers[number];
     const bool shared = scorer->layers == KVS_LAYERS_CAKE, claims = shared && !layer->generating;
@@ -126,8 +129,9 @@ static kvs_status evict(kvs_context *context, kvs_store *store, int number,
     kvs_keeping job = job_of(context, store, layer);
     job.window = (kvs_window){.queries = queries, .lse = lse};
     kvs_window_of_ring(&layer->queries, layer->tokens, &job.window);
-    KVS_REQUIRE(!scores || !scorer->least_queries || job.window.count,
+    KVS_REQUIRE(!scores || !scorer->least_queries || job.window.count || given->window,
                 "%.80s scores by the last tokens' queries; attend them first", store->policy.text);
+    job.window.count = layer->queries.capacity; /* the most that scratch may be needed for */
     int budget = planned_budget(store, number);
     job.most_sources = kvs_min(kvs_source_count(job.settings, budget), (int)job.stride);
 
@@ -146,10 +150,12 @@ static kvs_status evict(kvs_context *context, kvs_store *store, int number,
     context->counters.bytes_summarized += key_bytes;
     context->counters.evictions++;
 
+    take_ranking(store, layer, ranking);
+    kvs_window_of_ring(&layer->queries, layer->tokens, &job.window);
     if (scores) scorer->score(&job);
-    if (given->scores) take_scores(&job, given);
-    if (given->scores && scorer->sums_attention)
-        save_scores(given->scores, given->head_scores, &layer->rows);
+    for (int head = 0; given->scores && head < job.rows->heads; head++)
+        memcpy(job.scores + head * job.stride, given->scores + head * given->head_scores,
+               job.lengths[head] * sizeof *job.scores);
     kvs_decay(&job);
     if (claims) {
         claim_share(store, number, job.preference);
@@ -165,18 +171,18 @@ static kvs_status evict(kvs_context *context, kvs_store *store, int number,
 
 kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer,
                            const kvs_ranking *ranking) {
-    kvs_ranking given = {0};
+    checked_ranking checked = {0};
+    kvs_ranking *given = &checked.given;
     kvs_status status = kvs_check_layer(context, store, layer);
     if (!status && ranking)
-        status = kvs_copy_sized(context, "ranking", ranking, &given, sizeof given);
+        status = kvs_copy_sized(context, "ranking", ranking, given, sizeof *given);
     if (status || !store->policy.scorer) return status;
     kvs_layer *own = &store->layers[layer];
-    if (given.scores) status = check_scores(context, &own->rows, &given);
-    if (!status && given.window) status = note_window(context, store, own, &given);
+    if (given->scores) status = check_scores(context, &own->rows, given);
+    if (!status && given->window) status = open_window(context, store, own, &checked);
     if (status) return status;
     if (own->tokens > kvs_mean_budget(&store->policy.settings, own->tokens))
-        return evict(context, store, layer, &given);
-    if (given.scores && store->policy.scorer->sums_attention)
-        save_scores(given.scores, given.head_scores, &own->rows);
+        return evict(context, store, layer, &checked);
+    take_ranking(store, own, &checked);
     return KVS_OK;
 }

@@ -52,6 +52,7 @@ void session_set_policy(session *self, const char *policy) {
 /* Under dense, because a batch of one token would be taken for a decode step. */
 static void read_exactly(const session *self, const llama_token *tokens, int count,
                          const char *what) {
+    if (!count) return; /* a change of policy would end the plug-in's store */
     use_policy(self, "dense");
     engine_read(&self->model, tokens, count, what);
     if (self->policy) use_policy(self, self->policy);
