@@ -14,6 +14,7 @@ from typing import NamedTuple
 from llama_server import Server, serve
 
 BUILD = Path(__file__).resolve().parent.parent / "build"
+KVSKIM = BUILD / "bin" / "kvskim"
 FOLLOW_UPS = 3
 FOLLOW_UP_TOKENS = 32
 REPLY_TOKENS = 160
@@ -77,16 +78,17 @@ def main() -> None:
     arguments = parser.parse_args()
     policies = arguments.policy or ["graphkv,keep=0.1"]
     context = arguments.tokens + (FOLLOW_UPS + 1) * (FOLLOW_UP_TOKENS + REPLY_TOKENS)
-    server_command = [BUILD / "bin" / "llama-server", "-m", arguments.model, "-c", str(context)]
-    server_command += ["-np", "1", "--cache-ram", "0"]
+    stock: list[str | Path] = [BUILD / "bin" / "llama-server", "-m", arguments.model]
+    stock += ["-c", str(context), "-np", "1", "--cache-ram", "0"]
 
     with ExitStack() as running:
         archive = running.enter_context(tempfile.TemporaryDirectory(dir=BUILD))
         servers = {}
         for name in ["dense", *policies]:
             policy = name if name == "dense" else f"{name},archive={archive}"
-            command = [BUILD / "bin" / "kvskim", "exec", "-p", policy, "--", *server_command]
-            servers[name] = running.enter_context(serve(command))
+            servers[name] = running.enter_context(
+                serve([KVSKIM, "exec", "-p", policy, "--", *stock])
+            )
         text = servers["dense"].request("/tokenize", {"content": arguments.file.read_text()})
         if len(text["tokens"]) < context:
             parser.error(f"{arguments.file} is too short for {arguments.tokens} tokens")

@@ -65,7 +65,7 @@ static kvs_status attend_kept(kvs_call *call, const kvs_store *store, kvs_layer 
 
 kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t layer,
                             const kvs_batch *batch, float *out, float *lse) {
-    kvs_call call;
+    kvs_call call = {.context = context};
     int32_t longest;
     kvs_status status = kvs_check_layer(context, store, layer);
     if (!status)
