@@ -99,16 +99,19 @@ def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path
     assert after["dense"]["stats"]["decode_steps"] > 3 * known["dense"]["stats"]["decode_steps"]
 
 
-@pytest.mark.parametrize("policy", ["moira", "graphkv,base=h2o,budget=400"])
-def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_path, policy):
-    def last_policy(name, *options):
+def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_path):
+    def results(name, *options):
         report = evaluate(model, tmp_path / name, "-l", "1024", "--contexts", "1", *options)
         cases = [case for case in report["cases"] if case["task"] == "multi-key"]
-        return report["policies"][-1]["kl"], [case.get("policies", [0])[-1] for case in cases]
+        return [
+            (policy["kl"], [case["policies"][i] for case in cases if "policies" in case])
+            for i, policy in enumerate(report["policies"])
+        ]
 
-    alone = last_policy("alone", "-p", policy, "--tasks", "multi-key,prose")
-    assert last_policy("among", "-p", "snapkv,budget=64", "-p", policy) == alone
-    assert alone[0]["mean"] > 0
+    evicting = "graphkv,base=h2o,budget=400"
+    few = results("few", "-p", "moira", "-p", evicting, "--tasks", "multi-key,prose")
+    assert results("all", "-p", evicting, "-p", "moira") == few[::-1]
+    assert all(kl["mean"] > 0 and cases for kl, cases in few)
 
 
 def test_an_interrupted_run_goes_on_from_its_finished_cases(model, tmp_path):
