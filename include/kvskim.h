@@ -200,6 +200,9 @@ typedef struct kvs_batch {
     kvs_type mask_type;    /* F32, F16 or BF16 */
     int32_t bidirectional; /* nonzero: without a mask, each query sees the whole sequence */
     float scale, softcap;
+    /* Nonzero: each query sees only this many tokens, its own included. It takes no mask and no
+     * bidirectional batch. */
+    int32_t sliding_window;
 } kvs_batch;
 
 /* Writes out[queries][query_heads][value_width] and, unless it is NULL, the natural log of each
@@ -223,8 +226,9 @@ KVS_API kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view
 
 /* ---- Store: one sequence's cache, in memory that the library owns, packed by head ----
  *
- * For each layer in turn: kvs_store_append, then kvs_store_attend. Under a policy that evicts, call
- * kvs_store_evict when the prompt has ended, and later whenever kvs_store_info says that it is due.
+ * For each layer in turn: kvs_store_append, then kvs_store_attend. Under a policy that evicts, or
+ * with a sliding window, call kvs_store_evict when the prompt has ended, and later whenever
+ * kvs_store_info says that it is due.
  */
 
 typedef struct kvs_store kvs_store;
@@ -232,6 +236,8 @@ typedef struct kvs_store kvs_store;
 /* A NULL policy is "dense". The store may outlive the policy and the context. */
 KVS_API kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int32_t layers,
                                     kvs_store **store);
+/* The copy shares nothing with the store. It has an archive of its own, in the same folder. */
+KVS_API kvs_status kvs_store_copy(kvs_context *context, const kvs_store *store, kvs_store **copy);
 KVS_API void kvs_store_free(kvs_store *store);
 
 /* Copies in the tokens at `count` slots of a view, oldest first. Negative slots are padding, and
@@ -241,7 +247,8 @@ KVS_API kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int3
                                     const kvs_view *rows, const int64_t *slots, size_t count);
 
 /* kvs_attend for the tokens that were appended last. The batch holds one sequence; its lengths and
- * block_table are not read. A policy that evicts takes no mask, ALiBi or bidirectional batch. */
+ * block_table are not read. A policy that evicts takes no mask, ALiBi or bidirectional batch. A
+ * layer's sliding_window is that of its first batch. */
 KVS_API kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t layer,
                                     const kvs_batch *batch, float *out, float *lse);
 
@@ -258,13 +265,16 @@ typedef struct kvs_ranking {
 } kvs_ranking;
 
 /* Cuts a layer to its budget, and gives the memory back to the system. ranking may be NULL. Take
- * the layers in order: under cake, the last one settles the budgets of all. It does nothing under
- * a policy that does not evict. */
+ * the layers in order: under cake, the last one settles the budgets of all.
+ *
+ * Rows that have left a sliding window go first. A layer within its budget, or under a policy that
+ * does not evict, loses only those, and keeps the last 128 of them for a rollback. */
 KVS_API kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer,
                                    const kvs_ranking *ranking);
 
 /* Forgets all but the first `tokens` tokens, in every layer. Rows that were evicted since then
- * come back only from an archive. */
+ * come back only from an archive. KVS_ERR_UNSUPPORTED if a layer that is otherwise whole would miss
+ * rows of its sliding window. */
 KVS_API kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t tokens);
 
 /* One layer. The pointers last until the store next changes. */

@@ -100,6 +100,8 @@ static shape random_shape(uint64_t seed) {
         s.queries[i] = PICK(&random, queries);
         s.queries[i] = kvs_min(s.queries[i], s.lengths[i]);
     }
+    if (!s.masked && !s.bidirectional && random_below(&random, 2))
+        s.sliding_window = 1 + random_below(&random, 150);
     return s;
 }
 

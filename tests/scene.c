@@ -101,6 +101,7 @@ static void make_batch(scene *self) {
     batch->scale = 1 / sqrtf((float)s->key_width);
     batch->softcap = s->softcap;
     batch->bidirectional = s->bidirectional;
+    batch->sliding_window = s->sliding_window;
     const size_t rows = (size_t)self->total_queries * batch->query_heads;
     batch->queries = self->queries = random_floats(self, rows * s->key_width, 0, 6);
     batch->query_head_stride = s->key_width * sizeof(float);
@@ -263,6 +264,8 @@ static double bias_of(const scene *self, int query, int own_position, int positi
     if (self->batch.mask)
         return decode_number(self->batch.mask_type, mask_row(self, query), position);
     if (position > own_position && !self->batch.bidirectional) return -INFINITY;
+    const int window = self->batch.sliding_window;
+    if (window && own_position - position >= window) return -INFINITY;
     return self->batch.alibi_slopes ? -abs(own_position - position) : 0;
 }
 

@@ -32,6 +32,7 @@ typedef struct shape {
     bool masked;                     /* by a mask that starts all zero */
     bool sinks, alibi, bidirectional, values_in_keys;
     float softcap;
+    int sliding_window;
     uint64_t seed;
 } shape;
 

@@ -63,6 +63,13 @@ void stored_truncate(stored *self, int tokens) {
     self->tokens = tokens;
 }
 
+void stored_swap_for_copy(stored *self) {
+    kvs_store *copy;
+    assert_ok(kvs_store_copy(self->context, self->store, &copy));
+    kvs_store_free(self->store);
+    self->store = copy;
+}
+
 kvs_store_info stored_info(const stored *self, int layer) {
     kvs_store_info info = {.size = sizeof info};
     assert_ok(kvs_store_describe(self->context, self->store, layer, &info));

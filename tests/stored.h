@@ -24,6 +24,8 @@ void stored_append(stored *self, int count);
 void stored_feed(stored *self, int count);
 void stored_evict(stored *self, const kvs_ranking *ranking);
 void stored_truncate(stored *self, int tokens);
+/* Goes on with a copy of the store, and frees the store itself. */
+void stored_swap_for_copy(stored *self);
 
 kvs_store_info stored_info(const stored *self, int layer);
 bool stored_holds(const stored *self, int layer, int head, int position);

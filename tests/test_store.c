@@ -68,23 +68,91 @@ static void any_conversation_equals_attention_over_the_rows_held(void **state) {
                                            "pyramidkv,keep=0.2,archive=.",
                                            "graphkv,base=keydiff,budget=9,heads=adaptive,archive=.",
                                            "streaming,budget=20"};
-    for (uint64_t i = 0, seed = 1; i < sizeof policies / sizeof *policies; i++) {
+    static const int windows[] = {0, 1, 30, 100};
+    enum { POLICIES = sizeof policies / sizeof *policies };
+    for (uint64_t i = 0, seed = 1; i < POLICIES * sizeof windows / sizeof *windows; i++) {
         stored *self = stored_new((shape){.key_width = 8,
                                           .heads = 2,
                                           .group = 2,
                                           .lengths = {4000},
                                           .queries = {100},
+                                          .sliding_window = windows[i / POLICIES],
                                           .seed = i},
-                                  policies[i], 3);
+                                  policies[i % POLICIES], 3);
         for (int turn = 0; turn < 24; turn++) {
             if (!random_below(&seed, 4))
                 stored_truncate(self, self->tokens - random_below(&seed, self->tokens / 2 + 1));
             stored_feed(self, random_below(&seed, 2) ? 1 : 1 + random_below(&seed, 70));
             assert_matches_oracle(self->scene);
             if (random_below(&seed, 2)) stored_evict(self, NULL);
+            if (!random_below(&seed, 8)) stored_swap_for_copy(self);
         }
         stored_free(self);
     }
+}
+
+static void a_copy_goes_on_as_the_store_would(void **state) {
+    (void)state;
+    static const char *const policies[] = {"moira,gamma=0.5", "cake,budget=60", "h2o,budget=60",
+                                           "snapkv,budget=60,archive=."};
+    for (size_t i = 0; i < sizeof policies / sizeof *policies; i++) {
+        float answers[2][2 * 64];
+        for (int copied = 0; copied < 2; copied++) {
+            stored *self = stored_new((shape){.heads = 2, .lengths = {2000}, .queries = {500}},
+                                      policies[i], 2);
+            for (int turn = 0; turn < 3; turn++) {
+                if (copied) stored_swap_for_copy(self);
+                stored_feed(self, turn ? 5 : 500);
+                if (copied) stored_swap_for_copy(self);
+                stored_evict(self, NULL);
+                stored_feed(self, 1);
+            }
+            memcpy(answers[copied], self->scene->out, sizeof *answers);
+            stored_free(self);
+        }
+        assert_memory_equal(answers[0], answers[1], sizeof *answers);
+    }
+}
+
+static void a_sliding_window_stays_exact_in_flat_memory(void **state) {
+    (void)state;
+    enum { WINDOW = 200, ROLLBACK = 128, SLACK = 128 };
+    static const char *const policies[] = {"dense", "moira,gamma=1", "snapkv,budget=5000"};
+    for (size_t i = 0; i < sizeof policies / sizeof *policies; i++) {
+        stored *self = stored_new(
+            (shape){.key_width = 8, .lengths = {1500}, .queries = {600}, .sliding_window = WINDOW},
+            policies[i], 1);
+        self->scene->reads = NULL;
+        for (int count = 600; self->tokens < 1400; count = 1) {
+            stored_feed(self, count);
+            assert_matches_oracle(self->scene);
+            if (stored_info(self, 0).eviction_due) stored_evict(self, NULL);
+            assert_in_range(stored_info(self, 0).lengths[0], WINDOW, WINDOW + ROLLBACK + SLACK);
+        }
+        stored_evict(self, NULL);
+        assert_int_equal(kvs_store_truncate(self->context, self->store, 1400 - ROLLBACK - 1),
+                         KVS_ERR_UNSUPPORTED);
+        assert_error_mentions(self->context, "back to 1272 tokens");
+        stored_truncate(self, 1400 - ROLLBACK);
+        stored_feed(self, 1);
+        assert_matches_oracle(self->scene);
+        stored_truncate(self, 0);
+        stored_feed(self, 9);
+        assert_matches_oracle(self->scene);
+        stored_free(self);
+    }
+}
+
+static void rows_that_left_the_window_take_none_of_the_budget(void **state) {
+    (void)state;
+    stored *self = stored_new((shape){.lengths = {100}, .queries = {100}, .sliding_window = 11},
+                              "knorm,budget=2", 1);
+    float scores[100] = {[3] = 9, [89] = 9, [90] = 2, [95] = 1};
+    stored_feed(self, 100);
+    stored_evict(self,
+                 &(kvs_ranking){.size = sizeof(kvs_ranking), .scores = scores, .head_scores = 100});
+    assert_holds_just(self, 0, (int[]){90, 95, -1});
+    stored_free(self);
 }
 
 /* As the system sees it. */
@@ -297,6 +365,9 @@ int main(void) {
         cmocka_unit_test(a_store_that_evicts_nothing_is_exact),
         cmocka_unit_test(a_store_also_runs_the_policies_that_recall),
         cmocka_unit_test(any_conversation_equals_attention_over_the_rows_held),
+        cmocka_unit_test(a_copy_goes_on_as_the_store_would),
+        cmocka_unit_test(a_sliding_window_stays_exact_in_flat_memory),
+        cmocka_unit_test(rows_that_left_the_window_take_none_of_the_budget),
         cmocka_unit_test(evicted_memory_goes_back_and_stays_flat_while_generating),
         cmocka_unit_test(scratch_is_linear_in_the_length),
         cmocka_unit_test(padding_is_neither_stored_nor_scored),

@@ -71,6 +71,9 @@ static kvs_status check_batch(kvs_context *context, const kvs_view *view, const 
                 "batch->scale must be finite and not 0; it is usually 1 / sqrt(key_width)");
     KVS_REQUIRE(isfinite(batch->softcap) && batch->softcap >= 0,
                 "batch->softcap must be finite and not negative");
+    KVS_REQUIRE_RANGE(batch->sliding_window, 0, KVS_MAX_LENGTH);
+    KVS_REQUIRE(!batch->sliding_window || !(batch->mask || batch->bidirectional),
+                "batch->sliding_window takes no mask and no bidirectional batch");
     return KVS_OK;
 }
 

@@ -12,6 +12,7 @@ typedef struct kvs_call {
     int group; /* query heads for each KV head */
     /* [heads] rows, for one sequence whose heads differ in length. Otherwise NULL. */
     const int32_t *head_lengths;
+    const int32_t *head_tokens; /* with those: [heads][block_tokens], the token of each row */
     float *out, *lse;
 } kvs_call;
 
@@ -55,6 +56,8 @@ static inline int kvs_span_rows(const kvs_span *span) {
     return span->visible == UINT64_MAX ? KVS_TILE : __builtin_popcountll(span->visible);
 }
 
+/* How many of `count` rising tokens come before `token`. */
+int kvs_tokens_before(const int32_t *tokens, int count, int token);
 /* The pages that cover a sequence's positions, visible or not. */
 int kvs_pages(const kvs_call *call, int length);
 kvs_span kvs_span_of_page(const kvs_call *call, const kvs_block *block, int page);

@@ -32,11 +32,16 @@ static void open_lists(const step *job) {
                                      .first_position = length - 1,
                                      .first_head = head,
                                      .heads = 1},
-                           .count = kvs_pages(call, length),
                            .spans = span,
                            .result = job->results + kvs_partial_floats(call) * head * call->group};
-        for (int page = 0; page < list->count; page++)
-            *span++ = kvs_span_of_page(call, &list->block, page);
+        int rows = 0;
+        for (int page = 0; page < kvs_pages(call, length); page++) {
+            *span = kvs_span_of_page(call, &list->block, page);
+            rows += kvs_span_rows(span);
+            if (span->visible) span++;
+        }
+        list->count = (int)(span - list->spans);
+        if (call->batch.rows_read) call->batch.rows_read[head] = rows;
     }
     for (int head = 0; head < call->batch.query_heads; head++)
         kvs_partial_clear(call, job->results + head * kvs_partial_floats(call));
@@ -62,10 +67,9 @@ kvs_status kvs_decode_uneven(const kvs_call *call, int tokens) {
         kvs_arena_lay_out(call->context, &call->context->decode_scratch, lay_out, &job);
     if (status) return status;
     open_lists(&job);
+    if (call->batch.sliding_window) tokens = kvs_min(tokens, call->batch.sliding_window);
     count(call, kvs_ragged_attend(&job.ragged, job.lists, heads), (uint64_t)tokens * heads);
     for (int head = 0; head < call->batch.query_heads; head++)
         kvs_partial_finish(call, job.results + head * kvs_partial_floats(call), 0, head);
-    for (int head = 0; call->batch.rows_read && head < heads; head++)
-        call->batch.rows_read[head] = call->head_lengths[head];
     return KVS_OK;
 }

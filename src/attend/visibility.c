@@ -32,12 +32,39 @@ static void see_by_mask(const kvs_call *call, const kvs_block *block, int rows, 
     span->plain = !biased && seen_by_all == span->visible;
 }
 
-static void see_by_position(const kvs_batch *batch, const kvs_block *block, int rows,
+int kvs_tokens_before(const int32_t *tokens, int count, int token) {
+    int low = 0;
+    while (low < count) {
+        const int middle = low + (count - low) / 2;
+        if (tokens[middle] < token) {
+            low = middle + 1;
+        } else {
+            count = middle;
+        }
+    }
+    return low;
+}
+
+/* The position of the oldest row in the sliding window of the block's query number `query`. */
+static int window_start(const kvs_call *call, const kvs_block *block, int query) {
+    const int own = block->first_position + query, window = call->batch.sliding_window;
+    if (!window || own < 0) return 0;
+    if (!call->head_tokens) return kvs_max(own - window + 1, 0);
+    const int32_t *tokens = call->head_tokens + (size_t)block->first_head * call->view.block_tokens;
+    return kvs_tokens_before(tokens, own, tokens[own] - window + 1);
+}
+
+static void see_by_position(const kvs_call *call, const kvs_block *block, int rows,
                             kvs_span *span) {
+    const kvs_batch *batch = &call->batch;
     const int first_sees = batch->bidirectional ? rows : block->first_position + 1 - span->position;
     const int last_sees = kvs_min(rows, first_sees + block->queries - 1);
     span->visible = kvs_low_bits(kvs_max(last_sees, 0));
     span->plain = first_sees >= last_sees && !batch->alibi_slopes;
+    if (!batch->sliding_window || !span->visible) return;
+    const int first_misses = kvs_max(window_start(call, block, 0) - span->position, 0);
+    span->visible &= ~kvs_low_bits(first_misses);
+    span->plain &= window_start(call, block, block->queries - 1) - span->position <= first_misses;
 }
 
 kvs_span kvs_span_of_page(const kvs_call *call, const kvs_block *block, int page) {
@@ -52,7 +79,7 @@ kvs_span kvs_span_of_page(const kvs_call *call, const kvs_block *block, int page
     if (batch->mask) {
         see_by_mask(call, block, rows, &span);
     } else {
-        see_by_position(batch, block, rows, &span);
+        see_by_position(call, block, rows, &span);
     }
     return span;
 }
@@ -75,10 +102,12 @@ bool kvs_query_bias(const kvs_call *call, const kvs_block *block, int query, con
         for (int i = 0; i < count; i++)
             bias[i] = mask_value(entries, batch->mask_type, positions[i]);
     } else {
+        const int start = window_start(call, block, query);
         for (int i = 0; i < count; i++) {
             const int distance = block->first_position + query - positions[i];
             bias[i] = batch->alibi_slopes ? -(float)abs(distance) : 0;
-            if (distance < 0 && !batch->bidirectional) bias[i] = -INFINITY;
+            if ((distance < 0 && !batch->bidirectional) || positions[i] < start)
+                bias[i] = -INFINITY;
         }
     }
     bool sees_any = false;

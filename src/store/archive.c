@@ -61,6 +61,21 @@ static void copy_tokens(const kvs_archive *archive, int layer, const kvs_packed 
     }
 }
 
+static bool prepare_blocks(kvs_archive *archive, int layer, int first, int last) {
+    bool ready = map_up_to(archive, block_offset(archive, layer, last) + BLOCK_BYTES);
+    for (int block = first; ready && block <= last; block++) {
+        const size_t offset = block_offset(archive, layer, block);
+        ready = kvs_reserve_file(archive->file, offset, BLOCK_BYTES) &&
+                kvs_prepare_write(archive->memory + offset, BLOCK_BYTES);
+    }
+    return ready;
+}
+
+static kvs_status finish_write(kvs_context *context, const kvs_archive *archive, bool written) {
+    if (written && kvs_page_out(archive->file, archive->memory, archive->mapped)) return KVS_OK;
+    return kvs_fail(context, KVS_ERR_FILE, "cannot write the archive: %s", strerror(errno));
+}
+
 kvs_status kvs_archive_write(kvs_context *context, kvs_archive *archive, int layer,
                              const kvs_packed *rows, int first, int end) {
     const int size = block_tokens(rows);
@@ -68,16 +83,22 @@ kvs_status kvs_archive_write(kvs_context *context, kvs_archive *archive, int lay
         return kvs_fail(context, KVS_ERR_UNSUPPORTED,
                         "an archive takes at most %d bytes for each token and layer", BLOCK_BYTES);
     if (first == end) return KVS_OK;
-    const int last_block = (end - 1) / size;
-    bool written = map_up_to(archive, block_offset(archive, layer, last_block) + BLOCK_BYTES);
-    for (int block = first / size; written && block <= last_block; block++) {
+    const bool ready = prepare_blocks(archive, layer, first / size, (end - 1) / size);
+    if (ready) copy_tokens(archive, layer, rows, first, end, end, true);
+    return finish_write(context, archive, ready);
+}
+
+kvs_status kvs_archive_copy(kvs_context *context, const kvs_archive *archive, int layer,
+                            const kvs_packed *rows, int archived, kvs_archive *copy) {
+    if (!archived) return KVS_OK;
+    const int last = (archived - 1) / block_tokens(rows);
+    const bool ready = prepare_blocks(copy, layer, 0, last);
+    for (int block = 0; ready && block <= last; block++) {
         const size_t offset = block_offset(archive, layer, block);
-        written = kvs_reserve_file(archive->file, offset, BLOCK_BYTES) &&
-                  kvs_prepare_write(archive->memory + offset, BLOCK_BYTES);
+        memcpy(copy->memory + offset, archive->memory + offset, BLOCK_BYTES);
     }
-    if (written) copy_tokens(archive, layer, rows, first, end, end, true);
-    if (written && kvs_page_out(archive->file, archive->memory, archive->mapped)) return KVS_OK;
-    return kvs_fail(context, KVS_ERR_FILE, "cannot write the archive: %s", strerror(errno));
+    if (ready) kvs_page_out(archive->file, archive->memory, archive->mapped);
+    return finish_write(context, copy, ready);
 }
 
 void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_packed *rows, int archived,

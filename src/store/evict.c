@@ -4,15 +4,45 @@
 
 #include "store/store.h"
 
-/* While generating, a layer outgrows its budget by this much before it is cut again. */
-enum { LEAST_SLACK = 128, BUDGET_PER_SLACK = 8 };
+enum {
+    /* While generating, a layer outgrows its budget or window by this much before it is cut. */
+    LEAST_SLACK = 128,
+    ROWS_PER_SLACK = 8,
+    ROLLBACK_TOKENS = 128
+};
+
+static int slack_of(int rows) { return kvs_max(LEAST_SLACK, rows / ROWS_PER_SLACK); }
+
+static bool is_over_budget(const kvs_store *store, const kvs_layer *layer) {
+    return store->policy.scorer &&
+           layer->tokens > kvs_mean_budget(&store->policy.settings, layer->tokens);
+}
+
+/* The oldest token that the next one sees. */
+static int oldest_seen(const kvs_layer *layer) {
+    return layer->sliding_window ? kvs_max(layer->tokens - layer->sliding_window + 1, 0) : 0;
+}
+
+/* The token before which a layer within its budget needs no rows. An archive is only written at an
+ * eviction, and must get them all. */
+static int oldest_needed(const kvs_store *store, const kvs_layer *layer) {
+    return store->archive.file >= 0 ? 0 : oldest_seen(layer) - ROLLBACK_TOKENS;
+}
 
 bool kvs_eviction_is_due(const kvs_store *store, const kvs_layer *layer) {
-    if (!store->policy.scorer) return false;
+    const int added = layer->tokens - layer->evicted_at;
+    if (!is_over_budget(store, layer))
+        return oldest_needed(store, layer) - layer->expired >= slack_of(layer->sliding_window);
     const int budget = kvs_mean_budget(&store->policy.settings, layer->tokens);
-    const int slack = kvs_max(LEAST_SLACK, budget / BUDGET_PER_SLACK);
-    return layer->tokens > budget &&
-           (!layer->generating || layer->tokens - layer->evicted_at >= slack);
+    return added >= (layer->generating ? slack_of(budget) : 1);
+}
+
+static void expire(const kvs_context *context, kvs_layer *layer, int token) {
+    if (token <= layer->expired) return;
+    kvs_packed_drop_before(context, &layer->rows, token);
+    kvs_index_free(layer->index);
+    layer->index = NULL;
+    layer->expired = token;
 }
 
 static kvs_status check_scores(kvs_context *context, const kvs_packed *rows,
@@ -151,10 +181,14 @@ static kvs_status evict(kvs_context *context, kvs_store *store, int number,
     context->counters.evictions++;
 
     take_ranking(store, layer, ranking);
+    int32_t ranked[KVS_MAX_KV_HEADS];
+    memcpy(ranked, job.lengths, sizeof ranked);
+    expire(context, layer, oldest_seen(layer));
     kvs_window_of_ring(&layer->queries, layer->tokens, &job.window);
     if (scores) scorer->score(&job);
     for (int head = 0; given->scores && head < job.rows->heads; head++)
-        memcpy(job.scores + head * job.stride, given->scores + head * given->head_scores,
+        memcpy(job.scores + head * job.stride,
+               given->scores + head * given->head_scores + ranked[head] - job.lengths[head],
                job.lengths[head] * sizeof *job.scores);
     kvs_decay(&job);
     if (claims) {
@@ -176,13 +210,14 @@ kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer
     kvs_status status = kvs_check_layer(context, store, layer);
     if (!status && ranking)
         status = kvs_copy_sized(context, "ranking", ranking, given, sizeof *given);
-    if (status || !store->policy.scorer) return status;
+    if (status) return status;
     kvs_layer *own = &store->layers[layer];
+    if (!store->policy.scorer) *given = (kvs_ranking){0};
     if (given->scores) status = check_scores(context, &own->rows, given);
     if (!status && given->window) status = open_window(context, store, own, &checked);
     if (status) return status;
-    if (own->tokens > kvs_mean_budget(&store->policy.settings, own->tokens))
-        return evict(context, store, layer, &checked);
+    if (is_over_budget(store, own)) return evict(context, store, layer, &checked);
     take_ranking(store, own, &checked);
+    expire(context, own, oldest_needed(store, own));
     return KVS_OK;
 }

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "attend/call.h"
 #include "core/system.h"
 #include "keep/keep.h"
 
@@ -78,6 +79,31 @@ static void place_parts(kvs_packed *rows, uint8_t *memory) {
     view->value_head_stride = view->value_token_stride * view->block_tokens;
 }
 
+typedef struct copy_job {
+    const kvs_packed *from, *to;
+} copy_job;
+
+static void copy_head(void *argument, int head, int worker) {
+    (void)worker;
+    const copy_job *job = argument;
+    for (kvs_part part = 0; part < KVS_PARTS; part++) {
+        void *to = kvs_packed_at(job->to, part, head, 0);
+        const size_t bytes = job->from->lengths[head] * job->from->item_bytes[part];
+        kvs_populate(to, bytes);
+        memcpy(to, kvs_packed_at(job->from, part, head, 0), bytes);
+    }
+}
+
+/* Gives `to`, whose shape and capacity are set, a mapping of its own with a copy of the rows. */
+static kvs_status map_copy(kvs_context *context, const kvs_packed *from, kvs_packed *to) {
+    uint8_t *memory = kvs_map_memory(mapping_bytes(to));
+    if (!memory)
+        return kvs_fail(context, KVS_ERR_MEMORY, "could not map %zu bytes", mapping_bytes(to));
+    place_parts(to, memory);
+    kvs_run_tasks(context, from->view.heads, copy_head, &(copy_job){from, to});
+    return KVS_OK;
+}
+
 kvs_status kvs_packed_reserve(kvs_context *context, kvs_packed *rows, const kvs_view *source,
                               int length) {
     if (length <= rows->view.block_tokens) return KVS_OK;
@@ -85,21 +111,18 @@ kvs_status kvs_packed_reserve(kvs_context *context, kvs_packed *rows, const kvs_
     /* Unused room costs no memory. As many items as a page has bytes fill whole pages. */
     grown.view.block_tokens =
         (int)kvs_whole_pages(length > KVS_MAX_LENGTH / 2 ? KVS_MAX_LENGTH : 2 * length);
-    uint8_t *memory = kvs_map_memory(mapping_bytes(&grown));
-    if (!memory)
-        return kvs_fail(context, KVS_ERR_MEMORY, "could not map %zu bytes", mapping_bytes(&grown));
-    place_parts(&grown, memory);
-    for (int head = 0; head < rows->view.heads; head++) {
-        for (kvs_part part = 0; part < KVS_PARTS; part++) {
-            void *to = kvs_packed_at(&grown, part, head, 0);
-            const size_t bytes = rows->lengths[head] * rows->item_bytes[part];
-            kvs_populate(to, bytes);
-            memcpy(to, kvs_packed_at(rows, part, head, 0), bytes);
-        }
-    }
+    const kvs_status status = map_copy(context, rows, &grown);
+    if (status) return status;
     kvs_packed_free(rows);
     *rows = grown;
     return KVS_OK;
+}
+
+kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *rows, kvs_packed *copy) {
+    kvs_packed made = *rows;
+    const kvs_status status = rows->view.heads ? map_copy(context, rows, &made) : KVS_OK;
+    if (!status) *copy = made;
+    return status;
 }
 
 void kvs_packed_free(kvs_packed *rows) { kvs_unmap(rows->parts[0], mapping_bytes(rows)); }
@@ -198,4 +221,26 @@ void kvs_packed_truncate(kvs_packed *rows, int tokens) {
         while (length && positions[length - 1] >= tokens) length--;
         shorten(rows, head, length);
     }
+}
+
+typedef struct drop_job {
+    kvs_packed *rows;
+    int token;
+} drop_job;
+
+static void drop_from_head(void *argument, int head, int worker) {
+    (void)worker;
+    const drop_job *job = argument;
+    kvs_packed *rows = job->rows;
+    const int dropped = kvs_tokens_before(kvs_packed_at(rows, KVS_PART_POSITIONS, head, 0),
+                                          rows->lengths[head], job->token);
+    const int kept = rows->lengths[head] - dropped;
+    for (kvs_part part = 0; dropped && part < KVS_PARTS; part++)
+        memmove(kvs_packed_at(rows, part, head, 0), kvs_packed_at(rows, part, head, dropped),
+                kept * rows->item_bytes[part]);
+    shorten(rows, head, kept);
+}
+
+void kvs_packed_drop_before(const kvs_context *context, kvs_packed *rows, int token) {
+    kvs_run_tasks(context, rows->view.heads, drop_from_head, &(drop_job){rows, token});
 }

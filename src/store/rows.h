@@ -32,6 +32,7 @@ bool kvs_packed_takes(const kvs_packed *rows, const kvs_view *source);
 /* Makes room for `length` rows in each head. The first call takes the shape from the source. */
 kvs_status kvs_packed_reserve(kvs_context *context, kvs_packed *rows, const kvs_view *source,
                               int length);
+kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *rows, kvs_packed *copy);
 void kvs_packed_free(kvs_packed *rows);
 
 /* `count` of the `slot_count` slots are not padding, and there is room for them. */
@@ -41,5 +42,6 @@ void kvs_packed_append(const kvs_context *context, kvs_packed *rows, const kvs_v
 void kvs_packed_compact(const kvs_context *context, kvs_packed *rows, const uint32_t *ranks,
                         size_t stride);
 void kvs_packed_truncate(kvs_packed *rows, int tokens);
+void kvs_packed_drop_before(const kvs_context *context, kvs_packed *rows, int token);
 
 #endif

@@ -44,6 +44,7 @@ static kvs_status attend_kept(kvs_call *call, const kvs_store *store, kvs_layer 
                 "the batch has %d queries, and %d tokens were appended since the last eviction",
                 queries, layer->tokens - layer->evicted_at);
     call->head_lengths = layer->rows.lengths;
+    call->head_tokens = kvs_packed_at(&layer->rows, KVS_PART_POSITIONS, 0, 0);
 
     kvs_prompt prompt;
     kvs_status status = kvs_prompt_plan(call, sums ? 1 : 2, &prompt);
@@ -72,8 +73,16 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
         status = kvs_open_store_call(context, &store->layers[layer], batch, &longest, &call);
     if (status) return status;
     KVS_REQUIRE(out, "out is NULL");
+    kvs_layer *own = &store->layers[layer];
+    KVS_REQUIRE(!own->attended || own->sliding_window == call.batch.sliding_window,
+                "batch->sliding_window is %d, and this layer's earlier one was %d",
+                call.batch.sliding_window, own->sliding_window);
     call.out = out;
     call.lse = lse;
-    return store->policy.scorer ? attend_kept(&call, store, &store->layers[layer])
-                                : attend_whole(&call, &store->policy, &store->layers[layer]);
+    status = store->policy.scorer ? attend_kept(&call, store, own)
+                                  : attend_whole(&call, &store->policy, own);
+    if (status) return status;
+    own->attended = true;
+    own->sliding_window = call.batch.sliding_window;
+    return KVS_OK;
 }

@@ -25,6 +25,38 @@ kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int3
     return KVS_OK;
 }
 
+static kvs_status copy_layer(kvs_context *context, const kvs_store *store, int number,
+                             kvs_store *copy) {
+    const kvs_layer *from = &store->layers[number];
+    kvs_layer *to = &copy->layers[number];
+    *to = *from;
+    to->rows = (kvs_packed){0};
+    to->index = NULL; /* the first step builds it again */
+    to->queries.entries = NULL;
+    kvs_status status = kvs_packed_copy(context, &from->rows, &to->rows);
+    if (!status) status = kvs_ring_copy(context, &copy->allocator, &from->queries, &to->queries);
+    if (!status)
+        status = kvs_archive_copy(context, &store->archive, number, &from->rows, from->archived,
+                                  &copy->archive);
+    return status;
+}
+
+kvs_status kvs_store_copy(kvs_context *context, const kvs_store *store, kvs_store **copy) {
+    kvs_status status = kvs_check_layer(context, store, 0);
+    if (status) return status;
+    KVS_REQUIRE(copy, "copy is NULL");
+    kvs_store *made = NULL;
+    status = kvs_store_create(context, &store->policy, store->layer_count, &made);
+    for (int number = 0; !status && number < store->layer_count; number++)
+        status = copy_layer(context, store, number, made);
+    if (status) {
+        kvs_store_free(made);
+        return status;
+    }
+    *copy = made;
+    return KVS_OK;
+}
+
 void kvs_store_free(kvs_store *store) {
     if (!store) return;
     for (kvs_layer *layer = store->layers; layer < store->layers + store->layer_count; layer++) {
@@ -62,7 +94,7 @@ static void restore(kvs_store *store, int number) {
     kvs_layer *layer = &store->layers[number];
     kvs_archive_restore(&store->archive, number, &layer->rows, layer->archived,
                         layer->tokens - layer->archived);
-    layer->evicted_at = 0;
+    layer->evicted_at = layer->expired = 0;
 }
 
 kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t layer,
@@ -93,7 +125,7 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
         own->index = NULL;
     }
     if (added > 1 && own->evicted_at && own->archived) restore(store, layer);
-    if (own->index) kvs_index_invalidate(context, own->index, own->tokens, added);
+    if (own->index) kvs_index_invalidate(context, own->index, packed->lengths[0], added);
     kvs_packed_append(context, packed, &source, slots, count, (int)added, own->tokens);
     own->tokens += (int)added;
     own->generating &= added == 1;
@@ -104,6 +136,15 @@ kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t to
     const kvs_status status = kvs_check_layer(context, store, 0);
     if (status) return status;
     KVS_REQUIRE_RANGE(tokens, 0, KVS_MAX_LENGTH);
+    for (int number = 0; tokens && number < store->layer_count; number++) {
+        const kvs_layer *layer = &store->layers[number];
+        const int earliest = layer->expired + layer->sliding_window - 1;
+        if (layer->expired && !layer->evicted_at && tokens < earliest)
+            return kvs_fail(context, KVS_ERR_UNSUPPORTED,
+                            "layer %d's sliding window has moved on: it can go back to %d tokens, "
+                            "not to %d",
+                            number, earliest, tokens);
+    }
     for (int number = 0; number < store->layer_count; number++) {
         kvs_layer *layer = &store->layers[number];
         if (tokens >= layer->tokens) continue;
@@ -111,6 +152,7 @@ kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t to
         kvs_ring_truncate(&layer->queries, tokens);
         layer->tokens = tokens;
         layer->archived = kvs_min(layer->archived, tokens);
+        layer->expired = kvs_min(layer->expired, tokens);
         if (tokens >= layer->evicted_at) continue;
         layer->evicted_at = tokens;
         layer->generating = false;

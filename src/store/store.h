@@ -10,8 +10,11 @@ typedef struct kvs_layer {
     kvs_index *index; /* under a policy that recalls */
     kvs_query_ring queries;
     int tokens;
-    int evicted_at;           /* every head has all the tokens from here on */
-    int archived;             /* tokens in the archive */
+    int evicted_at;     /* every head has all the tokens from here on */
+    int archived;       /* tokens in the archive */
+    int sliding_window; /* of its batches */
+    int expired;        /* tokens before this one left the window, and their rows are gone */
+    bool attended;
     bool generating;          /* no prompt has come since the latest eviction */
     double preference, share; /* under cake, from the latest prompt */
 } kvs_layer;

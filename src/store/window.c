@@ -27,6 +27,15 @@ kvs_status kvs_ring_reserve(const kvs_call *call, const kvs_allocator *allocator
     return KVS_OK;
 }
 
+kvs_status kvs_ring_copy(kvs_context *context, const kvs_allocator *allocator,
+                         const kvs_query_ring *ring, kvs_query_ring *copy) {
+    if (!ring->entries) return KVS_OK;
+    copy->entries = kvs_allocate(context, allocator, kvs_ring_bytes(ring));
+    if (!copy->entries) return KVS_ERR_MEMORY;
+    memcpy(copy->entries, ring->entries, kvs_ring_bytes(ring));
+    return KVS_OK;
+}
+
 void kvs_ring_add(kvs_query_ring *ring, const kvs_call *call, const float *lse, int tokens) {
     const int queries = kvs_query_count(call, 0), start = tokens - queries;
     if (!ring->entries || !queries || !tokens) return;

@@ -16,6 +16,9 @@ typedef struct kvs_query_ring {
 size_t kvs_ring_bytes(const kvs_query_ring *ring);
 kvs_status kvs_ring_reserve(const kvs_call *call, const kvs_allocator *allocator, int capacity,
                             kvs_query_ring *ring);
+/* `copy` is the ring already, but for its entries. */
+kvs_status kvs_ring_copy(kvs_context *context, const kvs_allocator *allocator,
+                         const kvs_query_ring *ring, kvs_query_ring *copy);
 /* Notes the queries of a call that has run, the last of which is token `tokens - 1`. */
 void kvs_ring_add(kvs_query_ring *ring, const kvs_call *call, const float *lse, int tokens);
 void kvs_ring_truncate(kvs_query_ring *ring, int tokens);
