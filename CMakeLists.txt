@@ -55,6 +55,10 @@ add_library(kvskim::kvskim ALIAS kvskim)
 target_link_libraries(kvskim PRIVATE kvskim_objects)
 target_include_directories(kvskim INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+if(SKBUILD) # the Python package holds the library alone, and a wheel can hold no links
+  install(TARGETS kvskim DESTINATION kvskim)
+  return()
+endif()
 set_target_properties(kvskim PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
 # Always lib, never lib64: the program finds the plug-in at ../lib.

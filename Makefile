@@ -9,8 +9,9 @@ QUESTION := What is the first name of the sister that these letters are written 
 export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
 
 .SILENT:
-.PHONY: run test test-c test-sanitize lint build model install bench-llama bench-replay \
-	bench-eviction clean packages program llama-programs tested-program test-models
+.PHONY: run test test-c test-transformers test-sanitize lint build model install bench-llama \
+	bench-replay bench-eviction bench-transformers clean package packages program llama-programs \
+	tested-program test-models
 
 define needs
 echo "make $@: the first time takes about $(1) on two cores and up to $(2) of disk in" \
@@ -38,6 +39,11 @@ test-c:
 	cmake -S . -B build/library -G Ninja -DKVSKIM_TESTS=ON --log-level=WARNING
 	cmake --build build/library
 	ctest --test-dir build/library --output-on-failure
+
+test-transformers: package
+	"$$(scripts/python.sh transformers-oldest)/python" -m pytest python/tests -m "not once"
+	KVPRESS_PYTHON="$$(scripts/python.sh kvpress)/python" \
+		"$$(scripts/python.sh transformers)/python" -m pytest python/tests
 
 test-sanitize: llama-programs
 	scripts/packages.sh test
@@ -69,8 +75,19 @@ bench-eviction: build
 	"$$(scripts/python.sh dev)/python" scripts/bench_eviction.py "$$(scripts/model.sh "$$MODEL")" \
 		cli/eval/tasks/frankenstein.txt $(OPTIONS)
 
+bench-transformers: package
+	"$$(scripts/python.sh transformers)/python" scripts/bench_transformers.py "$$MODEL" \
+		cli/eval/tasks/frankenstein.txt --kvpress "$$(scripts/python.sh kvpress)/python" $(OPTIONS)
+
 clean:
 	rm -rf build
+
+# The Python package, as pip installs it, for all the environments to share.
+test-transformers bench-transformers: export PYTHONPATH := $(CURDIR)/build/python
+package: packages
+	rm -rf build/python
+	"$$(scripts/python.sh transformers)/pip" install -q --no-deps --target build/python \
+		--config-settings build-dir=build/wheel . --disable-pip-version-check
 
 packages:
 	scripts/packages.sh build

@@ -274,7 +274,7 @@ KVS_API kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32
 
 /* Forgets all but the first `tokens` tokens, in every layer. Rows that were evicted since then
  * come back only from an archive. KVS_ERR_UNSUPPORTED if a layer that is otherwise whole would miss
- * rows of its sliding window. */
+ * rows of its sliding window: see earliest_rollback. */
 KVS_API kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t tokens);
 
 /* One layer. The pointers last until the store next changes. */
@@ -289,6 +289,7 @@ typedef struct kvs_store_info {
     int32_t tokens;     /* appended and not truncated, evicted or not */
     int32_t evicted_at; /* what tokens was at the latest eviction, or 0 */
     int32_t eviction_due;
+    int32_t earliest_rollback; /* the fewest tokens, other than 0, that it can be truncated to */
 } kvs_store_info;
 
 KVS_API kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int32_t layer,

@@ -132,14 +132,18 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     return KVS_OK;
 }
 
+/* A layer that was evicted from is lossy already, and may lose more. */
+static int earliest_rollback(const kvs_layer *layer) {
+    return layer->expired && !layer->evicted_at ? layer->expired + layer->sliding_window - 1 : 0;
+}
+
 kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t tokens) {
     const kvs_status status = kvs_check_layer(context, store, 0);
     if (status) return status;
     KVS_REQUIRE_RANGE(tokens, 0, KVS_MAX_LENGTH);
     for (int number = 0; tokens && number < store->layer_count; number++) {
-        const kvs_layer *layer = &store->layers[number];
-        const int earliest = layer->expired + layer->sliding_window - 1;
-        if (layer->expired && !layer->evicted_at && tokens < earliest)
+        const int earliest = earliest_rollback(&store->layers[number]);
+        if (tokens < earliest)
             return kvs_fail(context, KVS_ERR_UNSUPPORTED,
                             "layer %d's sliding window has moved on: it can go back to %d tokens, "
                             "not to %d",
@@ -177,7 +181,8 @@ kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int3
                             .bytes_archived = row_bytes * rows->view.heads * own->archived,
                             .tokens = own->tokens,
                             .evicted_at = own->evicted_at,
-                            .eviction_due = kvs_eviction_is_due(store, own)};
+                            .eviction_due = kvs_eviction_is_due(store, own),
+                            .earliest_rollback = earliest_rollback(own)};
     for (int head = 0; head < rows->view.heads; head++)
         found.bytes_rows += row_bytes * rows->lengths[head];
     return kvs_return_sized(context, "info", &found, sizeof found, info);

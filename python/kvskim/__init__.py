@@ -1,0 +1,28 @@
+"""Attention that reads and keeps less of a KV cache.
+
+kvskim.enable(model, "graphkv,budget=512")  # then model.generate, as before
+"""
+
+from importlib import metadata
+
+from ._attend import attend
+from ._counters import Counters
+from ._errors import ArgumentError, UnsupportedError
+from ._rows import Rows
+from ._scorer import Layer
+from ._store import Store
+from ._switch import counters, disable, enable
+
+__version__ = metadata.version("kvskim")
+__all__ = [
+    "ArgumentError",
+    "Counters",
+    "Layer",
+    "Rows",
+    "Store",
+    "UnsupportedError",
+    "attend",
+    "counters",
+    "disable",
+    "enable",
+]

@@ -1,0 +1,63 @@
+from collections.abc import Iterable
+from typing import TypedDict
+
+import numpy as np
+
+from . import _native
+from ._context import Context
+from ._native import StoreInfo, library
+
+
+class Counters(TypedDict):
+    """The C library's counters, and the memory that the cache holds."""
+
+    bytes_read: int
+    bytes_dense: int
+    bytes_summarized: int
+    bytes_resident: int
+    bytes_archived: int
+    decode_steps: int
+    sparse_steps: int
+    prompt_queries: int
+    evictions: int
+    fallbacks: dict[str, int]
+
+
+class Tally:
+    """A running sum of kvs_counters, which several stores can share."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros_like(np.frombuffer(bytes(_native.Counters()), np.uint64))
+
+    def take(self, context: Context) -> None:
+        taken = _native.Counters()
+        context.call(library().kvs_context_take_counters, taken)
+        self._sums += np.frombuffer(bytes(taken), np.uint64)
+
+    def report(self, memory: tuple[int, int]) -> Counters:
+        sums = _native.Counters.from_buffer_copy(self._sums.tobytes())
+        return Counters(
+            bytes_read=sums.bytes_read,
+            bytes_dense=sums.bytes_dense,
+            bytes_summarized=sums.bytes_summarized,
+            bytes_resident=memory[0],
+            bytes_archived=memory[1],
+            decode_steps=sums.decode_steps,
+            sparse_steps=sums.sparse_steps,
+            prompt_queries=sums.prompt_queries,
+            evictions=sums.evictions,
+            fallbacks={
+                library().kvs_fallback_name(reason).decode(): steps
+                for reason, steps in enumerate(sums.fallbacks)
+                if steps
+            },
+        )
+
+
+def memory_of(layers: Iterable[StoreInfo]) -> tuple[int, int]:
+    """Resident and archived bytes."""
+    resident = archived = 0
+    for layer in layers:
+        resident += layer.bytes_resident
+        archived += layer.bytes_archived
+    return resident, archived

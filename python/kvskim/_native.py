@@ -1,0 +1,107 @@
+"""include/kvskim.h for ctypes, which releases the GIL during every call."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_char_p, c_float, c_int32, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+F32, F16, BF16 = range(3)
+FALLBACK_SLOTS = 16
+
+
+class Sized(ctypes.Structure):
+    def __init__(self, *values: Any, **named: Any) -> None:
+        super().__init__(ctypes.sizeof(self), *values, **named)
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in ((c_size_t, "size"), *groups) for name in names.split()]
+
+
+class Counters(Sized):
+    _fields_ = _fields(
+        (c_uint64, "bytes_read bytes_dense bytes_summarized decode_steps sparse_steps"),
+        (c_uint64, "prompt_queries"),
+        (c_uint64 * FALLBACK_SLOTS, "fallbacks"),
+        (c_uint64, "evictions"),
+    )
+
+
+class PolicyInfo(Sized):
+    _fields_ = _fields((c_char_p, "archive"), (c_int32, "evicts window_queries sums_attention"))
+
+
+class View(Sized):
+    _fields_ = _fields(
+        (c_void_p, "keys values"),
+        (c_size_t, "key_block_stride key_token_stride key_head_stride"),
+        (c_size_t, "value_block_stride value_token_stride value_head_stride"),
+        (c_int32, "key_type value_type key_width value_width blocks block_tokens heads"),
+    )
+
+
+class Batch(Sized):
+    _fields_ = _fields(
+        (c_void_p, "queries"),
+        (c_size_t, "query_stride query_head_stride"),
+        (POINTER(c_int32), "lengths query_counts block_table"),
+        (c_void_p, "mask"),
+        (c_size_t, "mask_stride"),
+        (c_void_p, "alibi_slopes sinks rows_read"),
+        (c_int32, "sequences table_width query_heads mask_type bidirectional"),
+        (c_float, "scale softcap"),
+        (c_int32, "sliding_window"),
+    )
+
+
+class Ranking(Sized):
+    _fields_ = _fields((c_void_p, "scores"), (c_size_t, "head_scores"), (c_void_p, "window lse"))
+
+
+class StoreInfo(Sized):
+    _fields_ = _fields(
+        (POINTER(View), "rows"),
+        (POINTER(c_int32), "lengths"),
+        (c_void_p, "positions"),
+        (c_uint64, "bytes_rows bytes_resident bytes_archived"),
+        (c_int32, "tokens evicted_at eviction_due earliest_rollback"),
+    )
+
+
+_STATUS, _HANDLE, _MADE = c_int32, c_void_p, POINTER(c_void_p)
+_VIEW, _BATCH = POINTER(View), POINTER(Batch)
+_LAYER = (_HANDLE, _HANDLE, c_int32)
+# The result, then the arguments.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "kvs_context_create": (_STATUS, c_void_p, _MADE),
+    "kvs_context_free": (None, _HANDLE),
+    "kvs_context_error": (c_char_p, _HANDLE),
+    "kvs_context_set_threads": (_STATUS, _HANDLE, c_int32),
+    "kvs_context_take_counters": (_STATUS, _HANDLE, POINTER(Counters)),
+    "kvs_fallback_name": (c_char_p, c_int32),
+    "kvs_policy_parse": (_STATUS, _HANDLE, c_char_p, _MADE),
+    "kvs_policy_free": (None, _HANDLE),
+    "kvs_policy_text": (c_char_p, _HANDLE),
+    "kvs_policy_is_lossy": (c_int32, _HANDLE),
+    "kvs_policy_describe": (_STATUS, _HANDLE, _HANDLE, POINTER(PolicyInfo)),
+    "kvs_attend": (_STATUS, _HANDLE, _HANDLE, _HANDLE, _VIEW, _BATCH, c_void_p, c_void_p),
+    "kvs_store_create": (_STATUS, _HANDLE, _HANDLE, c_int32, _MADE),
+    "kvs_store_copy": (_STATUS, _HANDLE, _HANDLE, _MADE),
+    "kvs_store_free": (None, _HANDLE),
+    "kvs_store_append": (_STATUS, *_LAYER, _VIEW, c_void_p, c_size_t),
+    "kvs_store_attend": (_STATUS, *_LAYER, _BATCH, c_void_p, c_void_p),
+    "kvs_store_evict": (_STATUS, *_LAYER, POINTER(Ranking)),
+    "kvs_store_truncate": (_STATUS, _HANDLE, _HANDLE, c_int32),
+    "kvs_store_describe": (_STATUS, *_LAYER, POINTER(StoreInfo)),
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Loaded at first use, so that it joins the OpenMP runtime that PyTorch has brought by then."""
+    loaded = ctypes.CDLL(str(Path(__file__).with_name("libkvskim.so")))
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded

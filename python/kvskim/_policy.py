@@ -1,0 +1,40 @@
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ._context import context
+from ._errors import ArgumentError
+from ._native import PolicyInfo, library
+
+
+class Policy(NamedTuple):
+    text: str
+    lossy: bool
+    evicts: bool
+    archives: bool
+
+
+@contextmanager
+def parsed(text: str) -> Iterator[ctypes.c_void_p]:
+    if not isinstance(text, str) or "\0" in text:
+        raise ArgumentError(f"the policy is {text!r}; it must be a string like 'snapkv,budget=512'")
+    handle = ctypes.c_void_p()
+    context().call(library().kvs_policy_parse, os.fsencode(text), handle)
+    try:
+        yield handle
+    finally:
+        library().kvs_policy_free(handle)
+
+
+def describe(text: str) -> Policy:
+    with parsed(text) as handle:
+        info = PolicyInfo()
+        context().call(library().kvs_policy_describe, handle, info)
+        return Policy(
+            text=os.fsdecode(library().kvs_policy_text(handle)),
+            lossy=bool(library().kvs_policy_is_lossy(handle)),
+            evicts=bool(info.evicts),
+            archives=info.archive is not None,
+        )

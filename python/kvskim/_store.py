@@ -1,0 +1,141 @@
+import ctypes
+import threading
+from typing import Any, NoReturn
+
+from ._arrays import FLOAT32, Array, BorrowedRows, SameArray, borrow, like
+from ._attend import Queries
+from ._context import context, free_with, int32
+from ._counters import Counters, Tally, memory_of
+from ._errors import ArgumentError, UnsupportedError
+from ._native import Ranking, StoreInfo, library
+from ._policy import parsed
+from ._rows import Rows, copy_rows
+
+
+class Store:
+    """One sequence's cache, in memory that the library owns. Threads may share it.
+
+    For each layer in turn, `append` and then `attend`. Call `evict` for each layer when a prompt
+    has ended, and later whenever `eviction_due` says so. Arrays are [heads, tokens, width].
+    """
+
+    def __init__(self, policy: str = "auto", *, layers: int, threads: int | None = None) -> None:
+        handle = ctypes.c_void_p()
+        with parsed(policy) as own:
+            context(threads).call(library().kvs_store_create, own, int32("layers", layers), handle)
+        self._own(handle, layers, threads)
+
+    def _own(self, handle: ctypes.c_void_p, layers: int, threads: int | None) -> None:
+        self._handle, self._layers, self._threads = handle, layers, threads
+        self._free = free_with(self, library().kvs_store_free, handle)
+        self._lock = threading.RLock()
+        self._tally = Tally()
+
+    def _call(self, function: Any, *arguments: Any, counted: bool = False) -> None:
+        own = context(self._threads)
+        with self._lock:
+            if not self._free.alive:
+                raise ArgumentError("the store is closed")
+            own.call(function, self._handle, *arguments)
+            if counted:
+                self._tally.take(own)
+
+    def _describe(self, layer: int) -> StoreInfo:
+        """Its pointers last only while the lock is held."""
+        info = StoreInfo()
+        self._call(library().kvs_store_describe, int32("layer", layer), info)
+        return info
+
+    def _describe_all(self) -> list[StoreInfo]:
+        return [self._describe(layer) for layer in range(self._layers)]
+
+    def _describe_filled(self, layer: int) -> StoreInfo:
+        info = self._describe(layer)
+        if not info.rows:
+            raise ArgumentError(f"layer {layer} has no rows; append them first")
+        return info
+
+    def append(self, layer: int, keys: Array, values: Array) -> None:
+        """Copies in new tokens' rows, which can be float32, float16 or bfloat16."""
+        rows = BorrowedRows(keys, values)
+        view, number = rows.view, int32("layer", layer)
+        self._call(library().kvs_store_append, number, view, None, view.block_tokens)
+
+    def attend(
+        self,
+        layer: int,
+        queries: SameArray,
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sliding_window: int | None = None,
+        sinks: "Array | None" = None,
+    ) -> SameArray:
+        """Attention for the tokens that were appended last. Queries and the result are float32."""
+        with self._lock:
+            view = self._describe_filled(layer).rows.contents
+            call = Queries(queries, view, scale, softcap, sliding_window, sinks)
+            result = call.result.ctypes.data
+            self._call(library().kvs_store_attend, layer, call.batch, result, None, counted=True)
+        return like(queries, call.result)
+
+    def eviction_due(self, layer: int) -> bool:
+        return bool(self._describe(layer).eviction_due)
+
+    def evict(self, layer: int, scores: "Array | None" = None) -> None:
+        """Cuts a layer to its budget, by the policy's scores or by float32 scores[heads, rows]."""
+        with self._lock:
+            ranking = Ranking()
+            if scores is not None:
+                info = self._describe_filled(layer)
+                heads = info.rows.contents.heads
+                shape = [heads, max(info.lengths[:heads])]
+                given = borrow("scores", scores, ("heads", "rows"), FLOAT32)
+                if list(given.array.shape) != shape:
+                    raise ArgumentError(
+                        f"scores has shape {list(given.array.shape)}; "
+                        f"it must be [heads, rows], which is {shape}"
+                    )
+                packed = given.array.copy()
+                ranking = Ranking(packed.ctypes.data, shape[1])
+            self._call(library().kvs_store_evict, int32("layer", layer), ranking, counted=True)
+
+    def truncate(self, tokens: int) -> None:
+        """Forgets all but the first tokens. Evicted rows come back only from an archive."""
+        self._call(library().kvs_store_truncate, int32("tokens", tokens))
+
+    def rows(self, layer: int) -> Rows:
+        """A copy of the rows that the layer keeps."""
+        with self._lock:
+            return copy_rows(self._describe_filled(layer))
+
+    def counters(self) -> Counters:
+        return self._tally.report(memory_of(self._describe_all()))
+
+    def copy(self) -> "Store":
+        """A store with the same rows, which shares nothing with this one and counts from zero."""
+        handle = ctypes.c_void_p()
+        self._call(library().kvs_store_copy, handle)
+        copy = Store.__new__(Store)
+        copy._own(handle, self._layers, self._threads)
+        return copy
+
+    def close(self) -> None:
+        """Frees the rows now. Otherwise that happens when the last reference goes."""
+        with self._lock:
+            self._free()
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __copy__(self) -> "Store":
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Store":
+        return self.copy()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a store cannot be pickled; copy.deepcopy copies it")

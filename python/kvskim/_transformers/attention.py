@@ -1,0 +1,96 @@
+"""The attention function that transformers calls."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from .._attend import attend
+from .._errors import UnsupportedError
+from .cache import StoredCache
+from .mask import Mask
+
+# transformers does not pass the cache to attention.
+current_cache: ContextVar[StoredCache | None] = ContextVar("current_cache", default=None)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Without it, training would silently leave out attention's gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise UnsupportedError("kvskim has no gradients; call kvskim.disable(model) to train")
+
+
+def _attend_uncached(
+    number: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    return attend(queries, keys, values, threads=torch.get_num_threads(), **options)
+
+
+def _attend_batch(
+    attend_one: Callable[..., torch.Tensor], mask: Mask, *inputs: torch.Tensor
+) -> torch.Tensor:
+    """Takes queries, keys and values. Returns [batch, tokens, heads, width], zero for padding."""
+    batch_size, heads, tokens, _ = inputs[0].shape
+    if batch_size == 1 and not mask.unpadded:
+        return attend_one(0, *(rows[0] for rows in inputs)).transpose(0, 1)[None]
+    result = torch.zeros(batch_size, tokens, heads, inputs[2].shape[-1], dtype=torch.float32)
+    for number in range(batch_size):
+        real = mask.unpadded.get(number, slice(None))
+        own = [rows[number][:, real] for rows in inputs]
+        if own[0].shape[1]:
+            result[number, real] = attend_one(number, *own).transpose(0, 1)
+    return result
+
+
+def _check_call(module: torch.nn.Module, mask: object, named: dict[str, Any]) -> None:
+    is_causal = named.get("is_causal")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise UnsupportedError("kvskim's attention is causal, and this layer is not")
+    if not isinstance(mask, Mask):
+        raise UnsupportedError("kvskim takes a 2D padding mask, and no 4D or custom one")
+    if named.get("dropout"):
+        raise UnsupportedError("kvskim has no attention dropout; call model.eval()")
+    if named.get("position_bias") is not None:
+        raise UnsupportedError("kvskim cannot serve a model that adds a bias to its attention")
+
+
+def attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Mask,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    **named: Any,
+) -> tuple[torch.Tensor, None]:
+    _check_call(module, attention_mask, named)
+    cache = current_cache.get()
+    if cache is not None:
+        attend_one = partial(cache.attend, cache.start_layer(key, value, attention_mask))
+    elif key.shape[2] == query.shape[2]:
+        attend_one = partial(_attend_uncached)
+    else:
+        raise UnsupportedError("this model has kvskim's attention but not its cache: enable it too")
+    attend_one = partial(
+        attend_one,
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        softcap=softcap,
+        sliding_window=attention_mask.sliding_window,
+        sinks=None if s_aux is None else s_aux.float(),
+    )
+    inputs = (query.float(), key, value)
+    packed = [rows if rows.stride(-1) == 1 else rows.contiguous() for rows in inputs]
+    result = _attend_batch(attend_one, attention_mask, *packed).to(query.dtype)
+    if any(rows.requires_grad for rows in inputs):
+        result = _NoGradient.apply(result, *inputs)
+    return result, None

@@ -1,0 +1,317 @@
+"""A DynamicCache whose attention layers live in stores."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from transformers import PreTrainedConfig, cache_utils
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from .._counters import memory_of
+from .._errors import ArgumentError, UnsupportedError
+from .._rows import Rows
+from .mask import Mask
+from .sequence import Sequence
+from .settings import Settings
+
+_ATTENDING = {"full_attention", "sliding_attention"}
+_WITHOUT_ROWS = {"conv", "linear_attention", "dummy"}
+
+
+def check_layers(config: PreTrainedConfig) -> None:
+    kinds = set(cache_utils.get_layer_types_and_kwargs(config)[0])
+    if unknown := kinds - _ATTENDING - _WITHOUT_ROWS:
+        raise UnsupportedError(f"kvskim cannot serve layers of type {', '.join(sorted(unknown))}")
+    if not kinds & _ATTENDING:
+        raise UnsupportedError("this model has no attention layer with a KV cache")
+
+
+class StoredLayer(cache_utils.CacheLayerMixin):
+    """Answers transformers' questions about a layer. The cache does the work for all at once."""
+
+    is_croppable = True
+    is_initialized = True
+    supports_early_init = False
+
+    def __init__(self, number: int, is_sliding: bool) -> None:
+        self.number = number  # in the stores, which have only the layers that attend
+        self.is_sliding = is_sliding
+        self.seen = 0  # positions, padded or evicted ones too
+
+    def get_seq_length(self) -> int:
+        return self.seen
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.seen + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def _refuse(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise UnsupportedError("kvskim's cache holds no tensors; cache.rows(layer) gives a copy")
+
+    def _leave_to_cache(self, *arguments: Any, **named: Any) -> None:
+        pass
+
+    keys = values = property(_refuse)
+    update = lazy_initialization = _refuse
+    reset = crop = reorder_cache = _leave_to_cache
+    batch_repeat_interleave = batch_select_indices = _leave_to_cache
+
+
+class StoredCache(DynamicCache):
+    _policy: str
+    _stored: dict[int, StoredLayer]  # by the model's number
+    _sequences: list[Sequence]
+    _closed = False
+    speculating = False  # the latest tokens may yet be cropped, so they must not evict any
+    _mid_prompt = False
+    _in_pass = False
+    _offered: tuple[int, torch.Tensor, torch.Tensor] | None = None
+    _settings: Settings
+
+    @classmethod
+    def adopt(cls, cache: cache_utils.Cache, settings: Settings) -> "StoredCache":
+        """Turns an empty DynamicCache into one of these in place, since its owner may reuse it."""
+        if not isinstance(cache, cls):
+            if type(cache) is not DynamicCache or cache.offloading:
+                kind = "an offloaded cache" if cache.offloading else f"a {type(cache).__name__}"
+                raise UnsupportedError(f"kvskim cannot use {kind}; pass an empty DynamicCache")
+            if any(isinstance(own, DynamicLayer) and own.get_seq_length() for own in cache.layers):
+                raise UnsupportedError("this cache was filled without kvskim; pass an empty one")
+            cache.__class__ = cls
+            assert isinstance(cache, cls)
+            cache._take_layers(settings)
+        if cache._closed:
+            raise ArgumentError("the cache is closed")
+        if not cache._seen:
+            cache._policy, cache._sequences = settings.policy.text, []
+        elif cache._policy != settings.policy.text or cache._settings.scorer is not settings.scorer:
+            raise ArgumentError(
+                f"this cache was filled under another policy or scorer ({cache._policy}); "
+                "pass an empty one"
+            )
+        cache._settings = settings
+        return cache
+
+    def _take_layers(self, settings: Settings) -> None:
+        if self.layer_class_to_replicate:
+            self.layers = DynamicCache(config=settings.config).layers
+            self.layer_class_to_replicate = None
+        self._stored = {}
+        for index, layer in enumerate(self.layers):
+            if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
+                stored = StoredLayer(len(self._stored), type(layer) is DynamicSlidingWindowLayer)
+                self.layers[index] = self._stored[index] = stored
+
+    @property
+    def _seen(self) -> int:
+        return next(iter(self._stored.values())).seen
+
+    # ---- A forward pass ----
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """A pass that fails or is interrupted takes its tokens back."""
+        if self._in_pass:
+            raise UnsupportedError("this cache is in use; give each thread a copy.deepcopy of it")
+        self._evict_if_due()
+        seen = self._seen
+        self._in_pass = True
+        try:
+            yield
+        except BaseException:
+            self._undo_pass(seen)
+            raise
+        finally:
+            self._in_pass, self._offered = False, None
+        self._note_memory()
+
+    def _undo_pass(self, seen: int) -> None:
+        if not seen:
+            self.reset()
+        elif any(layer.seen != seen for layer in self._stored.values()):
+            # The states of linear layers cannot be taken back.
+            if len(self._stored) == len(self.layers) and self._can_cut_back(seen):
+                self._cut_back(seen)
+            else:
+                self.close()
+
+    @contextmanager
+    def chunked_prompt(self) -> Iterator[None]:
+        """Rows are chosen once, when the whole prompt is in."""
+        self._mid_prompt = True
+        try:
+            yield
+        finally:
+            self._mid_prompt = False
+        self._evict_if_due()
+        self._note_memory()
+
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *arguments: Any,
+        **named: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Only notes the rows. Attention stores them, since it alone gets the mask."""
+        if not self._in_pass:
+            raise UnsupportedError("this cache belongs to kvskim, which is off for this model")
+        self._offered = layer_idx, key_states, value_states
+        return key_states, value_states
+
+    def start_layer(self, keys: torch.Tensor, values: torch.Tensor, mask: Mask) -> int:
+        """Returns the model's number for the layer that is about to attend these rows."""
+        offered, self._offered = self._offered, None
+        if not offered or offered[1] is not keys or offered[2] is not values:
+            raise UnsupportedError(
+                "kvskim cannot serve a model that changes its keys after caching them, "
+                "or whose layers share them"
+            )
+        if offered[0] not in self._stored:
+            raise ArgumentError("this cache belongs to another model")
+        layer = self._stored[offered[0]]
+        if layer.number == 0:
+            self._start_tokens(keys.shape[0], mask)
+        layer.seen += keys.shape[2]
+        return offered[0]
+
+    def _start_tokens(self, batch_size: int, mask: Mask) -> None:
+        if not self._seen:
+            self._sequences = [Sequence(self._policy, len(self._stored)) for _ in range(batch_size)]
+        if batch_size != len(self._sequences):
+            raise ArgumentError(
+                f"the batch has {batch_size} sequences and the cache {len(self._sequences)}; "
+                "cache.batch_repeat_interleave multiplies them"
+            )
+        if any(mask.hidden[i] != self._sequences[i].padding for i in mask.hidden):
+            raise UnsupportedError("attention_mask differs from the one that filled the cache")
+        for number, sequence in enumerate(self._sequences):
+            sequence.join(self._settings)
+            if number in mask.unpadded:
+                sequence.padding += ((~mask.unpadded[number]).nonzero()[:, 0] + self._seen).tolist()
+
+    def attend(
+        self,
+        index: int,
+        number: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        **options: Any,
+    ) -> torch.Tensor:
+        """For sequence `number`. As each layer evicts at once, the full cache never exists."""
+        sequence, layer = self._sequences[number], self._stored[index].number
+        result = sequence.attend(layer, queries, keys, values, options, bool(self._settings.scorer))
+        if not self.speculating and not self._mid_prompt:
+            sequence.evict_if_due(layer, index, self._settings)
+        return result
+
+    def _evict_if_due(self) -> None:
+        for sequence in () if self._mid_prompt else self._sequences:
+            for index, layer in self._stored.items():
+                sequence.evict_if_due(layer.number, index, self._settings)
+
+    def _note_memory(self) -> None:
+        self._settings.memory = memory_of(
+            layer for sequence in self._sequences for layer in sequence.store._describe_all()
+        )
+
+    # ---- What generate and users do between passes ----
+
+    def activate_past_recording(self, **named: Any) -> None:
+        super().activate_past_recording(**named)  # type: ignore[no-untyped-call]
+        self.speculating = True
+
+    def _can_cut_back(self, position: int) -> bool:
+        return all(
+            not tokens or tokens >= layer.earliest_rollback
+            for sequence in self._sequences
+            for tokens in [sequence.tokens_before(position)]
+            for layer in sequence.store._describe_all()
+        )
+
+    def _cut_back(self, position: int) -> None:
+        for sequence in self._sequences:
+            sequence.cut_back(position)
+        for layer in self._stored.values():
+            layer.seen = position
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if self._closed:
+            raise ArgumentError("the cache is closed")
+        if tokens_to_remove > 0:
+            raise ArgumentError("crop takes a negative number: minus the tokens to remove")
+        position = max(self._seen + int(tokens_to_remove), 0)
+        if not self._can_cut_back(position):
+            raise UnsupportedError(
+                f"cannot crop {self._seen - position} tokens: a sliding window has moved on. "
+                "Keep a copy.deepcopy of the cache to go back to"
+            )
+        loses_rows = any(
+            0 < sequence.tokens_before(position) < sequence.store._describe(0).evicted_at
+            for sequence in self._sequences
+        )
+        if loses_rows and not self._settings.policy.archives and not self.speculating:
+            warnings.warn(
+                "crop goes back past an eviction, whose rows stay lost. "
+                "Keep a copy.deepcopy of the cache to go back to, or add archive=FOLDER",
+                stacklevel=2,
+            )
+        super().crop(tokens_to_remove)
+        self._cut_back(position)
+        if self.speculating:
+            self._evict_if_due()
+        self._note_memory()
+
+    def _select(self, numbers: torch.Tensor) -> list[Sequence]:
+        chosen: list[Sequence] = []
+        for number in numbers.tolist() if self._sequences else ():
+            sequence = self._sequences[number]
+            chosen.append(copy.deepcopy(sequence) if sequence in chosen else sequence)
+        return chosen
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        chosen = self._select(beam_idx)
+        super().reorder_cache(beam_idx)
+        self._sequences = chosen
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        chosen = self._select(torch.arange(len(self._sequences)).repeat_interleave(repeats))
+        super().batch_repeat_interleave(repeats)
+        self._sequences = chosen
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        if self._sequences:
+            chosen = self._select(torch.arange(len(self._sequences))[indices])
+            super().batch_select_indices(indices)
+            self._sequences = chosen
+
+    def reset(self) -> None:
+        super().reset()  # type: ignore[no-untyped-call]
+        self._sequences, self.speculating = [], False
+        for layer in self._stored.values():
+            layer.seen = 0
+
+    def close(self) -> None:
+        """Frees the rows now, for good."""
+        self._sequences, self._closed = [], True
+
+    def rows(self, layer: int, sequence: int = 0) -> Rows:
+        """A copy of the rows that a layer keeps. Positions count the sequence's own tokens."""
+        if self._closed:
+            raise ArgumentError("the cache is closed")
+        if layer not in self._stored or not 0 <= sequence < len(self._sequences):
+            raise ArgumentError(f"the cache has no rows for layer {layer} of sequence {sequence}")
+        return self._sequences[sequence].store.rows(self._stored[layer].number)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StoredCache":
+        memo[id(self._settings)] = self._settings  # the model's, and not part of the cache
+        copied = StoredCache.__new__(StoredCache)
+        copied.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return copied

@@ -1,0 +1,54 @@
+"""Takes what a model asks of its mask, without building a tokens-by-tokens matrix."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from .._errors import ArgumentError, UnsupportedError
+
+
+class _NotATensorError(UnsupportedError, AttributeError):
+    pass
+
+
+class Mask:
+    """Causal, with padding and perhaps a sliding window. It reaches attention as a mask would."""
+
+    def __init__(self, real: torch.Tensor | None, seen: int, sliding_window: int | None) -> None:
+        self.sliding_window = sliding_window
+        # For each sequence with any: the earlier positions that are hidden, and the new tokens
+        # that are not.
+        self.hidden: dict[int, list[int]] = {}
+        self.unpadded: dict[int, torch.Tensor] = {}
+        for sequence, row in enumerate(() if real is None or real.all() else real):
+            self.hidden[sequence] = (~row[:seen]).nonzero()[:, 0].tolist()
+            if not row[seen:].all():
+                self.unpadded[sequence] = row[seen:]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NotATensorError(f"kvskim cannot serve a model that computes with its mask ({name})")
+
+
+def make_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    q_offset: int | torch.Tensor = 0,
+    attention_mask: torch.Tensor | None = None,
+    allow_is_causal_skip: bool = True,
+    local_size: int | None = None,
+    **unused: Any,
+) -> Mask:
+    # transformers withdraws this whenever the mask is more than causal.
+    if not allow_is_causal_skip:
+        raise UnsupportedError(
+            "kvskim's attention is causal: it takes no packed sequences, no bidirectional spans "
+            "such as images, and no custom mask function"
+        )
+    seen = int(q_offset)
+    if attention_mask is not None and attention_mask.shape != (batch_size, seen + q_length):
+        raise ArgumentError(
+            f"attention_mask has shape {list(attention_mask.shape)}; with {seen} cached and "
+            f"{q_length} new tokens it must be {[batch_size, seen + q_length]}"
+        )
+    return Mask(attention_mask, seen, local_size)

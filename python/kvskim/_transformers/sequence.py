@@ -1,0 +1,68 @@
+"""One sequence of a batch. Its store never sees the batch's padding."""
+
+import bisect
+from typing import Any
+
+import torch
+
+from .._errors import ArgumentError
+from .._scorer import Layer
+from .._store import Store
+from .settings import Settings
+
+SCORER_QUERIES = 64
+
+
+class Sequence:
+    def __init__(self, policy: str, layers: int) -> None:
+        self.store = Store(policy, layers=layers)
+        self.padding: list[int] = []  # positions in the batch, rising
+        # By layer, for a scorer in Python: the latest queries, and their scale.
+        self._queries: dict[int, tuple[torch.Tensor, float]] = {}
+
+    def tokens_before(self, position: int) -> int:
+        return position - bisect.bisect_left(self.padding, position)
+
+    def join(self, settings: Settings) -> None:
+        self.store._tally = settings.tally
+        self.store._threads = torch.get_num_threads()
+
+    def attend(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        options: dict[str, Any],
+        scored: bool,
+    ) -> torch.Tensor:
+        self.store.append(layer, keys, values)
+        result = self.store.attend(layer, queries, **options)
+        if scored:
+            earlier = self._queries[layer][0] if layer in self._queries else queries[:, :0]
+            latest = torch.cat((earlier, queries[:, -SCORER_QUERIES:].detach()), 1)
+            self._queries[layer] = latest[:, -SCORER_QUERIES:], options["scale"]
+        return result
+
+    def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
+        """`layer` is the store's number, and `index` the model's."""
+        if not self.store.eviction_due(layer):
+            return
+        if not settings.scorer:
+            self.store.evict(layer)
+            return
+        rows = self.store.rows(layer)
+        queries, scale = self._queries[layer]
+        keys, values, positions = map(torch.from_numpy, (rows.keys, rows.values, rows.positions))
+        scores = settings.scorer(Layer(index, keys, values, positions, queries.clone(), scale))
+        if not isinstance(scores, torch.Tensor):
+            raise ArgumentError(f"the scorer returned a {type(scores).__name__}, not a tensor")
+        self.store.evict(layer, scores.float().contiguous())
+
+    def cut_back(self, position: int) -> None:
+        tokens = self.tokens_before(position)
+        excess = {layer: self.store._describe(layer).tokens - tokens for layer in self._queries}
+        self.store.truncate(tokens)
+        del self.padding[position - tokens :]
+        for layer, (queries, scale) in self._queries.items():
+            self._queries[layer] = queries[:, : max(queries.shape[1] - excess[layer], 0)], scale
