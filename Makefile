@@ -10,8 +10,8 @@ export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
 
 .SILENT:
 .PHONY: run test test-c test-transformers test-sanitize lint build model install bench-llama \
-	bench-replay bench-eviction bench-transformers clean package packages program llama-programs \
-	tested-program test-models
+	bench-replay bench-eviction bench-transformers bench-vestige eval-vestige clean package \
+	packages program llama-programs tested-program test-models
 
 define needs
 echo "make $@: the first time takes about $(1) on two cores and up to $(2) of disk in" \
@@ -65,7 +65,7 @@ install: program
 	cmake --install build --prefix "$$PREFIX"
 
 bench-llama: build
-	"$$(scripts/python.sh dev)/python" scripts/bench_llama.py "$$(scripts/model.sh "$$MODEL")"
+	"$$(scripts/python.sh dev)/python" scripts/bench_llama.py "$$(scripts/model.sh "$$MODEL")" $(OPTIONS)
 
 bench-replay: build
 	"$$(scripts/python.sh dev)/python" scripts/bench_replay.py "$$(scripts/model.sh "$$MODEL")" \
@@ -76,14 +76,23 @@ bench-eviction: build
 		cli/eval/tasks/frankenstein.txt $(OPTIONS)
 
 bench-transformers: package
-	"$$(scripts/python.sh transformers)/python" scripts/bench_transformers.py "$$MODEL" \
+	"$$(scripts/python.sh transformers)/python" scripts/bench_transformers.py \
 		cli/eval/tasks/frankenstein.txt --kvpress "$$(scripts/python.sh kvpress)/python" $(OPTIONS)
+
+bench-vestige: package
+	"$$(scripts/python.sh transformers)/python" scripts/bench_vestige.py $(OPTIONS)
+
+eval-vestige: package
+	python="$$(scripts/python.sh transformers)/python" && \
+		{ [ -d build/recall-model ] || "$$python" scripts/train_recall_model.py build/recall-model; } && \
+		"$$python" scripts/eval_recall_model.py build/recall-model $(OPTIONS)
 
 clean:
 	rm -rf build
 
 # The Python package, as pip installs it, for all the environments to share.
-test-transformers bench-transformers: export PYTHONPATH := $(CURDIR)/build/python
+test-transformers bench-transformers bench-vestige eval-vestige: \
+	export PYTHONPATH := $(CURDIR)/build/python
 package: packages
 	rm -rf build/python
 	"$$(scripts/python.sh transformers)/pip" install -q --no-deps --target build/python \

@@ -4,6 +4,7 @@
 
 #include "bench_cache.h"
 #include "bench_eviction.h"
+#include "bench_latent.h"
 #include "machine.h"
 
 static const char help[] =
@@ -11,7 +12,7 @@ static const char help[] =
     "\n"
     "Times attention on a made-up cache, and gives each result as a share of the memory bandwidth\n"
     "and the f32 arithmetic peak that this machine reaches between the same repetitions. Then it\n"
-    "times eviction at a short and a long length.\n"
+    "times MLA rows at four times the depth, and eviction at a short and a long length.\n"
     "\n"
     "  -t, --threads N   threads (default: one for each core)\n"
     "      --depth N     cached tokens (default: 16384)\n"
@@ -208,6 +209,8 @@ int bench_main(int argc, char **argv) {
         cJSON_AddNumberToObject(report, "peak_gflop_per_s", peak);
         run.results = cJSON_AddArrayToObject(report, "results");
         run_tiers(&run);
+        bench_latent(run.context, run.threads, 4 * shape.depth,
+                     cJSON_AddArrayToObject(report, "mla"));
         bench_eviction(&run.cache, run.context, cJSON_AddArrayToObject(report, "eviction"));
         print_json(report);
     } else {
@@ -218,6 +221,7 @@ int bench_main(int argc, char **argv) {
                run.threads, stream, peak, BENCH_LAYERS, shape.depth, shape.heads * shape.group,
                shape.heads, shape.width);
         run_tiers(&run);
+        bench_latent(run.context, run.threads, 4 * shape.depth, NULL);
         bench_eviction(&run.cache, run.context, NULL);
     }
     bench_cache_close(&run.cache);

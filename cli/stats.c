@@ -12,6 +12,7 @@ cJSON *stats_json(const plugin_stats *stats) {
     ADD(sparse_steps);
     ADD(prompt_queries);
     ADD(evictions);
+    ADD(rows_recalled);
     ADD(attention_nodes);
     ADD(forwarded_nodes);
 #undef ADD
@@ -26,6 +27,6 @@ cJSON *stats_json(const plugin_stats *stats) {
 void stats_restart(plugin_stats *stats) {
     stats->bytes_read = stats->bytes_dense = stats->bytes_summarized = 0;
     stats->decode_steps = stats->sparse_steps = stats->prompt_queries = stats->evictions = 0;
-    stats->attention_nodes = stats->forwarded_nodes = 0;
+    stats->rows_recalled = stats->attention_nodes = stats->forwarded_nodes = 0;
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) stats->fallbacks[i] = 0;
 }

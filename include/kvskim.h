@@ -86,12 +86,13 @@ KVS_API const char *kvs_kernels_name(int32_t number);
 /* Why a decode step under a lossy policy read every row. */
 typedef enum kvs_fallback {
     KVS_FALLBACK_SHORT = 0,    /* too few rows to choose among */
-    KVS_FALLBACK_FLAT = 1,     /* the policy asked for every page */
+    KVS_FALLBACK_FLAT = 1,     /* the policy asked for every row */
     KVS_FALLBACK_NO_PAGES = 2, /* many rows, but each page is partly hidden or carries a bias */
     KVS_FALLBACK_NO_INDEX = 3, /* the call had no index */
     /* These two are for a host that copies its own rows to a store. */
-    KVS_FALLBACK_NO_STORE = 4,  /* it could not, as for a sliding window */
-    KVS_FALLBACK_NO_QUERIES = 5 /* it has too few queries to score by, as after a restore */
+    KVS_FALLBACK_NO_STORE = 4,   /* it could not, as for a sliding window */
+    KVS_FALLBACK_NO_QUERIES = 5, /* it has too few queries to score by, as after a restore */
+    KVS_FALLBACK_OVERFLOW = 6    /* more rows were to be recalled than the policy's limit */
 } kvs_fallback;
 #define KVS_FALLBACK_SLOTS 16
 
@@ -106,6 +107,7 @@ typedef struct kvs_counters {
     uint64_t prompt_queries;
     uint64_t fallbacks[KVS_FALLBACK_SLOTS]; /* steps, by kvs_fallback */
     uint64_t evictions;                     /* of one layer each */
+    uint64_t rows_recalled;                 /* from an archive, by steps that did not overflow */
 } kvs_counters;
 
 /* Copies out the counts since they were last taken, and sets them to zero. */
@@ -131,6 +133,7 @@ typedef struct kvs_policy_info {
     int32_t evicts;         /* nonzero: it runs in a kvs_store, and kvs_attend refuses it */
     int32_t window_queries; /* how many of the latest queries it scores rows by */
     int32_t sums_attention; /* nonzero: its scores are kvs_attention_mass over every query */
+    int32_t recalls;        /* nonzero: it takes only MLA rows, and its store loses none */
 } kvs_policy_info;
 
 KVS_API kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
@@ -268,7 +271,9 @@ typedef struct kvs_ranking {
  * the layers in order: under cake, the last one settles the budgets of all.
  *
  * Rows that have left a sliding window go first. A layer within its budget, or under a policy that
- * does not evict, loses only those, and keeps the last 128 of them for a rollback. */
+ * does not evict, loses only those, and keeps the last 128 of them for a rollback.
+ *
+ * Under vestige it closes full blocks and chooses the kept rows afresh, and takes no scores. */
 KVS_API kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer,
                                    const kvs_ranking *ranking);
 
@@ -290,6 +295,10 @@ typedef struct kvs_store_info {
     int32_t evicted_at; /* what tokens was at the latest eviction, or 0 */
     int32_t eviction_due;
     int32_t earliest_rollback; /* the fewest tokens, other than 0, that it can be truncated to */
+    /* Under vestige, the first `closed` tokens are split into tiers. Token t is bit t % 64 of word
+     * t / 64, in those that are kept and in those that the latest step recalled. */
+    int32_t closed;
+    const uint64_t *kept, *recalled;
 } kvs_store_info;
 
 KVS_API kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int32_t layer,

@@ -50,12 +50,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--depth", type=int, default=16384)
+    parser.add_argument("--mla", action="store_true", help="time only a random MLA model")
     arguments = parser.parse_args()
     print(f"{'Tokens per second':20}  depth   test" + "".join(f"{name:>10}" for name in SETTINGS))
     with tempfile.TemporaryDirectory() as folder:
-        shape = Path(folder) / "random.gguf"
-        subprocess.run([sys.executable, SCRIPTS / "random_model.py", "bench", shape], check=True)
+        shape, name = Path(folder) / "random.gguf", "bench-mla" if arguments.mla else "bench"
+        subprocess.run([sys.executable, SCRIPTS / "random_model.py", name, shape], check=True)
         measure(shape, arguments.depth, rounds=1, repetitions=3)
+        if arguments.mla:
+            return
         # Many short rounds, since a few percent is less than a shared machine drifts.
         measure(shape, 0, rounds=15, repetitions=1)
     measure(arguments.model, 0, rounds=15, repetitions=1)

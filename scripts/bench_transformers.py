@@ -24,13 +24,13 @@ def measure(options: argparse.Namespace, tool: str, policy: str) -> Any:
     arguments += [options.tokens, options.new, options.budget]
     result = subprocess.run([python, script, *map(str, arguments)], capture_output=True, text=True)
     if result.returncode:
-        sys.exit(f"{tool} {policy} failed:\n{result.stderr}")
+        sys.exit(f"{tool} {policy} failed:\n{result.stderr[-3000:]}")
     return json.loads(result.stdout)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("text")
     parser.add_argument("--kvpress", required=True, help="a Python that has it")
     parser.add_argument("--policies", nargs="*", default=["snapkv", "knorm"])

@@ -23,12 +23,24 @@ class Shape:
     vocabulary: int
     window: int = 0  # of every second layer; gemma2 also soft-caps its logits
     weight_type: gguf.GGMLQuantizationType = gguf.GGMLQuantizationType.F32
+    content: int = 0  # of an MLA row; kimi-linear's first layer is a linear one
+    branch: int = 0
+
+    def is_linear(self, layer: int) -> bool:
+        return self.architecture == "kimi-linear" and layer == 0
+
+
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
+LINEAR_WIDTH, CONVOLUTION = 32, 4
 
 
 SHAPES = {
-    "bench": Shape("llama", 4, 1024, 4096, 32, 8, 128, 4096, 0, gguf.GGMLQuantizationType.Q8_0),
+    "bench": Shape("llama", 4, 1024, 4096, 32, 8, 128, 4096, 0, Q8_0),
+    "bench-mla": Shape("deepseek2", 4, 1024, 4096, 32, 1, 128, 4096, 0, Q8_0, 512, 64),
     "tiny": Shape("llama", 2, 128, 128, 6, 2, 64, 256),
     "tiny-sliding": Shape("gemma2", 2, 128, 128, 4, 2, 64, 256, window=320),
+    "tiny-deepseek": Shape("deepseek2", 2, 128, 128, 16, 1, 32, 256, content=96, branch=32),
+    "tiny-kimi": Shape("kimi-linear", 3, 128, 128, 16, 1, 32, 256, content=96, branch=32),
 }
 
 
@@ -38,35 +50,80 @@ def write_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_embedding_length(shape.embedding)
     writer.add_feed_forward_length(shape.feed_forward)
     writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.width)
-    writer.add_value_length(shape.width)
+    writer.add_head_count_kv(
+        [0 if shape.is_linear(i) else shape.kv_heads for i in range(shape.layers)]
+    )
+    writer.add_key_length(shape.content + shape.branch or shape.width)
+    writer.add_value_length(shape.content or shape.width)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_vocab_size(shape.vocabulary)
     writer.add_tokenizer_model("no_vocab")
     if shape.window:
         writer.add_sliding_window(shape.window)
+    if shape.content:
+        writer.add_key_length_mla(shape.width + shape.branch)
+        writer.add_value_length_mla(shape.width)
+        writer.add_kv_lora_rank(shape.content)
+        writer.add_q_lora_rank(0)
+        writer.add_rope_dimension_count(shape.branch)
+        writer.add_leading_dense_block_count(shape.layers)
+        writer.add_expert_feed_forward_length(shape.feed_forward)
+        writer.add_expert_shared_count(0)
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    if shape.is_linear(0):
+        writer.add_ssm_conv_kernel(CONVOLUTION)
+        writer.add_kda_head_dim(LINEAR_WIDTH)
+
+
+def attention_matrices(shape: Shape, layer: int) -> dict[str, tuple[int, ...]]:
+    width = LINEAR_WIDTH if shape.is_linear(layer) else shape.width
+    inner, outer = shape.heads * width, shape.embedding
+    if shape.is_linear(layer):
+        own: dict[str, tuple[int, ...]] = {"ssm_beta": (shape.heads, outer)}
+        own |= {f"attn_{part}": (inner, outer) for part in "qkv"}
+        own |= {f"ssm_conv1d_{part}": (inner, 1, CONVOLUTION) for part in "qkv"}
+        own |= {f"ssm_{gate}_a": (width, outer) for gate in "fg"}
+        own |= {f"ssm_{gate}_b": (inner, width) for gate in "fg"}
+    elif shape.content:
+        own = {
+            "attn_q": (shape.heads * (width + shape.branch), outer),
+            "attn_kv_a_mqa": (shape.content + shape.branch, outer),
+            "attn_k_b": (shape.heads, shape.content, width),
+            "attn_v_b": (shape.heads, width, shape.content),
+        }
+    else:
+        own = {"attn_q": (inner, outer)}
+        own |= {f"attn_{part}": (shape.kv_heads * width, outer) for part in "kv"}
+    return own | {"attn_output": (outer, inner)}
 
 
 def write_weights(writer: gguf.GGUFWriter, shape: Shape) -> None:
     random = np.random.default_rng(0)
 
-    def matrix(name: str, rows: int, columns: int) -> None:
-        weights = random.standard_normal((rows, columns), np.float32) / np.float32(columns**0.5)
+    def matrix(name: str, *sizes: int) -> None:
+        weights = random.standard_normal(sizes, np.float32) / np.float32(sizes[-1] ** 0.5)
         stored = gguf.quantize(weights, shape.weight_type)
         writer.add_tensor(f"{name}.weight", stored, raw_dtype=shape.weight_type)
 
-    def norm(name: str) -> None:
-        writer.add_tensor(f"{name}.weight", np.ones(shape.embedding, np.float32))
+    def norm(name: str, width: int = shape.embedding) -> None:
+        writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
 
     matrix("token_embd", shape.vocabulary, shape.embedding)
+    if shape.content:
+        matrix("output", shape.vocabulary, shape.embedding)
     norm("output_norm")
     for layer in range(shape.layers):
         norm(f"blk.{layer}.attn_norm")
-        matrix(f"blk.{layer}.attn_q", shape.heads * shape.width, shape.embedding)
-        matrix(f"blk.{layer}.attn_k", shape.kv_heads * shape.width, shape.embedding)
-        matrix(f"blk.{layer}.attn_v", shape.kv_heads * shape.width, shape.embedding)
-        matrix(f"blk.{layer}.attn_output", shape.embedding, shape.heads * shape.width)
+        for name, sizes in attention_matrices(shape, layer).items():
+            matrix(f"blk.{layer}.{name}", *sizes)
+        if shape.is_linear(layer):
+            norm(f"blk.{layer}.ssm_norm", LINEAR_WIDTH)
+            writer.add_tensor(f"blk.{layer}.ssm_a", -np.ones((shape.heads, 1), np.float32))
+            writer.add_tensor(
+                f"blk.{layer}.ssm_dt.bias", np.zeros(shape.heads * LINEAR_WIDTH, "f4")
+            )
+        elif shape.content:
+            norm(f"blk.{layer}.attn_kv_a_norm", shape.content)
         norm(f"blk.{layer}.ffn_norm")
         matrix(f"blk.{layer}.ffn_gate", shape.feed_forward, shape.embedding)
         matrix(f"blk.{layer}.ffn_up", shape.feed_forward, shape.embedding)

@@ -6,7 +6,7 @@ target_include_directories(test_scene PUBLIC ../cli)
 target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
 target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})
 
-foreach(name check_kernels test_api test_keep test_selection test_store)
+foreach(name check_kernels test_api test_keep test_selection test_store test_vestige)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE test_scene)
   add_test(NAME ${name} COMMAND ${name})

@@ -17,7 +17,10 @@
 
 enum { CONTEXT = 2048, BATCH = 512, SEQUENCES = 4, PROMPT = 400, MOST_STEPS = 16 };
 
-static const char *const sparse_policies[] = {"quest,keep=0.6", "graphkv,base=cake,budget=64"};
+/* The last is only for a model with an MLA cache. */
+static const char *const sparse_policies[] = {"quest,keep=0.6", "graphkv,base=cake,budget=64",
+                                              "vestige,block=128,recall=none"};
+static bool is_latent;
 static const plugin_controls *plugin;
 static struct llama_model *stock_model, *plugin_model;
 
@@ -124,6 +127,8 @@ static session run_under(const char *policy, setup chosen, void (*scenario)(sess
 }
 
 static void check_scenario(setup chosen, void (*scenario)(session *)) {
+    /* llama.cpp aborts, with or without the plug-in, if it must shift a quantised MLA cache. */
+    if (is_latent && scenario == context_shift && chosen.cache_type == GGML_TYPE_Q8_0) skip();
     const double from_stock = difference(run_scenario(stock_model, chosen, scenario, 1),
                                          run_under("dense", chosen, scenario, 1));
     /* Stock rounds queries to the cache's type, and sums f16 values in f16. */
@@ -135,7 +140,16 @@ static void check_scenario(setup chosen, void (*scenario)(session *)) {
     if (!(from_dense < 1e-6)) fail_msg("a store's logits differ from dense's by %g", from_dense);
     assert_true(plugin->stats->fallbacks[KVS_FALLBACK_SHORT] > stored_before);
 
-    for (size_t i = 0; i < sizeof sparse_policies / sizeof *sparse_policies; i++) {
+    if (is_latent) {
+        const uint64_t overflows = plugin->stats->fallbacks[KVS_FALLBACK_OVERFLOW];
+        const char *all_from_file = "vestige,block=128,limit=0,recall=sound,archive=.";
+        const double recalled = difference(run_under("dense", chosen, scenario, 1),
+                                           run_under(all_from_file, chosen, scenario, 1));
+        if (!(recalled < 1e-6)) fail_msg("recalled rows change the logits by %g", recalled);
+        assert_true(plugin->stats->fallbacks[KVS_FALLBACK_OVERFLOW] > overflows);
+    }
+
+    for (int i = 0; i < 2 + is_latent; i++) {
         const uint64_t sparse_before = plugin->stats->sparse_steps;
         const double from_others = difference(run_under(sparse_policies[i], chosen, scenario, 1),
                                               run_under(sparse_policies[i], chosen, scenario, 2));
@@ -323,6 +337,7 @@ int main(int argc, char **argv) {
     stock_model = load(argv[2], NULL);
     plugin_model = load(argv[2], ggml_backend_reg_dev_get(registry, 0));
     if (!stock_model || !plugin_model) return EXIT_FAILURE;
+    is_latent = llama_model_n_head_kv(plugin_model) == 1;
 
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rollback_and_clear),

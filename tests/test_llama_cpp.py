@@ -41,7 +41,29 @@ def test_every_architecture_matches_the_cpu_and_keeps_its_fused_operations():
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("shape", ["tiny", "tiny-sliding"])
+@pytest.mark.parametrize("shape", ["tiny", "tiny-sliding", "tiny-deepseek"])
 def test_the_index_follows_every_cache_operation(random_model, shape):
     result = run(BUILD / "tests" / "test_cache_events", PLUGIN, random_model(shape))
-    assert "[  PASSED  ] 14 test(s)" in result.stderr
+    assert f"[  PASSED  ] {14 - (shape == 'tiny-deepseek')} test(s)" in result.stderr
+
+
+def bench_under(policy, path, stats, **options):
+    bench = [LLAMA / "llama-bench", "-m", path, "-d", "700", "-p", "0", "-n", "80", "-r", "1"]
+    return run(KVSKIM, "exec", "-p", policy, "--stats", stats, "--", *bench, **options)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("shape", ["tiny-kimi", "tiny-deepseek"])
+def test_vestige_serves_both_mla_architectures(random_model, shape, tmp_path):
+    policy = f"vestige,block=256,keep=1/8,tau=0.01,archive={tmp_path}"
+    result = bench_under(policy, random_model(shape), tmp_path / "stats.json")
+    stats = json.loads((tmp_path / "stats.json").read_text())
+    assert ("not known to hold" in result.stderr) == (shape == "tiny-deepseek")
+    assert stats["sparse_steps"] > 2 * 60 and stats["rows_recalled"] > 0
+    assert stats["evictions"] == 2 * 2, "two layers, after the prompt and as a block closes"
+    assert stats["bytes_archived"] > 0 and stats["forwarded_nodes"] == 0
+
+
+def test_vestige_refuses_a_model_without_mla(random_model, tmp_path):
+    result = bench_under("vestige", random_model("tiny"), tmp_path / "stats.json", status=1)
+    assert "kvskim: vestige needs an MLA cache, and this model has none" in result.stderr

@@ -3,6 +3,7 @@
  * ggml lists dimensions fastest first: Q, K and V are [width, tokens, heads, streams], the mask is
  * [cells, queries, 1, streams], and the result is [width, heads, queries, streams]. */
 #include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,6 +58,27 @@ bool attention_has_kernel(const struct ggml_tensor *node) {
            k->ne[STREAMS] == q->ne[STREAMS] && v->ne[STREAMS] == q->ne[STREAMS] &&
            (!mask || (mask->type == GGML_TYPE_F16 && mask->ne[HEADS] == 1)) &&
            (!sinks || ggml_is_contiguous(sinks)) && ggml_is_contiguous(node);
+}
+
+/* An MLA query is its absorbed part joined to its branch, a few nodes up. */
+static bool is_rotated(const struct ggml_tensor *query) {
+    enum { MOST_NODES = 6 };
+    for (int i = 0; query && i < MOST_NODES; i++, query = query->src[query->op == GGML_OP_CONCAT]) {
+        if (query->op == GGML_OP_ROPE) return true;
+    }
+    return false;
+}
+
+void attention_check_model(const struct ggml_tensor *node) {
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    const struct ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
+    if (!settings_info()->recalls) return;
+    if (k->ne[HEADS] != 1 || !cache_root(k) || cache_root(k) != cache_root(v) ||
+        v->ne[0] >= k->ne[0])
+        refuse("vestige needs an MLA cache, and this model has none");
+    if (is_rotated(node->src[QUERIES]) && !atomic_flag_test_and_set(&warned))
+        say("this model rotates its MLA rows, and vestige's salience signal is not known to hold "
+            "for such models");
 }
 
 /* The cache that the keys are a plain view of, and the stream of it that they start in. An f32

@@ -96,7 +96,9 @@ static void announce(const kvs_context *context) {
             ? ". Treat this policy as lossy: check it on your model with `kvskim eval`."
             : "");
     if (settings_info()->evicts && !settings_info()->archive)
-        say("without archive=FOLDER, eviction in llama.cpp saves reads but no memory");
+        say(settings_info()->recalls
+                ? "without archive=FOLDER, vestige in llama.cpp keeps a second copy of the cache"
+                : "without archive=FOLDER, eviction in llama.cpp saves reads but no memory");
 }
 
 ggml_backend_t backend_create(ggml_backend_dev_t device, const char *parameters) {

@@ -24,7 +24,7 @@ typedef struct plugin_stats {
     _Atomic uint64_t forwarded_nodes; /* attention that ggml's CPU backend ran for us */
 
     _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
-    _Atomic uint64_t decode_steps, sparse_steps, prompt_queries, evictions;
+    _Atomic uint64_t decode_steps, sparse_steps, prompt_queries, evictions, rows_recalled;
     _Atomic uint64_t fallbacks[KVS_FALLBACK_SLOTS];
 
     /* Resident: the cache up to its last written cell, less what is only in the archive, and the

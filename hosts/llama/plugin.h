@@ -20,7 +20,7 @@ void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns
 void settings_load(void);
 const kvs_policy *settings_policy(void);
 const kvs_policy_info *settings_info(void);
-/* The policy less its archive, which here is the cache itself. */
+/* The policy less its archive, which here is the cache itself, unless its store recalls rows. */
 const kvs_policy *settings_store_policy(void);
 /* Changes whenever the policy does. */
 int settings_version(void);
@@ -114,6 +114,9 @@ typedef struct attention {
 } attention;
 
 bool attention_has_kernel(const struct ggml_tensor *node);
+/* Refuses, or warns about, a model that the policy does not suit. The node must still have its
+ * own inputs, which the scheduler may later replace. */
+void attention_check_model(const struct ggml_tensor *node);
 enum ggml_status attention_run(attention *state, const struct ggml_tensor *node);
 
 /* One stream's part of a node. */

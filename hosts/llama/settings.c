@@ -60,7 +60,7 @@ static void adopt(kvs_context *context, kvs_policy *parsed) {
     kvs_policy_free(store_policy);
     policy = parsed;
     kvs_policy_describe(context, policy, &info);
-    char *rest = strndup(text, archive ? (size_t)(archive - text) : strlen(text));
+    char *rest = strndup(text, archive && !info.recalls ? (size_t)(archive - text) : strlen(text));
     if (kvs_policy_parse(context, rest, &store_policy)) refuse("out of memory");
     free(rest);
 }
@@ -112,6 +112,7 @@ void stats_collect(kvs_context *context) {
     stats->sparse_steps += counters.sparse_steps;
     stats->prompt_queries += counters.prompt_queries;
     stats->evictions += counters.evictions;
+    stats->rows_recalled += counters.rows_recalled;
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) {
         if (counters.fallbacks[i]) stats->fallbacks[i] += counters.fallbacks[i];
     }

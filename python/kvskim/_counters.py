@@ -20,6 +20,7 @@ class Counters(TypedDict):
     sparse_steps: int
     prompt_queries: int
     evictions: int
+    rows_recalled: int
     fallbacks: dict[str, int]
 
 
@@ -46,6 +47,7 @@ class Tally:
             sparse_steps=sums.sparse_steps,
             prompt_queries=sums.prompt_queries,
             evictions=sums.evictions,
+            rows_recalled=sums.rows_recalled,
             fallbacks={
                 library().kvs_fallback_name(reason).decode(): steps
                 for reason, steps in enumerate(sums.fallbacks)

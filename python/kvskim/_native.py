@@ -24,12 +24,14 @@ class Counters(Sized):
         (c_uint64, "bytes_read bytes_dense bytes_summarized decode_steps sparse_steps"),
         (c_uint64, "prompt_queries"),
         (c_uint64 * FALLBACK_SLOTS, "fallbacks"),
-        (c_uint64, "evictions"),
+        (c_uint64, "evictions rows_recalled"),
     )
 
 
 class PolicyInfo(Sized):
-    _fields_ = _fields((c_char_p, "archive"), (c_int32, "evicts window_queries sums_attention"))
+    _fields_ = _fields(
+        (c_char_p, "archive"), (c_int32, "evicts window_queries sums_attention recalls")
+    )
 
 
 class View(Sized):
@@ -65,7 +67,8 @@ class StoreInfo(Sized):
         (POINTER(c_int32), "lengths"),
         (c_void_p, "positions"),
         (c_uint64, "bytes_rows bytes_resident bytes_archived"),
-        (c_int32, "tokens evicted_at eviction_due earliest_rollback"),
+        (c_int32, "tokens evicted_at eviction_due earliest_rollback closed"),
+        (POINTER(c_uint64), "kept recalled"),
     )
 
 

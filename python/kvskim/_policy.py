@@ -1,5 +1,6 @@
 import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,6 +15,8 @@ class Policy(NamedTuple):
     lossy: bool
     evicts: bool
     archives: bool
+    recalls: bool
+    scored_queries: int
 
 
 @contextmanager
@@ -37,4 +40,6 @@ def describe(text: str) -> Policy:
             lossy=bool(library().kvs_policy_is_lossy(handle)),
             evicts=bool(info.evicts),
             archives=info.archive is not None,
+            recalls=bool(info.recalls),
+            scored_queries=sys.maxsize if info.sums_attention else info.window_queries,
         )

@@ -10,7 +10,7 @@ kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index 
     kvs_status status = kvs_call_open(context, view, batch, &call);
     if (status) return status;
     if (!out) return kvs_fail(context, KVS_ERR_ARGUMENT, "out is NULL");
-    if (policy && policy->scorer)
+    if (kvs_needs_store(policy))
         return kvs_fail(context, KVS_ERR_UNSUPPORTED, "%.80s evicts rows, so it needs a kvs_store",
                         policy->text);
     if (index &&

@@ -45,10 +45,19 @@ static inline const uint8_t *kvs_query(const kvs_call *call, int query, int head
            head * call->batch.query_head_stride;
 }
 
-/* One head's key and value. An MLA value lies within its key. */
+/* As in an MLA cache. */
+static inline bool kvs_value_is_in_key(const kvs_view *view) {
+    return view->values == view->keys && view->value_type == view->key_type &&
+           view->value_width <= view->key_width &&
+           view->value_block_stride == view->key_block_stride &&
+           view->value_token_stride == view->key_token_stride &&
+           view->value_head_stride == view->key_head_stride;
+}
+
+/* One head's key and value. */
 static inline size_t kvs_head_row_bytes(const kvs_view *view) {
     return kvs_row_bytes(view->key_type, view->key_width) +
-           (view->values == view->keys ? 0 : kvs_row_bytes(view->value_type, view->value_width));
+           (kvs_value_is_in_key(view) ? 0 : kvs_row_bytes(view->value_type, view->value_width));
 }
 
 static inline int kvs_span_rows(const kvs_span *span) {

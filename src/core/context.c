@@ -23,7 +23,8 @@ const char *kvs_fallback_name(int32_t fallback) {
     static const char *const names[KVS_FALLBACK_SLOTS] = {
         [KVS_FALLBACK_SHORT] = "short",       [KVS_FALLBACK_FLAT] = "flat",
         [KVS_FALLBACK_NO_PAGES] = "no_pages", [KVS_FALLBACK_NO_INDEX] = "no_index",
-        [KVS_FALLBACK_NO_STORE] = "no_store", [KVS_FALLBACK_NO_QUERIES] = "no_queries"};
+        [KVS_FALLBACK_NO_STORE] = "no_store", [KVS_FALLBACK_NO_QUERIES] = "no_queries",
+        [KVS_FALLBACK_OVERFLOW] = "overflow"};
     return fallback >= 0 && fallback < KVS_FALLBACK_SLOTS ? names[fallback] : NULL;
 }
 

@@ -74,7 +74,15 @@ bool kvs_prepare_write(void *start, size_t bytes) {
 
 bool kvs_page_out(int file, void *start, size_t bytes) {
     /* The page cache keeps pages that are dirty or mapped, so all three steps are needed. */
-    if (msync(start, bytes, MS_SYNC) || madvise(start, bytes, MADV_DONTNEED)) return false;
+    return msync(start, bytes, MS_SYNC) == 0 && kvs_forget_file(file, start, bytes);
+}
+
+bool kvs_forget_file(int file, void *start, size_t bytes) {
+    if (madvise(start, bytes, MADV_DONTNEED)) return false;
     errno = posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
     return errno == 0;
+}
+
+void kvs_read_ahead(int file, size_t offset, size_t bytes) {
+    posix_fadvise(file, (off_t)offset, (off_t)bytes, POSIX_FADV_WILLNEED);
 }

@@ -27,5 +27,9 @@ void *kvs_map_file(int file, size_t bytes, void *address);
 bool kvs_prepare_write(void *start, size_t bytes);
 /* Writes the mapping to its file, and frees its memory and its page cache. */
 bool kvs_page_out(int file, void *start, size_t bytes);
+/* The same for a mapping that has only been read since. */
+bool kvs_forget_file(int file, void *start, size_t bytes);
+/* Starts to read these bytes into the page cache, and does not wait. */
+void kvs_read_ahead(int file, size_t offset, size_t bytes);
 
 #endif

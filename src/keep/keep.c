@@ -31,32 +31,17 @@ kvs_status kvs_keeping_open(kvs_keeping *job) {
 }
 
 int kvs_widen_keys(const kvs_keeping *job, int head, int first, int end, float *keys) {
-    const kvs_view *view = job->rows;
-    const uint8_t *at[KVS_TILE];
-    const kvs_rows rows = {.at = at,
-                           .offset = head * view->key_head_stride,
-                           .count = kvs_min(end - first, KVS_TILE),
-                           .width = view->key_width,
-                           .type = view->key_type};
-    for (int i = 0; i < kvs_round_up(rows.count, KVS_STRIP); i++)
-        at[i] = (const uint8_t *)view->keys + kvs_min(first + i, end - 1) * view->key_token_stride;
-    job->context->kernels->widen(&rows, keys);
-    return rows.count;
+    const int count = kvs_min(end - first, KVS_TILE);
+    kvs_widen_slots(job->context->kernels, job->rows, head, first, count, 0, keys);
+    return count;
 }
 
 void kvs_multiply_keys(const kvs_keeping *job, const float *keys, int rows, const float *panel,
                        float *dots) {
-    const int width = job->rows->key_width, lanes = kvs_panel_lanes(job);
-    for (int row = 0; row < rows; row += KVS_STRIP)
-        job->context->kernels->product(keys + row * kvs_padded(width), kvs_padded(width), 1, panel,
-                                       width, lanes, NULL, dots + (size_t)row * lanes);
-}
-
-float kvs_dot(const float *a, const float *b, int width) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < width; i++) sum += a[i] * b[i];
-    return sum;
+    const int width = job->rows->key_width;
+    kvs_panel_multiply(job->context->kernels,
+                       &(kvs_panel){.numbers = (float *)panel, .lanes = kvs_panel_lanes(job)},
+                       width, keys, kvs_padded(width), rows, dots);
 }
 
 float kvs_inverse_norm(const float *key, int width) {

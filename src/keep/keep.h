@@ -2,6 +2,7 @@
 #ifndef KVS_KEEP_H
 #define KVS_KEEP_H
 
+#include "attend/panels.h"
 #include "policy/policy.h"
 
 /* The latest queries, which see every row that is not protected. */
@@ -109,12 +110,13 @@ int kvs_widen_keys(const kvs_keeping *job, int head, int first, int end, float *
 /* dots[KVS_TILE][lanes] = the widened keys times one panel. */
 void kvs_multiply_keys(const kvs_keeping *job, const float *keys, int rows, const float *panel,
                        float *dots);
-float kvs_dot(const float *a, const float *b, int width);
 /* 1 / |key|, or 0 for a key with no direction. */
 float kvs_inverse_norm(const float *key, int width);
 
 /* ---- ranks.c ---- */
 
+/* Ranks order as the scores do, and lie strictly between 0 and KVS_KEPT. */
+uint32_t kvs_rank_of(float score);
 /* Orders one head's rows by their scores, with the protected rows KVS_KEPT. */
 void kvs_rank_head(const kvs_keeping *job, int head);
 /* Raises the highest ranks to KVS_KEPT until `wanted` are. Later rows win a tie, and a rank of 0 is

@@ -8,8 +8,7 @@
 /* AdaKV's floor: each head keeps this share of the budget before the heads compete. */
 static const double own_share = 0.2;
 
-/* Ranks order as the floats do, and lie strictly between 0 and KVS_KEPT. */
-static uint32_t rank_of(float score) {
+uint32_t kvs_rank_of(float score) {
     const uint32_t bits = kvs_float_bits(score + 0.0F), sign = UINT32_C(1) << 31;
     return isnan(score) ? 1 : bits & sign ? ~bits : bits | sign;
 }
@@ -20,7 +19,7 @@ void kvs_rank_head(const kvs_keeping *job, int head) {
     const int start = kvs_candidates_start(job, head), end = kvs_candidates_end(job, head);
     const int length = job->lengths[head];
     for (int row = 0; row < start; row++) ranks[row] = KVS_KEPT;
-    for (int row = start; row < end; row++) ranks[row] = rank_of(scores[row]);
+    for (int row = start; row < end; row++) ranks[row] = kvs_rank_of(scores[row]);
     for (int row = end; row < length; row++) ranks[row] = KVS_KEPT;
     memset(ranks + length, 0, (job->stride - length) * sizeof *ranks);
 }

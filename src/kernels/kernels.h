@@ -66,6 +66,12 @@ typedef struct kvs_kernels {
     void (*softmax)(float *scores, int rows, int lanes, float *max, float *sum, float *rescale);
     /* scores = cap * tanh(scores / cap); count is a multiple of 16. */
     void (*softcap)(float *scores, size_t count, float cap);
+    /* Returns a bit for each of KVS_STRIP rows in which, for some lane, it is not the case that
+     * dots[row][lane] + factors[row] * slopes[lane] <= limits[lane]. */
+    unsigned (*exceeds)(const float *dots, int lanes, const float *factors, const float *slopes,
+                        const float *limits);
+    /* Rounds to f16. `numbers` is readable up to a multiple of `vector`. */
+    void (*narrow)(const float *numbers, int count, uint16_t *halves);
     /* Returns a bit for each of up to 64 mask entries that is above -INFINITY, and sets *biased
      * if one of those is not zero. */
     uint64_t (*scan_mask)(const uint8_t *entries, kvs_type type, int count, bool *biased);

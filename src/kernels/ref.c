@@ -90,6 +90,22 @@ static void softcap(float *scores, size_t count, float cap) {
     for (size_t i = 0; i < count; i++) scores[i] = cap * tanhf(scores[i] / cap);
 }
 
+static unsigned exceeds(const float *dots, int lanes, const float *factors, const float *slopes,
+                        const float *limits) {
+    unsigned rows = 0;
+    for (int row = 0; row < KVS_STRIP; row++) {
+        for (int lane = 0; lane < lanes; lane++) {
+            if (!(dots[row * lanes + lane] + factors[row] * slopes[lane] <= limits[lane]))
+                rows |= 1U << row;
+        }
+    }
+    return rows;
+}
+
+static void narrow(const float *numbers, int count, uint16_t *halves) {
+    for (int i = 0; i < count; i++) halves[i] = kvs_to_half(numbers[i]);
+}
+
 static uint64_t scan_mask(const uint8_t *entries, kvs_type type, int count, bool *biased) {
     uint64_t visible = 0;
     for (int i = 0; i < count; i++) {
@@ -137,5 +153,7 @@ const kvs_kernels kvs_kernels_ref = {.name = "ref",
                                      .product = product,
                                      .softmax = softmax,
                                      .softcap = softcap,
+                                     .exceeds = exceeds,
+                                     .narrow = narrow,
                                      .scan_mask = scan_mask,
                                      .summarize = summarize};

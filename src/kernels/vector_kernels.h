@@ -281,6 +281,32 @@ static void softcap(float *scores, size_t count, float cap) {
     }
 }
 
+/* ---- sketches ---- */
+
+static unsigned exceeds(const float *dots, int lanes, const float *factors, const float *slopes,
+                        const float *limits) {
+    unsigned rows = 0;
+    for (int lane = 0; lane < lanes; lane += VECTOR) {
+        const vec slope = load(slopes + lane), limit = load(limits + lane);
+        FOR_UNROLLED (size_t row = 0; row < KVS_STRIP; row++) {
+            const vec bound = fused(splat(factors[row]), slope, load(dots + row * lanes + lane));
+            /* `larger` gives its second argument if either is NaN. */
+            rows |= (unsigned)(differs(larger(limit, bound), limit) != 0) << row;
+        }
+    }
+    return rows;
+}
+
+static void narrow(const float *numbers, int count, uint16_t *halves) {
+    int done = 0;
+    for (; done + VECTOR <= count; done += VECTOR)
+        store_halves(halves + done, load(numbers + done));
+    if (done == count) return;
+    uint16_t last[VECTOR];
+    store_halves(last, load(numbers + done));
+    memcpy(halves + done, last, (count - done) * sizeof *last);
+}
+
 /* ---- masks and page summaries ---- */
 
 KVS_INLINE void scan_entries(kvs_type type, const uint8_t *entries, int count, uint64_t *visible,
@@ -347,5 +373,6 @@ static bool summarize(const kvs_rows *rows, kvs_summary kind, uint16_t *summary)
     {                                                                                              \
         .name = (tier), .runs_here = (test), .vector = VECTOR, .prepare_query = prepare_query,     \
         .score = score, .blend = blend, .widen = widen, .product = product, .softmax = softmax,    \
-        .softcap = softcap, .scan_mask = scan_mask, .summarize = summarize                         \
+        .softcap = softcap, .exceeds = exceeds, .narrow = narrow, .scan_mask = scan_mask,          \
+        .summarize = summarize                                                                     \
     }

@@ -27,6 +27,11 @@ enum {
     SOURCES,
     NEIGHBOURS,
     ROUNDS,
+    BLOCK,
+    RECALL,
+    RANK,
+    TAU,
+    LIMIT,
     ARCHIVE,
     KEYS
 };
@@ -37,14 +42,16 @@ enum {
 #define SCORED (EVICTING | BIT(WINDOW) | BIT(HEADS))
 #define POOLED (SCORED | BIT(POOL))
 #define GRAPH (BIT(BASE) | BIT(SOURCES) | BIT(NEIGHBOURS) | BIT(ROUNDS))
+#define TIERS (BIT(BLOCK) | BIT(RECALL) | BIT(RANK) | BIT(TAU) | BIT(LIMIT))
 
-typedef enum value_kind { TEXT, SHARE, COUNT, HEAD_RULE } value_kind;
+typedef enum value_kind { TEXT, SHARE, COUNT, CHOICE } value_kind;
 
 typedef struct key {
     const char *name;
     value_kind kind;
     size_t offset;
-    int least, most; /* of a count */
+    int least, most;            /* of a count */
+    const char *const *choices; /* ending in NULL */
 } key;
 
 typedef struct preset {
@@ -55,21 +62,27 @@ typedef struct preset {
     kvs_settings defaults;
 } preset;
 
-#define AT(field) offsetof(kvs_settings, field)
-static const key keys[KEYS] = {[BASE] = {"base", TEXT, 0, 0, 0},
-                               [GAMMA] = {"gamma", SHARE, AT(gamma), 0, 0},
+static const char *const head_rules[] = {"equal", "adaptive", NULL};
+static const char *const triggers[] = {"sketch", "sound", "none", NULL};
+
+#define AT(field) .offset = offsetof(kvs_settings, field)
+static const key keys[KEYS] = {[BASE] = {"base", .kind = TEXT},
+                               [GAMMA] = {"gamma", SHARE, AT(gamma)},
                                [BUDGET] = {"budget", COUNT, AT(budget), 1, KVS_MAX_LENGTH},
-                               [KEEP] = {"keep", SHARE, AT(keep), 0, 0},
+                               [KEEP] = {"keep", SHARE, AT(keep)},
                                [WINDOW] = {"window", COUNT, AT(window), 0, KVS_MAX_WINDOW},
                                [SINKS] = {"sinks", COUNT, AT(sinks), 0, KVS_MAX_LENGTH / 2},
                                [POOL] = {"pool", COUNT, AT(pool), 1, 255},
-                               [HEADS] = {"heads", HEAD_RULE, AT(adaptive), 0, 0},
-                               [SOURCES] = {"sources", SHARE, AT(sources), 0, 0},
+                               [HEADS] = {"heads", CHOICE, AT(adaptive), .choices = head_rules},
+                               [SOURCES] = {"sources", SHARE, AT(sources)},
                                [NEIGHBOURS] = {"neighbours", COUNT, AT(neighbours), 1, 256},
                                [ROUNDS] = {"rounds", COUNT, AT(rounds), 1, 16},
-                               [ARCHIVE] = {"archive", TEXT, 0, 0, 0}};
-
-static const char *const head_rules[] = {"equal", "adaptive"};
+                               [BLOCK] = {"block", COUNT, AT(block), KVS_TILE, 1 << 16},
+                               [RECALL] = {"recall", CHOICE, AT(trigger), .choices = triggers},
+                               [RANK] = {"rank", COUNT, AT(rank), 1, KVS_MAX_WIDTH},
+                               [TAU] = {"tau", SHARE, AT(tau)},
+                               [LIMIT] = {"limit", COUNT, AT(limit), 0, KVS_MAX_LENGTH},
+                               [ARCHIVE] = {"archive", .kind = TEXT}};
 
 /* auto takes only settings that pass the quality gate and gain time, and so far none does. It
  * counts as lossy all the same, so that no caller comes to rely on its being exact. */
@@ -86,6 +99,11 @@ static const preset presets[] = {
     {"cake", NULL, &kvs_cake, POOLED, {.budget = 2048, .window = 32, .pool = 5}},
     {"streaming", NULL, &kvs_streaming, EVICTING, {.budget = 2048, .sinks = 4}},
     {"keydiff", NULL, &kvs_keydiff, SCORED, {.budget = 2048}},
+    {"vestige",
+     NULL,
+     NULL,
+     (EVICTING & ~BIT(BUDGET)) | TIERS,
+     {.keep = 1.0 / 32, .sinks = 4, .block = 4096, .tau = 0.9, .limit = 4096}},
     {0}};
 
 /* A policy string, cut into its parts. */
@@ -162,25 +180,40 @@ static kvs_status split(kvs_context *context, char *rest, parts *given) {
     return KVS_OK;
 }
 
-static kvs_status read_value(kvs_context *context, const key *which, const char *text,
-                             double *value) {
-    if (which->kind == HEAD_RULE) {
-        *value = strcasecmp(text, head_rules[1]) == 0;
-        KVS_REQUIRE(*value || strcasecmp(text, head_rules[0]) == 0,
-                    "%s is '%.40s'; choose from %s, %s", which->name, text, head_rules[0],
-                    head_rules[1]);
-        return KVS_OK;
+static kvs_status read_choice(kvs_context *context, const key *which, const char *text,
+                              double *value) {
+    char choices[160] = "";
+    for (int i = 0; which->choices[i]; i++) {
+        *value = i;
+        if (strcasecmp(text, which->choices[i]) == 0) return KVS_OK;
+        kvs_list_append(choices, sizeof choices, which->choices[i]);
     }
+    return kvs_fail(context, KVS_ERR_ARGUMENT, "%s is '%.40s'; choose from %s", which->name, text,
+                    choices);
+}
+
+static bool is_vestige(const parts *given) { return given->named->keys & TIERS; }
+
+/* The paper's second tier alone keeps no row for its salience. */
+static bool may_be_zero(const parts *given, const key *which) {
+    return is_vestige(given) && which == &keys[KEEP];
+}
+
+static kvs_status read_value(kvs_context *context, const parts *given, const key *which,
+                             const char *text, double *value) {
+    if (which->kind == CHOICE) return read_choice(context, which, text, value);
     char *end;
     *value = strtod(text, &end);
-    const bool number = end != text && !*end;
+    if (which->kind == SHARE && end != text && *end == '/') *value /= strtod(end + 1, &end);
+    const bool number = end != text && !*end, zero = may_be_zero(given, which);
     KVS_REQUIRE(which->kind != COUNT || (number && *value >= which->least &&
                                          *value <= which->most && *value == floor(*value)),
                 "%s is '%.40s'; it must be a whole number%s from %d to %d", which->name, text,
                 which == &keys[BUDGET] ? " of tokens" : "", which->least, which->most);
-    KVS_REQUIRE(which->kind != SHARE || (number && *value > 0 && *value <= 1),
-                "%s is '%.40s'; it must be above 0 and at most 1, written like 0.95", which->name,
-                text);
+    KVS_REQUIRE(which->kind != SHARE ||
+                    (number && (zero ? *value >= 0 : *value > 0) && *value <= 1),
+                "%s is '%.40s'; it must be %s 0 and at most 1, written like 0.95", which->name,
+                text, zero ? "at least" : "above");
     return KVS_OK;
 }
 
@@ -190,11 +223,15 @@ static kvs_status read_settings(kvs_context *context, const parts *given, kvs_se
         double *value = setting(settings, number);
         *value = default_of(given, number);
         if (given->values[number] &&
-            read_value(context, &keys[number], given->values[number], value))
+            read_value(context, given, &keys[number], given->values[number], value))
             return KVS_ERR_ARGUMENT;
     }
     KVS_REQUIRE(!given->values[BUDGET] || !given->values[KEEP], "give budget or keep, not both");
     if (given->values[KEEP]) settings->budget = 0;
+    KVS_REQUIRE((int)settings->block % KVS_TILE == 0, "block is %.0f; it must be a multiple of %d",
+                settings->block, KVS_TILE);
+    KVS_REQUIRE(settings->keep || settings->trigger != KVS_TRIGGER_NONE,
+                "keep=0 with recall=none turns off both tiers");
 
     const kvs_scorer *scorer = given->base->scorer;
     if (!scorer) return KVS_OK;
@@ -231,9 +268,10 @@ static void spell(const parts *given, kvs_policy *policy) {
         if (which->kind == TEXT) continue;
         const double value = *setting(&policy->settings, number);
         const bool is_main = BIT(number) & (SIZED | BIT(GAMMA));
-        if (value == (is_main ? 0 : default_of(given, number))) continue;
-        text += which->kind == HEAD_RULE
-                    ? snprintf(text, end - text, ",%s=%s", which->name, head_rules[(int)value])
+        if (value == (is_main ? 0 : default_of(given, number)) && !may_be_zero(given, which))
+            continue;
+        text += which->kind == CHOICE
+                    ? snprintf(text, end - text, ",%s=%s", which->name, which->choices[(int)value])
                     : snprintf(text, end - text, ",%s=%.15g", which->name, value);
     }
     if (*policy->archive) snprintf(text, end - text, ",archive=%s", policy->archive);
@@ -250,6 +288,7 @@ static kvs_status read_policy(kvs_context *context, char *text, kvs_policy *poli
                     policy->settings.keep != 1;
     policy->recall = policy->lossy ? given.base->recall : NULL;
     policy->scorer = policy->lossy ? given.base->scorer : NULL;
+    policy->vestige = policy->lossy && is_vestige(&given);
     spell(&given, policy);
     return KVS_OK;
 }
@@ -292,10 +331,13 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
                                kvs_policy_info *info) {
     if (!context) return KVS_ERR_ARGUMENT;
     kvs_policy_info found = {0};
-    if (policy && policy->scorer)
+    if (kvs_needs_store(policy))
         found = (kvs_policy_info){.archive = *policy->archive ? policy->archive : NULL,
                                   .evicts = 1,
-                                  .window_queries = kvs_window_queries(policy),
-                                  .sums_attention = policy->scorer->sums_attention};
+                                  .recalls = policy->vestige};
+    if (policy && policy->scorer) {
+        found.window_queries = kvs_window_queries(policy);
+        found.sums_attention = policy->scorer->sums_attention;
+    }
     return kvs_return_sized(context, "info", &found, sizeof found, info);
 }

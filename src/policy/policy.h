@@ -6,6 +6,8 @@
 
 enum { KVS_LONGEST_POLICY = 1024, KVS_LONGEST_FOLDER = 800 };
 
+typedef enum kvs_trigger { KVS_TRIGGER_SKETCH, KVS_TRIGGER_SOUND, KVS_TRIGGER_NONE } kvs_trigger;
+
 /* Keys that a policy does not take are 0. */
 typedef struct kvs_settings {
     double gamma;  /* share of the estimated mass to cover */
@@ -18,17 +20,28 @@ typedef struct kvs_settings {
 
     double sources; /* share of the budget whose rows decay their neighbours */
     double neighbours, rounds;
+
+    double block;   /* tokens that close together */
+    double trigger; /* a kvs_trigger */
+    double rank;    /* of the sketch; 0 for an eighth of the content */
+    double tau;     /* nominal recall */
+    double limit;   /* most rows that a step recalls before it reads all */
 } kvs_settings;
 
 struct kvs_policy {
-    /* At most one of these. With neither, everything is read. */
+    /* At most one of these. With none, everything is read. */
     const struct kvs_recall *recall;
     const struct kvs_scorer *scorer;
+    bool vestige;
     kvs_settings settings;
     bool lossy;
     kvs_allocator allocator;
     char archive[KVS_LONGEST_FOLDER + 1];
     char text[KVS_LONGEST_POLICY + 1];
 };
+
+static inline bool kvs_needs_store(const kvs_policy *policy) {
+    return policy && (policy->scorer || policy->vestige);
+}
 
 #endif

@@ -97,7 +97,7 @@ kvs_status kvs_archive_copy(kvs_context *context, const kvs_archive *archive, in
         const size_t offset = block_offset(archive, layer, block);
         memcpy(copy->memory + offset, archive->memory + offset, BLOCK_BYTES);
     }
-    if (ready) kvs_page_out(archive->file, archive->memory, archive->mapped);
+    if (ready) kvs_archive_release(archive);
     return finish_write(context, copy, ready);
 }
 
@@ -118,5 +118,82 @@ void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_packed *rows
         rows->lengths[head] = tokens;
     }
     copy_tokens(archive, layer, rows, 0, archived, tokens, false);
-    kvs_page_out(archive->file, archive->memory, archive->mapped);
+    kvs_archive_release(archive);
+}
+
+/* ---- Single MLA rows ---- */
+
+kvs_view kvs_archive_view(const kvs_archive *archive, int layer, const kvs_packed *rows) {
+    kvs_view view = rows->view;
+    view.keys = view.values = archive->memory + block_offset(archive, layer, 0);
+    view.key_block_stride = view.value_block_stride = block_offset(archive, 0, 1);
+    view.block_tokens = block_tokens(rows);
+    view.blocks = (int)(archive->mapped / view.key_block_stride);
+    return view;
+}
+
+static size_t token_offset(const kvs_archive *archive, int layer, const kvs_packed *rows,
+                           int token) {
+    const int size = block_tokens(rows);
+    return block_offset(archive, layer, token / size) + token % size * rows->view.key_token_stride;
+}
+
+static bool has_bit(const uint64_t *bits, int number) {
+    return bits[number / KVS_TILE] >> number % KVS_TILE & 1;
+}
+
+static void request_run(const kvs_archive *archive, int layer, const kvs_packed *rows, int first,
+                        int end) {
+    /* The system cuts a longer request down to its read-ahead, which is at least this. */
+    enum { MOST_BYTES = 120 << 10 };
+    const int size = block_tokens(rows), most = MOST_BYTES / (int)rows->view.key_token_stride;
+    for (int count; first < end; first += count) {
+        count = kvs_min(kvs_min(end - first, size - first % size), most);
+        kvs_read_ahead(archive->file, token_offset(archive, layer, rows, first),
+                       count * rows->view.key_token_stride);
+    }
+}
+
+void kvs_archive_request(const kvs_archive *archive, int layer, const kvs_packed *rows, int first,
+                         int end, const uint64_t *wanted) {
+    if (!wanted) request_run(archive, layer, rows, first, end);
+    for (int start = first; wanted && start < end; start += KVS_TILE) {
+        for (uint64_t bits = wanted[start / KVS_TILE]; bits; bits &= bits - 1) {
+            const int token = start + __builtin_ctzll(bits);
+            request_run(archive, layer, rows, token, token + 1);
+        }
+    }
+}
+
+void kvs_archive_release(const kvs_archive *archive) {
+    kvs_forget_file(archive->file, archive->memory, archive->mapped);
+}
+
+void kvs_archive_fetch(const kvs_archive *archive, int layer, kvs_packed *rows,
+                       const uint64_t *wanted, int end) {
+    int32_t *positions = kvs_packed_at(rows, KVS_PART_POSITIONS, 0, 0);
+    const int held = rows->lengths[0];
+    int missing = 0;
+    for (int token = 0, row = 0; token < end; token++) {
+        if (row < held && positions[row] == token) {
+            row++;
+        } else if (has_bit(wanted, token)) {
+            request_run(archive, layer, rows, token, token + 1);
+            missing++;
+        }
+    }
+    if (!missing) return;
+    rows->lengths[0] += missing;
+    /* A merge from the back, which ends when the rest are in place. */
+    for (int from = held - 1, to = from + missing, token = end - 1; to > from; to--) {
+        while (token >= 0 && !has_bit(wanted, token)) token--;
+        const bool is_held = from >= 0 && positions[from] >= token;
+        positions[to] = is_held ? positions[from] : token;
+        memcpy(kvs_packed_at(rows, KVS_PART_KEYS, 0, to),
+               is_held ? kvs_packed_at(rows, KVS_PART_KEYS, 0, from--)
+                       : archive->memory + token_offset(archive, layer, rows, token),
+               rows->view.key_token_stride);
+        if (positions[to] == token) token--;
+    }
+    kvs_archive_release(archive);
 }

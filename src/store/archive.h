@@ -27,4 +27,18 @@ kvs_status kvs_archive_copy(kvs_context *context, const kvs_archive *archive, in
 void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_packed *rows, int archived,
                          int newer);
 
+/* ---- Single MLA rows. `wanted` has a bit for each token. ---- */
+
+/* The layer's rows in the file, each at the slot of its token. */
+kvs_view kvs_archive_view(const kvs_archive *archive, int layer, const kvs_packed *rows);
+/* Starts to read the wanted tokens from `first` up to `end`, or all if it is NULL. The disk then
+ * works on many at once, and brings in no neighbours. */
+void kvs_archive_request(const kvs_archive *archive, int layer, const kvs_packed *rows, int first,
+                         int end, const uint64_t *wanted);
+/* Frees the memory that reading has taken. */
+void kvs_archive_release(const kvs_archive *archive);
+/* Adds the wanted tokens before `end` that the rows lack. They hold no others before it. */
+void kvs_archive_fetch(const kvs_archive *archive, int layer, kvs_packed *rows,
+                       const uint64_t *wanted, int end);
+
 #endif

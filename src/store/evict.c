@@ -30,6 +30,8 @@ static int oldest_needed(const kvs_store *store, const kvs_layer *layer) {
 }
 
 bool kvs_eviction_is_due(const kvs_store *store, const kvs_layer *layer) {
+    if (store->policy.vestige)
+        return kvs_vestige_is_due(&store->policy, &layer->vestige, layer->tokens);
     const int added = layer->tokens - layer->evicted_at;
     if (!is_over_budget(store, layer))
         return oldest_needed(store, layer) - layer->expired >= slack_of(layer->sliding_window);
@@ -211,6 +213,10 @@ kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer
     if (!status && ranking)
         status = kvs_copy_sized(context, "ranking", ranking, given, sizeof *given);
     if (status) return status;
+    if (store->policy.vestige) {
+        KVS_REQUIRE(!given->scores, "vestige ranks rows by their salience, and takes no scores");
+        return kvs_vestige_rebalance(context, store, layer);
+    }
     kvs_layer *own = &store->layers[layer];
     if (!store->policy.scorer) *given = (kvs_ranking){0};
     if (given->scores) status = check_scores(context, &own->rows, given);

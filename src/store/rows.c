@@ -33,21 +33,13 @@ size_t kvs_packed_resident(const kvs_packed *rows) {
     return bytes;
 }
 
-static bool value_is_in_key(const kvs_view *view) {
-    return view->values == view->keys && view->value_type == view->key_type &&
-           view->value_width <= view->key_width &&
-           view->value_block_stride == view->key_block_stride &&
-           view->value_token_stride == view->key_token_stride &&
-           view->value_head_stride == view->key_head_stride;
-}
-
 bool kvs_packed_takes(const kvs_packed *rows, const kvs_view *source) {
     const kvs_view *own = &rows->view;
     return !own->heads ||
            (own->heads == source->heads && own->key_type == source->key_type &&
             own->value_type == source->value_type && own->key_width == source->key_width &&
             own->value_width == source->value_width &&
-            (rows->item_bytes[KVS_PART_VALUES] || value_is_in_key(source)));
+            (rows->item_bytes[KVS_PART_VALUES] || kvs_value_is_in_key(source)));
 }
 
 static kvs_packed shape_of(const kvs_view *source) {
@@ -56,14 +48,14 @@ static kvs_packed shape_of(const kvs_view *source) {
     return (kvs_packed){
         .view = {.size = sizeof(kvs_view),
                  .key_token_stride = key_bytes,
-                 .value_token_stride = value_is_in_key(source) ? key_bytes : value_bytes,
+                 .value_token_stride = kvs_value_is_in_key(source) ? key_bytes : value_bytes,
                  .key_type = source->key_type,
                  .value_type = source->value_type,
                  .key_width = source->key_width,
                  .value_width = source->value_width,
                  .blocks = 1,
                  .heads = source->heads},
-        .item_bytes = {key_bytes, value_is_in_key(source) ? 0 : value_bytes, sizeof(int32_t),
+        .item_bytes = {key_bytes, kvs_value_is_in_key(source) ? 0 : value_bytes, sizeof(int32_t),
                        sizeof(float)}};
 }
 

@@ -33,16 +33,36 @@ static void take_lse(kvs_arena *arena, void *job) {
     KVS_TAKE(arena, call->lse, (size_t)kvs_query_count(call, 0) * call->batch.query_heads);
 }
 
-static kvs_status attend_kept(kvs_call *call, const kvs_store *store, kvs_layer *layer) {
+static kvs_status check_evicting(const kvs_call *call, const kvs_layer *layer) {
     kvs_context *context = call->context;
     const int queries = kvs_query_count(call, 0);
-    const bool sums = store->policy.scorer->sums_attention;
     if (call->batch.mask || call->batch.alibi_slopes || call->batch.bidirectional)
         return kvs_fail(context, KVS_ERR_UNSUPPORTED,
                         "a policy that evicts takes no mask, ALiBi or bidirectional batch");
     KVS_REQUIRE(queries <= kvs_max(layer->tokens - layer->evicted_at, 1),
                 "the batch has %d queries, and %d tokens were appended since the last eviction",
                 queries, layer->tokens - layer->evicted_at);
+    return KVS_OK;
+}
+
+static kvs_status attend_tiers(const kvs_call *call, kvs_store *store, int number) {
+    kvs_context *context = call->context;
+    kvs_layer *layer = &store->layers[number];
+    const int queries = kvs_query_count(call, 0);
+    if (call->batch.softcap || call->batch.sliding_window)
+        return kvs_fail(context, KVS_ERR_UNSUPPORTED,
+                        "vestige takes no soft-cap or sliding window");
+    if (queries == 1 && layer->vestige.chosen) return kvs_vestige_step(call, store, number);
+    KVS_REQUIRE(!layer->evicted_at, "append a prompt's tokens in one call, to bring the rows back");
+    const kvs_status status = attend_whole(call, &store->policy, layer);
+    if (!status && queries == 1) context->counters.fallbacks[KVS_FALLBACK_SHORT]++;
+    return status;
+}
+
+static kvs_status attend_kept(kvs_call *call, const kvs_store *store, kvs_layer *layer) {
+    kvs_context *context = call->context;
+    const int queries = kvs_query_count(call, 0);
+    const bool sums = store->policy.scorer->sums_attention;
     call->head_lengths = layer->rows.lengths;
     call->head_tokens = kvs_packed_at(&layer->rows, KVS_PART_POSITIONS, 0, 0);
 
@@ -79,8 +99,11 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
                 call.batch.sliding_window, own->sliding_window);
     call.out = out;
     call.lse = lse;
-    status = store->policy.scorer ? attend_kept(&call, store, own)
-                                  : attend_whole(&call, &store->policy, own);
+    if (kvs_needs_store(&store->policy)) status = check_evicting(&call, own);
+    if (status) return status;
+    status = store->policy.scorer    ? attend_kept(&call, store, own)
+             : store->policy.vestige ? attend_tiers(&call, store, layer)
+                                     : attend_whole(&call, &store->policy, own);
     if (status) return status;
     own->attended = true;
     own->sliding_window = call.batch.sliding_window;

@@ -33,7 +33,8 @@ static kvs_status copy_layer(kvs_context *context, const kvs_store *store, int n
     to->rows = (kvs_packed){0};
     to->index = NULL; /* the first step builds it again */
     to->queries.entries = NULL;
-    kvs_status status = kvs_packed_copy(context, &from->rows, &to->rows);
+    kvs_status status = kvs_vestige_copy(context, &copy->allocator, &from->vestige, &to->vestige);
+    if (!status) status = kvs_packed_copy(context, &from->rows, &to->rows);
     if (!status) status = kvs_ring_copy(context, &copy->allocator, &from->queries, &to->queries);
     if (!status)
         status = kvs_archive_copy(context, &store->archive, number, &from->rows, from->archived,
@@ -63,6 +64,7 @@ void kvs_store_free(kvs_store *store) {
         kvs_packed_free(&layer->rows);
         kvs_index_free(layer->index);
         kvs_release(&store->allocator, layer->queries.entries);
+        kvs_vestige_free(&store->allocator, &layer->vestige);
     }
     kvs_archive_close(&store->archive);
     kvs_release(&store->allocator, store);
@@ -95,6 +97,7 @@ static void restore(kvs_store *store, int number) {
     kvs_archive_restore(&store->archive, number, &layer->rows, layer->archived,
                         layer->tokens - layer->archived);
     layer->evicted_at = layer->expired = 0;
+    layer->vestige.chosen = false;
 }
 
 kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t layer,
@@ -104,6 +107,7 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     kvs_status status = kvs_check_layer(context, store, layer);
     if (!status) status = kvs_copy_sized(context, "rows", rows, &source, sizeof source);
     if (!status) status = kvs_check_view(context, &source);
+    if (!status && store->policy.vestige) status = kvs_vestige_check_rows(context, &source);
     if (!status) status = check_slots(context, &source, slots, count, &added);
     if (status) return status;
     kvs_layer *own = &store->layers[layer];
@@ -154,6 +158,7 @@ kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t to
         if (tokens >= layer->tokens) continue;
         kvs_packed_truncate(&layer->rows, tokens);
         kvs_ring_truncate(&layer->queries, tokens);
+        if (tokens < layer->vestige.closed) kvs_vestige_free(&store->allocator, &layer->vestige);
         layer->tokens = tokens;
         layer->archived = kvs_min(layer->archived, tokens);
         layer->expired = kvs_min(layer->expired, tokens);
@@ -175,14 +180,20 @@ kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int3
     kvs_store_info found = {.rows = rows->view.heads ? &rows->view : NULL,
                             .lengths = rows->lengths,
                             .positions = (const int32_t *)rows->parts[KVS_PART_POSITIONS],
-                            .bytes_resident = kvs_packed_resident(rows) +
-                                              kvs_index_bytes(own->index) +
-                                              kvs_ring_bytes(&own->queries),
+                            .bytes_resident =
+                                kvs_packed_resident(rows) + kvs_index_bytes(own->index) +
+                                kvs_ring_bytes(&own->queries) + own->vestige.index_memory.bytes +
+                                own->vestige.calibration_memory.bytes,
                             .bytes_archived = row_bytes * rows->view.heads * own->archived,
                             .tokens = own->tokens,
                             .evicted_at = own->evicted_at,
                             .eviction_due = kvs_eviction_is_due(store, own),
                             .earliest_rollback = earliest_rollback(own)};
+    if (own->vestige.chosen) {
+        found.closed = own->vestige.closed;
+        found.kept = own->vestige.kept;
+        found.recalled = own->vestige.recalled;
+    }
     for (int head = 0; head < rows->view.heads; head++)
         found.bytes_rows += row_bytes * rows->lengths[head];
     return kvs_return_sized(context, "info", &found, sizeof found, info);

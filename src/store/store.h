@@ -3,12 +3,14 @@
 #define KVS_STORE_H
 
 #include "store/archive.h"
+#include "store/vestige.h"
 #include "store/window.h"
 
 typedef struct kvs_layer {
     kvs_packed rows;  /* its scores are h2o's sums, or else those of the latest eviction */
     kvs_index *index; /* under a policy that recalls */
     kvs_query_ring queries;
+    kvs_vestige vestige;
     int tokens;
     int evicted_at;     /* every head has all the tokens from here on */
     int archived;       /* tokens in the archive */

@@ -10,6 +10,7 @@ import torch
 from .._attend import attend
 from .._errors import UnsupportedError
 from .cache import StoredCache
+from .latent import attend_latent, is_latent, value_width
 from .mask import Mask
 
 # transformers does not pass the cache to attention.
@@ -35,13 +36,13 @@ def _attend_uncached(
 
 
 def _attend_batch(
-    attend_one: Callable[..., torch.Tensor], mask: Mask, *inputs: torch.Tensor
+    attend_one: Callable[..., torch.Tensor], mask: Mask, width: int, *inputs: torch.Tensor
 ) -> torch.Tensor:
     """Takes queries, keys and values. Returns [batch, tokens, heads, width], zero for padding."""
     batch_size, heads, tokens, _ = inputs[0].shape
     if batch_size == 1 and not mask.unpadded:
         return attend_one(0, *(rows[0] for rows in inputs)).transpose(0, 1)[None]
-    result = torch.zeros(batch_size, tokens, heads, inputs[2].shape[-1], dtype=torch.float32)
+    result = torch.zeros(batch_size, tokens, heads, width, dtype=torch.float32)
     for number in range(batch_size):
         real = mask.unpadded.get(number, slice(None))
         own = [rows[number][:, real] for rows in inputs]
@@ -74,23 +75,25 @@ def attention(
     **named: Any,
 ) -> tuple[torch.Tensor, None]:
     _check_call(module, attention_mask, named)
-    cache = current_cache.get()
-    if cache is not None:
-        attend_one = partial(cache.attend, cache.start_layer(key, value, attention_mask))
-    elif key.shape[2] == query.shape[2]:
-        attend_one = partial(_attend_uncached)
-    else:
+    options = {
+        "scale": query.shape[-1] ** -0.5 if scaling is None else scaling,
+        "softcap": softcap,
+        "sliding_window": attention_mask.sliding_window,
+        "sinks": None if s_aux is None else s_aux.float(),
+    }
+    attend_one, width = partial(_attend_uncached, **options), value.shape[-1]
+    if (cache := current_cache.get()) is not None:
+        stored = partial(cache.attend, cache.start_layer(key, value, attention_mask), **options)
+        if is_latent(module):
+            alone = None if attention_mask.seen else attend_one
+            stored = partial(attend_latent, module, stored, alone, cache.needed_queries)
+            width = value_width(module)
+        attend_one = stored
+    elif key.shape[2] != query.shape[2]:
         raise UnsupportedError("this model has kvskim's attention but not its cache: enable it too")
-    attend_one = partial(
-        attend_one,
-        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
-        softcap=softcap,
-        sliding_window=attention_mask.sliding_window,
-        sinks=None if s_aux is None else s_aux.float(),
-    )
     inputs = (query.float(), key, value)
     packed = [rows if rows.stride(-1) == 1 else rows.contiguous() for rows in inputs]
-    result = _attend_batch(attend_one, attention_mask, *packed).to(query.dtype)
+    result = _attend_batch(attend_one, attention_mask, width, *packed).to(query.dtype)
     if any(rows.requires_grad for rows in inputs):
         result = _NoGradient.apply(result, *inputs)
     return result, None

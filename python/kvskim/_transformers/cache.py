@@ -14,7 +14,7 @@ from .._counters import memory_of
 from .._errors import ArgumentError, UnsupportedError
 from .._rows import Rows
 from .mask import Mask
-from .sequence import Sequence
+from .sequence import SCORER_QUERIES, Sequence
 from .settings import Settings
 
 _ATTENDING = {"full_attention", "sliding_attention"}
@@ -110,6 +110,11 @@ class StoredCache(DynamicCache):
     @property
     def _seen(self) -> int:
         return next(iter(self._stored.values())).seen
+
+    @property
+    def needed_queries(self) -> int:
+        """How many of a prompt's last queries the stores must see. One alone would be a step."""
+        return max(self._settings.policy.scored_queries, SCORER_QUERIES)
 
     # ---- A forward pass ----
 

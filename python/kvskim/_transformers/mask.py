@@ -15,7 +15,7 @@ class Mask:
     """Causal, with padding and perhaps a sliding window. It reaches attention as a mask would."""
 
     def __init__(self, real: torch.Tensor | None, seen: int, sliding_window: int | None) -> None:
-        self.sliding_window = sliding_window
+        self.seen, self.sliding_window = seen, sliding_window
         # For each sequence with any: the earlier positions that are hidden, and the new tokens
         # that are not.
         self.hidden: dict[int, list[int]] = {}

@@ -23,6 +23,7 @@ from .._policy import describe
 from .._scorer import Scorer
 from .attention import attention, current_cache
 from .cache import StoredCache, check_layers
+from .latent import check_latent, is_latent
 from .mask import make_mask
 from .settings import Settings
 
@@ -92,6 +93,12 @@ def _prefill(
         return original(input_ids, generation_config, model_kwargs, **named)
 
 
+def _expand_kv(
+    settings: Settings, original: Callable[..., Any], content: torch.Tensor, branch: torch.Tensor
+) -> Any:
+    return original(content, branch) if current_cache.get() is None else (content, branch)
+
+
 @dataclass
 class _Attachment:
     settings: Settings
@@ -132,9 +139,14 @@ def _check_model(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
 def attach(model: PreTrainedModel, policy_text: str, scorer: Scorer | None) -> None:
     decoder = _decoder_of(model)
     policy = describe(policy_text)
-    if scorer is not None and not (callable(scorer) and policy.evicts):
+    if scorer is not None and not (callable(scorer) and policy.evicts and not policy.recalls):
         raise ArgumentError("a scorer is a function, for a policy that evicts, such as 'knorm'")
     _check_model(model, decoder)
+    latent_layers = [module for module in decoder.modules() if is_latent(module)]
+    for module in latent_layers:
+        check_latent(module)
+    if policy.recalls and not latent_layers:
+        raise UnsupportedError(f"vestige needs an MLA cache, and {type(model).__name__} has none")
     detach(model)
     settings = Settings(policy, scorer, decoder.config)
     attachment = _Attachment(settings, decoder.config._attn_implementation)
@@ -142,12 +154,19 @@ def attach(model: PreTrainedModel, policy_text: str, scorer: Scorer | None) -> N
     attachment.wrap(decoder, "forward", _forward)
     attachment.wrap(model, "_prepare_cache_for_generation", _prepare_cache)
     attachment.wrap(model, "_prefill", _prefill)
+    for module in latent_layers:
+        attachment.wrap(module, "expand_kv", _expand_kv)
     setattr(model, _ATTRIBUTE, attachment)
     if policy.lossy:
         _log.warning(
             "kvskim: active with policy %s. Treat this policy as lossy: "
             "check it on your model with `kvskim eval`.",
             policy.text,
+        )
+    if policy.recalls and hasattr(decoder, "rotary_emb"):
+        _log.warning(
+            "kvskim: this model rotates its MLA rows, and vestige's salience signal "
+            "is not known to hold for such models."
         )
 
 

@@ -1,0 +1,79 @@
+"""MLA layers. Their cache stays latent, and the projection that would expand it moves to the
+queries and the result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.functional import linear
+
+from .._errors import UnsupportedError
+
+# Expanded attention takes about a third of the arithmetic, which pays for expanding this many.
+LEAST_EXPANDED_TOKENS = 256
+
+
+def is_latent(module: torch.nn.Module) -> bool:
+    return hasattr(module, "expand_kv")
+
+
+def _projections(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """From the content to keys and to values, each [heads, width, content]."""
+    weight = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1))
+    return weight[:, : module.qk_nope_head_dim], weight[:, module.qk_nope_head_dim :]
+
+
+def value_width(module: Any) -> int:
+    return int(module.kv_b_proj.out_features // module.num_heads - module.qk_nope_head_dim)
+
+
+def _expand(
+    module: Any, content: torch.Tensor, branch: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    both = linear(content[0], module.kv_b_proj.weight).unflatten(1, (module.num_heads, -1))
+    keys, values = both.transpose(0, 1).tensor_split([module.qk_nope_head_dim], -1)
+    return torch.cat((keys, branch.expand(len(keys), -1, -1)), -1), values
+
+
+@torch.no_grad()
+def check_latent(module: Any) -> None:
+    """Tries one row, since models differ in what they do on the way out of the cache."""
+    names = ("kv_b_proj", "num_heads", "qk_nope_head_dim", "qk_rope_head_dim")
+    if all(hasattr(module, name) for name in names) and type(module.kv_b_proj) is torch.nn.Linear:
+        weight = module.kv_b_proj.weight
+        content, branch = (
+            torch.arange(width).cos().to(weight).view(1, 1, width)
+            for width in (weight.shape[1], module.qk_rope_head_dim)
+        )
+        theirs = type(module).expand_kv(module, content[None], branch[None])
+        pairs = zip(_expand(module, content, branch), theirs, strict=True)
+        if all(ours.shape == own[0].shape and torch.allclose(ours, own[0]) for ours, own in pairs):
+            return
+    raise UnsupportedError(
+        f"kvskim cannot serve {type(module).__name__}: its MLA rows must be expanded by a plain "
+        "linear kv_b_proj, with no bias, adapter or quantisation"
+    )
+
+
+def attend_latent(
+    module: Any,
+    attend_stored: Callable[..., torch.Tensor],
+    attend_alone: Callable[..., torch.Tensor] | None,
+    needed_queries: int,
+    number: int,
+    queries: torch.Tensor,
+    content: torch.Tensor,
+    branch: torch.Tensor,
+) -> torch.Tensor:
+    """`attend_alone` may serve a prompt that has no earlier rows. The store then attends only the
+    last `needed_queries`, which its scorer goes by."""
+    expands = attend_alone and queries.shape[1] >= max(LEAST_EXPANDED_TOKENS, 2 * needed_queries)
+    to_keys, to_values = _projections(module)
+    stored = queries[:, -needed_queries:] if expands else queries
+    plain, of_branch = stored.tensor_split([module.qk_nope_head_dim], -1)
+    absorbed = torch.cat((plain.to(to_keys.dtype) @ to_keys, of_branch), -1).float()
+    rows = torch.cat((content, branch), -1)
+    result = attend_stored(number, absorbed, rows, rows[..., : content.shape[-1]])
+    if attend_alone and expands:
+        return attend_alone(number, queries, *_expand(module, content, branch))
+    return (result.to(to_values.dtype) @ to_values.mT).float()

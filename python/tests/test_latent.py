@@ -1,0 +1,114 @@
+"""MLA models: a cache that stays latent, and vestige."""
+
+import copy
+
+import kvskim
+import pytest
+import torch
+from conftest import assert_same, feed, generate, tiny, tokens
+from transformers import DynamicCache
+
+CONTENT, BRANCH = 32, 8
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": CONTENT,
+    "qk_rope_head_dim": BRANCH,
+    "head_dim": BRANCH,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 2,
+}
+FAMILIES = {
+    "deepseek_v3": {"q_lora_rank": 16},
+    "kimi_linear": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_heads": 2,
+        "linear_head_dim": 8,
+    },
+}
+
+
+def latent(family, policy=None, dtype=torch.float32):
+    model = tiny(family, dtype, **LATENT, **FAMILIES[family])
+    if policy:
+        kvskim.enable(model, policy)
+    return model
+
+
+@pytest.mark.parametrize("length", [40, 300])  # absorbed, and expanded while the prompt is read
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dense_equals_stock_from_a_latent_cache(family, length):
+    stock, ours, cache = latent(family), latent(family, "dense"), DynamicCache()
+    ids = tokens(length, batch=2)
+    ids[0, :9] = 0
+    assert_same(generate(ours, ids, cache=cache), generate(stock, ids))
+    assert cache.rows(1, 1).keys.shape == (1, length + 11, CONTENT + BRANCH)
+    assert_same(*(model(ids[1:], use_cache=False).logits for model in (ours, stock)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_is_about_as_close_to_f32_as_stock_is(family):
+    exact = feed(latent(family, dtype=torch.bfloat16).float(), tokens(50), None)
+    ours, stock = (
+        (feed(latent(family, policy, torch.bfloat16), tokens(50), None) - exact).abs().mean()
+        for policy in ("dense", None)
+    )
+    assert ours < 1.3 * stock
+
+
+@pytest.mark.parametrize("policy", ["moira,gamma=0.5", "quest,budget=128"])
+def test_policies_that_skip_work_on_latent_rows(policy):
+    model = latent("deepseek_v3", policy)
+    generate(model, tokens(700))
+    assert kvskim.counters(model)["sparse_steps"] == 22
+
+
+@pytest.mark.parametrize("name", ["graphkv", "cake", "h2o", "keydiff"])
+def test_eviction_sees_the_same_queries_whether_or_not_the_prompt_is_expanded(name):
+    model, whole, chunked = (
+        latent("kimi_linear", f"{name},budget=60"),
+        DynamicCache(),
+        DynamicCache(),
+    )
+    expected = generate(model, tokens(300), cache=chunked, prefill_chunk_size=100)
+    assert_same(generate(model, tokens(300), cache=whole), expected)
+    assert whole.rows(1).positions.tolist() == chunked.rows(1).positions.tolist()
+    assert whole.rows(1).keys.shape[1] == 71
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vestige_says_so_on_a_rotary_model_and_is_exact_when_it_overflows(family, caplog):
+    model = latent(family, "vestige,block=64,limit=0,recall=sound")
+    assert ("not known to hold" in caplog.text) == (family == "deepseek_v3")
+    # The padding token's query is zero, so for it no row would beat the kept ones.
+    ours, stock = (
+        generate(own, tokens(180), 30, suppress_tokens=[0]) for own in (model, latent(family))
+    )
+    assert_same(ours, stock)
+    counted = kvskim.counters(model)
+    assert counted["fallbacks"] == {"overflow": counted["decode_steps"]}
+
+
+def test_vestige_gives_the_same_answers_from_a_file_in_less_memory(tmp_path):
+    results = []
+    for archive in ("", f",archive={tmp_path}"):
+        model, cache = latent("kimi_linear", f"vestige,block=256{archive}"), DynamicCache()
+        first, _ = generate(model, tokens(1010), 20, cache=cache, suppress_tokens=[0])
+        second = generate(model, torch.cat([first, tokens(5)], 1), cache=copy.deepcopy(cache))
+        results.append((second, kvskim.counters(model)))
+    (in_memory, counted), (filed, counted_filed) = results
+    assert_same(filed, in_memory)
+    assert counted["rows_recalled"] == counted_filed["rows_recalled"] > 0
+    assert counted_filed["bytes_resident"] < 0.35 * counted["bytes_resident"]
+
+
+def test_refusals():
+    with pytest.raises(kvskim.UnsupportedError, match="MLA cache, and LlamaForCausalLM has none"):
+        kvskim.enable(tiny(), "vestige")
+    model = latent("deepseek_v3")
+    with pytest.raises(kvskim.ArgumentError, match="scorer"):
+        kvskim.enable(model, "vestige", scorer=len)
+    projection = model.model.layers[1].self_attn.kv_b_proj
+    projection.bias = torch.nn.Parameter(torch.ones(projection.out_features))
+    with pytest.raises(kvskim.UnsupportedError, match="plain linear kv_b_proj"):
+        kvskim.enable(model, "dense")

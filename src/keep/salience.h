@@ -1,0 +1,21 @@
+/* VestigeKV's salience: how far an MLA row's branch lies from the slow trend of its block. */
+#ifndef KVS_SALIENCE_H
+#define KVS_SALIENCE_H
+
+#include "attend/panels.h"
+
+typedef struct kvs_salience {
+    const kvs_context *context;
+    const kvs_view *rows;
+    int block; /* tokens, a multiple of KVS_TILE */
+
+    float *circle; /* [block][2] cosine and sine of each step of one turn */
+    float *trends; /* [threads][waves][padded branch] */
+    kvs_tile_scratch *workers;
+} kvs_salience;
+
+void kvs_salience_take(kvs_arena *arena, kvs_salience *job);
+/* Writes a score for each of `count` rows from slot `first`. They are whole blocks. */
+void kvs_salience_score(const kvs_salience *job, int first, int count, float *scores);
+
+#endif
