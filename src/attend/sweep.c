@@ -46,7 +46,10 @@ kvs_sweep *kvs_sweeps_take(kvs_arena *arena, const kvs_call *call, int queries, 
 }
 
 static int panel_step(const kvs_sweep *sweep) {
-    return sweep->as_product ? KVS_PANEL_VECTORS * sweep->call->kernels->vector : KVS_QUAD;
+    const int vector = sweep->call->kernels->vector;
+    if (!sweep->as_product) return KVS_QUAD;
+    /* Four vectors run faster as two and two than as three and one. */
+    return (sweep->padded_lanes == 4 * vector ? 2 : KVS_PANEL_VECTORS) * vector;
 }
 
 static inline panel panel_at(const kvs_sweep *sweep, int head, int first) {
@@ -101,6 +104,7 @@ static void start(kvs_sweep *sweep, const kvs_block *block) {
     const kvs_call *call = sweep->call;
     sweep->block = *block;
     sweep->lanes = block->queries * call->group;
+    sweep->latent = kvs_value_is_in_key(&call->view);
     sweep->as_product = suits_product(call, sweep->lanes);
     sweep->padded_lanes =
         kvs_round_up(sweep->lanes, sweep->as_product ? call->kernels->vector : KVS_QUAD);
@@ -183,12 +187,14 @@ static void blend_panel(const kvs_sweep *sweep, const kvs_rows *values, const pa
         return;
     }
     const int strips = kvs_divide_up(values->width, KVS_STRIP);
+    const float *widened = sweep->latent ? sweep->keys : sweep->values;
+    const size_t stride = kvs_padded(sweep->latent ? sweep->call->view.key_width : values->width);
     for (int strip = 0; strip < strips; strip++) {
         const size_t column = (size_t)strip * KVS_STRIP;
-        if (part->first == 0)
+        if (part->first == 0 && !sweep->latent)
             prefetch_rows(values, strip * KVS_TILE / strips, (strip + 1) * KVS_TILE / strips);
-        kernels->product(sweep->values + column, 1, kvs_padded(values->width), sweep->scores,
-                         values->count, part->width, rescale, part->sums + column * part->width);
+        kernels->product(widened + column, 1, stride, sweep->scores, values->count, part->width,
+                         rescale, part->sums + column * part->width);
     }
 }
 
@@ -197,7 +203,7 @@ static void attend_head(const kvs_sweep *sweep, const kvs_tile *tile, int head,
     const kvs_kernels *kernels = sweep->call->kernels;
     if (sweep->as_product) {
         kernels->widen(keys, sweep->keys);
-        kernels->widen(values, sweep->values);
+        if (!sweep->latent) kernels->widen(values, sweep->values);
     }
     for (int first = 0; first < sweep->lanes; first += panel_step(sweep)) {
         const panel part = panel_at(sweep, head - sweep->block.first_head, first);

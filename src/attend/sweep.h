@@ -12,6 +12,7 @@ typedef struct kvs_sweep {
     kvs_block block;
     int lanes, padded_lanes; /* for each KV head */
     bool as_product;         /* `widen` and `product`, rather than `score` and `blend` */
+    bool latent;             /* widening the keys also widens the values */
 
     /* For each KV head, panel after panel. A panel is [lane][padded width], or its transpose when
      * as_product. */

@@ -33,7 +33,7 @@ static kvs_status copy_layer(kvs_context *context, const kvs_store *store, int n
     to->rows = (kvs_packed){0};
     to->index = NULL; /* the first step builds it again */
     to->queries.entries = NULL;
-    kvs_status status = kvs_vestige_copy(context, &copy->allocator, &from->vestige, &to->vestige);
+    kvs_status status = kvs_vestige_copy(context, &from->vestige, &to->vestige);
     if (!status) status = kvs_packed_copy(context, &from->rows, &to->rows);
     if (!status) status = kvs_ring_copy(context, &copy->allocator, &from->queries, &to->queries);
     if (!status)
@@ -64,7 +64,7 @@ void kvs_store_free(kvs_store *store) {
         kvs_packed_free(&layer->rows);
         kvs_index_free(layer->index);
         kvs_release(&store->allocator, layer->queries.entries);
-        kvs_vestige_free(&store->allocator, &layer->vestige);
+        kvs_vestige_free(&layer->vestige);
     }
     kvs_archive_close(&store->archive);
     kvs_release(&store->allocator, store);
@@ -158,7 +158,7 @@ kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t to
         if (tokens >= layer->tokens) continue;
         kvs_packed_truncate(&layer->rows, tokens);
         kvs_ring_truncate(&layer->queries, tokens);
-        if (tokens < layer->vestige.closed) kvs_vestige_free(&store->allocator, &layer->vestige);
+        if (tokens < layer->vestige.closed) kvs_vestige_free(&layer->vestige);
         layer->tokens = tokens;
         layer->archived = kvs_min(layer->archived, tokens);
         layer->expired = kvs_min(layer->expired, tokens);

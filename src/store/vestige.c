@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "core/system.h"
 #include "keep/salience.h"
 #include "store/store.h"
 
@@ -30,52 +31,53 @@ static void lay_out_calibration(kvs_arena *arena, kvs_vestige *state) {
     kvs_calibration_take(arena, &state->sketch, &state->calibration);
 }
 
-static kvs_status allocate(kvs_context *context, const kvs_allocator *allocator,
-                           void (*lay_out)(kvs_arena *, kvs_vestige *), kvs_vestige *state,
-                           kvs_owned *owned) {
+static kvs_status allocate(kvs_context *context, void (*lay_out)(kvs_arena *, kvs_vestige *),
+                           kvs_vestige *state, kvs_owned *owned) {
     kvs_arena sizes = {0};
     lay_out(&sizes, state);
-    uint8_t *memory = kvs_allocate(context, allocator, sizes.used);
-    if (!memory) return KVS_ERR_MEMORY;
+    uint8_t *memory = kvs_map_memory(sizes.used);
+    if (!memory) return kvs_fail(context, KVS_ERR_MEMORY, "could not map %zu bytes", sizes.used);
+    kvs_populate(memory, sizes.used);
     *owned = (kvs_owned){memory, sizes.used};
     lay_out(&(kvs_arena){.memory = memory, .capacity = sizes.used}, state);
     return KVS_OK;
 }
 
-kvs_status kvs_vestige_start_calibration(kvs_context *context, const kvs_store *store, int heads,
-                                         kvs_vestige *state) {
-    const kvs_settings *settings = &store->policy.settings;
+void kvs_owned_free(kvs_owned *owned) {
+    kvs_unmap(owned->memory, owned->bytes);
+    *owned = (kvs_owned){0};
+}
+
+kvs_status kvs_vestige_start_calibration(kvs_context *context, const kvs_settings *settings,
+                                         int heads, kvs_vestige *state) {
     /* The paper leaves half of the misses to an entropy gate, which in its runs never shuts. */
     const double coverage = 2 * settings->tau / (1 + settings->tau);
     state->calibration = kvs_calibration_plan(
         &state->sketch, heads, settings->trigger == KVS_TRIGGER_SOUND ? 0 : coverage);
-    return allocate(context, &store->allocator, lay_out_calibration, state,
-                    &state->calibration_memory);
+    return allocate(context, lay_out_calibration, state, &state->calibration_memory);
 }
 
-static kvs_status copy_part(kvs_context *context, const kvs_allocator *allocator,
-                            void (*lay_out)(kvs_arena *, kvs_vestige *), const kvs_owned *from,
-                            kvs_vestige *copy, kvs_owned *to) {
+static kvs_status copy_part(kvs_context *context, void (*lay_out)(kvs_arena *, kvs_vestige *),
+                            const kvs_owned *from, kvs_vestige *copy, kvs_owned *to) {
     if (!from->memory) return KVS_OK;
-    const kvs_status status = allocate(context, allocator, lay_out, copy, to);
+    const kvs_status status = allocate(context, lay_out, copy, to);
     if (!status) memcpy(to->memory, from->memory, from->bytes);
     return status;
 }
 
-kvs_status kvs_vestige_copy(kvs_context *context, const kvs_allocator *allocator,
-                            const kvs_vestige *state, kvs_vestige *copy) {
+kvs_status kvs_vestige_copy(kvs_context *context, const kvs_vestige *state, kvs_vestige *copy) {
     *copy = *state;
     copy->index_memory = copy->calibration_memory = (kvs_owned){0};
-    const kvs_status status = copy_part(context, allocator, lay_out_index, &state->index_memory,
-                                        copy, &copy->index_memory);
+    const kvs_status status =
+        copy_part(context, lay_out_index, &state->index_memory, copy, &copy->index_memory);
     return status ? status
-                  : copy_part(context, allocator, lay_out_calibration, &state->calibration_memory,
-                              copy, &copy->calibration_memory);
+                  : copy_part(context, lay_out_calibration, &state->calibration_memory, copy,
+                              &copy->calibration_memory);
 }
 
-void kvs_vestige_free(const kvs_allocator *allocator, kvs_vestige *state) {
-    kvs_release(allocator, state->index_memory.memory);
-    kvs_release(allocator, state->calibration_memory.memory);
+void kvs_vestige_free(kvs_vestige *state) {
+    kvs_owned_free(&state->index_memory);
+    kvs_owned_free(&state->calibration_memory);
     *state = (kvs_vestige){0};
 }
 
@@ -187,13 +189,12 @@ kvs_status kvs_vestige_rebalance(kvs_context *context, kvs_store *store, int num
     if (!status && files)
         status = kvs_archive_write(context, &store->archive, number, &layer->rows, layer->archived,
                                    layer->tokens);
-    if (!status && grows)
-        status = allocate(context, &store->allocator, lay_out_index, next, &next->index_memory);
+    if (!status && grows) status = allocate(context, lay_out_index, next, &next->index_memory);
     if (status) return status;
 
     if (grows) {
         close_blocks(&job);
-        kvs_release(&store->allocator, layer->vestige.index_memory.memory);
+        kvs_owned_free(&layer->vestige.index_memory);
     }
     choose(&job);
     layer->vestige = *next;

@@ -9,11 +9,13 @@
 #include "policy/policy.h"
 #include "recall/calibration.h"
 
-/* An arena's arrays in one allocation that a store owns. */
+/* An arena's arrays in one mapping, whose memory goes back to the system. */
 typedef struct kvs_owned {
     uint8_t *memory;
     size_t bytes;
 } kvs_owned;
+
+void kvs_owned_free(kvs_owned *owned);
 
 typedef struct kvs_vestige {
     int closed;
@@ -33,12 +35,11 @@ kvs_status kvs_vestige_check_rows(kvs_context *context, const kvs_view *rows);
 bool kvs_vestige_is_due(const kvs_policy *policy, const kvs_vestige *state, int tokens);
 /* Closes the layer's full blocks, and chooses the kept rows afresh among all that are closed. */
 kvs_status kvs_vestige_rebalance(kvs_context *context, struct kvs_store *store, int number);
-kvs_status kvs_vestige_start_calibration(kvs_context *context, const struct kvs_store *store,
+kvs_status kvs_vestige_start_calibration(kvs_context *context, const kvs_settings *settings,
                                          int heads, kvs_vestige *state);
-kvs_status kvs_vestige_copy(kvs_context *context, const kvs_allocator *allocator,
-                            const kvs_vestige *state, kvs_vestige *copy);
+kvs_status kvs_vestige_copy(kvs_context *context, const kvs_vestige *state, kvs_vestige *copy);
 /* Leaves it as new. */
-void kvs_vestige_free(const kvs_allocator *allocator, kvs_vestige *state);
+void kvs_vestige_free(kvs_vestige *state);
 
 /* vestige_step.c: a decode step, once rows are chosen. */
 kvs_status kvs_vestige_step(const struct kvs_call *call, struct kvs_store *store, int number);

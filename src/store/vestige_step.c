@@ -108,10 +108,7 @@ static int calibrate(step *job) {
     kvs_calibrator_reads(&job->calibrator, &first, &end);
     request(job, first, end, NULL);
     state->calibrated = kvs_calibrator_run(&job->calibrator);
-    if (state->calibrated) {
-        kvs_release(&job->store->allocator, state->calibration_memory.memory);
-        state->calibration_memory = (kvs_owned){0};
-    }
+    if (state->calibrated) kvs_owned_free(&state->calibration_memory);
     return end - first;
 }
 
@@ -150,8 +147,8 @@ static kvs_status open_step(step *job) {
         const kvs_status status =
             state->calibration_memory.memory
                 ? KVS_OK
-                : kvs_vestige_start_calibration(context, job->store, job->call.batch.query_heads,
-                                                state);
+                : kvs_vestige_start_calibration(context, &job->store->policy.settings,
+                                                job->call.batch.query_heads, state);
         if (status) return status;
         job->calibrator = (kvs_calibrator){.context = context,
                                            .state = &state->calibration,
