@@ -10,12 +10,14 @@ from unittest.mock import patch
 import kvskim
 import numpy as np
 import torch
+from kvskim._transformers.sequence import Sequence
 from numpy.typing import NDArray
 from recall_task import FILLERS, FIRST_FILLER, KEY_TOKENS, RECORD_TOKENS, Case, make_case
 from transformers import AutoModelForCausalLM, DynamicCache
 
 TOKENS, RATIOS = 4096, (8, 32, 128)
 CALIBRATION_STEPS = 13
+LOW_LIMIT = TOKENS // 16  # the share that the default limit is of 65,536 rows
 LEAD_TOKENS = 16  # of filler before a single question, so that it meets the calibrated trigger
 LOOK_ALIKE_QUESTIONS = 28
 
@@ -32,21 +34,21 @@ def as_flags(words: Any, count: int) -> NDArray[np.bool_]:
 class Watcher:
     """Checks each calibrated step's recalled rows against the exact logits."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
         self.counts: Counter[str] = Counter()
-        self.attend = kvskim.Store.attend
+        self.attend = Sequence.attend
 
-    def watch(self, store: kvskim.Store, layer: int, queries: torch.Tensor, **options: Any) -> Any:
-        overflows = store.counters()["fallbacks"].get("overflow")
-        result = self.attend(store, layer, queries, **options)
+    def watch(self, sequence: Sequence, layer: int, queries: torch.Tensor, *others: Any) -> Any:
+        result, store = self.attend(sequence, layer, queries, *others), sequence.store
         info = store._describe(layer)
         if not info.closed or info.tokens <= TOKENS + CALIBRATION_STEPS:
             return result
         self.counts["steps"] += 1
-        if store.counters()["fallbacks"].get("overflow") != overflows:
+        kept, recalled = as_flags(info.kept, info.closed), as_flags(info.recalled, info.closed)
+        if self.limit < recalled.sum():
             self.counts["overflows"] += 1
             return result
-        kept, recalled = as_flags(info.kept, info.closed), as_flags(info.recalled, info.closed)
         best = (queries[:, 0].numpy() @ store.rows(layer).keys[0].T).argmax(1)
         archived = [row for row in best if row < info.closed and not kept[row]]
         self.counts.update(
@@ -79,14 +81,14 @@ def evaluate(model: Any, title: str, cases: list[Case], lead: NDArray[np.int64])
     for ratio in RATIOS:
         names = ("vestige,recall=none", "vestige", "random,sinks=4", "h2o", "snapkv")
         policies += [f"{name},keep=1/{ratio}" for name in names]
-    policies += ["vestige,limit=256", "vestige,recall=sound"]
+    policies += [f"vestige,limit={LOW_LIMIT}", "vestige,recall=sound"]
     print(f"\n{title}\n\n| Policy | Right | Best rows recalled | Rows a step | Overflows |")
     print("|---" * 5 + "|")
     for policy in policies:
         scorer = at_random if policy.startswith("random") else None
         kvskim.enable(model, policy.replace("random", "knorm"), scorer=scorer)
-        watcher = Watcher()
-        with patch.object(kvskim.Store, "attend", autospec=True, side_effect=watcher.watch):
+        watcher = Watcher(LOW_LIMIT if "limit" in policy else TOKENS)
+        with patch.object(Sequence, "attend", autospec=True, side_effect=watcher.watch):
             right = [own for case in cases for own in answer(model, case, lead)]
         print(f"| {policy} | {sum(right)} of {len(right)} | {watcher.cells()} |", flush=True)
 

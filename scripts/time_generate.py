@@ -4,6 +4,7 @@ It also runs in kvpress's environment, whose transformers is older.
 """
 
 import argparse
+import ctypes
 import json
 import re
 import statistics
@@ -34,6 +35,8 @@ class Clock:
 
     def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
+        if len(self.times) == 2:  # freed activations that malloc still holds are no tool's doing
+            ctypes.CDLL(None).malloc_trim(0)
         self.resident.append(memory("VmRSS"))
 
     def end(self) -> None:
@@ -88,7 +91,7 @@ def main() -> None:
     loaded, clock = memory("VmRSS"), Clock()
     with switch_on(model, options, clock):
         result = model.generate(ids, max_new_tokens=options.new, streamer=clock, **greedy)
-    prompt, *steps = (later - earlier for earlier, later in pairwise(clock.times))
+    prompt, _, *steps = (later - earlier for earlier, later in pairwise(clock.times))
     figures = {
         "prompt": prompt,
         "compressing": clock.compressing,

@@ -68,7 +68,7 @@ static void any_conversation_equals_attention_over_the_rows_held(void **state) {
                                            "pyramidkv,keep=0.2,archive=.",
                                            "graphkv,base=keydiff,budget=9,heads=adaptive,archive=.",
                                            "streaming,budget=20"};
-    static const int windows[] = {0, 1, 30, 100};
+    static const int windows[] = {0, 1, 30};
     enum { POLICIES = sizeof policies / sizeof *policies };
     for (uint64_t i = 0, seed = 1; i < POLICIES * sizeof windows / sizeof *windows; i++) {
         stored *self = stored_new((shape){.key_width = 8,

@@ -73,8 +73,7 @@ void attention_check_model(const struct ggml_tensor *node) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     const struct ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
     if (!settings_info()->recalls) return;
-    if (k->ne[HEADS] != 1 || !cache_root(k) || cache_root(k) != cache_root(v) ||
-        v->ne[0] >= k->ne[0])
+    if (k->ne[HEADS] != 1 || v->ne[0] >= k->ne[0])
         refuse("vestige needs an MLA cache, and this model has none");
     if (is_rotated(node->src[QUERIES]) && !atomic_flag_test_and_set(&warned))
         say("this model rotates its MLA rows, and vestige's salience signal is not known to hold "
@@ -161,20 +160,14 @@ stream_call stream_part(const stream_call *call, int first, const int32_t *count
     return part;
 }
 
-static bool reserve(attention *state, size_t queries) {
-    if (queries <= state->capacity) return true;
-    int32_t *grown = reallocarray(state->sequences, 3 * queries, sizeof *grown);
-    if (!grown) return false;
-    state->sequences = grown;
-    state->capacity = queries;
-    return true;
-}
-
 enum ggml_status attention_run(attention *state, const struct ggml_tensor *node) {
     const struct ggml_tensor *q = node->src[QUERIES], *k = node->src[KEYS], *mask = node->src[MASK];
     const int queries = (int)q->ne[TOKENS], streams = (int)q->ne[STREAMS],
               cells = (int)k->ne[TOKENS];
-    if (!reserve(state, queries)) return GGML_STATUS_ALLOC_FAILED;
+    if ((size_t)queries > state->capacity) {
+        state->capacity = queries;
+        state->sequences = reallocate(state->sequences, 3 * state->capacity, sizeof(int32_t));
+    }
     int32_t *counts = state->sequences, *lengths = counts + queries, *blocks = lengths + queries;
 
     int first_stream = 0;

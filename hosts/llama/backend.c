@@ -45,7 +45,8 @@ static enum ggml_status run_node(backend_state *state, struct ggml_tensor *node)
     if (!cache) return forward(state, node);
     enum ggml_status status = cache_prepare_node(cache, node);
     if (status == GGML_STATUS_SUCCESS) status = forward(state, node);
-    return status == GGML_STATUS_SUCCESS ? cache_note_node(cache, node) : status;
+    if (status == GGML_STATUS_SUCCESS) cache_note_node(cache, node);
+    return status;
 }
 
 static enum ggml_status graph_compute(ggml_backend_t backend, struct ggml_cgraph *graph) {

@@ -130,7 +130,7 @@ enum ggml_status cache_prepare_node(cache_tensor *cache, const struct ggml_tenso
     return prepare_slots(cache, slots, count) ? GGML_STATUS_SUCCESS : GGML_STATUS_FAILED;
 }
 
-enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *node) {
+void cache_note_node(cache_tensor *cache, const struct ggml_tensor *node) {
     if (!appends_tokens(cache, node)) {
         /* A context shift, or something we do not know: the same tokens, with other keys. */
         int64_t end;
@@ -140,25 +140,22 @@ enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *
         if (cache->index)
             kvs_index_invalidate(cache->buffer->context, cache->index, first, end - first);
         buffer_count_bytes(cache->buffer);
-        return GGML_STATUS_SUCCESS;
+        return;
     }
     const int64_t *slots = node->src[1]->data;
     const size_t count = node->src[1]->ne[0];
     for (size_t i = 0; i < count; i++) note_used(cache, slots[i]);
     buffer_count_bytes(cache->buffer);
-    if (!cache->index) return GGML_STATUS_SUCCESS;
+    if (!cache->index) return;
     kvs_index_update(cache->buffer->context, cache->index, slots, count);
 
     /* Later layers may share this cache, by when the graph has reused the list's memory. */
     if (count > cache->new_capacity) {
-        int64_t *grown = reallocarray(cache->new_slots, count, sizeof *slots);
-        if (!grown) return GGML_STATUS_ALLOC_FAILED;
-        cache->new_slots = grown;
+        cache->new_slots = reallocate(cache->new_slots, count, sizeof *slots);
         cache->new_capacity = count;
     }
     memcpy(cache->new_slots, slots, count * sizeof *slots);
     cache->new_count = count;
-    return GGML_STATUS_SUCCESS;
 }
 
 void cache_note_index_size(cache_tensor *cache) {

@@ -62,7 +62,7 @@ void cache_note_cleared(cache_tensor *cache);
 /* A node that writes to the cache is about to run. */
 enum ggml_status cache_prepare_node(cache_tensor *cache, const struct ggml_tensor *node);
 /* It has run. */
-enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *node);
+void cache_note_node(cache_tensor *cache, const struct ggml_tensor *node);
 void cache_note_index_size(cache_tensor *cache);
 
 /* ---- buffer.c ---- */

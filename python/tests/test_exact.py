@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import kvskim
 import pytest
 import torch
-from conftest import FAMILIES, LETTERS, assert_same, feed, generate, tiny, tokens
-from transformers import DynamicCache, pipeline
+from conftest import FAMILIES, LETTERS, MIXED, SHAPE, assert_same, feed, generate, tiny, tokens
+from transformers import DynamicCache, Gemma3Config, Gemma3ForConditionalGeneration, pipeline
 
 
 def pair(*arguments, **changes):
@@ -122,6 +122,21 @@ def test_batch_operations_and_reset():
         return first, feed(model, tokens(5), cache)
 
     assert_same(*map(logits, pair()))
+
+
+def test_a_model_that_also_takes_images_is_served_on_text():
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    config = Gemma3Config(text_config=SHAPE | MIXED, vision_config=vision, mm_tokens_per_image=4)
+    model, ids = Gemma3ForConditionalGeneration(config).eval(), left_padded()
+    expected = generate(model, ids, token_type_ids=0 * ids)
+    kvskim.enable(model, "dense")
+    assert_same(generate(model, ids, token_type_ids=0 * ids), expected)
+    assert kvskim.counters(model)["decode_steps"] == 3 * 2 * 11
 
 
 def test_a_pass_without_a_cache():

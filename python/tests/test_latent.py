@@ -108,7 +108,13 @@ def test_refusals():
     model = latent("deepseek_v3")
     with pytest.raises(kvskim.ArgumentError, match="scorer"):
         kvskim.enable(model, "vestige", scorer=len)
-    projection = model.model.layers[1].self_attn.kv_b_proj
+    kvskim.enable(model, "dense")
+    attention = model.model.layers[1].self_attn
+    projection = attention.kv_b_proj
+    attention.kv_b_proj = type("Adapted", (torch.nn.Linear,), {})(CONTENT, projection.out_features)
+    with pytest.raises(kvskim.UnsupportedError, match="plain linear kv_b_proj"):
+        generate(model, tokens(5))
+    attention.kv_b_proj = projection
     projection.bias = torch.nn.Parameter(torch.ones(projection.out_features))
     with pytest.raises(kvskim.UnsupportedError, match="plain linear kv_b_proj"):
         kvskim.enable(model, "dense")

@@ -9,7 +9,7 @@ import kvskim
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, assert_same, feed, generate, run, tiny, tokens
+from conftest import ROOT, assert_same, feed, generate, run, tiny, tokens, with_cache
 from transformers import DynamicCache
 
 EVICTING = ["graphkv", "snapkv", "pyramidkv", "cake", "h2o", "knorm", "keydiff", "streaming"]
@@ -121,6 +121,29 @@ def test_crop_behind_an_eviction_warns_unless_an_archive_brings_the_rows_back(tm
     assert kvskim.counters(model)["bytes_archived"] == 2 * 2 * 200 * 128
     cache.crop(-50)
     assert_same(feed(model, ids[:, 150:], cache), feed(tiny(), ids, None)[:, 150:])
+
+
+@pytest.mark.parametrize("scorer", [None, lambda layer: layer.keys @ layer.queries[0, -1]])
+def test_ask_crop_and_ask_again_with_an_archive(scorer, tmp_path):
+    model = enabled(f"graphkv,budget=64,archive={tmp_path}", scorer=scorer)
+    context, cache = tokens(200), DynamicCache()
+    model(context, **with_cache(cache))  # with gradients on
+    for seed in range(2):
+        ids = torch.cat([context, tokens(70, seed=seed)], 1)
+        assert_same(generate(model, ids, cache=copy.deepcopy(cache)), generate(model, ids))
+        assert_same(generate(model, ids, cache=cache), generate(model, ids))
+        cache.crop(200 - cache.get_seq_length())
+
+
+def test_drafts_that_outnumber_the_window_only_put_an_eviction_off():
+    model, cache = enabled("snapkv,budget=30,window=4"), DynamicCache()
+    cache.activate_past_recording()
+    feed(model, tokens(100), cache)
+    cache.crop(-10)
+    feed(model, tokens(3), cache)
+    assert len(kept(cache)[0][0]) == 93
+    cache.crop(-1)
+    assert len(kept(cache)[0][0]) == 30
 
 
 def test_rejected_drafts_evict_nothing():

@@ -103,15 +103,39 @@ def test_a_wrong_pass_leaves_the_cache_as_it_was(model):
     assert_same(feed(model.float(), step, cache), feed(tiny(), step, filled_by(tiny())))
 
 
-def test_an_interrupted_pass_takes_its_tokens_back(model):
+def interrupted(model, cache):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    cache = filled_by(model)
     hook = model.model.layers[1].register_forward_pre_hook(interrupt)
     with hook, pytest.raises(KeyboardInterrupt):
         feed(model, tokens(7, seed=3), cache)
+    return cache
+
+
+def test_an_interrupted_pass_takes_its_tokens_back(model):
+    cache = interrupted(model, filled_by(model))
     assert_same(feed(model, tokens(4), cache), feed(tiny(), tokens(4), filled_by(tiny())))
+
+
+@pytest.mark.parametrize(("family", "policy"), [("lfm2", "dense"), ("llama", "streaming,budget=8")])
+def test_one_that_has_changed_a_state_or_evicted_closes_the_cache(family, policy):
+    model = tiny(family)
+    kvskim.enable(model, policy)
+    cache = filled_by(model)
+    with pytest.raises(ArgumentError, match="2 sequences"):
+        feed(model, tokens(1, batch=2), cache)
+    interrupted(model, cache)
+    with pytest.raises(ArgumentError, match="closed by a failed pass"):
+        feed(model, tokens(1), cache)
+
+
+def test_another_attention_set_behind_its_back(model):
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(UnsupportedError, match="another attention"):
+        generate(model, tokens(9))
+    kvskim.enable(model, "dense")
+    assert_same(generate(model, tokens(9)), generate(tiny(), tokens(9)))
 
 
 def test_a_closed_cache(model):

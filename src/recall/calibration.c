@@ -9,8 +9,8 @@
 enum {
     LEAST_STEPS = 8,
     MOST_STEPS = 64,
-    /* Scoring every row for 8 steps' queries is the work of about four dense steps. */
-    SLICES = 4,
+    /* Scoring every row for two steps' queries is about the work of one dense step. */
+    STEPS_PER_SLICE = 2,
     ITERATIONS_PER_SLICE = 2,
     TASK_ROWS = 4 * KVS_TILE
 };
@@ -21,7 +21,8 @@ kvs_calibration kvs_calibration_plan(const kvs_sketch *sketch, int heads, double
     /* A basis would fit as many samples as its rank exactly, and they would tell nothing. */
     const double least = fmax(2.0 * sketch->rank, coverage < 1 ? coverage / (1 - coverage) : 0);
     const int steps = (int)fmin(fmax(ceil(least / heads), LEAST_STEPS), MOST_STEPS);
-    return (kvs_calibration){.coverage = coverage, .wanted = steps * heads};
+    return (kvs_calibration){
+        .coverage = coverage, .wanted = steps * heads, .slices = steps / STEPS_PER_SLICE};
 }
 
 void kvs_calibration_take(kvs_arena *arena, const kvs_sketch *sketch, kvs_calibration *state) {
@@ -55,12 +56,11 @@ void kvs_calibrator_take(kvs_arena *arena, kvs_calibrator *job) {
 }
 
 void kvs_calibrator_reads(const kvs_calibrator *job, int *first, int *end) {
-    const int64_t tiles = job->rows / KVS_TILE, stage = job->state->stage;
-    const bool searches = job->state->coverage > 0;
-    *first = stage < SLICES && searches ? (int)(tiles * stage / SLICES) * KVS_TILE : 0;
-    *end = stage == SLICES ? job->rows
-           : searches      ? (int)(tiles * (stage + 1) / SLICES) * KVS_TILE
-                           : 0;
+    const kvs_calibration *state = job->state;
+    const int64_t tiles = state->coverage > 0 ? job->rows / KVS_TILE : 0;
+    const bool last = state->stage == state->slices;
+    *first = last ? 0 : (int)(tiles * state->stage / state->slices) * KVS_TILE;
+    *end = last ? job->rows : (int)(tiles * (state->stage + 1) / state->slices) * KVS_TILE;
 }
 
 /* ---- Each sample's best archived row ---- */
@@ -142,7 +142,7 @@ bool kvs_calibrator_run(const kvs_calibrator *job) {
     kvs_calibration *state = job->state;
     kvs_sketch *sketch = job->sketch;
     kvs_panels_fill(&job->probes.queries, state->samples, row_width(sketch), 1);
-    if (state->stage < SLICES) {
+    if (state->stage < state->slices) {
         kvs_basis_improve(&job->fit, ITERATIONS_PER_SLICE, state->stage == 0);
         search_slice(job);
         state->stage++;

@@ -12,11 +12,11 @@ typedef struct kvs_best_row {
 } kvs_best_row;
 
 typedef struct kvs_calibration {
-    double coverage;     /* how often a query's best archived row should be within its bound */
-    int wanted, count;   /* samples, each one head's scaled query */
-    int stage;           /* of those that follow the sampling */
-    float *samples;      /* [wanted][content + branch] */
-    float *basis;        /* in the making */
+    double coverage;   /* how often a query's best archived row should be within its bound */
+    int wanted, count; /* samples, each one head's scaled query */
+    int slices, stage; /* after the sampling: a stage for each slice of the rows, and a last one */
+    float *samples;    /* [wanted][content + branch] */
+    float *basis;      /* in the making */
     kvs_best_row *bests; /* [wanted] */
 } kvs_calibration;
 

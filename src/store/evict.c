@@ -35,6 +35,9 @@ bool kvs_eviction_is_due(const kvs_store *store, const kvs_layer *layer) {
     const int added = layer->tokens - layer->evicted_at;
     if (!is_over_budget(store, layer))
         return oldest_needed(store, layer) - layer->expired >= slack_of(layer->sliding_window);
+    /* A rollback can take back all the queries that the scorer goes by. */
+    if (store->policy.scorer->least_queries && layer->queries.first >= layer->queries.end)
+        return false;
     const int budget = kvs_mean_budget(&store->policy.settings, layer->tokens);
     return added >= (layer->generating ? slack_of(budget) : 1);
 }

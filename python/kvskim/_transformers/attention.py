@@ -1,4 +1,4 @@
-"""The attention function that transformers calls."""
+"""The attention and mask functions that transformers calls."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,13 +8,27 @@ from typing import Any, NoReturn
 import torch
 
 from .._attend import attend
-from .._errors import UnsupportedError
+from .._errors import ArgumentError, UnsupportedError
 from .cache import StoredCache
 from .latent import attend_latent, is_latent, value_width
-from .mask import Mask
+from .mask import Mask, make_mask
 
 # transformers does not pass the cache to attention.
 current_cache: ContextVar[StoredCache | None] = ContextVar("current_cache", default=None)
+
+
+def mask_function(*, batch_size: int, **named: Any) -> Mask:
+    """Models make their masks before any layer runs, so a refusal here costs the cache nothing."""
+    cache = current_cache.get()
+    try:
+        mask = make_mask(batch_size=batch_size, **named)
+        if cache is not None:
+            cache.check_batch(batch_size, mask)
+    except (ArgumentError, UnsupportedError):
+        if cache is not None:
+            cache.refused_early = True
+        raise
+    return mask
 
 
 class _NoGradient(torch.autograd.Function):
@@ -79,7 +93,7 @@ def attention(
         "scale": query.shape[-1] ** -0.5 if scaling is None else scaling,
         "softcap": softcap,
         "sliding_window": attention_mask.sliding_window,
-        "sinks": None if s_aux is None else s_aux.float(),
+        "sinks": None if s_aux is None else s_aux.float().contiguous(),
     }
     attend_one, width = partial(_attend_uncached, **options), value.shape[-1]
     if (cache := current_cache.get()) is not None:

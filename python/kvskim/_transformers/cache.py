@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from .._counters import memory_of
 from .._errors import ArgumentError, UnsupportedError
+from .._native import StoreInfo
 from .._rows import Rows
 from .mask import Mask
 from .sequence import SCORER_QUERIES, Sequence
@@ -66,7 +67,8 @@ class StoredCache(DynamicCache):
     _policy: str
     _stored: dict[int, StoredLayer]  # by the model's number
     _sequences: list[Sequence]
-    _closed = False
+    _closed: str | None = None  # how
+    refused_early = False  # this pass failed before any layer ran
     speculating = False  # the latest tokens may yet be cropped, so they must not evict any
     _mid_prompt = False
     _in_pass = False
@@ -85,8 +87,7 @@ class StoredCache(DynamicCache):
             cache.__class__ = cls
             assert isinstance(cache, cls)
             cache._take_layers(settings)
-        if cache._closed:
-            raise ArgumentError("the cache is closed")
+        cache._check_open()
         if not cache._seen:
             cache._policy, cache._sequences = settings.policy.text, []
         elif cache._policy != settings.policy.text or cache._settings.scorer is not settings.scorer:
@@ -123,27 +124,40 @@ class StoredCache(DynamicCache):
         """A pass that fails or is interrupted takes its tokens back."""
         if self._in_pass:
             raise UnsupportedError("this cache is in use; give each thread a copy.deepcopy of it")
-        self._evict_if_due()
+        if self.speculating:
+            self._evict_if_due()
         seen = self._seen
-        self._in_pass = True
+        self._in_pass, self.refused_early = True, False
         try:
             yield
+            self._check_attended()
         except BaseException:
-            self._undo_pass(seen)
+            if not self.refused_early:
+                self._undo_pass(seen)
             raise
         finally:
             self._in_pass, self._offered = False, None
+            self._settings.take_counts()
         self._note_memory()
 
     def _undo_pass(self, seen: int) -> None:
+        has_states = len(self._stored) < len(self.layers)  # which cannot be taken back
         if not seen:
             self.reset()
-        elif any(layer.seen != seen for layer in self._stored.values()):
-            # The states of linear layers cannot be taken back.
-            if len(self._stored) == len(self.layers) and self._can_cut_back(seen):
-                self._cut_back(seen)
-            else:
-                self.close()
+        elif has_states or not self._can_cut_back(seen) or self._loses_rows(seen):
+            self._sequences, self._closed = [], " by a failed pass that it could not take back"
+        else:
+            self._cut_back(seen)
+
+    def _check_attended(self) -> None:
+        if self._offered:
+            raise UnsupportedError(
+                "the model has kvskim's cache but another attention; enable or disable kvskim again"
+            )
+
+    def _check_open(self) -> None:
+        if self._closed is not None:
+            raise ArgumentError(f"the cache was closed{self._closed}")
 
     @contextmanager
     def chunked_prompt(self) -> Iterator[None]:
@@ -167,6 +181,7 @@ class StoredCache(DynamicCache):
         """Only notes the rows. Attention stores them, since it alone gets the mask."""
         if not self._in_pass:
             raise UnsupportedError("this cache belongs to kvskim, which is off for this model")
+        self._check_attended()
         self._offered = layer_idx, key_states, value_states
         return key_states, value_states
 
@@ -186,16 +201,19 @@ class StoredCache(DynamicCache):
         layer.seen += keys.shape[2]
         return offered[0]
 
-    def _start_tokens(self, batch_size: int, mask: Mask) -> None:
-        if not self._seen:
-            self._sequences = [Sequence(self._policy, len(self._stored)) for _ in range(batch_size)]
-        if batch_size != len(self._sequences):
+    def check_batch(self, batch_size: int, mask: Mask) -> None:
+        if self._seen and batch_size != len(self._sequences):
             raise ArgumentError(
                 f"the batch has {batch_size} sequences and the cache {len(self._sequences)}; "
                 "cache.batch_repeat_interleave multiplies them"
             )
-        if any(mask.hidden[i] != self._sequences[i].padding for i in mask.hidden):
+        if self._seen and any(mask.hidden[i] != self._sequences[i].padding for i in mask.hidden):
             raise UnsupportedError("attention_mask differs from the one that filled the cache")
+
+    def _start_tokens(self, batch_size: int, mask: Mask) -> None:
+        self.check_batch(batch_size, mask)
+        if not self._seen:
+            self._sequences = [Sequence(self._policy, len(self._stored)) for _ in range(batch_size)]
         for number, sequence in enumerate(self._sequences):
             sequence.join(self._settings)
             if number in mask.unpadded:
@@ -233,12 +251,18 @@ class StoredCache(DynamicCache):
         super().activate_past_recording(**named)  # type: ignore[no-untyped-call]
         self.speculating = True
 
+    def _layers_cut_to(self, position: int) -> Iterator[tuple[int, StoreInfo]]:
+        """Each store's layers, with the tokens that they would keep, unless that is none."""
+        for sequence in self._sequences:
+            if tokens := sequence.tokens_before(position):
+                yield from ((tokens, layer) for layer in sequence.store._describe_all())
+
     def _can_cut_back(self, position: int) -> bool:
-        return all(
-            not tokens or tokens >= layer.earliest_rollback
-            for sequence in self._sequences
-            for tokens in [sequence.tokens_before(position)]
-            for layer in sequence.store._describe_all()
+        return all(left >= layer.earliest_rollback for left, layer in self._layers_cut_to(position))
+
+    def _loses_rows(self, position: int) -> bool:
+        return not self._settings.policy.archives and any(
+            left < layer.evicted_at for left, layer in self._layers_cut_to(position)
         )
 
     def _cut_back(self, position: int) -> None:
@@ -248,8 +272,7 @@ class StoredCache(DynamicCache):
             layer.seen = position
 
     def crop(self, tokens_to_remove: int) -> None:
-        if self._closed:
-            raise ArgumentError("the cache is closed")
+        self._check_open()
         if tokens_to_remove > 0:
             raise ArgumentError("crop takes a negative number: minus the tokens to remove")
         position = max(self._seen + int(tokens_to_remove), 0)
@@ -258,11 +281,7 @@ class StoredCache(DynamicCache):
                 f"cannot crop {self._seen - position} tokens: a sliding window has moved on. "
                 "Keep a copy.deepcopy of the cache to go back to"
             )
-        loses_rows = any(
-            0 < sequence.tokens_before(position) < sequence.store._describe(0).evicted_at
-            for sequence in self._sequences
-        )
-        if loses_rows and not self._settings.policy.archives and not self.speculating:
+        if self._loses_rows(position) and not self.speculating:
             warnings.warn(
                 "crop goes back past an eviction, whose rows stay lost. "
                 "Keep a copy.deepcopy of the cache to go back to, or add archive=FOLDER",
@@ -305,12 +324,11 @@ class StoredCache(DynamicCache):
 
     def close(self) -> None:
         """Frees the rows now, for good."""
-        self._sequences, self._closed = [], True
+        self._sequences, self._closed = [], ""
 
     def rows(self, layer: int, sequence: int = 0) -> Rows:
         """A copy of the rows that a layer keeps. Positions count the sequence's own tokens."""
-        if self._closed:
-            raise ArgumentError("the cache is closed")
+        self._check_open()
         if layer not in self._stored or not 0 <= sequence < len(self._sequences):
             raise ArgumentError(f"the cache has no rows for layer {layer} of sequence {sequence}")
         return self._sequences[sequence].store.rows(self._stored[layer].number)

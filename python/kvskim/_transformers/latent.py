@@ -2,7 +2,7 @@
 queries and the result."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.nn.functional import linear
@@ -17,8 +17,17 @@ def is_latent(module: torch.nn.Module) -> bool:
     return hasattr(module, "expand_kv")
 
 
+def _refuse(module: object) -> NoReturn:
+    raise UnsupportedError(
+        f"kvskim cannot serve {type(module).__name__}: its MLA rows must be expanded by a plain "
+        "linear kv_b_proj, with no bias, adapter or quantisation"
+    )
+
+
 def _projections(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """From the content to keys and to values, each [heads, width, content]."""
+    if type(module.kv_b_proj) is not torch.nn.Linear:  # it may have changed since `enable`
+        _refuse(module)
     weight = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1))
     return weight[:, : module.qk_nope_head_dim], weight[:, module.qk_nope_head_dim :]
 
@@ -49,10 +58,7 @@ def check_latent(module: Any) -> None:
         pairs = zip(_expand(module, content, branch), theirs, strict=True)
         if all(ours.shape == own[0].shape and torch.allclose(ours, own[0]) for ours, own in pairs):
             return
-    raise UnsupportedError(
-        f"kvskim cannot serve {type(module).__name__}: its MLA rows must be expanded by a plain "
-        "linear kv_b_proj, with no bias, adapter or quantisation"
-    )
+    _refuse(module)
 
 
 def attend_latent(

@@ -1,10 +1,13 @@
 """Takes what a model asks of its mask, without building a tokens-by-tokens matrix."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from .._errors import ArgumentError, UnsupportedError
+
+_QUERIES_AT_ONCE = 256
 
 
 class _NotATensorError(UnsupportedError, AttributeError):
@@ -29,23 +32,41 @@ class Mask:
         raise _NotATensorError(f"kvskim cannot serve a model that computes with its mask ({name})")
 
 
+def _is_causal(
+    sees: Callable[..., torch.Tensor], batch_size: int, seen: int, end: int, window: int | None
+) -> bool:
+    sequences, rows = (
+        torch.arange(batch_size).view(-1, 1, 1, 1),
+        torch.arange(end).view(1, 1, 1, -1),
+    )
+    for queries in torch.arange(seen, end).view(1, 1, -1, 1).split(_QUERIES_AT_ONCE, 2):
+        causal = (rows <= queries) & (rows > queries - (window or end))
+        if (sees(sequences, sequences[:1], queries, rows) != causal).any():
+            return False
+    return True
+
+
 def make_mask(
     *,
     batch_size: int,
     q_length: int,
+    mask_function: Callable[..., torch.Tensor],
     q_offset: int | torch.Tensor = 0,
     attention_mask: torch.Tensor | None = None,
     allow_is_causal_skip: bool = True,
     local_size: int | None = None,
     **unused: Any,
 ) -> Mask:
-    # transformers withdraws this whenever the mask is more than causal.
-    if not allow_is_causal_skip:
+    seen = int(q_offset)
+    # transformers withdraws this whenever the mask could be more than causal.
+    if not (
+        allow_is_causal_skip
+        or _is_causal(mask_function, batch_size, seen, seen + q_length, local_size)
+    ):
         raise UnsupportedError(
             "kvskim's attention is causal: it takes no packed sequences, no bidirectional spans "
             "such as images, and no custom mask function"
         )
-    seen = int(q_offset)
     if attention_mask is not None and attention_mask.shape != (batch_size, seen + q_length):
         raise ArgumentError(
             f"attention_mask has shape {list(attention_mask.shape)}; with {seen} cached and "

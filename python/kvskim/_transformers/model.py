@@ -21,10 +21,9 @@ from transformers import (
 from .._errors import ArgumentError, UnsupportedError
 from .._policy import describe
 from .._scorer import Scorer
-from .attention import attention, current_cache
+from .attention import attention, current_cache, mask_function
 from .cache import StoredCache, check_layers
 from .latent import check_latent, is_latent
-from .mask import make_mask
 from .settings import Settings
 
 NAME = "kvskim"
@@ -32,7 +31,7 @@ _ATTRIBUTE = "_kvskim"
 _log = logging.getLogger(NAME)
 
 AttentionInterface.register(NAME, attention)
-AttentionMaskInterface.register(NAME, make_mask)
+AttentionMaskInterface.register(NAME, mask_function)
 
 
 def _find_cache(*values: object) -> Cache | None:

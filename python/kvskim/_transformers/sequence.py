@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from .._context import context
 from .._errors import ArgumentError
 from .._scorer import Layer
 from .._store import Store
 from .settings import Settings
+from .step import append_and_attend
 
 SCORER_QUERIES = 64
 
@@ -36,11 +38,12 @@ class Sequence:
         options: dict[str, Any],
         scored: bool,
     ) -> torch.Tensor:
-        self.store.append(layer, keys, values)
-        result = self.store.attend(layer, queries, **options)
+        own = context(self.store._threads)
+        result = append_and_attend(own, self.store, layer, queries, keys, values, **options)
         if scored:
-            earlier = self._queries[layer][0] if layer in self._queries else queries[:, :0]
-            latest = torch.cat((earlier, queries[:, -SCORER_QUERIES:].detach()), 1)
+            latest = queries[:, -SCORER_QUERIES:].detach()
+            earlier = self._queries[layer][0] if layer in self._queries else latest[:, :0]
+            latest = torch.cat((earlier, latest), 1)
             self._queries[layer] = latest[:, -SCORER_QUERIES:], options["scale"]
         return result
 
@@ -51,8 +54,11 @@ class Sequence:
         if not settings.scorer:
             self.store.evict(layer)
             return
-        rows = self.store.rows(layer)
         queries, scale = self._queries[layer]
+        if not queries.shape[1]:  # all were cropped; the next pass brings more
+            return
+        settings.take_counts()  # the scorer may use kvskim itself
+        rows = self.store.rows(layer)
         keys, values, positions = map(torch.from_numpy, (rows.keys, rows.values, rows.positions))
         scores = settings.scorer(Layer(index, keys, values, positions, queries.clone(), scale))
         if not isinstance(scores, torch.Tensor):
