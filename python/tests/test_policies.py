@@ -137,8 +137,9 @@ def test_ask_crop_and_ask_again_with_an_archive(scorer, tmp_path):
 
 def test_drafts_that_outnumber_the_window_only_put_an_eviction_off():
     model, cache = enabled("snapkv,budget=30,window=4"), DynamicCache()
+    feed(model, tokens(20), cache)
     cache.activate_past_recording()
-    feed(model, tokens(100), cache)
+    feed(model, tokens(80), cache)
     cache.crop(-10)
     feed(model, tokens(3), cache)
     assert len(kept(cache)[0][0]) == 93

@@ -55,21 +55,24 @@ def make_mask(
     attention_mask: torch.Tensor | None = None,
     allow_is_causal_skip: bool = True,
     local_size: int | None = None,
+    config: object = None,
     **unused: Any,
 ) -> Mask:
-    seen = int(q_offset)
+    seen, window = int(q_offset), local_size
     # transformers withdraws this whenever the mask could be more than causal.
-    if not (
-        allow_is_causal_skip
-        or _is_causal(mask_function, batch_size, seen, seen + q_length, local_size)
-    ):
-        raise UnsupportedError(
-            "kvskim's attention is causal: it takes no packed sequences, no bidirectional spans "
-            "such as images, and no custom mask function"
-        )
+    if not allow_is_causal_skip:
+        # Some models lay their window over a plain causal mask, and give no local_size.
+        for window in (local_size, getattr(config, "sliding_window", None)):
+            if _is_causal(mask_function, batch_size, seen, seen + q_length, window):
+                break
+        else:
+            raise UnsupportedError(
+                "kvskim's attention is causal: it takes no packed sequences, no bidirectional "
+                "spans such as images, and no custom mask function"
+            )
     if attention_mask is not None and attention_mask.shape != (batch_size, seen + q_length):
         raise ArgumentError(
             f"attention_mask has shape {list(attention_mask.shape)}; with {seen} cached and "
             f"{q_length} new tokens it must be {[batch_size, seen + q_length]}"
         )
-    return Mask(attention_mask, seen, local_size)
+    return Mask(attention_mask, seen, window)
