@@ -29,15 +29,16 @@ find_package(OpenMP COMPONENTS C)
 # The objects are a target of their own so that tests can reach past the public header.
 add_library(kvskim_objects OBJECT
   src/attend/attend.c src/attend/call.c src/attend/decode.c src/attend/merge.c src/attend/panels.c
-  src/attend/prompt.c src/attend/ragged.c src/attend/sweep.c src/attend/tiles.c src/attend/uneven.c
-  src/attend/visibility.c
+  src/attend/prompt.c src/attend/ragged.c src/attend/skimmed.c src/attend/sweep.c src/attend/tiles.c
+  src/attend/uneven.c src/attend/visibility.c
   src/core/context.c src/core/memory.c src/core/system.c src/core/tasks.c
   src/keep/budgets.c src/keep/graph.c src/keep/keep.c src/keep/key_scores.c src/keep/ranks.c
   src/keep/salience.c src/keep/window_scores.c
   src/kernels/dispatch.c src/kernels/ref.c
   src/policy/policy.c
-  src/recall/basis.c src/recall/calibration.c src/recall/index.c src/recall/moira.c
-  src/recall/quest.c src/recall/recall.c src/recall/sketch.c
+  src/recall/basis.c src/recall/calibration.c src/recall/certify.c src/recall/encode.c
+  src/recall/index.c src/recall/moira.c src/recall/quest.c src/recall/recall.c src/recall/sketch.c
+  src/recall/skim.c
   src/store/archive.c src/store/evict.c src/store/rows.c src/store/step.c src/store/store.c
   src/store/vestige.c src/store/vestige_step.c src/store/window.c)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -108,6 +108,8 @@ typedef struct kvs_counters {
     uint64_t fallbacks[KVS_FALLBACK_SLOTS]; /* steps, by kvs_fallback */
     uint64_t evictions;                     /* of one layer each */
     uint64_t rows_recalled;                 /* from an archive, by steps that did not overflow */
+    /* Under certify, the largest share of its true mass that a query head can have left out. */
+    double certified_bound;
 } kvs_counters;
 
 /* Copies out the counts since they were last taken, and sets them to zero. */

@@ -22,7 +22,7 @@ kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index 
     call.out = out;
     call.lse = lse;
     kvs_prompt prompt;
-    status = kvs_prompt_plan(&call, 2, &prompt);
+    status = kvs_prompt_plan(&call, kvs_most_step_queries(policy, index) + 1, &prompt);
     if (!status) status = kvs_decode(&call, policy, index);
     if (!status) kvs_prompt_run(&prompt);
     return status;

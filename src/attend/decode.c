@@ -1,14 +1,14 @@
 /* A decode step's rows are of two kinds. Fixed rows are always read: all of them under `dense`,
  * and otherwise the oldest page, the newest, and any page that a summary cannot stand for. The
- * other pages are optional, and each KV head chooses among them once the fixed rows' mass is
- * known. */
+ * other pages are optional, and each KV head chooses among them, or among their rows, once the
+ * fixed rows' mass is known. */
 #include "attend/decode.h"
 
 #include <string.h>
 
 #include "attend/merge.h"
 #include "attend/ragged.h"
-#include "recall/index.h"
+#include "attend/skimmed.h"
 #include "recall/recall.h"
 
 typedef struct chooser {
@@ -22,7 +22,8 @@ typedef struct decode {
     const kvs_call *call;
     const kvs_policy *policy; /* NULL if it reads everything */
     kvs_index *index;
-    int steps, most_pages;
+    bool skims;
+    int most_queries, steps, most_pages;
     size_t pages;
 
     kvs_list *fixed, *optional; /* [steps] */
@@ -33,6 +34,7 @@ typedef struct decode {
     int *queue;
     chooser *choosers; /* [threads] */
     kvs_ragged ragged;
+    kvs_skimmed skimmed;
 } decode;
 
 static size_t result_floats(const kvs_call *call) {
@@ -61,34 +63,41 @@ static void lay_out(kvs_arena *arena, void *argument) {
     KVS_TAKE(arena, job->results, job->steps * result_floats(call));
     KVS_TAKE(arena, job->queue, job->pages);
     KVS_TAKE(arena, job->choosers, call->context->threads);
-    for (int i = 0; job->policy && i < call->context->threads; i++) {
+    for (int i = 0; job->policy && !job->skims && i < call->context->threads; i++) {
         chooser unplaced;
         take_chooser(arena, job, job->choosers ? &job->choosers[i] : &unplaced);
     }
     kvs_ragged_take(arena, call, &job->ragged);
+    if (job->skims) kvs_skimmed_take(arena, &job->skimmed);
+}
+
+static int steps_of(const decode *job, int sequence) {
+    const int queries = kvs_query_count(job->call, sequence);
+    return queries <= job->most_queries ? queries : 0;
 }
 
 static void open_lists(decode *job) {
     const kvs_call *call = job->call;
     size_t pages_before = 0;
-    for (int sequence = 0, query = 0, step = 0; sequence < call->batch.sequences; sequence++) {
-        const int queries = kvs_query_count(call, sequence);
-        query += queries;
-        if (queries != 1) continue;
-        const kvs_list list = {.block = {.sequence = sequence,
-                                         .length = call->batch.lengths[sequence],
-                                         .first_query = query - 1,
-                                         .queries = 1,
-                                         .first_position = call->batch.lengths[sequence] - 1,
-                                         .heads = call->view.heads},
-                               .spans = job->spans + pages_before,
-                               .result = job->results + step * result_floats(call)};
-        job->fixed[step] = job->optional[step] = list;
-        kvs_list *optional = &job->optional[step++];
-        optional->spans += job->pages;
-        optional->chosen = job->chosen + pages_before * call->view.heads;
-        optional->chosen_stride = kvs_pages(call, list.block.length);
-        pages_before += optional->chosen_stride;
+    for (int sequence = 0, end = 0, step = 0; sequence < call->batch.sequences; sequence++) {
+        end += kvs_query_count(call, sequence);
+        for (int left = steps_of(job, sequence); left > 0; left--) {
+            const int length = call->batch.lengths[sequence];
+            const kvs_list list = {.block = {.sequence = sequence,
+                                             .length = length,
+                                             .first_query = end - left,
+                                             .queries = 1,
+                                             .first_position = length - left,
+                                             .heads = call->view.heads},
+                                   .spans = job->spans + pages_before,
+                                   .result = job->results + step * result_floats(call)};
+            job->fixed[step] = job->optional[step] = list;
+            kvs_list *optional = &job->optional[step++];
+            optional->spans += job->pages;
+            optional->chosen = job->chosen + pages_before * call->view.heads;
+            optional->chosen_stride = kvs_pages(call, length);
+            pages_before += optional->chosen_stride;
+        }
     }
 }
 
@@ -212,8 +221,7 @@ static void choose_pages(void *argument, int task, int worker) {
     int fixed_rows = job->rows[step];
     for (int i = 0; i < list->count; i++) {
         const kvs_span *span = &list->spans[i];
-        scratch->summaries[i] =
-            (const uint8_t *)kvs_index_summary(job->index, head, page_number(job->index, span));
+        scratch->summaries[i] = kvs_index_entry(job->index, head, page_number(job->index, span));
         scratch->page_rows[i] = (uint8_t)kvs_span_rows(span);
         fixed_rows -= scratch->page_rows[i];
     }
@@ -248,6 +256,8 @@ static void choose_pages(void *argument, int task, int worker) {
 static int rows_read_by(const decode *job, int step, int head) {
     const kvs_list *optional = &job->optional[step];
     int rows = job->rows[step];
+    if (job->skims)
+        return rows - job->skimmed.heads[step * optional->block.heads + head].unread_rows;
     for (int i = 0; i < optional->count; i++) {
         if (!optional->chosen[head * optional->chosen_stride + i])
             rows -= kvs_span_rows(&optional->spans[i]);
@@ -259,18 +269,20 @@ static void finish_step(void *argument, int step, int worker) {
     (void)worker;
     const decode *job = argument;
     const kvs_list *list = &job->fixed[step];
-    int32_t *rows_read = job->call->batch.rows_read;
+    const bool is_last = step + 1 == job->steps || list[1].block.sequence != list->block.sequence;
+    int32_t *rows_read = is_last ? job->call->batch.rows_read : NULL;
     for (int head = 0; rows_read && head < list->block.heads; head++)
         rows_read[(size_t)list->block.sequence * list->block.heads + head] =
             rows_read_by(job, step, head);
-    for (int head = 0; head < job->call->batch.query_heads; head++)
+    if (job->skims) kvs_skimmed_finish(&job->skimmed, step);
+    for (int head = 0; !job->skims && head < job->call->batch.query_heads; head++)
         kvs_partial_finish(job->call, list->result + head * kvs_partial_floats(job->call),
                            list->block.first_query, head);
 }
 
-static bool skipped_a_page(const kvs_list *list) {
-    for (int head = 0; head < list->block.heads; head++) {
-        if (memchr(list->chosen + head * list->chosen_stride, 0, list->count)) return true;
+static bool skipped_a_row(const decode *job, int step) {
+    for (int head = 0; head < job->call->view.heads; head++) {
+        if (rows_read_by(job, step, head) < job->rows[step]) return true;
     }
     return false;
 }
@@ -285,10 +297,10 @@ static void count(const decode *job, uint64_t rows_read, uint64_t bytes_summariz
     for (int step = 0; step < job->steps; step++) {
         const kvs_list *optional = &job->optional[step];
         counters->bytes_dense += row_bytes * job->rows[step] * view->heads;
-        counters->bytes_read +=
-            kvs_row_bytes(KVS_F16, 2 * view->key_width) * optional->count * view->heads;
+        if (optional->count && !job->skims)
+            counters->bytes_read += job->index->entry_bytes * optional->count * view->heads;
         if (!job->policy) continue;
-        if (skipped_a_page(optional)) {
+        if (skipped_a_row(job, step)) {
             counters->sparse_steps++;
         } else {
             counters->fallbacks[optional->count       ? KVS_FALLBACK_FLAT
@@ -299,17 +311,42 @@ static void count(const decode *job, uint64_t rows_read, uint64_t bytes_summariz
     }
 }
 
+/* Returns the rows read, summed over KV heads. */
+static uint64_t attend_optional(decode *job) {
+    if (job->skims) {
+        kvs_skimmed_open(&job->skimmed, job->fixed, job->optional);
+        return kvs_skimmed_attend(&job->skimmed);
+    }
+    bool choosing = false;
+    for (int step = 0; step < job->steps; step++) choosing |= job->optional[step].count > 0;
+    if (!choosing) return 0;
+    kvs_run_tasks(job->call->context, job->steps * job->call->view.heads, choose_pages, job);
+    return kvs_ragged_attend(&job->ragged, job->optional, job->steps);
+}
+
 kvs_status kvs_decode(const kvs_call *call, const kvs_policy *policy, kvs_index *index) {
     kvs_context *context = call->context;
-    decode job = {.call = call, .policy = policy && policy->recall ? policy : NULL, .index = index};
+    decode job = {.call = call,
+                  .policy = policy && policy->recall ? policy : NULL,
+                  .index = index,
+                  .most_queries = kvs_most_step_queries(policy, index)};
     for (int sequence = 0; sequence < call->batch.sequences; sequence++) {
-        if (kvs_query_count(call, sequence) != 1) continue;
-        const int pages = kvs_pages(call, call->batch.lengths[sequence]);
-        job.steps++;
-        job.pages += pages;
+        const int steps = steps_of(&job, sequence);
+        const int pages = steps ? kvs_pages(call, call->batch.lengths[sequence]) : 0;
+        job.steps += steps;
+        job.pages += (size_t)steps * pages;
         job.most_pages = kvs_max(job.most_pages, pages);
     }
     if (!job.steps) return KVS_OK;
+    job.skims = job.policy && !policy->recall->choose && index;
+    if (job.skims)
+        job.skimmed = (kvs_skimmed){.call = call,
+                                    .settings = &policy->settings,
+                                    .index = index,
+                                    .ragged = &job.ragged,
+                                    .steps = job.steps,
+                                    .most_pages = job.most_pages,
+                                    .pages = job.pages};
     kvs_status status = kvs_arena_lay_out(context, &context->decode_scratch, lay_out, &job);
     if (status) return status;
     open_lists(&job);
@@ -319,12 +356,7 @@ kvs_status kvs_decode(const kvs_call *call, const kvs_policy *policy, kvs_index 
     if (job.policy && index) status = list_optional(&job, &index_bytes);
     if (status) return status;
     uint64_t rows_read = kvs_ragged_attend(&job.ragged, job.fixed, job.steps);
-    bool choosing = false;
-    for (int step = 0; step < job.steps; step++) choosing |= job.optional[step].count > 0;
-    if (choosing) {
-        kvs_run_tasks(context, job.steps * call->view.heads, choose_pages, &job);
-        rows_read += kvs_ragged_attend(&job.ragged, job.optional, job.steps);
-    }
+    rows_read += attend_optional(&job);
     kvs_run_tasks(context, job.steps, finish_step, &job);
     count(&job, rows_read, index_bytes);
     return KVS_OK;

@@ -15,6 +15,14 @@ KVS_INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 KVS_INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
 KVS_INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
 
+KVS_INLINE vec square_root(vec x) { return _mm256_sqrt_ps(x); }
+
+KVS_INLINE vec keep_where(vec x, unsigned bits) {
+    const __m256i to_sign = _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24);
+    const __m256i signs = _mm256_sllv_epi32(_mm256_set1_epi32((int)bits), to_sign);
+    return _mm256_blendv_ps(splat(0), x, _mm256_castsi256_ps(signs));
+}
+
 KVS_INLINE unsigned differs(vec a, vec b) {
     return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NEQ_UQ));
 }
@@ -71,6 +79,12 @@ KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
     return _mm256_shuffle_ps(low, high, 0x44) + _mm256_shuffle_ps(low, high, 0xEE);
 }
 
+KVS_INLINE vec fold_largest(const vec x[KVS_QUAD]) {
+    const vec low = larger(_mm256_unpacklo_ps(x[0], x[1]), _mm256_unpackhi_ps(x[0], x[1]));
+    const vec high = larger(_mm256_unpacklo_ps(x[2], x[3]), _mm256_unpackhi_ps(x[2], x[3]));
+    return larger(_mm256_shuffle_ps(low, high, 0x44), _mm256_shuffle_ps(low, high, 0xEE));
+}
+
 KVS_INLINE vec fold_quads(const vec x[VECTOR / KVS_QUAD]) {
     return _mm256_blend_ps(x[0], x[1], 0xF0) + _mm256_permute2f128_ps(x[0], x[1], 0x21);
 }
@@ -81,6 +95,24 @@ KVS_INLINE integers splat_pair(int32_t pair) { return _mm256_set1_epi32(pair); }
 KVS_INLINE integers multiply_pairs(integers a, integers b) { return _mm256_madd_epi16(a, b); }
 KVS_INLINE integers add_pairs(integers sum, integers a, integers b) {
     return _mm256_add_epi32(sum, multiply_pairs(a, b));
+}
+
+KVS_INLINE integers add_byte_products(integers sum, integers codes, integers factors) {
+    sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, factors));
+    __asm__("" : "+x"(sum)); /* or GCC regroups a run of these, and spills the products */
+    return sum;
+}
+
+KVS_INLINE integers finish_byte_products(integers sum) {
+    return multiply_pairs(sum, _mm256_set1_epi16(1));
+}
+
+KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
+    const __m256i bytes =
+        _mm256_packs_epi16(_mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1])),
+                           _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3])));
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256((__m256i *)at, _mm256_permutevar8x32_epi32(bytes, order));
 }
 
 KVS_INLINE integers splat_shorts(const int16_t *at) {

@@ -13,6 +13,8 @@ KVS_INLINE void store(float *at, vec x) { _mm512_storeu_ps(at, x); }
 KVS_INLINE vec fused(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 KVS_INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
 KVS_INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
+KVS_INLINE vec square_root(vec x) { return _mm512_sqrt_ps(x); }
+KVS_INLINE vec keep_where(vec x, unsigned bits) { return _mm512_maskz_mov_ps((__mmask16)bits, x); }
 KVS_INLINE unsigned differs(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_NEQ_UQ); }
 
 KVS_INLINE vec zero_where_below(vec x, vec test, float limit) {
@@ -77,6 +79,13 @@ KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
     return _mm512_shuffle_ps(low, high, 0x44) + _mm512_shuffle_ps(low, high, 0xEE);
 }
 
+/* The same with the largest. */
+KVS_INLINE vec fold_largest(const vec x[KVS_QUAD]) {
+    const vec low = larger(_mm512_unpacklo_ps(x[0], x[1]), _mm512_unpackhi_ps(x[0], x[1]));
+    const vec high = larger(_mm512_unpacklo_ps(x[2], x[3]), _mm512_unpackhi_ps(x[2], x[3]));
+    return larger(_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xEE));
+}
+
 /* Quad i is the sum of the quads of x[i]. */
 KVS_INLINE vec fold_quads(const vec x[VECTOR / KVS_QUAD]) {
     const vec low = _mm512_shuffle_f32x4(x[0], x[1], 0x44) + _mm512_shuffle_f32x4(x[0], x[1], 0xEE);
@@ -93,6 +102,19 @@ KVS_INLINE integers splat_pair(int32_t pair) { return _mm512_set1_epi32(pair); }
 KVS_INLINE integers multiply_pairs(integers a, integers b) { return _mm512_madd_epi16(a, b); }
 KVS_INLINE integers add_pairs(integers sum, integers a, integers b) {
     return _mm512_dpwssd_epi32(sum, a, b);
+}
+
+/* Adds four products of an unsigned and a signed byte to each int, once it is finished. */
+KVS_INLINE integers add_byte_products(integers sum, integers codes, integers factors) {
+    return _mm512_dpbusd_epi32(sum, codes, factors);
+}
+
+KVS_INLINE integers finish_byte_products(integers sum) { return sum; }
+
+/* Rounds a chunk of numbers to signed bytes. */
+KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
+    _mm_storeu_si128((__m128i *)at, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x[0])));
+    _mm_storeu_si128((__m128i *)at + 1, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x[1])));
 }
 
 /* The same eight shorts in every quad. */

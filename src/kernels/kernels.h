@@ -8,6 +8,7 @@
 
 #include <stdbool.h>
 
+#include "kernels/codes.h"
 #include "kvskim.h"
 
 #define KVS_INLINE static inline __attribute__((always_inline))
@@ -37,7 +38,9 @@ typedef struct kvs_rows {
 
 typedef enum kvs_summary {
     KVS_SUMMARY_MOMENTS, /* each channel's mean, then its variance */
-    KVS_SUMMARY_BOUNDS   /* each channel's maximum, then its minimum */
+    KVS_SUMMARY_BOUNDS,  /* each channel's maximum, then its minimum */
+    KVS_SUMMARY_CODES,   /* as in codes.h, and not for `summarize` */
+    KVS_SUMMARY_CERTIFIED_CODES
 } kvs_summary;
 
 typedef struct kvs_kernels {
@@ -77,6 +80,20 @@ typedef struct kvs_kernels {
     uint64_t (*scan_mask)(const uint8_t *entries, kvs_type type, int count, bool *biased);
     /* Writes 2 * width f16 numbers; returns false if one is not finite. */
     bool (*summarize)(const kvs_rows *rows, kvs_summary kind, uint16_t *summary);
+
+    /* Weighs each row by exp(estimated logit - reference), or up to 6.2% more, and writes each
+     * lane's sum to mass[KVS_QUAD]. From 4-bit codes the weights take an upper bound on the logit
+     * in place of its estimate, and the mass does not. */
+    void (*scan_codes)(const kvs_scan *scan, const kvs_weights *weights, float *mass);
+    /* Sets each row's share to its weights times factors[lane], or adds that to it. */
+    void (*mix)(const kvs_weights *weights, const float *factors, bool adds, float *shares);
+    /* count is a multiple of KVS_CODE_STRIP. */
+    float (*sum_below)(const float *weights, size_t count, float limit);
+    /* Clears the bit in rows[page] of each weight that is not below the limit. */
+    void (*unmark_heavy)(const float *weights, int pages, int page_rows, float limit,
+                         uint64_t *rows);
+    /* sums[page][KVS_QUAD] = the weights that have a bit in rows[page]; spare lanes get 0. */
+    void (*sum_marked)(const kvs_weights *weights, const uint64_t *rows, float *sums);
 } kvs_kernels;
 
 extern const kvs_kernels kvs_kernels_ref, kvs_kernels_avx2, kvs_kernels_avx512;

@@ -142,6 +142,83 @@ static bool summarize(const kvs_rows *rows, kvs_summary kind, uint16_t *summary)
     return finite;
 }
 
+static float weight_of(const kvs_scan *scan, int lane, float logit) {
+    if (scan->softcap > 0) logit = scan->softcap * tanhf(logit / scan->softcap);
+    const float power = (logit - scan->references[lane]) * 1.44269504F;
+    const float held = fmaxf(fminf(power, KVS_MOST_WEIGHT), KVS_LEAST_WEIGHT);
+    return ldexpf(1 + (held - floorf(held)), (int)floorf(held));
+}
+
+/* Returns the mass. */
+static float scan_page(const kvs_scan *scan, int page, int lane, float *weights) {
+    const kvs_code_shape *shape = scan->shape;
+    const uint8_t *entry = scan->entries[page];
+    const float *query = scan->queries + (size_t)lane * shape->width;
+    float stepped[KVS_MAX_WIDTH], offset = 0, squares = 0, slack = 0, mass = 0;
+    for (int i = 0; i < shape->width; i++) {
+        offset += query[i] * number_at(entry, KVS_F16, i);
+        stepped[i] = query[i] * number_at(entry, KVS_F16, shape->width + i);
+        squares += stepped[i] * stepped[i];
+    }
+    if (shape->bits == KVS_CERTIFY_BITS)
+        slack = sqrtf(squares) * kvs_errors_of(shape, entry)->residual;
+    for (int row = 0; row < shape->rows; row++) {
+        float dot = 0;
+        for (int i = 0, shift; i < shape->width; i++) {
+            const uint8_t byte = entry[kvs_code_place(shape, row, i, &shift)];
+            dot += stepped[i] * (float)(byte >> shift & ((1 << shape->bits) - 1));
+        }
+        weights[row] =
+            scan->rows[page] >> row & 1 ? weight_of(scan, lane, offset + dot + slack) : 0;
+        mass += weights[row];
+    }
+    return mass * expf(-slack);
+}
+
+static float *page_weights(const kvs_weights *weights, int lane, int page) {
+    return weights->at + lane * weights->lane_stride + (size_t)page * weights->page_rows;
+}
+
+static void scan_codes(const kvs_scan *scan, const kvs_weights *weights, float *mass) {
+    memset(mass, 0, KVS_QUAD * sizeof *mass);
+    for (int lane = 0; lane < weights->lanes; lane++) {
+        for (int page = 0; page < weights->pages; page++)
+            mass[lane] += scan_page(scan, page, lane, page_weights(weights, lane, page));
+    }
+}
+
+static void mix(const kvs_weights *weights, const float *factors, bool adds, float *shares) {
+    for (size_t i = 0; i < (size_t)weights->pages * weights->page_rows; i++) {
+        if (!adds) shares[i] = 0;
+        for (int lane = 0; lane < weights->lanes; lane++)
+            shares[i] += factors[lane] * page_weights(weights, lane, 0)[i];
+    }
+}
+
+static float sum_below(const float *weights, size_t count, float limit) {
+    double sum = 0;
+    for (size_t i = 0; i < count; i++) sum += weights[i] < limit ? weights[i] : 0;
+    return (float)sum;
+}
+
+static void unmark_heavy(const float *weights, int pages, int page_rows, float limit,
+                         uint64_t *rows) {
+    for (int page = 0; page < pages; page++, weights += page_rows) {
+        for (int row = 0; row < page_rows; row++)
+            rows[page] &= ~((uint64_t)(weights[row] >= limit) << row);
+    }
+}
+
+static void sum_marked(const kvs_weights *weights, const uint64_t *rows, float *sums) {
+    memset(sums, 0, (size_t)weights->pages * KVS_QUAD * sizeof *sums);
+    for (int page = 0; page < weights->pages; page++, sums += KVS_QUAD) {
+        for (int lane = 0; lane < weights->lanes; lane++) {
+            for (int row = 0; row < weights->page_rows; row++)
+                sums[lane] += rows[page] >> row & 1 ? page_weights(weights, lane, page)[row] : 0;
+        }
+    }
+}
+
 static bool always(void) { return true; }
 
 const kvs_kernels kvs_kernels_ref = {.name = "ref",
@@ -156,4 +233,9 @@ const kvs_kernels kvs_kernels_ref = {.name = "ref",
                                      .exceeds = exceeds,
                                      .narrow = narrow,
                                      .scan_mask = scan_mask,
-                                     .summarize = summarize};
+                                     .summarize = summarize,
+                                     .scan_codes = scan_codes,
+                                     .mix = mix,
+                                     .sum_below = sum_below,
+                                     .unmark_heavy = unmark_heavy,
+                                     .sum_marked = sum_marked};

@@ -271,15 +271,19 @@ static void softmax(float *scores, int rows, int lanes, float *max, float *sum, 
         softmax_vectors(false, scores + i, rows, lanes, max + i, sum + i, rescale + i);
 }
 
-static void softcap(float *scores, size_t count, float cap) {
-    for (size_t i = 0; i < count; i += VECTOR) {
-        /* tanh is (e^x - e^-x) / (e^x + e^-x); dividing through by e^|x| avoids overflow. */
-        const vec twice = load(scores + i) * splat(2 / cap);
-        const vec up = exp_negative(smaller(splat(0), twice));
-        const vec down = exp_negative(smaller(splat(0), -twice));
-        store(scores + i, splat(cap) * (up - down) / (up + down));
-    }
+/* tanh is (e^x - e^-x) / (e^x + e^-x); dividing through by e^|x| avoids overflow. */
+KVS_INLINE vec capped(vec scores, float cap) {
+    const vec twice = scores * splat(2 / cap);
+    const vec up = exp_negative(smaller(splat(0), twice));
+    const vec down = exp_negative(smaller(splat(0), -twice));
+    return splat(cap) * (up - down) / (up + down);
 }
+
+static void softcap(float *scores, size_t count, float cap) {
+    for (size_t i = 0; i < count; i += VECTOR) store(scores + i, capped(load(scores + i), cap));
+}
+
+#include "kernels/code_kernels.h"
 
 /* ---- sketches ---- */
 
@@ -374,5 +378,6 @@ static bool summarize(const kvs_rows *rows, kvs_summary kind, uint16_t *summary)
         .name = (tier), .runs_here = (test), .vector = VECTOR, .prepare_query = prepare_query,     \
         .score = score, .blend = blend, .widen = widen, .product = product, .softmax = softmax,    \
         .softcap = softcap, .exceeds = exceeds, .narrow = narrow, .scan_mask = scan_mask,          \
-        .summarize = summarize                                                                     \
+        .summarize = summarize, .scan_codes = scan_codes, .mix = mix, .sum_below = sum_below,      \
+        .unmark_heavy = unmark_heavy, .sum_marked = sum_marked                                     \
     }

@@ -18,6 +18,8 @@
 enum {
     BASE,
     GAMMA,
+    CERTIFY,
+    DRAFTS,
     BUDGET,
     KEEP,
     WINDOW,
@@ -29,6 +31,7 @@ enum {
     ROUNDS,
     BLOCK,
     RECALL,
+    SKIMS,
     RANK,
     TAU,
     LIMIT,
@@ -38,7 +41,8 @@ enum {
 
 #define BIT(key) (1U << (key))
 #define SIZED (BIT(BUDGET) | BIT(KEEP))
-#define EVICTING (SIZED | BIT(SINKS) | BIT(ARCHIVE))
+#define SKIMMED (BIT(GAMMA) | BIT(CERTIFY) | BIT(DRAFTS))
+#define EVICTING (SIZED | BIT(SINKS) | BIT(ARCHIVE) | BIT(SKIMS) | BIT(GAMMA))
 #define SCORED (EVICTING | BIT(WINDOW) | BIT(HEADS))
 #define POOLED (SCORED | BIT(POOL))
 #define GRAPH (BIT(BASE) | BIT(SOURCES) | BIT(NEIGHBOURS) | BIT(ROUNDS))
@@ -63,11 +67,14 @@ typedef struct preset {
 } preset;
 
 static const char *const head_rules[] = {"equal", "adaptive", NULL};
+static const char *const recalls[] = {"none", "skim", NULL};
 static const char *const triggers[] = {"sketch", "sound", "none", NULL};
 
 #define AT(field) .offset = offsetof(kvs_settings, field)
 static const key keys[KEYS] = {[BASE] = {"base", .kind = TEXT},
                                [GAMMA] = {"gamma", SHARE, AT(gamma)},
+                               [CERTIFY] = {"certify", SHARE, AT(certify)},
+                               [DRAFTS] = {"drafts", COUNT, AT(drafts), 0, 63},
                                [BUDGET] = {"budget", COUNT, AT(budget), 1, KVS_MAX_LENGTH},
                                [KEEP] = {"keep", SHARE, AT(keep)},
                                [WINDOW] = {"window", COUNT, AT(window), 0, KVS_MAX_WINDOW},
@@ -79,10 +86,13 @@ static const key keys[KEYS] = {[BASE] = {"base", .kind = TEXT},
                                [ROUNDS] = {"rounds", COUNT, AT(rounds), 1, 16},
                                [BLOCK] = {"block", COUNT, AT(block), KVS_TILE, 1 << 16},
                                [RECALL] = {"recall", CHOICE, AT(trigger), .choices = triggers},
+                               [SKIMS] = {"recall", CHOICE, AT(skims), .choices = recalls},
                                [RANK] = {"rank", COUNT, AT(rank), 1, KVS_MAX_WIDTH},
                                [TAU] = {"tau", SHARE, AT(tau)},
                                [LIMIT] = {"limit", COUNT, AT(limit), 0, KVS_MAX_LENGTH},
                                [ARCHIVE] = {"archive", .kind = TEXT}};
+
+#define SKIM_GAMMA 0.98
 
 /* auto takes only settings that pass the quality gate and gain time, and so far none does. It
  * counts as lossy all the same, so that no caller comes to rely on its being exact. */
@@ -91,6 +101,7 @@ static const preset presets[] = {
     {"dense", NULL, NULL, 0, {.gamma = 0}},
     {"moira", &kvs_recall_moira, NULL, BIT(GAMMA), {.gamma = 0.99}},
     {"quest", &kvs_recall_quest, NULL, SIZED, {.budget = 2048}},
+    {"skim", &kvs_recall_skim, NULL, SKIMMED, {.gamma = SKIM_GAMMA, .drafts = 7}},
     {"graphkv", NULL, NULL, POOLED | GRAPH, {.sources = 0.3, .neighbours = 8, .rounds = 1}},
     {"snapkv", NULL, &kvs_snapkv, POOLED, {.budget = 2048, .window = 32, .pool = 7}},
     {"pyramidkv", NULL, &kvs_pyramidkv, POOLED, {.budget = 2048, .window = 32, .pool = 7}},
@@ -102,7 +113,7 @@ static const preset presets[] = {
     {"vestige",
      NULL,
      NULL,
-     (EVICTING & ~BIT(BUDGET)) | TIERS,
+     BIT(KEEP) | BIT(SINKS) | BIT(ARCHIVE) | TIERS,
      {.keep = 1.0 / 32, .sinks = 4, .block = 4096, .tau = 0.9, .limit = 4096}},
     {0}};
 
@@ -228,6 +239,12 @@ static kvs_status read_settings(kvs_context *context, const parts *given, kvs_se
     }
     KVS_REQUIRE(!given->values[BUDGET] || !given->values[KEEP], "give budget or keep, not both");
     if (given->values[KEEP]) settings->budget = 0;
+    KVS_REQUIRE(!given->values[GAMMA] || !given->values[CERTIFY],
+                "give gamma or certify, not both");
+    KVS_REQUIRE(!given->values[CERTIFY] || (settings->certify >= 1e-6 && settings->certify <= 0.5),
+                "certify is %g; it is the share that may be left out, from 0.000001 to 0.5",
+                settings->certify);
+    if (given->values[CERTIFY]) settings->gamma = 0;
     KVS_REQUIRE((int)settings->block % KVS_TILE == 0, "block is %.0f; it must be a multiple of %d",
                 settings->block, KVS_TILE);
     KVS_REQUIRE(settings->keep || settings->trigger != KVS_TRIGGER_NONE,
@@ -235,6 +252,8 @@ static kvs_status read_settings(kvs_context *context, const parts *given, kvs_se
 
     const kvs_scorer *scorer = given->base->scorer;
     if (!scorer) return KVS_OK;
+    KVS_REQUIRE(settings->skims || !settings->gamma, "gamma needs recall=skim");
+    if (settings->skims && !settings->gamma) settings->gamma = SKIM_GAMMA;
     KVS_REQUIRE(settings->window >= scorer->least_queries,
                 "window is %.0f; %s scores by the window's queries, and needs at least %d",
                 settings->window, given->base->name, scorer->least_queries);
@@ -267,7 +286,7 @@ static void spell(const parts *given, kvs_policy *policy) {
         const key *which = &keys[number];
         if (which->kind == TEXT) continue;
         const double value = *setting(&policy->settings, number);
-        const bool is_main = BIT(number) & (SIZED | BIT(GAMMA));
+        const bool is_main = BIT(number) & (SIZED | BIT(GAMMA) | BIT(CERTIFY));
         if (value == (is_main ? 0 : default_of(given, number)) && !may_be_zero(given, which))
             continue;
         text += which->kind == CHOICE
@@ -287,6 +306,7 @@ static kvs_status read_policy(kvs_context *context, char *text, kvs_policy *poli
     policy->lossy = strcmp(given.named->name, "dense") != 0 && policy->settings.gamma != 1 &&
                     policy->settings.keep != 1;
     policy->recall = policy->lossy ? given.base->recall : NULL;
+    if (policy->settings.certify) policy->recall = &kvs_recall_certify;
     policy->scorer = policy->lossy ? given.base->scorer : NULL;
     policy->vestige = policy->lossy && is_vestige(&given);
     spell(&given, policy);

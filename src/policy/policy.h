@@ -10,9 +10,12 @@ typedef enum kvs_trigger { KVS_TRIGGER_SKETCH, KVS_TRIGGER_SOUND, KVS_TRIGGER_NO
 
 /* Keys that a policy does not take are 0. */
 typedef struct kvs_settings {
-    double gamma;  /* share of the estimated mass to cover */
-    double budget; /* most rows to read or keep for each KV head */
-    double keep;   /* the same, as a share of the rows */
+    double gamma;   /* share of the estimated mass to cover */
+    double budget;  /* most rows to read or keep for each KV head */
+    double keep;    /* the same, as a share of the rows */
+    double certify; /* share of the true mass that may be left out */
+    double drafts;  /* queries after the first that are still steps, and not a prompt */
+    double skims;   /* 1 if evicted rows are recalled by skim */
 
     double window, sinks; /* newest and oldest rows, which are never evicted */
     double pool;          /* width of the average over neighbouring scores */

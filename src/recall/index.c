@@ -4,6 +4,9 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "attend/call.h"
+#include "recall/encode.h"
+
 static size_t slot_count(const kvs_index *index) {
     return (size_t)index->blocks * index->block_tokens;
 }
@@ -89,19 +92,35 @@ static bool same_keys(const kvs_view *a, const kvs_view *b) {
            a->key_token_stride == b->key_token_stride && a->key_head_stride == b->key_head_stride;
 }
 
+static bool same_values(const kvs_view *a, const kvs_view *b) {
+    return a->values == b->values && a->value_type == b->value_type &&
+           a->value_width == b->value_width && a->value_block_stride == b->value_block_stride &&
+           a->value_token_stride == b->value_token_stride &&
+           a->value_head_stride == b->value_head_stride;
+}
+
 kvs_status kvs_index_bind(kvs_context *context, kvs_index *index, const kvs_view *view,
                           kvs_summary kind) {
-    if (index->summaries && index->kind == kind && same_keys(&index->view, view)) return KVS_OK;
-    const size_t bytes =
-        kvs_index_pages(index) * view->heads * kvs_row_bytes(KVS_F16, 2 * view->key_width);
+    const bool coded = kind >= KVS_SUMMARY_CODES;
+    if (index->summaries && index->kind == kind && same_keys(&index->view, view) &&
+        (!coded || same_values(&index->view, view)))
+        return KVS_OK;
+    const kvs_code_shape codes =
+        coded
+            ? kvs_code_shape_of(view, kind == KVS_SUMMARY_CODES ? KVS_SKIM_BITS : KVS_CERTIFY_BITS)
+            : (kvs_code_shape){0};
+    const size_t entry_bytes = coded ? codes.bytes : kvs_row_bytes(KVS_F16, 2 * view->key_width);
+    const size_t bytes = kvs_index_pages(index) * view->heads * entry_bytes;
     if (bytes != index->summary_bytes) {
-        uint16_t *summaries = kvs_allocate(context, &index->allocator, bytes);
+        uint8_t *summaries = kvs_allocate(context, &index->allocator, bytes);
         if (!summaries) return KVS_ERR_MEMORY;
         kvs_release(&index->allocator, index->summaries);
         index->summaries = summaries;
         index->summary_bytes = bytes;
     }
     index->kind = kind;
+    index->codes = codes;
+    index->entry_bytes = entry_bytes;
     index->view = *view;
     return kvs_index_invalidate(context, index, 0, slot_count(index));
 }
@@ -133,6 +152,13 @@ static void bound_stamps(const kvs_index *index, const uint32_t *stamps, int cou
     }
 }
 
+/* FNV-1a, since an entry can be too large to copy to the stack. */
+static uint64_t checksum(const uint8_t *bytes, size_t count) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < count; i++) sum = (sum ^ bytes[i]) * UINT64_C(0x100000001B3);
+    return sum;
+}
+
 static void refresh_page(void *argument, int task, int worker) {
     (void)worker;
     refresh_job *job = argument;
@@ -143,26 +169,34 @@ static void refresh_page(void *argument, int task, int worker) {
     const int slot = block * index->block_tokens + token;
     kvs_page *page = &index->pages[number];
 
-    const uint8_t *at[KVS_TILE];
-    kvs_rows rows = {.at = at,
-                     .count = kvs_min(KVS_TILE, index->block_tokens - token),
-                     .width = view->key_width,
-                     .type = view->key_type};
-    for (int i = 0; i < rows.count; i++)
-        at[i] = (const uint8_t *)view->keys + block * view->key_block_stride +
-                (token + i) * view->key_token_stride;
-
-    bool finite = true;
-    for (int head = 0; head < view->heads; head++, rows.offset += view->key_head_stride) {
-        uint16_t fresh[2 * KVS_MAX_WIDTH], *stored = kvs_index_summary(index, head, number);
-        const size_t bytes = kvs_row_bytes(KVS_F16, 2 * view->key_width);
-        finite &= job->kernels->summarize(&rows, index->kind, fresh);
-        if (page->queued_from == KVS_PAGE_READY && memcmp(fresh, stored, bytes) != 0)
-            job->changed_slot = slot;
-        memcpy(stored, fresh, bytes);
+    const uint8_t *key_at[KVS_TILE], *value_at[KVS_TILE];
+    const int count = kvs_min(KVS_TILE, index->block_tokens - token);
+    kvs_rows keys = {
+        .at = key_at, .count = count, .width = view->key_width, .type = view->key_type};
+    kvs_rows values = {
+        .at = value_at, .count = count, .width = view->value_width, .type = view->value_type};
+    for (int i = 0; i < KVS_TILE; i++) {
+        const int row = token + kvs_min(i, count - 1);
+        key_at[i] = (const uint8_t *)view->keys + block * view->key_block_stride +
+                    row * view->key_token_stride;
+        value_at[i] = (const uint8_t *)view->values + block * view->value_block_stride +
+                      row * view->value_token_stride;
     }
-    if (page->queued_from == KVS_PAGE_STALE) job->rows_read += rows.count;
-    bound_stamps(index, index->stamps + slot, rows.count, page);
+
+    const bool checks = page->queued_from == KVS_PAGE_READY;
+    bool finite = true;
+    for (int head = 0; head < view->heads; head++) {
+        uint8_t *entry = kvs_index_entry(index, head, number);
+        const uint64_t before = checks ? checksum(entry, index->entry_bytes) : 0;
+        finite &= index->codes.bits
+                      ? kvs_encode_page(job->kernels, &index->codes, &keys, &values, entry)
+                      : job->kernels->summarize(&keys, index->kind, (uint16_t *)entry);
+        if (checks && checksum(entry, index->entry_bytes) != before) job->changed_slot = slot;
+        keys.offset += view->key_head_stride;
+        values.offset += view->value_head_stride;
+    }
+    if (page->queued_from == KVS_PAGE_STALE) job->rows_read += count;
+    bound_stamps(index, index->stamps + slot, count, page);
     page->state = finite ? KVS_PAGE_READY : KVS_PAGE_UNBOUNDED;
 }
 
@@ -173,9 +207,12 @@ kvs_status kvs_index_refresh(kvs_context *context, kvs_index *index, const int *
     kvs_run_tasks(context, count, refresh_page, &job);
     if (job.changed_slot >= 0)
         return kvs_fail(context, KVS_ERR_STALE_INDEX,
-                        "keys in the page at slot %d changed, and the index was not told",
+                        "rows in the page at slot %d changed, and the index was not told",
                         (int)job.changed_slot);
     const kvs_view *view = &index->view;
-    *bytes_read += job.rows_read * view->heads * kvs_row_bytes(view->key_type, view->key_width);
+    *bytes_read +=
+        job.rows_read * view->heads *
+        (index->kind == KVS_SUMMARY_CODES ? kvs_head_row_bytes(view)
+                                          : kvs_row_bytes(view->key_type, view->key_width));
     return KVS_OK;
 }

@@ -23,10 +23,11 @@ struct kvs_index {
     uint32_t clock;   /* counts new tokens, and wraps */
     uint32_t *stamps; /* [slots] the clock when each token was written */
     kvs_page *pages;
-    uint16_t *summaries; /* [heads][pages][2 * key_width] f16, or NULL before the first use */
-    size_t summary_bytes;
+    uint8_t *summaries; /* [heads][pages] entries, or NULL before the first use */
+    size_t summary_bytes, entry_bytes;
     kvs_summary kind;
-    kvs_view view; /* the rows that the summaries describe */
+    kvs_code_shape codes; /* all 0 for another kind */
+    kvs_view view;        /* the rows that the summaries describe */
 };
 
 static inline size_t kvs_index_pages(const kvs_index *index) {
@@ -41,8 +42,8 @@ static inline uint32_t kvs_index_age(const kvs_index *index, uint32_t stamp) {
     return index->clock - stamp;
 }
 
-static inline uint16_t *kvs_index_summary(const kvs_index *index, int head, int page) {
-    return index->summaries + (head * kvs_index_pages(index) + page) * 2 * index->view.key_width;
+static inline uint8_t *kvs_index_entry(const kvs_index *index, int head, int page) {
+    return index->summaries + (head * kvs_index_pages(index) + page) * index->entry_bytes;
 }
 
 /* Makes room for this view's summaries, and drops any of another view or kind. */
@@ -51,7 +52,7 @@ kvs_status kvs_index_bind(kvs_context *context, kvs_index *index, const kvs_view
 
 /* Whether the page is newly queued. The caller must pass every such page to kvs_index_refresh. */
 bool kvs_index_queue(const kvs_context *context, kvs_index *index, int page);
-/* Rebuilds the pages' summaries, and adds the keys read for that to *bytes_read. */
+/* Rebuilds the pages' summaries, and adds the rows read for that to *bytes_read. */
 kvs_status kvs_index_refresh(kvs_context *context, kvs_index *index, const int *pages, int count,
                              uint64_t *bytes_read);
 

@@ -31,10 +31,10 @@ typedef struct kvs_choice {
 
 typedef struct kvs_recall {
     kvs_summary summary;
-    void (*choose)(const kvs_choice *choice);
+    void (*choose)(const kvs_choice *choice); /* NULL for skim, which chooses single rows */
 } kvs_recall;
 
-extern const kvs_recall kvs_recall_moira, kvs_recall_quest;
+extern const kvs_recall kvs_recall_moira, kvs_recall_quest, kvs_recall_skim, kvs_recall_certify;
 
 /* Fills `scores` for the query heads from `first`, and returns how many that is. probe gives the
  * factors of a summary's two halves from one number of the scaled query. */

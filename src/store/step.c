@@ -20,9 +20,11 @@ kvs_status kvs_open_store_call(kvs_context *context, const kvs_layer *layer, con
 
 static kvs_status attend_whole(const kvs_call *call, const kvs_policy *policy, kvs_layer *layer) {
     kvs_prompt prompt;
-    kvs_status status = kvs_prompt_plan(call, 2, &prompt);
-    if (!status && policy->recall && !layer->index)
+    kvs_status status = KVS_OK;
+    if (policy->recall && !layer->index)
         status = kvs_index_create(call->context, 1, call->view.block_tokens, &layer->index);
+    if (!status)
+        status = kvs_prompt_plan(call, kvs_most_step_queries(policy, layer->index) + 1, &prompt);
     if (!status) status = kvs_decode(call, policy, layer->index);
     if (!status) kvs_prompt_run(&prompt);
     return status;

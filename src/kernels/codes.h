@@ -1,0 +1,72 @@
+/* One KV head's page of key codes, as the index holds it and the scan reads it.
+ *
+ * Channel i of a key is about base[i] + code * step[i]. An entry is the bases and the steps in f16,
+ * then the codes, and then the page's mean value in f16, or after 4-bit codes a kvs_code_errors.
+ *
+ * Codes come in strips of KVS_CODE_STRIP rows. A strip is a run of cache lines with four bytes for
+ * each row, so that one multiply takes four channels of many rows. */
+#ifndef KVS_CODES_H
+#define KVS_CODES_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    KVS_CODE_STRIP = 16,
+    KVS_CODE_WORD = 4,
+    KVS_CODE_LINE = KVS_CODE_STRIP * KVS_CODE_WORD,
+    KVS_SKIM_BITS = 2,
+    KVS_CERTIFY_BITS = 4,
+    /* A weight is held between these powers of two. */
+    KVS_LEAST_WEIGHT = -60,
+    KVS_MOST_WEIGHT = 64
+};
+
+typedef struct kvs_code_shape {
+    int bits;
+    int rows;  /* padded to KVS_CODE_STRIP */
+    int width; /* padded to KVS_CHUNK */
+    size_t codes_at, rest_at, bytes;
+} kvs_code_shape;
+
+/* Each is at least the largest over the page's rows. */
+typedef struct kvs_code_errors {
+    float residual; /* length of (key - base) / step - code */
+    float code_sum;
+    float length; /* of the key, and of |base| + code * step */
+} kvs_code_errors;
+
+static inline const kvs_code_errors *kvs_errors_of(const kvs_code_shape *shape,
+                                                   const uint8_t *entry) {
+    return (const kvs_code_errors *)(entry + shape->rest_at);
+}
+
+/* The byte of the entry that holds this code, from bit *shift on. */
+static inline size_t kvs_code_place(const kvs_code_shape *shape, int row, int column, int *shift) {
+    const int line_columns = KVS_CODE_WORD * 8 / shape->bits;
+    const size_t line =
+        row / KVS_CODE_STRIP * (shape->width / line_columns) + column / line_columns;
+    *shift = column % line_columns / KVS_CODE_WORD * shape->bits;
+    return shape->codes_at + line * KVS_CODE_LINE + row % KVS_CODE_STRIP * (size_t)KVS_CODE_WORD +
+           column % KVS_CODE_WORD;
+}
+
+/* The weights of some pages' rows for up to KVS_QUAD query heads. */
+typedef struct kvs_weights {
+    float *at; /* [lanes][pages][page_rows] */
+    size_t lane_stride;
+    int lanes, pages, page_rows;
+} kvs_weights;
+
+typedef struct kvs_scan {
+    const kvs_code_shape *shape;
+    const uint8_t *const *entries; /* [pages], and KVS_SCAN_AHEAD more to prefetch */
+    const uint64_t *rows;          /* [pages] a bit for each row that gets a weight above 0 */
+    const float *queries;          /* [lanes][shape->width], scaled */
+    const float *references;       /* [KVS_QUAD] the logit that has weight 1 */
+    float softcap;
+} kvs_scan;
+
+enum { KVS_SCAN_AHEAD = 2 };
+
+#endif
