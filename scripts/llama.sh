@@ -26,16 +26,16 @@ fetch() {
 
 build() {
     lock llama-build
-    if [[ ! -f $home/build/configured ]]; then
-        quietly llama-configure cmake -S "$source" -B "$home/build" -G Ninja \
+    if [[ ! -f $built/configured ]]; then
+        quietly llama-configure cmake -S "$source" -B "$built" -G Ninja \
             -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_NATIVE=ON \
             -DCMAKE_BUILD_WITH_INSTALL_RPATH=ON -DCMAKE_INSTALL_RPATH='$ORIGIN' \
             -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
             -DLLAMA_OPENSSL=OFF
-        touch "$home/build/configured"
+        touch "$built/configured"
     fi
     say "building llama.cpp: $* (follow it in $cache/llama-build.log)"
-    quietly llama-build cmake --build "$home/build" -j "$(nproc)" --target "$@"
+    quietly llama-build cmake --build "$built" -j "$(nproc)" --target "$@"
 }
 
 if [[ -n ${LLAMA_DIR:-} ]]; then
@@ -47,6 +47,8 @@ else
     source=$home/src
     (fetch)
 fi
+# The build is for this very CPU, and the cache may have been filled on another.
+built=$home/build-$(grep -m1 -E '^(flags|Features)' /proc/cpuinfo | sha256sum | cut -c1-8)
 
 command=$1
 shift
@@ -56,5 +58,5 @@ elif [[ -n ${LLAMA_DIR:-} && -f $source/build/bin/libllama.so ]]; then
     echo "$source/build/bin" # the user's own build, which the plug-in has to match
 else
     build "$@"
-    echo "$home/build/bin"
+    echo "$built/bin"
 fi
