@@ -39,8 +39,8 @@ add_library(kvskim_objects OBJECT
   src/recall/basis.c src/recall/calibration.c src/recall/certify.c src/recall/encode.c
   src/recall/index.c src/recall/moira.c src/recall/quest.c src/recall/recall.c src/recall/sketch.c
   src/recall/skim.c
-  src/store/archive.c src/store/evict.c src/store/rows.c src/store/step.c src/store/store.c
-  src/store/vestige.c src/store/vestige_step.c src/store/window.c)
+  src/store/archive.c src/store/evict.c src/store/rows.c src/store/skim_step.c src/store/step.c
+  src/store/store.c src/store/vestige.c src/store/vestige_step.c src/store/window.c)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(kvskim_objects PRIVATE src/kernels/avx2.c src/kernels/avx512.c)
   set_source_files_properties(src/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")

@@ -55,6 +55,9 @@ void ask_print_report(const ask_run *runs, int count, int prompt_tokens) {
     cJSON_ArrayForEach (fallback, cJSON_GetObjectItem(runs->stats, "fallbacks"))
         fprintf(stderr, ", %.0f dense as \"%s\"", fallback->valuedouble, fallback->string);
     fputs(".\n", stderr);
+    if (counter(runs, "certified_bound") > 0)
+        fprintf(stderr, "It is proved that no head left out more than %.3g%% of its attention.\n",
+                100 * counter(runs, "certified_bound"));
     if (count > 1) print_comparison(runs, count);
 }
 

@@ -13,6 +13,7 @@ cJSON *stats_json(const plugin_stats *stats) {
     ADD(prompt_queries);
     ADD(evictions);
     ADD(rows_recalled);
+    ADD(certified_bound);
     ADD(attention_nodes);
     ADD(forwarded_nodes);
 #undef ADD
@@ -28,5 +29,6 @@ void stats_restart(plugin_stats *stats) {
     stats->bytes_read = stats->bytes_dense = stats->bytes_summarized = 0;
     stats->decode_steps = stats->sparse_steps = stats->prompt_queries = stats->evictions = 0;
     stats->rows_recalled = stats->attention_nodes = stats->forwarded_nodes = 0;
+    stats->certified_bound = 0;
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) stats->fallbacks[i] = 0;
 }

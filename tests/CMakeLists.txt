@@ -1,12 +1,13 @@
 find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-add_library(test_scene STATIC numbers.c scene.c stored.c)
+add_library(test_scene STATIC numbers.c revealed.c scene.c stored.c)
 target_include_directories(test_scene PUBLIC ../cli)
 target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
 target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})
 
-foreach(name check_kernels test_api test_keep test_selection test_store test_vestige)
+foreach(name check_kernels test_api test_certify test_keep test_selection test_skim test_store
+    test_vestige)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE test_scene)
   add_test(NAME ${name} COMMAND ${name})

@@ -198,6 +198,11 @@ void scene_set_key(scene *self, int sequence, int position, int head, const floa
                key_row(self, sequence, position, head));
 }
 
+void scene_set_value(scene *self, int sequence, int position, int head, const float *numbers) {
+    encode_row(self->view.value_type, numbers, self->view.value_width,
+               value_row(self, sequence, position, head));
+}
+
 void scene_fill_key(scene *self, int sequence, int position, int head, float number) {
     write_row(self, self->view.key_type, self->view.key_width, number, 0,
               key_row(self, sequence, position, head));

@@ -57,6 +57,7 @@ void scene_free(scene *self);
 
 int64_t scene_slot(const scene *self, int sequence, int position);
 void scene_set_key(scene *self, int sequence, int position, int head, const float *numbers);
+void scene_set_value(scene *self, int sequence, int position, int head, const float *numbers);
 void scene_fill_key(scene *self, int sequence, int position, int head, float number);
 void scene_fill_value(scene *self, int sequence, int position, int head, float number);
 /* Makes the token's key and value NaN in every head. */

@@ -26,6 +26,7 @@ typedef struct plugin_stats {
     _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
     _Atomic uint64_t decode_steps, sparse_steps, prompt_queries, evictions, rows_recalled;
     _Atomic uint64_t fallbacks[KVS_FALLBACK_SLOTS];
+    _Atomic double certified_bound;
 
     /* Resident: the cache up to its last written cell, less what is only in the archive, and the
      * stores of kept rows. They keep their values when the cache is freed, so that a report at exit

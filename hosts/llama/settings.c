@@ -113,6 +113,10 @@ void stats_collect(kvs_context *context) {
     stats->prompt_queries += counters.prompt_queries;
     stats->evictions += counters.evictions;
     stats->rows_recalled += counters.rows_recalled;
+    for (double most = stats->certified_bound; most < counters.certified_bound;) {
+        if (atomic_compare_exchange_weak(&stats->certified_bound, &most, counters.certified_bound))
+            break;
+    }
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) {
         if (counters.fallbacks[i]) stats->fallbacks[i] += counters.fallbacks[i];
     }

@@ -21,6 +21,7 @@ class Counters(TypedDict):
     prompt_queries: int
     evictions: int
     rows_recalled: int
+    certified_bound: float
     fallbacks: dict[str, int]
 
 
@@ -29,10 +30,12 @@ class Tally:
 
     def __init__(self) -> None:
         self._sums = np.zeros_like(np.frombuffer(bytes(_native.Counters()), np.uint64))
+        self._certified_bound = 0.0
 
     def take(self, context: Context) -> None:
         taken = _native.Counters()
         context.call(library().kvs_context_take_counters, taken)
+        self._certified_bound = max(self._certified_bound, taken.certified_bound)
         self._sums += np.frombuffer(bytes(taken), np.uint64)
 
     def report(self, memory: tuple[int, int]) -> Counters:
@@ -48,6 +51,7 @@ class Tally:
             prompt_queries=sums.prompt_queries,
             evictions=sums.evictions,
             rows_recalled=sums.rows_recalled,
+            certified_bound=self._certified_bound,
             fallbacks={
                 library().kvs_fallback_name(reason).decode(): steps
                 for reason, steps in enumerate(sums.fallbacks)

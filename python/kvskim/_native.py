@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from ctypes import POINTER, c_char_p, c_float, c_int32, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Counters(Sized):
         (c_uint64, "prompt_queries"),
         (c_uint64 * FALLBACK_SLOTS, "fallbacks"),
         (c_uint64, "evictions rows_recalled"),
+        (c_double, "certified_bound"),
     )
 
 

@@ -14,7 +14,6 @@ class Policy(NamedTuple):
     text: str
     lossy: bool
     evicts: bool
-    archives: bool
     recalls: bool
     scored_queries: int
 
@@ -39,7 +38,6 @@ def describe(text: str) -> Policy:
             text=os.fsdecode(library().kvs_policy_text(handle)),
             lossy=bool(library().kvs_policy_is_lossy(handle)),
             evicts=bool(info.evicts),
-            archives=info.archive is not None,
             recalls=bool(info.recalls),
             scored_queries=sys.maxsize if info.sums_attention else info.window_queries,
         )

@@ -33,7 +33,7 @@ void kvs_skimmed_open(kvs_skimmed *job, const kvs_list *fixed, const kvs_list *o
         const kvs_list *pages = &optional[step];
         kvs_skim_head *head = &job->heads[i];
         *head = (kvs_skim_head){.pages = pages,
-                                .fixed = &fixed[step],
+                                .fixed = fixed ? &fixed[step] : NULL,
                                 .number = number,
                                 .unread = job->unread + pages_before,
                                 .chosen = {.block = pages->block,

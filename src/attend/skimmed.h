@@ -25,7 +25,8 @@ typedef struct kvs_skimmed {
 
 /* The caller has set the fields above `heads`. */
 void kvs_skimmed_take(kvs_arena *arena, kvs_skimmed *job);
-/* Starts with all rows of each step's `optional` pages unread. Its `fixed` rows are in its result.
+/* Starts with all rows of each step's `optional` pages unread. `fixed` lists the rows that are
+ * already in its result.
  */
 void kvs_skimmed_open(kvs_skimmed *job, const kvs_list *fixed, const kvs_list *optional);
 /* Counts the bytes of the codes, and returns the rows that it read, summed over KV heads. */

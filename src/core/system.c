@@ -52,6 +52,8 @@ int kvs_private_file(const char *folder) {
     return file;
 }
 
+int kvs_memory_file(void) { return memfd_create("kvskim", MFD_CLOEXEC); }
+
 bool kvs_reserve_file(int file, size_t offset, size_t bytes) {
     /* Passing this limit would raise SIGXFSZ. */
     struct rlimit limit;

@@ -18,6 +18,8 @@ void kvs_unmap(void *start, size_t bytes);
 /* A file with no name, which only this user can open and which ends with the process. -1 on
  * failure. */
 int kvs_private_file(const char *folder);
+/* The same, but held in memory. */
+int kvs_memory_file(void);
 /* Takes the disk space now, so that a full disk is not found out by a write to a mapping. */
 bool kvs_reserve_file(int file, size_t offset, size_t bytes);
 /* Shared, and at `address` unless that is NULL. NULL on failure. */

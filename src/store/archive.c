@@ -10,9 +10,17 @@
 
 enum { BLOCK_BYTES = 1 << 20 };
 
-kvs_status kvs_archive_open(kvs_context *context, const char *folder, int layers,
+kvs_status kvs_archive_open(kvs_context *context, const kvs_policy *policy, int layers,
                             kvs_archive *archive) {
-    *archive = (kvs_archive){.file = *folder ? kvs_private_file(folder) : -1, .layers = layers};
+    const char *folder = policy->archive;
+    *archive = (kvs_archive){.file = *folder ? kvs_private_file(folder) : -1,
+                             .layers = layers,
+                             .stays = policy->scorer && policy->settings.skims};
+    if (archive->stays && !*folder) {
+        archive->file = kvs_memory_file();
+        if (archive->file < 0)
+            return kvs_fail(context, KVS_ERR_FILE, "cannot make the archive: %s", strerror(errno));
+    }
     if (*folder && archive->file < 0)
         return kvs_fail(context, KVS_ERR_FILE, "cannot write in the archive folder '%.200s': %s",
                         folder, strerror(errno));
@@ -72,7 +80,9 @@ static bool prepare_blocks(kvs_archive *archive, int layer, int first, int last)
 }
 
 static kvs_status finish_write(kvs_context *context, const kvs_archive *archive, bool written) {
-    if (written && kvs_page_out(archive->file, archive->memory, archive->mapped)) return KVS_OK;
+    if (written &&
+        (archive->stays || kvs_page_out(archive->file, archive->memory, archive->mapped)))
+        return KVS_OK;
     return kvs_fail(context, KVS_ERR_FILE, "cannot write the archive: %s", strerror(errno));
 }
 
@@ -121,16 +131,20 @@ void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_packed *rows
     kvs_archive_release(archive);
 }
 
-/* ---- Single MLA rows ---- */
-
 kvs_view kvs_archive_view(const kvs_archive *archive, int layer, const kvs_packed *rows) {
     kvs_view view = rows->view;
     view.keys = view.values = archive->memory + block_offset(archive, layer, 0);
     view.key_block_stride = view.value_block_stride = block_offset(archive, 0, 1);
     view.block_tokens = block_tokens(rows);
+    view.key_head_stride = view.block_tokens * view.key_token_stride;
+    view.value_head_stride = view.block_tokens * view.value_token_stride;
+    if (rows->item_bytes[KVS_PART_VALUES])
+        view.values = (const uint8_t *)view.keys + view.heads * view.key_head_stride;
     view.blocks = (int)(archive->mapped / view.key_block_stride);
     return view;
 }
+
+/* ---- Single MLA rows ---- */
 
 static size_t token_offset(const kvs_archive *archive, int layer, const kvs_packed *rows,
                            int token) {
@@ -166,7 +180,7 @@ void kvs_archive_request(const kvs_archive *archive, int layer, const kvs_packed
 }
 
 void kvs_archive_release(const kvs_archive *archive) {
-    kvs_forget_file(archive->file, archive->memory, archive->mapped);
+    if (!archive->stays) kvs_forget_file(archive->file, archive->memory, archive->mapped);
 }
 
 void kvs_archive_fetch(const kvs_archive *archive, int layer, kvs_packed *rows,

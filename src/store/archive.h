@@ -1,19 +1,21 @@
 /* A private file with every row of a store's layers, from their first token to their latest
- * eviction. It is in memory only while it is written or read. */
+ * eviction. It is in memory only while it is written or read, unless it `stays`. */
 #ifndef KVS_ARCHIVE_H
 #define KVS_ARCHIVE_H
 
+#include "policy/policy.h"
 #include "store/rows.h"
 
 typedef struct kvs_archive {
     int file; /* -1 if the store has no archive */
     int layers;
+    bool stays; /* skim reads from nearly every page of it at every step */
     uint8_t *memory;
     size_t mapped;
 } kvs_archive;
 
-/* An empty folder name gives a store with no archive. */
-kvs_status kvs_archive_open(kvs_context *context, const char *folder, int layers,
+/* With no folder there is no archive, or under recall=skim one in memory. */
+kvs_status kvs_archive_open(kvs_context *context, const kvs_policy *policy, int layers,
                             kvs_archive *archive);
 void kvs_archive_close(kvs_archive *archive);
 /* Adds the tokens from `first` up to `end`, which are the last rows of every head. */
@@ -26,11 +28,11 @@ kvs_status kvs_archive_copy(kvs_context *context, const kvs_archive *archive, in
  * `newer` rows. There is room for them. Rows that were held keep their scores. */
 void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_packed *rows, int archived,
                          int newer);
+/* The layer's rows in the file, each at the slot of its token. */
+kvs_view kvs_archive_view(const kvs_archive *archive, int layer, const kvs_packed *rows);
 
 /* ---- Single MLA rows. `wanted` has a bit for each token. ---- */
 
-/* The layer's rows in the file, each at the slot of its token. */
-kvs_view kvs_archive_view(const kvs_archive *archive, int layer, const kvs_packed *rows);
 /* Starts to read the wanted tokens from `first` up to `end`, or all if it is NULL. The disk then
  * works on many at once, and brings in no neighbours. */
 void kvs_archive_request(const kvs_archive *archive, int layer, const kvs_packed *rows, int first,

@@ -45,8 +45,7 @@ bool kvs_eviction_is_due(const kvs_store *store, const kvs_layer *layer) {
 static void expire(const kvs_context *context, kvs_layer *layer, int token) {
     if (token <= layer->expired) return;
     kvs_packed_drop_before(context, &layer->rows, token);
-    kvs_index_free(layer->index);
-    layer->index = NULL;
+    kvs_forget_index(layer);
     layer->expired = token;
 }
 

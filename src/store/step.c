@@ -61,7 +61,8 @@ static kvs_status attend_tiers(const kvs_call *call, kvs_store *store, int numbe
     return status;
 }
 
-static kvs_status attend_kept(kvs_call *call, const kvs_store *store, kvs_layer *layer) {
+static kvs_status attend_kept(kvs_call *call, kvs_store *store, int number) {
+    kvs_layer *layer = &store->layers[number];
     kvs_context *context = call->context;
     const int queries = kvs_query_count(call, 0);
     const bool sums = store->policy.scorer->sums_attention;
@@ -75,7 +76,10 @@ static kvs_status attend_kept(kvs_call *call, const kvs_store *store, kvs_layer 
     if (!status)
         status = kvs_ring_reserve(call, &store->allocator, kvs_window_queries(&store->policy),
                                   &layer->queries);
-    if (!status && queries == 1) status = kvs_decode_uneven(call, layer->tokens);
+    if (!status && queries == 1)
+        status = store->policy.settings.skims && layer->evicted_at
+                     ? kvs_skim_step(call, store, number)
+                     : kvs_decode_uneven(call, layer->tokens);
     if (status) return status;
     if (queries > 1) kvs_prompt_run(&prompt);
     kvs_ring_add(&layer->queries, call, call->lse, layer->tokens);
@@ -103,7 +107,7 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
     call.lse = lse;
     if (kvs_needs_store(&store->policy)) status = check_evicting(&call, own);
     if (status) return status;
-    status = store->policy.scorer    ? attend_kept(&call, store, own)
+    status = store->policy.scorer    ? attend_kept(&call, store, layer)
              : store->policy.vestige ? attend_tiers(&call, store, layer)
                                      : attend_whole(&call, &store->policy, own);
     if (status) return status;

@@ -15,8 +15,7 @@ kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int3
     if (policy) made->policy = *policy;
     made->allocator = context->allocator;
     made->layer_count = layers;
-    const kvs_status status =
-        kvs_archive_open(context, made->policy.archive, layers, &made->archive);
+    const kvs_status status = kvs_archive_open(context, &made->policy, layers, &made->archive);
     if (status) {
         kvs_store_free(made);
         return status;
@@ -77,6 +76,11 @@ kvs_status kvs_check_layer(kvs_context *context, const kvs_store *store, int lay
     return KVS_OK;
 }
 
+void kvs_forget_index(kvs_layer *layer) {
+    kvs_index_free(layer->index);
+    layer->index = NULL;
+}
+
 /* Counts the slots that are not padding. */
 static kvs_status check_slots(kvs_context *context, const kvs_view *source, const int64_t *slots,
                               size_t count, size_t *tokens) {
@@ -124,12 +128,10 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     const int held = store->archive.file >= 0 ? own->tokens : kvs_packed_longest(packed);
     status = kvs_packed_reserve(context, packed, &source, held + (int)added);
     if (status) return status;
-    if (packed->view.block_tokens != capacity) {
-        kvs_index_free(own->index);
-        own->index = NULL;
-    }
+    if (packed->view.block_tokens != capacity) kvs_forget_index(own);
     if (added > 1 && own->evicted_at && own->archived) restore(store, layer);
-    if (own->index) kvs_index_invalidate(context, own->index, packed->lengths[0], added);
+    if (own->index && store->policy.recall)
+        kvs_index_invalidate(context, own->index, packed->lengths[0], added);
     kvs_packed_append(context, packed, &source, slots, count, (int)added, own->tokens);
     own->tokens += (int)added;
     own->generating &= added == 1;
@@ -159,6 +161,7 @@ kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t to
         kvs_packed_truncate(&layer->rows, tokens);
         kvs_ring_truncate(&layer->queries, tokens);
         if (tokens < layer->vestige.closed) kvs_vestige_free(&layer->vestige);
+        if (tokens < layer->archived) kvs_forget_index(layer);
         layer->tokens = tokens;
         layer->archived = kvs_min(layer->archived, tokens);
         layer->expired = kvs_min(layer->expired, tokens);
@@ -189,6 +192,7 @@ kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int3
                             .evicted_at = own->evicted_at,
                             .eviction_due = kvs_eviction_is_due(store, own),
                             .earliest_rollback = earliest_rollback(own)};
+    if (store->archive.stays) found.bytes_resident += found.bytes_archived;
     if (own->vestige.chosen) {
         found.closed = own->vestige.closed;
         found.kept = own->vestige.kept;

@@ -8,7 +8,7 @@
 
 typedef struct kvs_layer {
     kvs_packed rows;  /* its scores are h2o's sums, or else those of the latest eviction */
-    kvs_index *index; /* under a policy that recalls */
+    kvs_index *index; /* of the rows, or under recall=skim of the archive */
     kvs_query_ring queries;
     kvs_vestige vestige;
     int tokens;
@@ -33,6 +33,8 @@ kvs_status kvs_check_layer(kvs_context *context, const kvs_store *store, int lay
 /* Checks a batch of the layer's last tokens. The call points at `longest`. */
 kvs_status kvs_open_store_call(kvs_context *context, const kvs_layer *layer, const kvs_batch *batch,
                                int32_t *longest, kvs_call *call);
+void kvs_forget_index(kvs_layer *layer);
 bool kvs_eviction_is_due(const kvs_store *store, const kvs_layer *layer);
+kvs_status kvs_skim_step(const kvs_call *call, kvs_store *store, int number);
 
 #endif

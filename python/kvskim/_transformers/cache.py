@@ -261,8 +261,9 @@ class StoredCache(DynamicCache):
         return all(left >= layer.earliest_rollback for left, layer in self._layers_cut_to(position))
 
     def _loses_rows(self, position: int) -> bool:
-        return not self._settings.policy.archives and any(
-            left < layer.evicted_at for left, layer in self._layers_cut_to(position)
+        return any(
+            left < layer.evicted_at and not layer.bytes_archived
+            for left, layer in self._layers_cut_to(position)
         )
 
     def _cut_back(self, position: int) -> None:
