@@ -149,6 +149,15 @@ static void check_scenario(setup chosen, void (*scenario)(session *)) {
         assert_true(plugin->stats->fallbacks[KVS_FALLBACK_OVERFLOW] > overflows);
     }
 
+    /* Random weights give flat attention, so these read every row that they have coded. */
+    static const char *const coded[] = {"skim,gamma=0.999999",
+                                        "knorm,budget=64,recall=skim,gamma=0.999999"};
+    for (int i = 0; i < 2; i++) {
+        const double skimmed = difference(run_under("dense", chosen, scenario, 1),
+                                          run_under(coded[i], chosen, scenario, 1));
+        if (!(skimmed < 1e-6)) fail_msg("%s changes the logits by %g", coded[i], skimmed);
+    }
+
     for (int i = 0; i < 2 + is_latent; i++) {
         const uint64_t sparse_before = plugin->stats->sparse_steps;
         const double from_others = difference(run_under(sparse_policies[i], chosen, scenario, 1),

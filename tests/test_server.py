@@ -53,7 +53,7 @@ def test_a_chat_completion_runs_sparse_steps(start, stats_path):
 
 
 def test_four_concurrent_requests_go_sparse_and_see_only_their_own_rows(start, stats_path):
-    with start() as server, ThreadPoolExecutor(4) as pool:
+    with start(policy="skim") as server, ThreadPoolExecutor(4) as pool:
         replies = list(
             pool.map(lambda name: ask_name(server, name, max_tokens=48, ignore_eos=True), NAMES)
         )
@@ -68,14 +68,17 @@ def test_four_concurrent_requests_go_sparse_and_see_only_their_own_rows(start, s
     assert stats["bytes_dense"] <= stats["decode_steps"] * longest * row_bytes
 
 
-def test_a_restored_slot_answers_from_its_own_document(start, tmp_path):
-    with start("--slot-save-path", tmp_path, "--cache-ram", "0") as server:
+@pytest.mark.parametrize("policy", ["moira", "skim,certify=0.05"])
+def test_a_restored_slot_answers_from_its_own_document(start, stats_path, tmp_path, policy):
+    with start("--slot-save-path", tmp_path, "--cache-ram", "0", policy=policy) as server:
         ask_name(server, "Ottoline", id_slot=0)
         server.request("/slots/0?action=save", {"filename": "first"})
         assert "Barnaby" in text_of(ask_name(server, "Barnaby", id_slot=0))
         server.request("/slots/0?action=restore", {"filename": "first"})
         reply = ask_name(server, "Ottoline", id_slot=0)
     assert "Ottoline" in text_of(reply) and reply["timings"]["prompt_n"] < 10
+    bound = json.loads(stats_path.read_text())["certified_bound"]
+    assert bound == 0 if policy == "moira" else 0 < bound <= 0.05
 
 
 def test_generation_goes_on_through_a_context_shift(start, stats_path):

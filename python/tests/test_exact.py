@@ -58,6 +58,14 @@ def test_other_ways_to_generate(family, options):
     assert_same(generate(ours, ids, **options), generate(stock, ids, **options))
 
 
+def test_sampling_draws_the_same_tokens():
+    def sample(model):
+        torch.manual_seed(3)
+        return model.generate(tokens(20), max_new_tokens=12, do_sample=True, num_return_sequences=2)
+
+    assert_same(*map(sample, pair()))
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_speculative_decoding(family):
     stock, ours = pair(family)

@@ -56,7 +56,7 @@ def test_bfloat16_is_about_as_close_to_f32_as_stock_is(family):
     assert ours < 1.3 * stock
 
 
-@pytest.mark.parametrize("policy", ["moira,gamma=0.5", "quest,budget=128"])
+@pytest.mark.parametrize("policy", ["moira,gamma=0.5", "quest,budget=128", "skim,gamma=0.5"])
 def test_policies_that_skip_work_on_latent_rows(policy):
     model = latent("deepseek_v3", policy)
     generate(model, tokens(700))

@@ -26,7 +26,7 @@ def kept(cache, sequence=0):
     return [cache.rows(layer, sequence).positions.tolist() for layer in range(len(cache))]
 
 
-@pytest.mark.parametrize("policy", ["moira,gamma=0.5", "quest,budget=128"])
+@pytest.mark.parametrize("policy", ["moira,gamma=0.5", "quest,budget=128", "skim,gamma=0.5"])
 def test_a_policy_that_skips_counts_it_and_frees_nothing(policy, caplog):
     dense = enabled("dense")
     assert not caplog.text
