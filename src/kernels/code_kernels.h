@@ -14,7 +14,7 @@ typedef struct page_terms {
 
 /* Takes the page's steps into the queries, and rounds those to [chunks][KVS_QUAD][KVS_CHUNK]
  * bytes. */
-KVS_INLINE void round_queries(int bits, int lanes, const kvs_scan *scan, const uint8_t *entry,
+KVS_INLINE void round_queries(bool certified, int lanes, const kvs_scan *scan, const uint8_t *entry,
                               page_terms *terms, int8_t *rounded) {
     const size_t width = scan->shape->width;
     const uint8_t *steps = entry + kvs_row_bytes(KVS_F16, (int)width);
@@ -33,7 +33,7 @@ KVS_INLINE void round_queries(int bits, int lanes, const kvs_scan *scan, const u
     FOR_UNROLLED (int distance = 1; distance < QUADS; distance *= 2)
         peak = larger(peak, swap_quads(peak, distance));
     const vec unit = peak * splat(1.0F / INT8_MAX);
-    if (bits == KVS_CERTIFY_BITS) {
+    if (certified) {
         const kvs_code_errors *errors = kvs_errors_of(scan->shape, entry);
         slack = fused(square_root(across_quads(fold_floats(squares))), splat(errors->residual),
                       unit * splat(errors->code_sum / 2));
@@ -55,19 +55,17 @@ KVS_INLINE void round_queries(int bits, int lanes, const kvs_scan *scan, const u
     }
 }
 
-KVS_INLINE void multiply_chunk(int bits, int lanes, const uint8_t *codes, const int8_t *rounded,
+/* A chunk cannot overflow the 16-bit sums of a tier without VNNI. */
+KVS_INLINE void multiply_chunk(int lanes, const uint8_t *codes, const int8_t *rounded,
                                integers sums[KVS_QUAD][STRIP_VECTORS]) {
-    const int fields = 8 / bits;
-    const uint16_t field_mask = (uint16_t)(0x0101 * ((1 << bits) - 1));
-    FOR_UNROLLED (int word = 0; word < KVS_CHUNK / KVS_CODE_WORD; word++) {
-        const float *line = (const float *)(codes + (size_t)(word / fields) * KVS_CODE_LINE);
+    FOR_UNROLLED (size_t word = 0; word < KVS_CHUNK / KVS_CODE_WORD; word++) {
+        const float *line = (const float *)(codes + word / 2 * KVS_CODE_LINE);
         words own[STRIP_VECTORS];
         FOR_UNROLLED (size_t i = 0; i < STRIP_VECTORS; i++)
-            own[i] = (words)load(line + i * VECTOR) >> word % fields * bits & field_mask;
+            own[i] = (words)load(line + i * VECTOR) >> (int)word % 2 * KVS_CODE_BITS & 0x0F0F;
         FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
             int32_t query;
-            memcpy(&query, rounded + (size_t)(lane * KVS_CHUNK + word * KVS_CODE_WORD),
-                   sizeof query);
+            memcpy(&query, rounded + (size_t)lane * KVS_CHUNK + word * KVS_CODE_WORD, sizeof query);
             FOR_UNROLLED (int i = 0; i < STRIP_VECTORS; i++)
                 sums[lane][i] =
                     add_byte_products(sums[lane][i], (integers)own[i], splat_pair(query));
@@ -76,21 +74,16 @@ KVS_INLINE void multiply_chunk(int bits, int lanes, const uint8_t *codes, const 
 }
 
 /* dots[lane][KVS_TILE / VECTOR], from the strip's first row on. */
-KVS_INLINE void multiply_strip(int bits, int lanes, int chunks, const uint8_t *codes,
-                               const int8_t *rounded, ints *dots) {
-    /* This many chunks cannot overflow the 16-bit sums of a tier without VNNI. */
-    const int run = bits == 2 ? 4 : 1;
-    for (int first = 0; first < chunks; first += run) {
+KVS_INLINE void multiply_strip(int lanes, size_t width, const uint8_t *codes, const int8_t *rounded,
+                               ints *dots) {
+    for (size_t column = 0; column < width; column += KVS_CHUNK) {
         integers sums[KVS_QUAD][STRIP_VECTORS] = {0};
-        for (int chunk = first; chunk < kvs_min(first + run, chunks); chunk++) {
-            multiply_chunk(bits, lanes, codes, rounded, sums);
-            codes += (size_t)KVS_CODE_STRIP * KVS_CHUNK * bits / 8;
-            rounded += (size_t)KVS_QUAD * KVS_CHUNK;
-        }
+        multiply_chunk(lanes, codes + column / 2 * KVS_CODE_STRIP, rounded + column * KVS_QUAD,
+                       sums);
         FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
             FOR_UNROLLED (int i = 0; i < STRIP_VECTORS; i++) {
                 ints *dot = &dots[lane * KVS_TILE / VECTOR + i];
-                *dot = (ints)finish_byte_products(sums[lane][i]) + (first ? *dot : (ints){0});
+                *dot = (ints)finish_byte_products(sums[lane][i]) + (column ? *dot : (ints){0});
             }
         }
     }
@@ -124,10 +117,10 @@ KVS_INLINE vec weigh_page(bool plain, const kvs_scan *scan, int page, const page
     return sum;
 }
 
-KVS_INLINE void scan_pages(int bits, int lanes, const kvs_scan *scan, const kvs_weights *weights,
-                           float *mass) {
+KVS_INLINE void scan_pages(bool certified, int lanes, const kvs_scan *scan,
+                           const kvs_weights *weights, float *mass) {
     const kvs_code_shape shape = *scan->shape;
-    const size_t strip_bytes = (size_t)shape.width * bits / 8 * KVS_CODE_STRIP;
+    const size_t strip_bytes = (size_t)shape.width / 2 * KVS_CODE_STRIP;
     const size_t ahead_bytes =
         kvs_round_up((int)shape.bytes / (shape.rows / KVS_CODE_STRIP), KVS_CACHE_LINE);
     vec total = splat(0);
@@ -135,11 +128,11 @@ KVS_INLINE void scan_pages(int bits, int lanes, const kvs_scan *scan, const kvs_
         _Alignas(vec) int8_t rounded[KVS_QUAD * KVS_MAX_WIDTH];
         ints dots[KVS_QUAD * KVS_TILE / VECTOR];
         page_terms terms;
-        round_queries(bits, lanes, scan, scan->entries[page], &terms, rounded);
+        round_queries(certified, lanes, scan, scan->entries[page], &terms, rounded);
         for (int strip = 0; strip < shape.rows / KVS_CODE_STRIP; strip++) {
             kvs_prefetch_bytes(scan->entries[page + KVS_SCAN_AHEAD] + strip * ahead_bytes,
                                ahead_bytes);
-            multiply_strip(bits, lanes, shape.width / KVS_CHUNK,
+            multiply_strip(lanes, shape.width,
                            scan->entries[page] + shape.codes_at + strip * strip_bytes, rounded,
                            dots + (size_t)strip * STRIP_VECTORS);
         }
@@ -151,17 +144,17 @@ KVS_INLINE void scan_pages(int bits, int lanes, const kvs_scan *scan, const kvs_
             sums[lane] = plain ? weigh_page(true, scan, page, &terms, lane, own, out)
                                : weigh_page(false, scan, page, &terms, lane, own, out);
         }
-        total += fold_floats(sums) *
-                 (bits == KVS_CERTIFY_BITS ? exp_negative(-splat_quad(terms.slacks)) : splat(1));
+        total +=
+            fold_floats(sums) * (certified ? exp_negative(-splat_quad(terms.slacks)) : splat(1));
     }
     store_quad(mass, across_quads(total));
 }
 
 static void scan_codes(const kvs_scan *scan, const kvs_weights *weights, float *mass) {
-    if (scan->shape->bits == KVS_SKIM_BITS) {
-        WITH_LANES(KVS_SKIM_BITS, weights->lanes, scan_pages, scan, weights, mass);
+    if (scan->shape->certified) {
+        WITH_LANES(true, weights->lanes, scan_pages, scan, weights, mass);
     } else {
-        WITH_LANES(KVS_CERTIFY_BITS, weights->lanes, scan_pages, scan, weights, mass);
+        WITH_LANES(false, weights->lanes, scan_pages, scan, weights, mass);
     }
 }
 

@@ -8,6 +8,7 @@
 #ifndef KVS_CODES_H
 #define KVS_CODES_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -15,15 +16,15 @@ enum {
     KVS_CODE_STRIP = 16,
     KVS_CODE_WORD = 4,
     KVS_CODE_LINE = KVS_CODE_STRIP * KVS_CODE_WORD,
-    KVS_SKIM_BITS = 2,
-    KVS_CERTIFY_BITS = 4,
+    KVS_CODE_BITS = 4,
+    KVS_MOST_CODE = (1 << KVS_CODE_BITS) - 1,
     /* A weight is held between these powers of two. */
     KVS_LEAST_WEIGHT = -60,
     KVS_MOST_WEIGHT = 64
 };
 
 typedef struct kvs_code_shape {
-    int bits;
+    bool certified;
     int rows;  /* padded to KVS_CODE_STRIP */
     int width; /* padded to KVS_CHUNK */
     size_t codes_at, rest_at, bytes;
@@ -43,10 +44,10 @@ static inline const kvs_code_errors *kvs_errors_of(const kvs_code_shape *shape,
 
 /* The byte of the entry that holds this code, from bit *shift on. */
 static inline size_t kvs_code_place(const kvs_code_shape *shape, int row, int column, int *shift) {
-    const int line_columns = KVS_CODE_WORD * 8 / shape->bits;
+    const int line_columns = KVS_CODE_WORD * 8 / KVS_CODE_BITS;
     const size_t line =
         row / KVS_CODE_STRIP * (shape->width / line_columns) + column / line_columns;
-    *shift = column % line_columns / KVS_CODE_WORD * shape->bits;
+    *shift = column % line_columns / KVS_CODE_WORD * KVS_CODE_BITS;
     return shape->codes_at + line * KVS_CODE_LINE + row % KVS_CODE_STRIP * (size_t)KVS_CODE_WORD +
            column % KVS_CODE_WORD;
 }

@@ -160,13 +160,12 @@ static float scan_page(const kvs_scan *scan, int page, int lane, float *weights)
         stepped[i] = query[i] * number_at(entry, KVS_F16, shape->width + i);
         squares += stepped[i] * stepped[i];
     }
-    if (shape->bits == KVS_CERTIFY_BITS)
-        slack = sqrtf(squares) * kvs_errors_of(shape, entry)->residual;
+    if (shape->certified) slack = sqrtf(squares) * kvs_errors_of(shape, entry)->residual;
     for (int row = 0; row < shape->rows; row++) {
         float dot = 0;
         for (int i = 0, shift; i < shape->width; i++) {
             const uint8_t byte = entry[kvs_code_place(shape, row, i, &shift)];
-            dot += stepped[i] * (float)(byte >> shift & ((1 << shape->bits) - 1));
+            dot += stepped[i] * (float)(byte >> shift & KVS_MOST_CODE);
         }
         weights[row] =
             scan->rows[page] >> row & 1 ? weight_of(scan, lane, offset + dot + slack) : 0;

@@ -2,17 +2,16 @@
 
 #include "kernels/half.h"
 
-kvs_code_shape kvs_code_shape_of(const kvs_view *view, int bits) {
-    kvs_code_shape shape = {.bits = bits,
+kvs_code_shape kvs_code_shape_of(const kvs_view *view, bool certified) {
+    kvs_code_shape shape = {.certified = certified,
                             .rows =
                                 kvs_round_up(kvs_min(view->block_tokens, KVS_TILE), KVS_CODE_STRIP),
                             .width = (int)kvs_padded(view->key_width)};
     shape.codes_at = kvs_row_bytes(KVS_F16, 2 * shape.width);
-    shape.rest_at = shape.codes_at + (size_t)shape.rows * shape.width * bits / 8;
+    shape.rest_at = shape.codes_at + (size_t)shape.rows * shape.width / 2;
     shape.bytes =
-        shape.rest_at + (bits == KVS_CERTIFY_BITS
-                             ? KVS_CACHE_LINE
-                             : kvs_row_bytes(KVS_F16, (int)kvs_padded(view->value_width)));
+        shape.rest_at +
+        (certified ? KVS_CACHE_LINE : kvs_row_bytes(KVS_F16, (int)kvs_padded(view->value_width)));
     return shape;
 }
 
@@ -47,7 +46,7 @@ static void store_chunk(encoder *job, size_t at, float *numbers) {
 
 /* Each channel's range is cut into equal bins, and a code stands for its bin's middle. */
 static void fit_levels(encoder *job, int channels) {
-    const float levels = (float)(1 << job->shape->bits);
+    const float levels = KVS_MOST_CODE + 1;
     float low[KVS_CHUNK], high[KVS_CHUNK], not_finite[KVS_CHUNK] = {0};
     memcpy(low, job->numbers[0], sizeof low);
     memcpy(high, low, sizeof high);
@@ -74,9 +73,8 @@ static void fit_levels(encoder *job, int channels) {
     }
 }
 
-KVS_INLINE void write_codes(int bits, encoder *job) {
-    const int fields = 8 / bits, line_columns = fields * KVS_CODE_WORD;
-    const float most = (float)((1 << bits) - 1);
+static void write_codes(encoder *job) {
+    const float most = KVS_MOST_CODE;
     float inverse[KVS_CHUNK];
     for (int i = 0; i < KVS_CHUNK; i++) inverse[i] = job->step[i] ? 1 / job->step[i] : 0;
     for (int row = 0; row < job->rows; row++) {
@@ -95,11 +93,11 @@ KVS_INLINE void write_codes(int bits, encoder *job) {
         job->code_sums[row] += code_sum;
         int shift;
         uint8_t *line = job->entry + kvs_code_place(job->shape, row, job->column, &shift);
-        for (int first = 0; first < KVS_CHUNK; first += line_columns, line += KVS_CODE_LINE) {
-            uint32_t words[8], packed = 0;
-            memcpy(words, codes + first, line_columns);
-            for (int field = 0; field < fields; field++) packed |= words[field] << field * bits;
-            memcpy(line, &packed, sizeof packed);
+        for (int first = 0; first < KVS_CHUNK; first += 2 * KVS_CODE_WORD, line += KVS_CODE_LINE) {
+            uint32_t words[2];
+            memcpy(words, codes + first, sizeof words);
+            words[0] |= words[1] << KVS_CODE_BITS;
+            memcpy(line, words, KVS_CODE_WORD);
         }
     }
 }
@@ -134,17 +132,12 @@ bool kvs_encode_page(const kvs_kernels *kernels, const kvs_code_shape *shape, co
     for (job.column = 0; job.column < keys->width; job.column += KVS_CHUNK) {
         load_chunk(&job, keys);
         fit_levels(&job, kvs_min(KVS_CHUNK, keys->width - job.column));
-        if (shape->bits == KVS_SKIM_BITS) {
-            write_codes(KVS_SKIM_BITS, &job);
-        } else {
-            write_codes(KVS_CERTIFY_BITS, &job);
-        }
+        write_codes(&job);
     }
-    for (job.column = 0; shape->bits == KVS_SKIM_BITS && job.column < values->width;
-         job.column += KVS_CHUNK) {
+    for (job.column = 0; !shape->certified && job.column < values->width; job.column += KVS_CHUNK) {
         load_chunk(&job, values);
         write_mean(&job);
     }
-    if (shape->bits == KVS_CERTIFY_BITS) write_errors(&job);
+    if (shape->certified) write_errors(&job);
     return job.not_finite == 0;
 }

@@ -106,9 +106,7 @@ kvs_status kvs_index_bind(kvs_context *context, kvs_index *index, const kvs_view
         (!coded || same_values(&index->view, view)))
         return KVS_OK;
     const kvs_code_shape codes =
-        coded
-            ? kvs_code_shape_of(view, kind == KVS_SUMMARY_CODES ? KVS_SKIM_BITS : KVS_CERTIFY_BITS)
-            : (kvs_code_shape){0};
+        coded ? kvs_code_shape_of(view, kind != KVS_SUMMARY_CODES) : (kvs_code_shape){0};
     const size_t entry_bytes = coded ? codes.bytes : kvs_row_bytes(KVS_F16, 2 * view->key_width);
     const size_t bytes = kvs_index_pages(index) * view->heads * entry_bytes;
     if (bytes != index->summary_bytes) {
@@ -188,7 +186,7 @@ static void refresh_page(void *argument, int task, int worker) {
     for (int head = 0; head < view->heads; head++) {
         uint8_t *entry = kvs_index_entry(index, head, number);
         const uint64_t before = checks ? checksum(entry, index->entry_bytes) : 0;
-        finite &= index->codes.bits
+        finite &= index->codes.bytes
                       ? kvs_encode_page(job->kernels, &index->codes, &keys, &values, entry)
                       : job->kernels->summarize(&keys, index->kind, (uint16_t *)entry);
         if (checks && checksum(entry, index->entry_bytes) != before) job->changed_slot = slot;
