@@ -73,7 +73,7 @@ def test_keeping_only_the_newest_rows_fails(gate_run):
     assert bad["oracle"]["fewest_rows"] < bad["oracle"]["rows_read"]
     assert bad["oracle"]["mass_left_out"] > 0.05
     assert bad["bytes_resident"] > dense["bytes_resident"], "skipping frees nothing"
-    assert len(bad["times"]) == 3 and bad["ms_per_token"] > 0
+    assert len(bad["times"]) == 3 and bad["ms_per_token"] > bad["times"][0]["attention_ms"] > 0
 
 
 def test_cases_that_dense_gets_wrong_are_listed_and_not_counted(gate_run):

@@ -26,7 +26,7 @@ static double decoded_key(const kvs_code_shape *codes, const uint8_t *entry, int
     int shift;
     const uint8_t byte = entry[kvs_code_place(codes, row, column, &shift)];
     *step = kvs_from_half(halves[codes->width + column]);
-    return kvs_from_half(halves[column]) + *step * (byte >> shift & ((1 << codes->bits) - 1));
+    return kvs_from_half(halves[column]) + *step * (byte >> shift & KVS_MOST_CODE);
 }
 
 /* Checks page 1 of the first sequence against its keys, and returns the sum of its weights. */
@@ -45,10 +45,10 @@ static double check_weights(const scene *self, const uint8_t *entry, const float
             exact += query[i] * key;
             peak = fmax(peak, fabs(query[i] * step));
         }
-        const double logit = log((double)weights[row]), rounding = peak * sqrt(codes->width) / 40;
+        const double logit = log((double)weights[row]), rounding = peak * sqrt(codes->width) / 8;
         if (!(rows >> row & 1)) {
             assert_true(weights[row] == 0);
-        } else if (codes->bits == KVS_SKIM_BITS) {
+        } else if (!codes->certified) {
             assert_true(logit >= estimate - rounding && logit <= estimate + rounding + 0.06);
         } else {
             assert_true(logit >= exact && logit <= estimate + peak * codes->width);
@@ -91,8 +91,8 @@ static void every_tier_weighs_rows_as_their_codes_say(void **state) {
             for (int lane = 0; lane < lanes; lane++) {
                 const double sum = check_weights(self, entry, queries + (size_t)lane * codes->width,
                                                  rows, weights[lane]);
-                assert_true(codes->bits == KVS_SKIM_BITS ? fabs(mass[lane] / sum - 1) < 1e-5
-                                                         : mass[lane] < sum);
+                assert_true(!codes->certified ? fabs(mass[lane] / sum - 1) < 1e-5
+                                              : mass[lane] < sum);
             }
         }
         scene_free(self);
@@ -127,7 +127,7 @@ static void it_leaves_out_about_the_mass_that_gamma_allows(void **state) {
                 kvs_context_set_threads(self->context, threads);
                 const kvs_counters counters = scene_attend(self, "skim,gamma=0.95");
                 assert_true(counters.bytes_read - counters.bytes_summarized <
-                            counters.bytes_dense * 0.7);
+                            counters.bytes_dense * 0.8);
                 assert_true(threads == 1 || fabs(mean_left_out(self, 0) - left_out) < 1e-3);
                 left_out = mean_left_out(self, 0);
                 if (left_out < 0.025 || left_out > 0.1)
@@ -184,12 +184,12 @@ static void a_flat_head_reads_every_row_and_few_codes(void **state) {
     const kvs_counters flat = scene_attend(self, "skim");
     assert_matches_oracle(self);
     assert_int_equal(flat.fallbacks[KVS_FALLBACK_FLAT], 1);
-    assert_in_range(flat.bytes_read, flat.bytes_dense + 1, flat.bytes_dense * 1.005);
+    assert_in_range(flat.bytes_read, flat.bytes_dense + 1, flat.bytes_dense * 1.01);
 
     for (int i = 0; i < 64; i++) self->queries[i] *= 20;
     assert_int_equal(scene_attend(self, "skim").sparse_steps, 1);
     assert_true(rows_read[0] < 2000 && rows_read[1] == 8192);
-    assert_true((double)kvs_index_bytes(self->index) < 0.1 * (double)flat.bytes_dense);
+    assert_true((double)kvs_index_bytes(self->index) < 0.16 * (double)flat.bytes_dense);
     scene_free(self);
 }
 

@@ -1,5 +1,6 @@
 /* Runs the nodes that the scheduler gave us: attention here, the rest on ggml's CPU backend. */
 #include <stdlib.h>
+#include <time.h>
 
 #include "plugin.h"
 
@@ -29,13 +30,24 @@ static enum ggml_status forward(backend_state *state, struct ggml_tensor *node) 
     return ggml_backend_graph_compute(state->cpu, state->one_node);
 }
 
+static uint64_t nanoseconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
+}
+
+static enum ggml_status run_attention(backend_state *state, const struct ggml_tensor *node) {
+    const uint64_t start = nanoseconds_now();
+    const enum ggml_status status = attention_run(&state->attention, node);
+    controls.stats->attention_nodes++;
+    controls.stats->attention_nanoseconds += nanoseconds_now() - start;
+    return status;
+}
+
 static enum ggml_status run_node(backend_state *state, struct ggml_tensor *node) {
     if (node->op == GGML_OP_FLASH_ATTN_EXT) {
         state->graphs_without_attention = -1;
-        if (attention_has_kernel(node)) {
-            controls.stats->attention_nodes++;
-            return attention_run(&state->attention, node);
-        }
+        if (attention_has_kernel(node)) return run_attention(state, node);
         if (controls.stats->forwarded_nodes++ == 0)
             say("no kernel for attention of this kind (%s keys, %s values); ggml runs it, with no "
                 "policy",

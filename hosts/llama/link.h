@@ -18,10 +18,11 @@
 #define PLUGIN_BYPASS_CAUSES "flash attention is off, -ngl is 0, or the model has no attention"
 
 typedef struct plugin_stats {
-    _Atomic uint64_t backends;        /* times that the host took the device */
-    _Atomic uint64_t host_graphs;     /* graphs that the host ran while it had the device */
-    _Atomic uint64_t attention_nodes; /* run by our kernels */
-    _Atomic uint64_t forwarded_nodes; /* attention that ggml's CPU backend ran for us */
+    _Atomic uint64_t backends;              /* times that the host took the device */
+    _Atomic uint64_t host_graphs;           /* graphs that the host ran while it had the device */
+    _Atomic uint64_t attention_nodes;       /* run by our kernels */
+    _Atomic uint64_t attention_nanoseconds; /* that those took */
+    _Atomic uint64_t forwarded_nodes;       /* attention that ggml's CPU backend ran for us */
 
     _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
     _Atomic uint64_t decode_steps, sparse_steps, prompt_queries, evictions, rows_recalled;

@@ -1,7 +1,7 @@
 /* One KV head's page of key codes, as the index holds it and the scan reads it.
  *
  * Channel i of a key is about base[i] + code * step[i]. An entry is the bases and the steps in f16,
- * then the codes, and then the page's mean value in f16, or after 4-bit codes a kvs_code_errors.
+ * then the codes, and then the page's mean value in f16, or if certified a kvs_code_errors.
  *
  * Codes come in strips of KVS_CODE_STRIP rows. A strip is a run of cache lines with four bytes for
  * each row, so that one multiply takes four channels of many rows. */

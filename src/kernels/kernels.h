@@ -82,8 +82,8 @@ typedef struct kvs_kernels {
     bool (*summarize)(const kvs_rows *rows, kvs_summary kind, uint16_t *summary);
 
     /* Weighs each row by exp(estimated logit - reference), or up to 6.2% more, and writes each
-     * lane's sum to mass[KVS_QUAD]. From 4-bit codes the weights take an upper bound on the logit
-     * in place of its estimate, and the mass does not. */
+     * lane's sum to mass[KVS_QUAD]. From certified codes the weights take an upper bound on the
+     * logit in place of its estimate, and the mass does not. */
     void (*scan_codes)(const kvs_scan *scan, const kvs_weights *weights, float *mass);
     /* Sets each row's share to its weights times factors[lane], or adds that to it. */
     void (*mix)(const kvs_weights *weights, const float *factors, bool adds, float *shares);

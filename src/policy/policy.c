@@ -92,7 +92,7 @@ static const key keys[KEYS] = {[BASE] = {"base", .kind = TEXT},
                                [LIMIT] = {"limit", COUNT, AT(limit), 0, KVS_MAX_LENGTH},
                                [ARCHIVE] = {"archive", .kind = TEXT}};
 
-#define SKIM_GAMMA 0.98
+#define SKIM_GAMMA 0.97
 
 /* auto takes only settings that pass the quality gate and gain time, and so far none does. It
  * counts as lossy all the same, so that no caller comes to rely on its being exact. */

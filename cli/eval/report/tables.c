@@ -115,12 +115,14 @@ static void fill_cost(cJSON *row, const cJSON *runner, const cJSON *summary) {
     add_percent(row, runner, "share_read", 1);
     add_figure(row, number_of(runner, "bytes_resident") * 1e-6, 1, " MB");
     add_figure(row, ms, 1, "");
+    add_figure(row, number_of(cJSON_GetArrayItem(member(runner, "times"), 0), "attention_ms"), 1,
+               "");
     add_figure(row, number_of(member(summary, "dense"), "ms_per_token") / ms, 2, "x");
 }
 
 cJSON *cost_table(const cJSON *summary) {
-    cJSON *table =
-        new_table("Cost", LIST("", "bytes read", "resident", "ms/token", "speed over dense"));
+    cJSON *table = new_table(
+        "Cost", LIST("", "bytes read", "resident", "ms/token", "in attention", "speed over dense"));
     add_rows(table, summary, LIST("stock", "dense"), fill_cost);
     add_note(table,
              format_text("Bytes are over all tasks, index included. Memory and time are at %.0f "

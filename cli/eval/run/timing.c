@@ -12,7 +12,7 @@ enum { ROUNDS = 7, WARM_STEPS = 1, TIMED_STEPS = 3, STEPS = WARM_STEPS + TIMED_S
 enum { PROMPT_TOKENS = 8 };
 
 typedef struct samples {
-    double seconds[DEPTHS][ROUNDS * TIMED_STEPS];
+    double seconds[DEPTHS][ROUNDS * TIMED_STEPS], attention_seconds[DEPTHS][ROUNDS * TIMED_STEPS];
     int depths;
     double bytes_resident;
 } samples;
@@ -21,6 +21,7 @@ typedef struct samples {
  * its full length only. */
 static void time_round(const session *self, int round, samples *taken) {
     const token_list *tokens = &self->context->tokens;
+    const plugin_stats *stats = self->plugin->stats;
     const bool evicts = self->model.kind == ENGINE_KVSKIM && self->policy_info.evicts;
     for (int depth = 0; depth < DEPTHS; depth++) {
         if (tokens->count >> depth <= (depth ? LEAST_CUT_DEPTH : STEPS)) break;
@@ -32,14 +33,16 @@ static void time_round(const session *self, int round, samples *taken) {
             break;
         }
         for (int step = 0; step < STEPS; step++) {
+            const uint64_t attended = stats->attention_nanoseconds;
             const double start = seconds_now();
             engine_feed(&self->model, tokens->ids + first + step, 1, 1);
-            if (step >= WARM_STEPS)
-                taken->seconds[depth][round * TIMED_STEPS + step - WARM_STEPS] =
-                    seconds_now() - start;
+            if (step < WARM_STEPS) continue;
+            const int sample = round * TIMED_STEPS + step - WARM_STEPS;
+            taken->seconds[depth][sample] = seconds_now() - start;
+            taken->attention_seconds[depth][sample] =
+                1e-9 * (double)(stats->attention_nanoseconds - attended);
         }
         taken->depths = depth + 1;
-        const plugin_stats *stats = self->plugin->stats;
         if (!depth && self->model.kind == ENGINE_KVSKIM)
             taken->bytes_resident = (double)(stats->bytes_resident + stats->bytes_index);
     }
@@ -56,6 +59,10 @@ static void add_times(cJSON *results, int tokens, samples *one, samples *other) 
         cJSON *point = add_object(times);
         cJSON_AddNumberToObject(point, "tokens", tokens >> depth);
         cJSON_AddNumberToObject(point, "ms_per_token", seconds * 1e3);
+        if (!other)
+            cJSON_AddNumberToObject(
+                point, "attention_ms",
+                1e3 * median(one->attention_seconds[depth], ROUNDS * TIMED_STEPS));
     }
 }
 
