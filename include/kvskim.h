@@ -170,7 +170,7 @@ KVS_API void kvs_index_free(kvs_index *index);
  * A rollback writes nothing and needs no report. */
 KVS_API kvs_status kvs_index_update(kvs_context *context, kvs_index *index, const int64_t *slots,
                                     size_t count);
-/* Reports keys that changed but still belong to the same tokens, as after a rotary shift. */
+/* Reports rows that changed but still belong to the same tokens, as after a rotary shift. */
 KVS_API kvs_status kvs_index_invalidate(kvs_context *context, kvs_index *index, int64_t first_slot,
                                         size_t count);
 /* The memory that the index holds now. */
@@ -198,7 +198,7 @@ typedef struct kvs_batch {
     size_t mask_stride;
     const float *alibi_slopes; /* [query_heads], or NULL */
     const float *sinks;        /* [query_heads] logits that join the softmax with no value */
-    /* An output, or NULL: [sequences][KV heads] rows that each decode step read. */
+    /* An output, or NULL: [sequences][KV heads] rows that the sequence's last step read. */
     int32_t *rows_read;
     int32_t sequences, table_width;
     int32_t query_heads;   /* a multiple of view.heads; neighbours share a KV head */
@@ -211,12 +211,13 @@ typedef struct kvs_batch {
 } kvs_batch;
 
 /* Writes out[queries][query_heads][value_width] and, unless it is NULL, the natural log of each
- * softmax's denominator to lse[queries][query_heads]. A query that sees nothing gets zeros and
- * -INFINITY.
+ * softmax's denominator, over the rows that were read, to lse[queries][query_heads]. A query that
+ * sees nothing gets zeros and -INFINITY.
  *
  * A sequence with one query is a decode step, which reads the rows that the policy picks. One with
- * more is a prompt chunk, which is exact. A NULL policy is "dense". With a NULL index every step
- * is dense. Memory is allocated only when a call needs more scratch than any before it. */
+ * more is a prompt chunk, which is exact, unless the policy takes that many drafts as steps. A NULL
+ * policy is "dense". With a NULL index every step is dense. Memory is allocated only when a call
+ * needs more scratch than any before it. */
 KVS_API kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index *index,
                               const kvs_view *view, const kvs_batch *batch, float *out, float *lse);
 

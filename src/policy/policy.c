@@ -94,8 +94,8 @@ static const key keys[KEYS] = {[BASE] = {"base", .kind = TEXT},
 
 #define SKIM_GAMMA 0.97
 
-/* auto takes only settings that pass the quality gate and gain time, and so far none does. It
- * counts as lossy all the same, so that no caller comes to rely on its being exact. */
+/* auto takes only settings that gain time and pass the quality gate on every model, and none is
+ * known to. It counts as lossy all the same, so that no caller comes to rely on its being exact. */
 static const preset presets[] = {
     {"auto", NULL, NULL, 0, {.gamma = 0}},
     {"dense", NULL, NULL, 0, {.gamma = 0}},
