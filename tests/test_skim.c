@@ -317,6 +317,28 @@ static void recall_brings_back_what_a_keeper_dropped(void **state) {
     }
 }
 
+static void recall_takes_nothing_from_outside_the_window_and_no_split_prompt(void **state) {
+    (void)state;
+    stored *self = stored_new((shape){.lengths = {ROWS}, .queries = {2}, .sliding_window = 1000},
+                              "knorm,budget=64,recall=skim,gamma=0.8", 1);
+    scene *source = self->scene;
+    scene_fill_value(source, 0, 990, 0, 1e6F);
+    stored_append(self, 1999);
+    stored_feed(self, 1);
+    stored_evict(self, NULL);
+    stored_feed(self, 1);
+    assert_true(fabsf(source->out[0]) < 1);
+
+    stored_append(self, 1);
+    stored_append(self, 1);
+    source->shape.queries[0] = 2;
+    assert_int_equal(
+        kvs_store_attend(self->context, self->store, 0, &source->batch, source->out, NULL),
+        KVS_ERR_ARGUMENT);
+    assert_error_mentions(self->context, "in one call");
+    stored_free(self);
+}
+
 static void wrong_settings_are_refused(void **state) {
     (void)state;
     static const char *const cases[][2] = {
@@ -343,6 +365,7 @@ int main(void) {
         cmocka_unit_test(numbers_that_the_codes_cannot_hold_are_read),
         cmocka_unit_test(check_index_catches_an_unreported_value),
         cmocka_unit_test(recall_brings_back_what_a_keeper_dropped),
+        cmocka_unit_test(recall_takes_nothing_from_outside_the_window_and_no_split_prompt),
         cmocka_unit_test(wrong_settings_are_refused)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -46,7 +46,11 @@ static kvs_span span_of(const step *job, int page) {
     return span;
 }
 
-/* A page gets codes once the archive has all of it. */
+/* Codes stand for a page only if the archive has all of it, and all is in the window. */
+static bool is_whole(const step *job, const kvs_span *span) {
+    return span->visible == kvs_low_bits(job->filed.view.block_tokens - span->token);
+}
+
 static kvs_status refresh_codes(const step *job) {
     kvs_context *context = job->call.context;
     kvs_index *index = job->layer->index;
@@ -54,8 +58,7 @@ static kvs_status refresh_codes(const step *job) {
     int queued = 0;
     for (int page = 0; !status && page < job->pages; page++) {
         const kvs_span span = span_of(job, page);
-        const int end = span.position + kvs_min(KVS_TILE, index->block_tokens - span.token);
-        if (span.visible && end <= job->layer->archived && kvs_index_queue(context, index, page))
+        if (is_whole(job, &span) && kvs_index_queue(context, index, page))
             job->queue[queued++] = page;
     }
     uint64_t bytes = 0;
@@ -91,8 +94,9 @@ static uint64_t attend_uncoded(step *job) {
     }
     for (int page = 0; page < job->pages; page++) {
         const kvs_span span = span_of(job, page);
-        const bool coded = job->layer->index->pages[page].state == KVS_PAGE_READY;
-        if (coded && span.visible) job->coded.spans[job->coded.count++] = span;
+        const bool coded =
+            is_whole(job, &span) && job->layer->index->pages[page].state == KVS_PAGE_READY;
+        if (coded) job->coded.spans[job->coded.count++] = span;
         for (int head = 0; head < heads; head++) {
             kvs_span own = span;
             own.visible &= ~job->held[(size_t)head * job->pages + page];
@@ -121,11 +125,11 @@ static uint64_t attend_coded(step *job) {
 
 static kvs_status open_index(step *job) {
     kvs_layer *layer = job->layer;
-    kvs_view *view = &job->filed.view;
-    view->blocks = kvs_divide_up(layer->archived, view->block_tokens);
-    if (layer->index && layer->index->blocks == view->blocks) return KVS_OK;
+    const int size = job->filed.view.block_tokens, blocks = kvs_divide_up(layer->archived, size);
+    if (layer->index && layer->index->blocks >= blocks) return KVS_OK;
     kvs_forget_index(layer);
-    return kvs_index_create(job->call.context, view->blocks, view->block_tokens, &layer->index);
+    /* With room to grow, since a new index codes every page again. */
+    return kvs_index_create(job->call.context, blocks + blocks / 4, size, &layer->index);
 }
 
 kvs_status kvs_skim_step(const kvs_call *call, kvs_store *store, int number) {

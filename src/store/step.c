@@ -66,6 +66,8 @@ static kvs_status attend_kept(kvs_call *call, kvs_store *store, int number) {
     kvs_context *context = call->context;
     const int queries = kvs_query_count(call, 0);
     const bool sums = store->policy.scorer->sums_attention;
+    KVS_REQUIRE(queries <= 1 || !store->policy.settings.skims || !layer->evicted_at,
+                "append a prompt's tokens in one call, to bring the rows back");
     call->head_lengths = layer->rows.lengths;
     call->head_tokens = kvs_packed_at(&layer->rows, KVS_PART_POSITIONS, 0, 0);
 
