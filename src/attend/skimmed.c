@@ -53,17 +53,24 @@ void kvs_skimmed_open(kvs_skimmed *job, const kvs_list *fixed, const kvs_list *o
 
 /* ---- Choosing. Each thread takes whole heads, and they share the scans of the last few. ---- */
 
+static void probe(void *argument, int task, int worker) {
+    const kvs_skimmed *job = argument;
+    kvs_skim_probe(&job->skims[head_count(job) < job->call->context->threads ? task : worker],
+                   &job->heads[task], &job->ragged->sweeps[worker]);
+}
+
 static void choose_alone(void *argument, int task, int worker) {
     const kvs_skimmed *job = argument;
     kvs_skim *skim = &job->skims[worker];
-    kvs_skim_open(skim, job->waiting[task], job->round, &job->ragged->sweeps[worker]);
+    kvs_skim_open(skim, job->waiting[task], job->round);
     for (int piece = 0; piece < kvs_skim_pieces(skim); piece++) kvs_skim_scan(skim, piece);
     kvs_skim_choose(skim, job->round);
 }
 
 static void open_shared(void *argument, int task, int worker) {
+    (void)worker;
     const kvs_skimmed *job = argument;
-    kvs_skim_open(&job->skims[task], job->waiting[task], job->round, &job->ragged->sweeps[worker]);
+    kvs_skim_open(&job->skims[task], job->waiting[task], job->round);
 }
 
 static void scan_shared(void *argument, int task, int worker) {
@@ -127,6 +134,9 @@ static void check_certificate(const kvs_skimmed *job, kvs_skim_head *head) {
 }
 
 uint64_t kvs_skimmed_attend(kvs_skimmed *job) {
+    const int heads = job->call->view.heads;
+    kvs_run_tasks(job->call->context, head_count(job), probe, job);
+    for (int i = 0; i < head_count(job); i += heads) kvs_skim_find_flat(job->heads + i, heads);
     uint64_t rows = 0;
     for (job->round = KVS_ROUND_HOPEFUL;; job->round++) {
         int waiting = 0;

@@ -34,7 +34,7 @@ float kvs_longest_fixed_key(const kvs_skim_head *head, kvs_sweep *sweep) {
 float kvs_certify_rounding(const kvs_skim *skim) {
     const kvs_call *call = skim->call;
     const kvs_code_shape *shape = &skim->index->codes;
-    float key = skim->longest_fixed_key, query = 0, reference = 0;
+    float key = skim->head->longest_fixed_key, query = 0, reference = 0;
     for (int page = 0; page < skim->pages; page++) {
         const float length = kvs_errors_of(shape, skim->entries[page])->length;
         if (length > key) key = length;

@@ -7,8 +7,9 @@
 #include "recall/certify.h"
 #include "recall/recall.h"
 
-/* Past this share of its rows, a head would spend more on the scan than it could save. */
-static const double flat_share = 0.7;
+/* Past these shares of its rows, a head is read faster whole, and a step with its heads side by
+ * side. A gathered row costs nearly two streamed ones, and the scan a quarter of one. */
+static const float flat_head_share = 0.7F, flat_step_share = 0.4F;
 /* The mean of the scan's chords over the exponential that they follow. */
 static const float log_chord_excess = 0.0399F;
 /* Of the estimated mass, what a certificate's first round counts on. */
@@ -79,7 +80,7 @@ static kvs_weights weights_of(const kvs_skim *skim, int first_lane, int first_pa
 }
 
 int kvs_skim_pieces(const kvs_skim *skim) {
-    return skim->flat ? 0 : kvs_divide_up(skim->pages, KVS_SKIM_PIECE);
+    return skim->head->flat ? 0 : kvs_divide_up(skim->pages, KVS_SKIM_PIECE);
 }
 
 void kvs_skim_scan(const kvs_skim *skim, int piece) {
@@ -152,26 +153,31 @@ static bool pick_rows(kvs_skim *skim, kvs_round round) {
     return true;
 }
 
-/* Judged by a few pages, so that a flat head pays for almost no scan. A wrong guess costs only
- * time. */
-static bool looks_flat(kvs_skim *skim, kvs_round round) {
+void kvs_skim_probe(kvs_skim *skim, kvs_skim_head *head, kvs_sweep *sweep) {
     enum { LEAST_SAMPLE = 3, PAGES_PER_SAMPLE = 64, LEAST_PAGES = 4 * LEAST_SAMPLE };
-    const int all = skim->head->pages->count;
-    if (all < LEAST_PAGES) return false;
-    list_pages(skim, LEAST_SAMPLE + all / PAGES_PER_SAMPLE);
+    skim->head = head;
+    if (!head->pages->count) return;
+    if (skim->settings->certify) head->longest_fixed_key = kvs_longest_fixed_key(head, sweep);
+    if (head->pages->count < LEAST_PAGES || !take_queries(skim)) return;
+    list_pages(skim, LEAST_SAMPLE + head->pages->count / PAGES_PER_SAMPLE);
     const int rows = count_rows(skim->unread, skim->pages);
     for (int piece = 0; piece < kvs_skim_pieces(skim); piece++) kvs_skim_scan(skim, piece);
-    return !pick_rows(skim, round) ||
-           count_rows(skim->unread, skim->pages) < rows * (1 - flat_share);
+    const int unread =
+        pick_rows(skim, KVS_ROUND_HOPEFUL) ? count_rows(skim->unread, skim->pages) : 0;
+    head->share = (float)(rows - unread) / (float)kvs_max(rows, 1);
 }
 
-void kvs_skim_open(kvs_skim *skim, kvs_skim_head *head, kvs_round round, kvs_sweep *sweep) {
+void kvs_skim_find_flat(kvs_skim_head *heads, int count) {
+    float mean = 0;
+    for (int i = 0; i < count; i++) mean += fminf(heads[i].share, flat_head_share) / (float)count;
+    for (int i = 0; i < count; i++)
+        heads[i].flat = mean > flat_step_share || heads[i].share > flat_head_share;
+}
+
+void kvs_skim_open(kvs_skim *skim, kvs_skim_head *head, kvs_round round) {
     skim->head = head;
-    skim->flat = round == KVS_ROUND_ALL || !take_queries(skim);
-    if (skim->flat) return;
-    if (skim->settings->certify) skim->longest_fixed_key = kvs_longest_fixed_key(head, sweep);
-    skim->flat = looks_flat(skim, round);
-    if (!skim->flat) list_pages(skim, head->pages->count);
+    head->flat = head->flat || round == KVS_ROUND_ALL || !take_queries(skim);
+    if (!head->flat) list_pages(skim, head->pages->count);
 }
 
 /* Under certify a tail is only a bound on the unread mass, and has no value. */
@@ -211,15 +217,15 @@ static void estimate_tails(const kvs_skim *skim) {
 void kvs_skim_choose(kvs_skim *skim, kvs_round round) {
     const kvs_call *call = skim->call;
     kvs_skim_head *head = skim->head;
-    skim->flat = skim->flat || !pick_rows(skim, round);
-    if (!skim->flat) estimate_tails(skim);
-    for (int lane = 0; skim->flat && lane < call->group; lane++)
+    head->flat = head->flat || !pick_rows(skim, round);
+    if (!head->flat) estimate_tails(skim);
+    for (int lane = 0; head->flat && lane < call->group; lane++)
         kvs_partial_clear(call, head->tails + lane * kvs_partial_floats(call));
-    head->unread_rows = skim->flat ? 0 : count_rows(skim->unread, skim->pages);
-    head->settled = skim->flat || !skim->settings->certify;
+    head->unread_rows = head->flat ? 0 : count_rows(skim->unread, skim->pages);
+    head->settled = head->flat || !skim->settings->certify;
     for (int page = 0; page < head->pages->count; page++) {
         kvs_span span = head->pages->spans[page];
-        const uint64_t unread = skim->flat ? 0 : skim->unread[page];
+        const uint64_t unread = head->flat ? 0 : skim->unread[page];
         span.visible = head->unread[page] & ~unread;
         head->unread[page] = unread;
         head->chosen.spans[head->chosen.count] = span;

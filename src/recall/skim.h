@@ -19,6 +19,9 @@ typedef struct kvs_skim_head {
     float *tails;     /* [group] partials that stand for the unread rows */
     float rounding;   /* nats that a certificate allows for */
     int scanned;      /* pages, over all rounds */
+    float longest_fixed_key;
+    float share; /* of its rows that it is expected to need */
+    bool flat;   /* it reads every row, and needs no scan */
     bool settled;
 } kvs_skim_head;
 
@@ -28,9 +31,7 @@ typedef struct kvs_skim {
     const kvs_settings *settings;
     const kvs_index *index;
     kvs_skim_head *head;
-    bool flat; /* it reads every row, and needs no scan */
     int pages; /* that are listed: all, or a sample */
-    float longest_fixed_key;
 
     size_t lane_stride;
     const uint8_t **entries;
@@ -47,8 +48,14 @@ void kvs_skim_take(kvs_arena *arena, const kvs_call *call, int most_pages, kvs_s
  * certificate then fails goes by the mass that it has read, and after that reads all. */
 typedef enum kvs_round { KVS_ROUND_HOPEFUL, KVS_ROUND_SURE, KVS_ROUND_ALL } kvs_round;
 
-/* In this order, with kvs_skim_scan for each piece on any thread. The sweep is scratch. */
-void kvs_skim_open(kvs_skim *skim, kvs_skim_head *head, kvs_round round, kvs_sweep *sweep);
+/* Sets the head's share from a few pages, so that a flat head pays for almost no scan. A wrong
+ * guess costs only time. The sweep is scratch. */
+void kvs_skim_probe(kvs_skim *skim, kvs_skim_head *head, kvs_sweep *sweep);
+/* Decides which of a step's probed heads are flat. */
+void kvs_skim_find_flat(kvs_skim_head *heads, int count);
+
+/* Each round in this order, with kvs_skim_scan for each piece on any thread. */
+void kvs_skim_open(kvs_skim *skim, kvs_skim_head *head, kvs_round round);
 int kvs_skim_pieces(const kvs_skim *skim);
 void kvs_skim_scan(const kvs_skim *skim, int piece);
 void kvs_skim_choose(kvs_skim *skim, kvs_round round);
