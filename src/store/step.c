@@ -20,9 +20,11 @@ kvs_status kvs_open_store_call(kvs_context *context, const kvs_layer *layer, con
 
 static kvs_status attend_whole(const kvs_call *call, const kvs_policy *policy, kvs_layer *layer) {
     kvs_prompt prompt;
-    kvs_status status = kvs_prompt_plan(call, 2, &prompt);
-    if (!status && policy->recall && !layer->index)
+    kvs_status status = KVS_OK;
+    if (policy->recall && !layer->index)
         status = kvs_index_create(call->context, 1, call->view.block_tokens, &layer->index);
+    if (!status)
+        status = kvs_prompt_plan(call, kvs_most_step_queries(policy, layer->index) + 1, &prompt);
     if (!status) status = kvs_decode(call, policy, layer->index);
     if (!status) kvs_prompt_run(&prompt);
     return status;
@@ -59,10 +61,13 @@ static kvs_status attend_tiers(const kvs_call *call, kvs_store *store, int numbe
     return status;
 }
 
-static kvs_status attend_kept(kvs_call *call, const kvs_store *store, kvs_layer *layer) {
+static kvs_status attend_kept(kvs_call *call, kvs_store *store, int number) {
+    kvs_layer *layer = &store->layers[number];
     kvs_context *context = call->context;
     const int queries = kvs_query_count(call, 0);
     const bool sums = store->policy.scorer->sums_attention;
+    KVS_REQUIRE(queries <= 1 || !store->policy.settings.skims || !layer->evicted_at,
+                "append a prompt's tokens in one call, to bring the rows back");
     call->head_lengths = layer->rows.lengths;
     call->head_tokens = kvs_packed_at(&layer->rows, KVS_PART_POSITIONS, 0, 0);
 
@@ -73,7 +78,10 @@ static kvs_status attend_kept(kvs_call *call, const kvs_store *store, kvs_layer 
     if (!status)
         status = kvs_ring_reserve(call, &store->allocator, kvs_window_queries(&store->policy),
                                   &layer->queries);
-    if (!status && queries == 1) status = kvs_decode_uneven(call, layer->tokens);
+    if (!status && queries == 1)
+        status = store->policy.settings.skims && layer->evicted_at
+                     ? kvs_skim_step(call, store, number)
+                     : kvs_decode_uneven(call, layer->tokens);
     if (status) return status;
     if (queries > 1) kvs_prompt_run(&prompt);
     kvs_ring_add(&layer->queries, call, call->lse, layer->tokens);
@@ -101,7 +109,7 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
     call.lse = lse;
     if (kvs_needs_store(&store->policy)) status = check_evicting(&call, own);
     if (status) return status;
-    status = store->policy.scorer    ? attend_kept(&call, store, own)
+    status = store->policy.scorer    ? attend_kept(&call, store, layer)
              : store->policy.vestige ? attend_tiers(&call, store, layer)
                                      : attend_whole(&call, &store->policy, own);
     if (status) return status;
