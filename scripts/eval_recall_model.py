@@ -73,7 +73,8 @@ def answer(model: Any, case: Case, lead: NDArray[np.int64]) -> list[bool]:
         int(model(torch.tensor([[token]]), cache=cache).logits.argmax())
         for token in np.append(lead, case.questions)
     ]
-    return list(guesses[len(lead) + KEY_TOKENS - 1 :: RECORD_TOKENS] == case.questions[:, -1])
+    answers = guesses[len(lead) + KEY_TOKENS - 1 :: RECORD_TOKENS]
+    return list(np.equal(answers, case.questions[:, -1]))
 
 
 def evaluate(model: Any, title: str, cases: list[Case], lead: NDArray[np.int64]) -> None:

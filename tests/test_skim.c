@@ -259,7 +259,7 @@ static void check_index_catches_an_unreported_value(void **state) {
 /* No row counts twice, and the rows that were read hold nearly all of the mass. */
 static void assert_recalls(stored *self) {
     scene *source = self->scene;
-    int32_t rows_read[3];
+    int32_t rows_read[KVS_MAX_KV_HEADS] = {0};
     kvs_counters counters = {.size = sizeof counters};
     kvs_context_take_counters(self->context, &counters);
     source->batch.rows_read = rows_read;

@@ -65,7 +65,7 @@ static kvs_counters take_counters(const stored *self) {
 }
 
 static void use_tier(stored *self, int number) {
-    int tiers = 0;
+    int tiers = 1; /* plain C */
     while (kvs_kernels_name(tiers)) tiers++;
     assert_ok(kvs_context_set_kernels(self->context, kvs_kernels_name(number % tiers)));
 }

@@ -297,7 +297,7 @@ static void count(const decode *job, uint64_t rows_read, uint64_t bytes_summariz
     for (int step = 0; step < job->steps; step++) {
         const kvs_list *optional = &job->optional[step];
         counters->bytes_dense += row_bytes * job->rows[step] * view->heads;
-        if (optional->count && !job->skims)
+        if (job->index && !job->skims)
             counters->bytes_read += job->index->entry_bytes * optional->count * view->heads;
         if (!job->policy) continue;
         if (skipped_a_row(job, step)) {

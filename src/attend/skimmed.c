@@ -15,7 +15,7 @@ void kvs_skimmed_take(kvs_arena *arena, kvs_skimmed *job) {
     KVS_TAKE(arena, job->spans, job->pages * call->view.heads);
     KVS_TAKE(arena, job->tails, kvs_partial_floats(call) * heads * call->group);
     KVS_TAKE(arena, job->lists, heads);
-    KVS_TAKE(arena, job->waiting, heads);
+    job->waiting = kvs_arena_take(arena, heads, sizeof(kvs_skim_head *));
     KVS_TAKE(arena, job->skims, skims);
     for (int i = 0; i < skims; i++) {
         kvs_skim skim = {.call = call, .settings = job->settings};

@@ -126,6 +126,7 @@ void kvs_probes_project(const kvs_sketch *sketch, const kvs_probes *probes) {
         const float *branch = query.numbers + (size_t)sketch->content * query.lanes;
         kvs_panel_multiply(probes->queries.kernels, &query, sketch->content, sketch->basis,
                            sketch->content, sketch->rank, probe);
+        // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): both have the same panels
         memcpy(probe + (size_t)sketch->rank * query.lanes, branch,
                sizeof *probe * sketch->branch * query.lanes);
         float whole[KVS_PANEL_LANES] = {0}, projected[KVS_PANEL_LANES] = {0};

@@ -47,6 +47,7 @@ kvs_status kvs_store_copy(kvs_context *context, const kvs_store *store, kvs_stor
     KVS_REQUIRE(copy, "copy is NULL");
     kvs_store *made = NULL;
     status = kvs_store_create(context, &store->policy, store->layer_count, &made);
+    if (!made) return status;
     for (int number = 0; !status && number < store->layer_count; number++)
         status = copy_layer(context, store, number, made);
     if (status) {

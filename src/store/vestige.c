@@ -61,7 +61,7 @@ static kvs_status copy_part(kvs_context *context, void (*lay_out)(kvs_arena *, k
                             const kvs_owned *from, kvs_vestige *copy, kvs_owned *to) {
     if (!from->memory) return KVS_OK;
     const kvs_status status = allocate(context, lay_out, copy, to);
-    if (!status) memcpy(to->memory, from->memory, from->bytes);
+    if (to->memory) memcpy(to->memory, from->memory, from->bytes);
     return status;
 }
 

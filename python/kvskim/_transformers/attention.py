@@ -89,7 +89,7 @@ def attention(
     **named: Any,
 ) -> tuple[torch.Tensor, None]:
     _check_call(module, attention_mask, named)
-    options = {
+    options: dict[str, Any] = {
         "scale": query.shape[-1] ** -0.5 if scaling is None else scaling,
         "softcap": softcap,
         "sliding_window": attention_mask.sliding_window,
