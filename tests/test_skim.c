@@ -119,7 +119,7 @@ static void it_leaves_out_about_the_mass_that_gamma_allows(void **state) {
         shape wanted = shapes[i];
         wanted.lengths[0] = ROWS - 5;
         scene *self = scene_new(wanted);
-        scale_queries(self, 1.7F);
+        scale_queries(self, 2.5F);
         for (int tier = 0; kvs_kernels_name(tier); tier++) {
             kvs_context_set_kernels(self->context, kvs_kernels_name(tier));
             double left_out = 0;
@@ -143,6 +143,7 @@ static void one_key_is_found_in_a_page_of_others(void **state) {
     scene *self =
         scene_new((shape){.value_width = ROWS, .heads = 2, .group = 4, .lengths = {ROWS}});
     reveal_weights(self);
+    scale_queries(self, 1.7F);
     for (int head = 0; head < 8; head++) plant_needle(self, 100 + 211 * head, head, 4.5F);
     assert_int_equal(scene_attend(self, "skim,gamma=0.9").sparse_steps, 1);
     for (int head = 0; head < 8; head++)
@@ -176,8 +177,8 @@ static void unread_rows_count_as_their_pages_mean(void **state) {
 static void a_flat_head_reads_every_row_and_few_codes(void **state) {
     (void)state;
     scene *self = scene_new(
-        (shape){.key_type = KVS_F16, .value_type = KVS_F16, .heads = 2, .lengths = {8192}});
-    int32_t rows_read[2];
+        (shape){.key_type = KVS_F16, .value_type = KVS_F16, .heads = 4, .lengths = {8192}});
+    int32_t rows_read[4];
     self->batch.rows_read = rows_read;
     scale_queries(self, 0.1F);
     scene_attend(self, "skim");
@@ -186,9 +187,9 @@ static void a_flat_head_reads_every_row_and_few_codes(void **state) {
     assert_int_equal(flat.fallbacks[KVS_FALLBACK_FLAT], 1);
     assert_in_range(flat.bytes_read, flat.bytes_dense + 1, flat.bytes_dense * 1.01);
 
-    for (int i = 0; i < 64; i++) self->queries[i] *= 20;
+    for (int i = 0; i < 3 * 64; i++) self->queries[i] *= 30;
     assert_int_equal(scene_attend(self, "skim").sparse_steps, 1);
-    assert_true(rows_read[0] < 2000 && rows_read[1] == 8192);
+    assert_true(rows_read[0] < 2000 && rows_read[3] == 8192);
     assert_true((double)kvs_index_bytes(self->index) < 0.16 * (double)flat.bytes_dense);
     scene_free(self);
 }
@@ -294,7 +295,7 @@ static void recall_brings_back_what_a_keeper_dropped(void **state) {
         wanted.queries[0] = 32;
         stored *self = stored_new(wanted, policies[i / 3], 2);
         self->scene->reads = NULL;
-        scale_queries(self->scene, 2);
+        scale_queries(self->scene, 3);
         stored_append(self, 1300);
         stored_feed(self, 32);
         stored_evict(self, NULL);
@@ -307,7 +308,7 @@ static void recall_brings_back_what_a_keeper_dropped(void **state) {
 
         /* Other rows take the place of archived ones, and one of them draws all the attention. */
         stored_truncate(self, 1000);
-        plant_needle(self->scene, 1100, 0, 4);
+        plant_needle(self->scene, 1100, 0, 3.5F);
         stored_append(self, 400);
         stored_feed(self, 32);
         assert_matches_oracle(self->scene);

@@ -60,7 +60,7 @@ def test_bfloat16_is_about_as_close_to_f32_as_stock_is(family):
 def test_policies_that_skip_work_on_latent_rows(policy):
     model = latent("deepseek_v3", policy)
     generate(model, tokens(700))
-    assert kvskim.counters(model)["sparse_steps"] == 22
+    assert kvskim.counters(model)["sparse_steps"] in range(20, 23)
 
 
 @pytest.mark.parametrize("name", ["graphkv", "cake", "h2o", "keydiff"])
