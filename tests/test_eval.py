@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 import subprocess
 import time
 from html.parser import HTMLParser
@@ -120,7 +119,7 @@ def test_an_interrupted_run_goes_on_from_its_finished_cases(model, tmp_path):
         while len(saved_results(tmp_path)) < 4:
             assert process.poll() is None
             time.sleep(0.05)
-        process.send_signal(signal.SIGINT)
+        process.terminate()  # a background job ignores SIGINT
     before = saved_results(tmp_path)
     (journal,) = tmp_path.glob("*.jsonl")
     with journal.open("a") as file:
