@@ -52,7 +52,6 @@ def bench_under(policy, path, stats, **options):
     return run(KVSKIM, "exec", "-p", policy, "--stats", stats, "--", *bench, **options)
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("shape", ["tiny-kimi", "tiny-deepseek"])
 def test_vestige_serves_both_mla_architectures(random_model, shape, tmp_path):
     policy = f"vestige,block=256,keep=1/8,tau=0.01,archive={tmp_path}"

@@ -9,7 +9,8 @@ from conftest import LETTERS, feed, generate, tiny, tokens
 from kvskim._transformers.sequence import Sequence
 from transformers import DynamicCache
 
-PROMPT, NEW, LAYERS = 1000, 24, 30
+# Too few pages for a head to be sampled and found flat, so every step needs its proof.
+PROMPT, NEW, LAYERS = 800, 24, 30
 
 
 class Auditor:
