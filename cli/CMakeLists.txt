@@ -3,8 +3,8 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 
 # All but main, so that tests can link it.
 add_library(kvskim_commands STATIC
-  ask.c ask_report.c bench.c bench_cache.c bench_eviction.c bench_latent.c chat.c cli.c engine.c
-  exec.c files.c machine.c progress.c stats.c transpose.c
+  ask.c ask_report.c bench.c bench_cache.c bench_eviction.c bench_latent.c bench_skim.c chat.c
+  cli.c engine.c exec.c files.c machine.c progress.c stats.c transpose.c
   eval/eval.c
   eval/run/judge.c eval/run/prose.c eval/run/reply.c eval/run/run.c eval/run/session.c
   eval/run/store.c eval/run/timing.c

@@ -5,6 +5,7 @@
 #include "bench_cache.h"
 #include "bench_eviction.h"
 #include "bench_latent.h"
+#include "bench_skim.h"
 #include "machine.h"
 
 static const char help[] =
@@ -12,7 +13,8 @@ static const char help[] =
     "\n"
     "Times attention on a made-up cache, and gives each result as a share of the memory bandwidth\n"
     "and the f32 arithmetic peak that this machine reaches between the same repetitions. Then it\n"
-    "times MLA rows at four times the depth, and eviction at a short and a long length.\n"
+    "times MLA rows at four times the depth, eviction at a short and a long length, and auto and\n"
+    "certify against dense, from flat attention to sharp.\n"
     "\n"
     "  -t, --threads N   threads (default: one for each core)\n"
     "      --depth N     cached tokens (default: 16384)\n"
@@ -157,6 +159,7 @@ static void run_tier(bench *run, const char *kernels) {
         bench_cache_fill(&run->cache, run->context, types[i]);
         run_case(run, NULL, 1);
     }
+    bench_cache_raise_quarter(&run->cache);
     run_case(run, moira, 1);
     for (size_t i = 0; i < sizeof chunks / sizeof *chunks; i++) run_case(run, NULL, chunks[i]);
     kvs_policy_free(moira);
@@ -212,6 +215,7 @@ int bench_main(int argc, char **argv) {
         bench_latent(run.context, run.threads, 4 * shape.depth,
                      cJSON_AddArrayToObject(report, "mla"));
         bench_eviction(&run.cache, run.context, cJSON_AddArrayToObject(report, "eviction"));
+        bench_skim(&run.cache, run.context, run.threads, cJSON_AddArrayToObject(report, "skim"));
         print_json(report);
     } else {
         printf("%d threads stream %.1f GB/s and peak at %.0f GFLOP/s.\n"
@@ -223,6 +227,7 @@ int bench_main(int argc, char **argv) {
         run_tiers(&run);
         bench_latent(run.context, run.threads, 4 * shape.depth, NULL);
         bench_eviction(&run.cache, run.context, NULL);
+        bench_skim(&run.cache, run.context, run.threads, NULL);
     }
     bench_cache_close(&run.cache);
     kvs_context_free(run.context);

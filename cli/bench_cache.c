@@ -82,17 +82,25 @@ static void raise_quarter(const bench_cache *cache, uint8_t *keys, size_t token_
     }
 }
 
+void bench_cache_raise_quarter(const bench_cache *cache) {
+    const kvs_view *view = cache->views;
+    uint64_t seed = 3;
+    for (int layer = 0; layer < BENCH_LAYERS; layer++) {
+        uint8_t *keys = cache->memory + layer * cache->layer_bytes;
+        for (int head = 0; head < view->heads; head++)
+            raise_quarter(cache, keys + head * view->key_head_stride, view->key_token_stride,
+                          &seed);
+    }
+}
+
 void bench_cache_fill(bench_cache *cache, kvs_context *context, kvs_type type) {
     const size_t head_stride = head_bytes(cache, type);
     const size_t token_stride = head_stride * cache->shape.heads;
     const size_t tensor_bytes = token_stride * cache_rows(cache);
     cache->layer_bytes = 2 * tensor_bytes;
     fill_random(cache->memory, BENCH_LAYERS * cache->layer_bytes, type);
-    uint64_t seed = 3;
     for (int layer = 0; layer < BENCH_LAYERS; layer++) {
-        uint8_t *keys = cache->memory + layer * cache->layer_bytes;
-        for (int head = 0; type == KVS_F16 && head < cache->shape.heads; head++)
-            raise_quarter(cache, keys + head * head_stride, token_stride, &seed);
+        const uint8_t *keys = cache->memory + layer * cache->layer_bytes;
         cache->views[layer] = (kvs_view){.size = sizeof(kvs_view),
                                          .keys = keys,
                                          .values = keys + tensor_bytes,

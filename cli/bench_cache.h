@@ -24,9 +24,10 @@ typedef struct bench_cache {
 
 void bench_cache_open(bench_cache *cache, kvs_context *context, bench_shape shape);
 void bench_cache_close(bench_cache *cache);
-/* Fills the cache with random rows. With f16, a different random quarter of each head's pages gets
- * keys that hold nearly all the attention. */
 void bench_cache_fill(bench_cache *cache, kvs_context *context, kvs_type type);
+/* Gives a different random quarter of each head's pages f16 keys that hold nearly all the
+ * attention. No policy may have used the indexes since the cache was filled. */
+void bench_cache_raise_quarter(const bench_cache *cache);
 /* Seconds to attend `queries` new tokens, which follow `depth` cached ones, in `layers` layers. */
 double bench_cache_attend(bench_cache *cache, kvs_context *context, const kvs_policy *policy,
                           int queries, int layers);

@@ -96,3 +96,5 @@ def test_bench_reports_shares_of_the_machine():
     assert [row["heads"] for row in report["mla"] if row["peak_share"] > 0] == [16, 32, 64, 128]
     moira = next(row for row in report["results"] if row["policy"].startswith("moira"))
     assert 0.25 < moira["read_share"] < 0.32
+    certified = [row["read_share"] for row in report["skim"] if "=0.2" in row["policy"]]
+    assert max(certified) >= 1 and min(certified) < 0.6

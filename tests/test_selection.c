@@ -286,17 +286,6 @@ static void dense_steps_are_counted_by_reason(void **state) {
     scene_free(self);
 }
 
-/* No sparse setting has passed the quality gate. */
-static void auto_reads_every_row(void **state) {
-    (void)state;
-    scene *self = flat_scene((shape){.lengths = {512 * PAGE}});
-    fill_page(self, 7, 0, 10);
-    const kvs_counters counters = scene_attend(self, "auto");
-    assert_int_equal(counters.bytes_read, counters.bytes_dense);
-    assert_int_equal(scene_attend(self, "moira").sparse_steps, 1);
-    scene_free(self);
-}
-
 static void prompt_chunks_are_exact_beside_sparse_steps(void **state) {
     (void)state;
     scene *self =
@@ -419,7 +408,6 @@ int main(void) {
         cmocka_unit_test(nothing_is_dropped_when_everything_fits),
         cmocka_unit_test(a_tiny_budget_still_reads_the_first_and_newest_pages),
         cmocka_unit_test(dense_steps_are_counted_by_reason),
-        cmocka_unit_test(auto_reads_every_row),
         cmocka_unit_test(prompt_chunks_are_exact_beside_sparse_steps),
         cmocka_unit_test(another_sequences_rows_change_nothing),
         cmocka_unit_test(under_a_mask_the_order_of_writes_finds_the_first_and_newest_rows),

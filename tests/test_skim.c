@@ -255,6 +255,55 @@ static void check_index_catches_an_unreported_value(void **state) {
     scene_free(self);
 }
 
+/* ---- auto ---- */
+
+enum { AUTO_ROWS = 16384 };
+
+static void auto_is_skim_on_long_steps_and_exact_on_the_rest(void **state) {
+    (void)state;
+    enum { FLOATS = 2 * 64 };
+    scene *self = scene_new((shape){.key_type = KVS_F16,
+                                    .group = 2,
+                                    .sequences = 3,
+                                    .lengths = {AUTO_ROWS, AUTO_ROWS - 1, AUTO_ROWS + 9},
+                                    .queries = {1, 1, 2}});
+    scale_queries(self, 2);
+    kvs_context_set_threads(self->context, 1);
+    const kvs_counters counters = scene_attend(self, "auto");
+    assert_int_equal(counters.sparse_steps, 1);
+    assert_int_equal(counters.fallbacks[KVS_FALLBACK_SHORT], 1);
+    assert_int_equal(counters.prompt_queries, 2);
+    float *chosen = copy_of_out(self);
+    scene_attend(self, "skim");
+    assert_memory_equal(chosen, self->out, sizeof(float) * FLOATS);
+    scene_attend(self, "dense");
+    assert_memory_equal(chosen + FLOATS, self->out + FLOATS, sizeof(float) * 3 * FLOATS);
+    free(chosen);
+    scene_free(self);
+}
+
+static void auto_builds_no_codes_that_it_will_not_use(void **state) {
+    (void)state;
+    static const shape shapes[] = {{.sliding_window = 4096},
+                                   {.key_type = KVS_Q8_0},
+                                   {.value_type = KVS_Q4_0},
+                                   {.block_tokens = 16},
+                                   {.value_width = 32, .values_in_keys = true}};
+    for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {
+        shape wanted = shapes[i];
+        wanted.lengths[0] = AUTO_ROWS;
+        scene *self = scene_new(wanted);
+        scale_queries(self, 2);
+        const size_t bytes = kvs_index_bytes(self->index);
+        const kvs_counters counters = scene_attend(self, "auto");
+        assert_int_equal(counters.fallbacks[i ? KVS_FALLBACK_NO_INDEX : KVS_FALLBACK_SHORT], 1);
+        assert_int_equal(kvs_index_bytes(self->index), bytes);
+        assert_matches_oracle(self);
+        assert_int_equal(scene_attend(self, "skim").sparse_steps, 1);
+        scene_free(self);
+    }
+}
+
 /* ---- recall=skim ---- */
 
 /* No row counts twice, and the rows that were read hold nearly all of the mass. */
@@ -365,6 +414,8 @@ int main(void) {
         cmocka_unit_test(drafts_get_what_single_steps_would),
         cmocka_unit_test(numbers_that_the_codes_cannot_hold_are_read),
         cmocka_unit_test(check_index_catches_an_unreported_value),
+        cmocka_unit_test(auto_is_skim_on_long_steps_and_exact_on_the_rest),
+        cmocka_unit_test(auto_builds_no_codes_that_it_will_not_use),
         cmocka_unit_test(recall_brings_back_what_a_keeper_dropped),
         cmocka_unit_test(recall_takes_nothing_from_outside_the_window_and_no_split_prompt),
         cmocka_unit_test(wrong_settings_are_refused)};

@@ -122,7 +122,16 @@ static void list_visible(void *argument, int step, int worker) {
 static bool is_short(const decode *job, int step) {
     enum { FIXED_PAGES = 2 };
     const int page_rows = kvs_min(KVS_TILE, job->call->view.block_tokens), rows = job->rows[step];
-    return rows <= FIXED_PAGES * page_rows || rows <= job->policy->settings.budget;
+    const kvs_settings *settings = &job->policy->settings;
+    return rows <= FIXED_PAGES * page_rows || rows <= settings->budget ||
+           rows < settings->least_rows;
+}
+
+/* Codes are too large a share of quantised rows or of small blocks to be sure of a gain, and no MLA
+ * model has been through the quality gate. */
+static bool suits_auto(const kvs_view *view) {
+    return !kvs_is_quantised(view->key_type) && !kvs_is_quantised(view->value_type) &&
+           view->block_tokens >= KVS_TILE && !kvs_value_is_in_key(view);
 }
 
 /* A summary stands for a page only if the query sees all of it, unbiased. */
@@ -313,19 +322,21 @@ static void count(const decode *job, uint64_t rows_read, uint64_t bytes_summariz
 
 /* Returns the rows read, summed over KV heads. */
 static uint64_t attend_optional(decode *job) {
+    bool choosing = false;
+    for (int step = 0; step < job->steps; step++) choosing |= job->optional[step].count > 0;
+    job->skims &= choosing;
+    if (!choosing) return 0;
     if (job->skims) {
         kvs_skimmed_open(&job->skimmed, job->fixed, job->optional);
         return kvs_skimmed_attend(&job->skimmed);
     }
-    bool choosing = false;
-    for (int step = 0; step < job->steps; step++) choosing |= job->optional[step].count > 0;
-    if (!choosing) return 0;
     kvs_run_tasks(job->call->context, job->steps * job->call->view.heads, choose_pages, job);
     return kvs_ragged_attend(&job->ragged, job->optional, job->steps);
 }
 
 kvs_status kvs_decode(const kvs_call *call, const kvs_policy *policy, kvs_index *index) {
     kvs_context *context = call->context;
+    if (policy && policy->settings.least_rows && !suits_auto(&call->view)) index = NULL;
     decode job = {.call = call,
                   .policy = policy && policy->recall ? policy : NULL,
                   .index = index,

@@ -56,21 +56,20 @@ void kvs_skimmed_open(kvs_skimmed *job, const kvs_list *fixed, const kvs_list *o
 static void probe(void *argument, int task, int worker) {
     const kvs_skimmed *job = argument;
     kvs_skim_probe(&job->skims[head_count(job) < job->call->context->threads ? task : worker],
-                   &job->heads[task], &job->ragged->sweeps[worker]);
+                   &job->heads[task]);
 }
 
 static void choose_alone(void *argument, int task, int worker) {
     const kvs_skimmed *job = argument;
     kvs_skim *skim = &job->skims[worker];
-    kvs_skim_open(skim, job->waiting[task], job->round);
+    kvs_skim_open(skim, job->waiting[task], job->round, &job->ragged->sweeps[worker]);
     for (int piece = 0; piece < kvs_skim_pieces(skim); piece++) kvs_skim_scan(skim, piece);
     kvs_skim_choose(skim, job->round);
 }
 
 static void open_shared(void *argument, int task, int worker) {
-    (void)worker;
     const kvs_skimmed *job = argument;
-    kvs_skim_open(&job->skims[task], job->waiting[task], job->round);
+    kvs_skim_open(&job->skims[task], job->waiting[task], job->round, &job->ragged->sweeps[worker]);
 }
 
 static void scan_shared(void *argument, int task, int worker) {
@@ -140,11 +139,18 @@ uint64_t kvs_skimmed_attend(kvs_skimmed *job) {
     uint64_t rows = 0;
     for (job->round = KVS_ROUND_HOPEFUL;; job->round++) {
         int waiting = 0;
+        bool choosing = false;
         for (kvs_skim_head *head = job->heads; head < job->heads + head_count(job); head++) {
             if (!head->settled && job->round > KVS_ROUND_HOPEFUL) check_certificate(job, head);
-            if (!head->settled) job->waiting[waiting++] = head;
+            if (head->settled) continue;
+            choosing = true;
+            if (head->flat) {
+                kvs_skim_read_all(job->call, head);
+            } else {
+                job->waiting[waiting++] = head;
+            }
         }
-        if (!waiting) break;
+        if (!choosing) break;
         choose(job, waiting);
         rows += attend_chosen(job);
     }

@@ -94,10 +94,9 @@ static const key keys[KEYS] = {[BASE] = {"base", .kind = TEXT},
 
 #define SKIM_GAMMA 0.97
 
-/* auto takes only settings that gain time and pass the quality gate on every model, and none is
- * known to. It counts as lossy all the same, so that no caller comes to rely on its being exact. */
 static const preset presets[] = {
-    {"auto", NULL, NULL, 0, {.gamma = 0}},
+    /* These settings must gain time, and pass the quality gate on every model that is measured. */
+    {"auto", &kvs_recall_skim, NULL, 0, {.gamma = SKIM_GAMMA, .least_rows = 16384}},
     {"dense", NULL, NULL, 0, {.gamma = 0}},
     {"moira", &kvs_recall_moira, NULL, BIT(GAMMA), {.gamma = 0.99}},
     {"quest", &kvs_recall_quest, NULL, SIZED, {.budget = 2048}},
@@ -229,6 +228,7 @@ static kvs_status read_value(kvs_context *context, const parts *given, const key
 }
 
 static kvs_status read_settings(kvs_context *context, const parts *given, kvs_settings *settings) {
+    settings->least_rows = given->named->defaults.least_rows;
     for (int number = 0; number < KEYS; number++) {
         if (keys[number].kind == TEXT) continue;
         double *value = setting(settings, number);
@@ -284,7 +284,7 @@ static void spell(const parts *given, kvs_policy *policy) {
         text += snprintf(text, end - text, ",base=%s", given->base->name);
     for (int number = 0; number < KEYS; number++) {
         const key *which = &keys[number];
-        if (which->kind == TEXT) continue;
+        if (which->kind == TEXT || !(given->named->keys & BIT(number))) continue;
         const double value = *setting(&policy->settings, number);
         const bool is_main = BIT(number) & (SIZED | BIT(GAMMA) | BIT(CERTIFY));
         if (value == (is_main ? 0 : default_of(given, number)) && !may_be_zero(given, which))

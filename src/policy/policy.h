@@ -16,6 +16,7 @@ typedef struct kvs_settings {
     double certify; /* share of the true mass that may be left out */
     double drafts;  /* queries after the first that are still steps, and not a prompt */
     double skims;   /* 1 if evicted rows are recalled by skim */
+    int least_rows; /* only for auto, which reads all of fewer */
 
     double window, sinks; /* newest and oldest rows, which are never evicted */
     double pool;          /* width of the average over neighbouring scores */

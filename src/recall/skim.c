@@ -153,13 +153,13 @@ static bool pick_rows(kvs_skim *skim, kvs_round round) {
     return true;
 }
 
-void kvs_skim_probe(kvs_skim *skim, kvs_skim_head *head, kvs_sweep *sweep) {
+void kvs_skim_probe(kvs_skim *skim, kvs_skim_head *head) {
     enum { LEAST_SAMPLE = 3, PAGES_PER_SAMPLE = 64, LEAST_PAGES = 4 * LEAST_SAMPLE };
     skim->head = head;
-    if (!head->pages->count) return;
-    if (skim->settings->certify) head->longest_fixed_key = kvs_longest_fixed_key(head, sweep);
     if (head->pages->count < LEAST_PAGES || !take_queries(skim)) return;
     list_pages(skim, LEAST_SAMPLE + head->pages->count / PAGES_PER_SAMPLE);
+    for (int i = 0; i < KVS_SCAN_AHEAD; i++)
+        kvs_prefetch_bytes(skim->entries[i], skim->index->entry_bytes);
     const int rows = count_rows(skim->unread, skim->pages);
     for (int piece = 0; piece < kvs_skim_pieces(skim); piece++) kvs_skim_scan(skim, piece);
     const int unread =
@@ -174,10 +174,13 @@ void kvs_skim_find_flat(kvs_skim_head *heads, int count) {
         heads[i].flat = mean > flat_step_share || heads[i].share > flat_head_share;
 }
 
-void kvs_skim_open(kvs_skim *skim, kvs_skim_head *head, kvs_round round) {
+void kvs_skim_open(kvs_skim *skim, kvs_skim_head *head, kvs_round round, kvs_sweep *sweep) {
     skim->head = head;
     head->flat = head->flat || round == KVS_ROUND_ALL || !take_queries(skim);
-    if (!head->flat) list_pages(skim, head->pages->count);
+    if (head->flat) return;
+    list_pages(skim, head->pages->count);
+    if (skim->settings->certify && round == KVS_ROUND_HOPEFUL)
+        head->longest_fixed_key = kvs_longest_fixed_key(head, sweep);
 }
 
 /* Under certify a tail is only a bound on the unread mass, and has no value. */
@@ -214,23 +217,36 @@ static void estimate_tails(const kvs_skim *skim) {
     }
 }
 
-void kvs_skim_choose(kvs_skim *skim, kvs_round round) {
-    const kvs_call *call = skim->call;
-    kvs_skim_head *head = skim->head;
-    head->flat = head->flat || !pick_rows(skim, round);
-    if (!head->flat) estimate_tails(skim);
-    for (int lane = 0; head->flat && lane < call->group; lane++)
-        kvs_partial_clear(call, head->tails + lane * kvs_partial_floats(call));
-    head->unread_rows = head->flat ? 0 : count_rows(skim->unread, skim->pages);
-    head->settled = head->flat || !skim->settings->certify;
+/* Lists the head's unread rows as chosen, but for those in `left`, which may be NULL. */
+static void list_chosen(kvs_skim_head *head, const uint64_t *left) {
     for (int page = 0; page < head->pages->count; page++) {
         kvs_span span = head->pages->spans[page];
-        const uint64_t unread = head->flat ? 0 : skim->unread[page];
+        const uint64_t unread = left ? left[page] : 0;
         span.visible = head->unread[page] & ~unread;
         head->unread[page] = unread;
         head->chosen.spans[head->chosen.count] = span;
         head->chosen.count += span.visible != 0;
     }
+}
+
+void kvs_skim_read_all(const kvs_call *call, kvs_skim_head *head) {
+    for (int lane = 0; lane < call->group; lane++)
+        kvs_partial_clear(call, head->tails + lane * kvs_partial_floats(call));
+    head->unread_rows = 0;
+    head->settled = true;
+    list_chosen(head, NULL);
+}
+
+void kvs_skim_choose(kvs_skim *skim, kvs_round round) {
+    kvs_skim_head *head = skim->head;
+    if (head->flat || !pick_rows(skim, round)) {
+        kvs_skim_read_all(skim->call, head);
+        return;
+    }
+    estimate_tails(skim);
+    head->unread_rows = count_rows(skim->unread, skim->pages);
+    head->settled = !skim->settings->certify;
+    list_chosen(head, skim->unread);
 }
 
 const kvs_recall kvs_recall_skim = {KVS_SUMMARY_CODES, NULL};

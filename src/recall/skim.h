@@ -49,13 +49,16 @@ void kvs_skim_take(kvs_arena *arena, const kvs_call *call, int most_pages, kvs_s
 typedef enum kvs_round { KVS_ROUND_HOPEFUL, KVS_ROUND_SURE, KVS_ROUND_ALL } kvs_round;
 
 /* Sets the head's share from a few pages, so that a flat head pays for almost no scan. A wrong
- * guess costs only time. The sweep is scratch. */
-void kvs_skim_probe(kvs_skim *skim, kvs_skim_head *head, kvs_sweep *sweep);
+ * guess costs only time. */
+void kvs_skim_probe(kvs_skim *skim, kvs_skim_head *head);
 /* Decides which of a step's probed heads are flat. */
 void kvs_skim_find_flat(kvs_skim_head *heads, int count);
+/* In place of a round, for a flat head. */
+void kvs_skim_read_all(const kvs_call *call, kvs_skim_head *head);
 
-/* Each round in this order, with kvs_skim_scan for each piece on any thread. */
-void kvs_skim_open(kvs_skim *skim, kvs_skim_head *head, kvs_round round);
+/* Each round in this order, with kvs_skim_scan for each piece on any thread. The sweep is scratch.
+ */
+void kvs_skim_open(kvs_skim *skim, kvs_skim_head *head, kvs_round round, kvs_sweep *sweep);
 int kvs_skim_pieces(const kvs_skim *skim);
 void kvs_skim_scan(const kvs_skim *skim, int piece);
 void kvs_skim_choose(kvs_skim *skim, kvs_round round);
