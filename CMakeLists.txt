@@ -5,6 +5,8 @@ project(kvskim VERSION ${version} DESCRIPTION "Attention that reads less of the 
 
 set(KVSKIM_LLAMA_SOURCE "" CACHE PATH "A llama.cpp tree; without one only the library is built")
 set(KVSKIM_LLAMA_LIBRARIES "" CACHE PATH "The folder with that tree's shared libraries")
+option(KVSKIM_CUDA "Build the GPU kernels, if nvcc 12 or later is found" ON)
+option(KVSKIM_GPU_TESTS "Build only the GPU's tests, which need nothing else" OFF)
 option(KVSKIM_TESTS "Build the tests, which need cmocka" OFF)
 option(KVSKIM_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 
@@ -19,9 +21,11 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
-add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -fopenmp-simd)
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wstrict-prototypes;-fopenmp-simd>")
 if(KVSKIM_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:C>:-fsanitize=address,undefined;-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=address,undefined)
 endif()
 find_package(OpenMP COMPONENTS C)
@@ -52,9 +56,11 @@ target_compile_definitions(kvskim_objects PRIVATE _POSIX_C_SOURCE=200809L)
 set_source_files_properties(src/core/system.c PROPERTIES COMPILE_DEFINITIONS _GNU_SOURCE)
 target_link_libraries(kvskim_objects PUBLIC m $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_C>)
 
+include(cmake/cuda.cmake)
+
 add_library(kvskim SHARED)
 add_library(kvskim::kvskim ALIAS kvskim)
-target_link_libraries(kvskim PRIVATE kvskim_objects)
+target_link_libraries(kvskim PRIVATE kvskim_objects kvskim_gpu_calls kvskim_gpu_kernels)
 target_include_directories(kvskim INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 if(SKBUILD) # the Python package holds the library alone, and a wheel can hold no links
@@ -71,7 +77,7 @@ install(TARGETS kvskim EXPORT kvskim DESTINATION lib)
 install(EXPORT kvskim NAMESPACE kvskim:: FILE kvskim-config.cmake DESTINATION lib/cmake/kvskim)
 install(FILES ${PROJECT_BINARY_DIR}/kvskim-config-version.cmake DESTINATION lib/cmake/kvskim)
 install(FILES ${PROJECT_BINARY_DIR}/kvskim.pc DESTINATION lib/pkgconfig)
-install(FILES include/kvskim.h DESTINATION include)
+install(FILES include/kvskim.h include/kvskim_cuda.h DESTINATION include)
 
 if(KVSKIM_LLAMA_SOURCE)
   add_subdirectory(hosts/llama)
@@ -80,4 +86,7 @@ endif()
 if(KVSKIM_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+if(KVSKIM_GPU_TESTS AND NOT KVSKIM_TESTS)
+  add_subdirectory(tests/cuda)
 endif()

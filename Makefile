@@ -9,9 +9,9 @@ QUESTION := What is the first name of the sister that these letters are written 
 export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
 
 .SILENT:
-.PHONY: run test test-c test-transformers test-sanitize lint build model install bench-llama \
+.PHONY: run test test-c test-transformers test-sanitize gpu-check lint build model install bench-llama \
 	bench-replay bench-eviction bench-transformers bench-vestige eval-vestige clean package \
-	packages program llama-programs tested-program test-models
+	packages shimmed-library program llama-programs tested-program test-models
 
 define needs
 echo "make $@: the first time takes about $(1) on two cores and up to $(2) of disk in" \
@@ -33,24 +33,26 @@ test:
 	ctest --test-dir build --output-on-failure
 	KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/python.sh dev)/python" -m pytest
 
-# The library alone: no download, and under a minute.
-test-c:
-	scripts/packages.sh build test
-	cmake -S . -B build/library -G Ninja -DKVSKIM_TESTS=ON --log-level=WARNING
+# The library alone, with its GPU kernels run on the CPU: no download, and about a minute.
+test-c: shimmed-library
 	cmake --build build/library
 	ctest --test-dir build/library --output-on-failure
 
-test-transformers: package
+test-transformers: package shimmed-library
 	"$$(scripts/python.sh transformers-oldest)/python" -m pytest python/tests -m "not once"
 	KVPRESS_PYTHON="$$(scripts/python.sh kvpress)/python" \
 		"$$(scripts/python.sh transformers)/python" -m pytest python/tests
 
 test-sanitize: llama-programs
 	scripts/packages.sh test
-	scripts/build.sh build/sanitize -DKVSKIM_TESTS=ON -DKVSKIM_SANITIZE=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo
+	scripts/build.sh build/sanitize -DKVSKIM_TESTS=ON -DKVSKIM_SANITIZE=ON -DKVSKIM_CUDA=OFF \
+		-DCMAKE_BUILD_TYPE=RelWithDebInfo
 	ctest --test-dir build/sanitize --output-on-failure
 	KVSKIM_BUILD=build/sanitize KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" \
 		"$$(scripts/python.sh dev)/python" -m pytest -m sanitize
+
+gpu-check:
+	scripts/gpu_check.sh $(OPTIONS)
 
 lint:
 	scripts/packages.sh build test lint
@@ -100,6 +102,11 @@ package: packages
 
 packages:
 	scripts/packages.sh build
+
+shimmed-library:
+	scripts/packages.sh build test
+	cmake -S . -B build/library -G Ninja -DKVSKIM_TESTS=ON -DKVSKIM_CUDA=OFF --log-level=WARNING
+	cmake --build build/library --target kvskim_shimmed
 
 program: packages
 	scripts/build.sh build

@@ -1,7 +1,7 @@
 /* kvskim: attention that reads and keeps less of a KV cache.
  *
  * A step is: write rows, report them with kvs_index_update, call kvs_attend. A program with no
- * cache of its own, or one that evicts, uses a kvs_store.
+ * cache of its own, or one that evicts, uses a kvs_store. kvskim_cuda.h has the calls for a GPU.
  *
  * - A call that fails changes nothing, and kvs_context_error says why it failed.
  * - Structs start with their own size. Set it to sizeof, and zero the fields you do not use.
@@ -36,7 +36,8 @@ typedef enum kvs_status {
     KVS_ERR_UNSUPPORTED = 2,
     KVS_ERR_MEMORY = 3,
     KVS_ERR_STALE_INDEX = 4, /* only with kvs_context_options.check_index */
-    KVS_ERR_FILE = 5         /* the archive cannot be made or written */
+    KVS_ERR_FILE = 5,        /* the archive cannot be made or written */
+    KVS_ERR_DEVICE = 6       /* there is no GPU, or a CUDA call failed */
 } kvs_status;
 
 /* Q8_0 and Q4_0 are ggml's blocks of 32 numbers behind an f16 scale. */

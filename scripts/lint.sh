@@ -1,14 +1,25 @@
 #!/usr/bin/env bash
-# Formatters, linters and the type checker, then a build with warnings as errors.
+# Formatters, linters and the type checker, then builds in which a warning, or a GPU kernel that
+# spills registers, is an error.
 source "$(dirname "$0")/common.sh"
 
 cd "$scripts/.."
 python=$("$scripts/python.sh" dev)
-mapfile -t c_files < <(find cli examples hosts include src tests -name '*.[ch]')
+mapfile -t c_files < <(find cli examples hosts include src tests \
+    -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 clang-format --dry-run --Werror "${c_files[@]}"
 "$python/ruff" format --check .
 "$python/ruff" check .
 "$("$scripts/python.sh" transformers)/mypy"
 
-"$scripts/build.sh" build/strict -DKVSKIM_TESTS=ON -DCMAKE_C_FLAGS=-Werror
-printf '%s\n' "${c_files[@]}" | grep '\.c$' | xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build/strict
+"$scripts/build.sh" build/strict -DKVSKIM_TESTS=ON -DKVSKIM_CUDA=OFF \
+    -DCMAKE_C_FLAGS=-Werror -DCMAKE_CXX_FLAGS=-Werror
+printf '%s\n' "${c_files[@]}" | grep -E '\.(c|cpp|cu)$' |
+    xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build/strict
+
+# A pinned compiler, since the registers that a kernel takes depend on the version.
+nvcc=$(find "$("$scripts/python.sh" nvcc)/.." -name nvcc -type f)
+for architecture in sm_80 sm_90; do
+    printf '%s\n' src/cuda/*.cu | xargs -P "$(nproc)" -n 1 "$nvcc" -cubin -o /dev/null -std=c++17 \
+        -arch=$architecture -Iinclude -Isrc -Werror all-warnings -Xptxas -warn-spills,-warn-lmem-usage
+done

@@ -4,7 +4,7 @@ source "$(dirname "$0")/common.sh"
 
 declare -A needs=(
     [build]="build-essential cmake ninja-build libcjson-dev python3 python3-venv ca-certificates"
-    [test]="libcmocka-dev pkg-config"
+    [test]="libboost-context-dev libcmocka-dev pkg-config"
     [lint]="clang-format clang-tidy libomp-dev"
 )
 wanted=()

@@ -1,7 +1,7 @@
 find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-add_library(test_scene STATIC numbers.c revealed.c scene.c stored.c)
+add_library(test_scene STATIC asserts.c numbers.c revealed.c scene.c stored.c)
 target_include_directories(test_scene PUBLIC ../cli)
 target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
 target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})
@@ -13,6 +13,7 @@ foreach(name check_kernels test_api test_certify test_keep test_selection test_s
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+add_subdirectory(cuda)
 add_subdirectory(../examples examples)
 add_test(NAME paged_cache COMMAND paged_cache)
 set_tests_properties(paged_cache PROPERTIES PASS_REGULAR_EXPRESSION

@@ -2,6 +2,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -16,6 +17,11 @@ typedef struct mapping {
     size_t bytes;
 } mapping;
 
+void fail_at(const char *file, int line, const char *what) {
+    fprintf(stderr, "%s:%d: failed: %s\n", file, line, what);
+    abort();
+}
+
 /* Memory full of NaN that ends at an unmapped page, and has another before it. */
 static void *guarded(scene *self, size_t bytes) {
     const size_t page = sysconf(_SC_PAGESIZE), inside = (bytes + page - 1) / page * page;
@@ -23,7 +29,7 @@ static void *guarded(scene *self, size_t bytes) {
     *map = (mapping){.next = self->mappings, .bytes = inside + 2 * page};
     self->mappings = map;
     map->start = mmap(NULL, map->bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    assert_int_equal(mprotect(map->start + page, inside, PROT_READ | PROT_WRITE), 0);
+    REQUIRE(mprotect(map->start + page, inside, PROT_READ | PROT_WRITE) == 0);
     memset(map->start + page, 0xFF, inside);
     return map->start + page + inside - bytes;
 }
@@ -168,15 +174,14 @@ scene *scene_new(shape wanted) {
     }
     make_view(self);
     make_batch(self);
-    assert_int_equal(kvs_context_create(NULL, &self->context), KVS_OK);
-    assert_int_equal(
-        kvs_index_create(self->context, self->view.blocks, self->view.block_tokens, &self->index),
-        KVS_OK);
+    REQUIRE(kvs_context_create(NULL, &self->context) == KVS_OK);
+    REQUIRE(kvs_index_create(self->context, self->view.blocks, self->view.block_tokens,
+                             &self->index) == KVS_OK);
     for (int sequence = 0; sequence < self->shape.sequences; sequence++) {
         for (int position = 0; position < wanted.lengths[sequence]; position++) {
             write_token(self, sequence, position, 0);
             const int64_t slot = scene_slot(self, sequence, position);
-            assert_int_equal(kvs_index_update(self->context, self->index, &slot, 1), KVS_OK);
+            REQUIRE(kvs_index_update(self->context, self->index, &slot, 1) == KVS_OK);
         }
     }
     return self;
@@ -246,13 +251,6 @@ kvs_status scene_try(scene *self, const char *text) {
                             self->out, self->lse);
     kvs_policy_free(policy);
     return status;
-}
-
-kvs_counters scene_attend(scene *self, const char *policy) {
-    if (scene_try(self, policy)) fail_msg("%s", kvs_context_error(self->context));
-    kvs_counters counters = {.size = sizeof counters};
-    assert_int_equal(kvs_context_take_counters(self->context, &counters), KVS_OK);
-    return counters;
 }
 
 /* ---- The oracle ---- */
@@ -326,8 +324,8 @@ static bool head_matches(const scene *self, int query, int head, double *weights
     const double tolerance = FLT_EPSILON * (16 + 2 * magnitude);
     if (self->lse[row] != lse && !(fabs(self->lse[row] - lse) <= tolerance)) {
         if (explain)
-            print_error("query %d head %d: lse %.9g, want %.9g\n", query, head, self->lse[row],
-                        lse);
+            fprintf(stderr, "query %d head %d: lse %.9g, want %.9g\n", query, head, self->lse[row],
+                    lse);
         return false;
     }
     for (int column = 0; column < width; column++) {
@@ -343,10 +341,11 @@ static bool head_matches(const scene *self, int query, int head, double *weights
         const float got = self->out[row * width + column];
         /* Against quantised values, which are below 1 here, weights are rounded to 16 bits. */
         const double slack = is_quantised(self->view.value_type) ? 0x1p-13 : 1e-30;
-        if (fabs(got - want) <= tolerance * size + slack) continue; /* NaN fails */
+        if (fabs(got - want) <= (tolerance + self->rounding) * size + slack)
+            continue; /* NaN fails */
         if (explain)
-            print_error("query %d head %d column %d: %.9g, want %.9g\n", query, head, column, got,
-                        want);
+            fprintf(stderr, "query %d head %d column %d: %.9g, want %.9g\n", query, head, column,
+                    got, want);
         return false;
     }
     return true;
@@ -361,9 +360,4 @@ bool scene_matches(const scene *self, bool explain) {
     }
     free(weights);
     return matches;
-}
-
-void assert_error_mentions(const kvs_context *context, const char *words) {
-    if (!strstr(kvs_context_error(context), words))
-        fail_msg("'%s' lacks '%s'", kvs_context_error(context), words);
 }

@@ -1,19 +1,19 @@
 /* A seeded cache and batch for the library's tests, with a double-precision oracle.
  *
  * Keys, values, queries, mask and outputs each end at an unmapped page. Slots that hold no token
- * are NaN, and so are the outputs before a call. */
+ * are NaN, and so are the outputs before a call. It needs no test framework, so that the GPU's
+ * tests can be built where nothing can be installed. */
 #ifndef KVSKIM_TESTS_SCENE_H
 #define KVSKIM_TESTS_SCENE_H
 
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-#include <cmocka.h>
-
 #include "kvskim.h"
+
+#define REQUIRE(condition) ((condition) ? (void)0 : fail_at(__FILE__, __LINE__, #condition))
+_Noreturn void fail_at(const char *file, int line, const char *what);
 
 enum { MOST_SEQUENCES = 8, PAGE = 64 };
 
@@ -48,6 +48,7 @@ typedef struct scene {
     /* If set, the oracle leaves out the rows for which it returns false. */
     bool (*reads)(const struct scene *self, int head, int position);
     void *user;
+    double rounding; /* of weights and outputs that are narrower than f32 */
     struct mapping *mappings;
 } scene;
 
@@ -66,16 +67,11 @@ void scene_set_mask(scene *self, int query, int position, float bias);
 void scene_fill_queries(scene *self, float number);
 double scene_key(const scene *self, int sequence, int position, int head, int column);
 
-/* Asserts that the call succeeds, and returns its counters. */
-kvs_counters scene_attend(scene *self, const char *policy);
 kvs_status scene_try(scene *self, const char *policy);
-
-void assert_error_mentions(const kvs_context *context, const char *words);
 
 /* The oracle's softmax weights of one query head, for every position. Returns the lse. */
 double oracle_weights(const scene *self, int query, int head, double *weights);
 /* Whether the outputs equal the oracle's. With `explain`, prints the first that does not. */
 bool scene_matches(const scene *self, bool explain);
-#define assert_matches_oracle(self) assert_true(scene_matches(self, true))
 
 #endif

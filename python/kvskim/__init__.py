@@ -7,6 +7,7 @@ from importlib import metadata
 
 from ._attend import attend
 from ._counters import Counters
+from ._cuda_layer import CudaLayer
 from ._errors import ArgumentError, UnsupportedError
 from ._rows import Rows
 from ._scorer import Layer
@@ -17,6 +18,7 @@ __version__ = metadata.version("kvskim")
 __all__ = [
     "ArgumentError",
     "Counters",
+    "CudaLayer",
     "Layer",
     "Rows",
     "Store",

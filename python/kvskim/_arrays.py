@@ -30,10 +30,8 @@ class Borrowed(NamedTuple):
     type: int
 
 
-def _share_tensor(name: str, tensor: "torch.Tensor") -> NDArray[Any]:
+def check_storage(name: str, tensor: "torch.Tensor") -> None:
     torch = sys.modules["torch"]
-    if not tensor.is_cpu:
-        raise ArgumentError(f"{name} is on {tensor.device}; it must be on the CPU")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         raise ArgumentError(f"{name} is a sparse, nested or negated tensor; it must be a plain one")
     # Sharded training empties the storage of tensors that keep their shape.
@@ -41,6 +39,13 @@ def _share_tensor(name: str, tensor: "torch.Tensor") -> NDArray[Any]:
     needed = (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
     if tensor.numel() and tensor.untyped_storage().nbytes() < needed:
         raise ArgumentError(f"{name} reaches past the end of its storage")
+
+
+def _share_tensor(name: str, tensor: "torch.Tensor") -> NDArray[Any]:
+    torch = sys.modules["torch"]
+    if not tensor.is_cpu:
+        raise ArgumentError(f"{name} is on {tensor.device}; it must be on the CPU")
+    check_storage(name, tensor)
     plain = tensor.detach()
     return (plain.view(torch.int16) if plain.dtype == torch.bfloat16 else plain).numpy()
 

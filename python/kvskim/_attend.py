@@ -2,9 +2,11 @@ from ctypes import c_int32, pointer
 
 import numpy as np
 
+from . import _gpu
 from ._arrays import FLOAT32, ROW_AXES, Array, BorrowedRows, SameArray, borrow, like
 from ._context import context, int32
 from ._counters import Tally
+from ._cuda_layer import attend_causal
 from ._errors import ArgumentError
 from ._native import Batch, View, library
 
@@ -59,8 +61,13 @@ def attend(
 ) -> SameArray:
     """Exact causal attention over rows where they lie. The queries are those of the last tokens.
 
-    Arrays are [heads, tokens, width]. Queries and the result are float32.
+    Arrays are [heads, tokens, width]. Queries and the result are float32, or on a GPU of the keys'
+    dtype.
     """
+    if _gpu.holds(keys):
+        options = {"scale": scale, "softcap": softcap, "sliding_window": sliding_window}
+        result: SameArray = attend_causal(queries, keys, values, None, sinks=sinks, **options)
+        return result
     rows = BorrowedRows(keys, values)
     call = Queries(queries, rows.view, scale, softcap, sliding_window, sinks)
     own = context(threads)

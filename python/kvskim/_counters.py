@@ -1,11 +1,14 @@
 from collections.abc import Iterable
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
 from . import _native
 from ._context import Context
 from ._native import StoreInfo, library
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Counters(TypedDict):
@@ -31,15 +34,28 @@ class Tally:
     def __init__(self) -> None:
         self._sums = np.zeros_like(np.frombuffer(bytes(_native.Counters()), np.uint64))
         self._certified_bound = 0.0
+        self._on_devices: dict[torch.device, torch.Tensor] = {}
+
+    def on_device(self, device: "torch.device") -> "torch.Tensor":
+        """A kvs_counters for kernels to add to. Only a report waits for it."""
+        import torch
+
+        if device not in self._on_devices:
+            self._on_devices[device] = torch.zeros(len(self._sums), dtype=torch.long, device=device)
+        return self._on_devices[device]
 
     def take(self, context: Context) -> None:
         taken = _native.Counters()
         context.call(library().kvs_context_take_counters, taken)
+        self.add(taken)
+
+    def add(self, taken: _native.Counters) -> None:
         self._certified_bound = max(self._certified_bound, taken.certified_bound)
         self._sums += np.frombuffer(bytes(taken), np.uint64)
 
     def report(self, memory: tuple[int, int]) -> Counters:
-        sums = _native.Counters.from_buffer_copy(self._sums.tobytes())
+        counted = (own.cpu().numpy().view(np.uint64) for own in self._on_devices.values())
+        sums = _native.Counters.from_buffer_copy(sum(counted, self._sums).tobytes())
         return Counters(
             bytes_read=sums.bytes_read,
             bytes_dense=sums.bytes_dense,

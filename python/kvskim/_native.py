@@ -1,4 +1,4 @@
-"""include/kvskim.h for ctypes, which releases the GIL during every call."""
+"""The C headers for ctypes, which releases the GIL during every call."""
 
 import ctypes
 import functools
@@ -73,9 +73,28 @@ class StoreInfo(Sized):
     )
 
 
+class CudaBatch(Sized):
+    _fields_ = _fields(
+        (c_void_p, "queries"),
+        (c_size_t, "query_stride query_head_stride"),
+        (c_void_p, "lengths block_table sinks rows_read kept kept_lengths evicted_at"),
+        (c_int32, "kept_width sequences table_width query_heads sliding_window"),
+        (c_float, "scale softcap"),
+    )
+
+
+class CudaBuffers(Sized):
+    _fields_ = _fields(
+        (c_void_p, "stream index scratch"),
+        (c_size_t, "index_bytes scratch_bytes"),
+        (c_void_p, "counters"),
+    )
+
+
 _STATUS, _HANDLE, _MADE = c_int32, c_void_p, POINTER(c_void_p)
 _VIEW, _BATCH = POINTER(View), POINTER(Batch)
 _LAYER = (_HANDLE, _HANDLE, c_int32)
+_ON_GPU, _BUFFERS = (_HANDLE, _HANDLE, _VIEW), POINTER(CudaBuffers)
 # The result, then the arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvs_context_create": (_STATUS, c_void_p, _MADE),
@@ -98,14 +117,21 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvs_store_evict": (_STATUS, *_LAYER, POINTER(Ranking)),
     "kvs_store_truncate": (_STATUS, _HANDLE, _HANDLE, c_int32),
     "kvs_store_describe": (_STATUS, *_LAYER, POINTER(StoreInfo)),
+    "kvs_cuda_measure": (_STATUS, *_ON_GPU, POINTER(CudaBatch), _BUFFERS),
+    "kvs_cuda_update": (_STATUS, *_ON_GPU, c_void_p, c_size_t, _BUFFERS),
+    "kvs_cuda_attend": (_STATUS, *_ON_GPU, POINTER(CudaBatch), _BUFFERS, c_void_p, c_void_p),
 }
+
+
+def load(path: Path) -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(path))
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     """Loaded at first use, so that it joins the OpenMP runtime that PyTorch has brought by then."""
-    loaded = ctypes.CDLL(str(Path(__file__).with_name("libkvskim.so")))
-    for name, (result, *arguments) in _FUNCTIONS.items():
-        function = getattr(loaded, name)
-        function.restype, function.argtypes = result, arguments
-    return loaded
+    return load(Path(__file__).with_name("libkvskim.so"))

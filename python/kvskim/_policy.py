@@ -18,12 +18,17 @@ class Policy(NamedTuple):
     scored_queries: int
 
 
-@contextmanager
-def parsed(text: str) -> Iterator[ctypes.c_void_p]:
+def parse(text: str) -> ctypes.c_void_p:
     if not isinstance(text, str) or "\0" in text:
         raise ArgumentError(f"the policy is {text!r}; it must be a string like 'snapkv,budget=512'")
     handle = ctypes.c_void_p()
     context().call(library().kvs_policy_parse, os.fsencode(text), handle)
+    return handle
+
+
+@contextmanager
+def parsed(text: str) -> Iterator[ctypes.c_void_p]:
+    handle = parse(text)
     try:
         yield handle
     finally:

@@ -1,6 +1,10 @@
+import contextlib
 import subprocess
 from pathlib import Path
 
+import kvskim._cuda_layer
+import kvskim._gpu
+import kvskim._native
 import pytest
 import torch
 import transformers
@@ -96,3 +100,16 @@ def tokenizer():
 @pytest.fixture
 def real_model():
     return transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A device. Without a GPU, CPU tensors stand in, and the kernels run on the shim."""
+    if torch.cuda.is_available():
+        return "cuda"
+    shimmed = kvskim._native.load(ROOT / "build/library/lib/libkvskim_shimmed.so")
+    shimmed.shim_trust_pointers()
+    monkeypatch.setattr(kvskim._cuda_layer, "library", lambda: shimmed)
+    monkeypatch.setattr(kvskim._gpu, "holds", lambda array: isinstance(array, torch.Tensor))
+    monkeypatch.setattr(kvskim._gpu, "current_stream", lambda _: contextlib.nullcontext(0))
+    return "cpu"

@@ -38,7 +38,8 @@ def test_it_works_with_the_checkout_gone(source, clone, tmp_path):
     pip, target = [sys.executable, "-m", "pip"], tmp_path / "installed"
     given = f"git+{clone.as_uri()}"
     if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "--no-cache-dir", "-w", tmp_path, clone)
+        options = ["--no-deps", "--no-cache-dir", "-Ccmake.define.KVSKIM_CUDA=OFF"]
+        run(*pip, "wheel", *options, "-w", tmp_path, clone)
         (given,) = tmp_path.glob("kvskim-*-py3-none-*.whl")
     run(*pip, "install", "--no-deps", "--no-cache-dir", "--target", target, given)
     shutil.rmtree(clone)

@@ -53,14 +53,7 @@ static kvs_status check_sequences(kvs_context *context, const kvs_call *call) {
     return KVS_OK;
 }
 
-static kvs_status check_batch(kvs_context *context, const kvs_view *view, const kvs_batch *batch) {
-    KVS_REQUIRE_RANGE(batch->sequences, 0, KVS_MAX_LENGTH);
-    KVS_REQUIRE(!batch->sequences || (batch->queries && batch->lengths),
-                "batch->queries or batch->lengths is NULL");
-    KVS_REQUIRE(((uintptr_t)batch->queries | batch->query_stride | batch->query_head_stride) %
-                        sizeof(float) ==
-                    0,
-                "the queries and their strides must be aligned to a float");
+kvs_status kvs_check_logits(kvs_context *context, const kvs_view *view, const kvs_batch *batch) {
     KVS_REQUIRE_RANGE(batch->query_heads, 1, KVS_MAX_QUERY_HEADS);
     KVS_REQUIRE(batch->query_heads % view->heads == 0, "%d query heads cannot share %d KV heads",
                 batch->query_heads, view->heads);
@@ -75,6 +68,17 @@ static kvs_status check_batch(kvs_context *context, const kvs_view *view, const 
     KVS_REQUIRE(!batch->sliding_window || !(batch->mask || batch->bidirectional),
                 "batch->sliding_window takes no mask and no bidirectional batch");
     return KVS_OK;
+}
+
+static kvs_status check_batch(kvs_context *context, const kvs_view *view, const kvs_batch *batch) {
+    KVS_REQUIRE_RANGE(batch->sequences, 0, KVS_MAX_LENGTH);
+    KVS_REQUIRE(!batch->sequences || (batch->queries && batch->lengths),
+                "batch->queries or batch->lengths is NULL");
+    KVS_REQUIRE(((uintptr_t)batch->queries | batch->query_stride | batch->query_head_stride) %
+                        sizeof(float) ==
+                    0,
+                "the queries and their strides must be aligned to a float");
+    return kvs_check_logits(context, view, batch);
 }
 
 kvs_status kvs_call_open(kvs_context *context, const kvs_view *view, const kvs_batch *batch,

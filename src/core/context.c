@@ -15,7 +15,8 @@ const char *kvs_status_text(kvs_status status) {
                                         [KVS_ERR_UNSUPPORTED] = "not supported",
                                         [KVS_ERR_MEMORY] = "out of memory",
                                         [KVS_ERR_STALE_INDEX] = "stale index",
-                                        [KVS_ERR_FILE] = "file error"};
+                                        [KVS_ERR_FILE] = "file error",
+                                        [KVS_ERR_DEVICE] = "device error"};
     return (size_t)status < sizeof texts / sizeof *texts ? texts[status] : "unknown status";
 }
 

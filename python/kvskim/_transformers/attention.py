@@ -7,9 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 
+from .. import _gpu
 from .._attend import attend
 from .._errors import ArgumentError, UnsupportedError
 from .cache import StoredCache
+from .gpu_rows import attend_prompt
 from .latent import attend_latent, is_latent, value_width
 from .mask import Mask, make_mask
 
@@ -46,6 +48,8 @@ class _NoGradient(torch.autograd.Function):
 def _attend_uncached(
     number: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, **options: Any
 ) -> torch.Tensor:
+    if _gpu.holds(keys):
+        return attend_prompt(queries, keys, values, None, options)
     return attend(queries, keys, values, threads=torch.get_num_threads(), **options)
 
 
@@ -56,7 +60,7 @@ def _attend_batch(
     batch_size, heads, tokens, _ = inputs[0].shape
     if batch_size == 1 and not mask.unpadded:
         return attend_one(0, *(rows[0] for rows in inputs)).transpose(0, 1)[None]
-    result = torch.zeros(batch_size, tokens, heads, width, dtype=torch.float32)
+    result = inputs[0].new_zeros(batch_size, tokens, heads, width)
     for number in range(batch_size):
         real = mask.unpadded.get(number, slice(None))
         own = [rows[number][:, real] for rows in inputs]
@@ -89,6 +93,9 @@ def attention(
     **named: Any,
 ) -> tuple[torch.Tensor, None]:
     _check_call(module, attention_mask, named)
+    on_gpu = _gpu.holds(key)
+    if on_gpu and is_latent(module):
+        raise UnsupportedError("MLA rows do not run on a GPU")
     options: dict[str, Any] = {
         "scale": query.shape[-1] ** -0.5 if scaling is None else scaling,
         "softcap": softcap,
@@ -105,7 +112,7 @@ def attention(
         attend_one = stored
     elif key.shape[2] != query.shape[2]:
         raise UnsupportedError("this model has kvskim's attention but not its cache: enable it too")
-    inputs = (query.float(), key, value)
+    inputs = (query if on_gpu else query.float(), key, value)
     packed = [rows if rows.stride(-1) == 1 else rows.contiguous() for rows in inputs]
     result = _attend_batch(attend_one, attention_mask, width, *packed).to(query.dtype)
     if any(rows.requires_grad for rows in inputs):

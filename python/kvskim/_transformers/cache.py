@@ -10,10 +10,12 @@ import torch
 from transformers import PreTrainedConfig, cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from .. import _gpu
 from .._counters import memory_of
 from .._errors import ArgumentError, UnsupportedError
 from .._native import StoreInfo
 from .._rows import Rows
+from .gpu_sequence import GpuSequence
 from .mask import Mask
 from .sequence import SCORER_QUERIES, Sequence
 from .settings import Settings
@@ -197,7 +199,7 @@ class StoredCache(DynamicCache):
             raise ArgumentError("this cache belongs to another model")
         layer = self._stored[offered[0]]
         if layer.number == 0:
-            self._start_tokens(keys.shape[0], mask)
+            self._start_tokens(keys.shape[0], mask, GpuSequence if _gpu.holds(keys) else Sequence)
         layer.seen += keys.shape[2]
         return offered[0]
 
@@ -210,10 +212,10 @@ class StoredCache(DynamicCache):
         if self._seen and any(mask.hidden[i] != self._sequences[i].padding for i in mask.hidden):
             raise UnsupportedError("attention_mask differs from the one that filled the cache")
 
-    def _start_tokens(self, batch_size: int, mask: Mask) -> None:
+    def _start_tokens(self, batch_size: int, mask: Mask, kind: type[Sequence]) -> None:
         self.check_batch(batch_size, mask)
         if not self._seen:
-            self._sequences = [Sequence(self._policy, len(self._stored)) for _ in range(batch_size)]
+            self._sequences = [kind(self._policy, len(self._stored)) for _ in range(batch_size)]
         for number, sequence in enumerate(self._sequences):
             sequence.join(self._settings)
             if number in mask.unpadded:
@@ -242,7 +244,7 @@ class StoredCache(DynamicCache):
 
     def _note_memory(self) -> None:
         self._settings.memory = memory_of(
-            layer for sequence in self._sequences for layer in sequence.store._describe_all()
+            layer for sequence in self._sequences for layer in sequence.describe()
         )
 
     # ---- What generate and users do between passes ----
@@ -255,7 +257,7 @@ class StoredCache(DynamicCache):
         """Each store's layers, with the tokens that they would keep, unless that is none."""
         for sequence in self._sequences:
             if tokens := sequence.tokens_before(position):
-                yield from ((tokens, layer) for layer in sequence.store._describe_all())
+                yield from ((tokens, layer) for layer in sequence.describe())
 
     def _can_cut_back(self, position: int) -> bool:
         return all(left >= layer.earliest_rollback for left, layer in self._layers_cut_to(position))
@@ -313,7 +315,9 @@ class StoredCache(DynamicCache):
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._sequences:
-            chosen = self._select(torch.arange(len(self._sequences))[indices])
+            chosen = self._select(
+                torch.arange(len(self._sequences))[torch.as_tensor(indices).cpu()]
+            )
             super().batch_select_indices(indices)
             self._sequences = chosen
 
@@ -332,7 +336,7 @@ class StoredCache(DynamicCache):
         self._check_open()
         if layer not in self._stored or not 0 <= sequence < len(self._sequences):
             raise ArgumentError(f"the cache has no rows for layer {layer} of sequence {sequence}")
-        return self._sequences[sequence].store.rows(self._stored[layer].number)
+        return self._sequences[sequence].rows(self._stored[layer].number)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StoredCache":
         memo[id(self._settings)] = self._settings  # the model's, and not part of the cache

@@ -33,13 +33,16 @@ class Mask:
 
 
 def _is_causal(
-    sees: Callable[..., torch.Tensor], batch_size: int, seen: int, end: int, window: int | None
+    sees: Callable[..., torch.Tensor],
+    batch_size: int,
+    seen: int,
+    end: int,
+    window: int | None,
+    device: torch.device | str,
 ) -> bool:
-    sequences, rows = (
-        torch.arange(batch_size).view(-1, 1, 1, 1),
-        torch.arange(end).view(1, 1, 1, -1),
-    )
-    for queries in torch.arange(seen, end).view(1, 1, -1, 1).split(_QUERIES_AT_ONCE, 2):
+    sequences = torch.arange(batch_size, device=device).view(-1, 1, 1, 1)
+    rows = torch.arange(end, device=device).view(1, 1, 1, -1)
+    for queries in rows.view(1, 1, -1, 1)[:, :, seen:].split(_QUERIES_AT_ONCE, 2):
         causal = (rows <= queries) & (rows > queries - (window or end))
         if (sees(sequences, sequences[:1], queries, rows) != causal).any():
             return False
@@ -56,6 +59,7 @@ def make_mask(
     allow_is_causal_skip: bool = True,
     local_size: int | None = None,
     config: object = None,
+    device: torch.device | str = "cpu",
     **unused: Any,
 ) -> Mask:
     seen, window = int(q_offset), local_size
@@ -63,7 +67,7 @@ def make_mask(
     if not allow_is_causal_skip:
         # Some models lay their window over a plain causal mask, and give no local_size.
         for window in (local_size, getattr(config, "sliding_window", None)):
-            if _is_causal(mask_function, batch_size, seen, seen + q_length, window):
+            if _is_causal(mask_function, batch_size, seen, seen + q_length, window, device):
                 break
         else:
             raise UnsupportedError(

@@ -130,8 +130,8 @@ def _check_model(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
         raise UnsupportedError(f"{name} does not generate; load it with AutoModelForCausalLM")
     if not decoder._can_set_attn_implementation():
         raise UnsupportedError(f"{name} does not use transformers' AttentionInterface")
-    if decoder.device.type != "cpu":
-        raise UnsupportedError(f"the model is on {decoder.device}; kvskim runs on the CPU")
+    if decoder.device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(f"the model is on {decoder.device}; kvskim runs on the CPU or CUDA")
     check_layers(decoder.config)
 
 

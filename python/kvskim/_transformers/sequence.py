@@ -7,6 +7,8 @@ import torch
 
 from .._context import context
 from .._errors import ArgumentError
+from .._native import StoreInfo
+from .._rows import Rows
 from .._scorer import Layer
 from .._store import Store
 from .settings import Settings
@@ -24,6 +26,12 @@ class Sequence:
 
     def tokens_before(self, position: int) -> int:
         return position - bisect.bisect_left(self.padding, position)
+
+    def describe(self) -> list[StoreInfo]:
+        return self.store._describe_all()
+
+    def rows(self, layer: int) -> Rows:
+        return self.store.rows(layer)
 
     def join(self, settings: Settings) -> None:
         self.store._tally = settings.tally
@@ -67,8 +75,11 @@ class Sequence:
 
     def cut_back(self, position: int) -> None:
         tokens = self.tokens_before(position)
+        self._truncate(tokens)
+        del self.padding[position - tokens :]
+
+    def _truncate(self, tokens: int) -> None:
         excess = {layer: self.store._describe(layer).tokens - tokens for layer in self._queries}
         self.store.truncate(tokens)
-        del self.padding[position - tokens :]
         for layer, (queries, scale) in self._queries.items():
             self._queries[layer] = queries[:, : max(queries.shape[1] - excess[layer], 0)], scale

@@ -1,0 +1,192 @@
+"""Decode steps over CUDA tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+from . import _gpu
+from ._arrays import check_storage
+from ._context import context, free_with, int32
+from ._counters import Counters, Tally
+from ._errors import ArgumentError, UnsupportedError
+from ._native import BF16, F16, CudaBatch, CudaBuffers, View, library
+from ._policy import parse
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Kept: TypeAlias = "tuple[Tensor, Tensor, Tensor]"
+
+_TYPES = {"torch.float16": F16, "torch.bfloat16": BF16}
+_QUERIES_AT_ONCE = 64
+
+
+def _check(name: str, tensor: Tensor, shape: dict[str, int | None]) -> None:
+    """None stands for any size."""
+    if not _gpu.holds(tensor):
+        raise ArgumentError(f"{name} must be a CUDA tensor")
+    check_storage(name, tensor)
+    if tensor.dim() != len(shape) or any(
+        wanted not in (None, size)
+        for size, wanted in zip(tensor.shape, shape.values(), strict=True)
+    ):
+        axes = ", ".join(axis if size is None else str(size) for axis, size in shape.items())
+        raise ArgumentError(f"{name} has shape {list(tensor.shape)}; it must be [{axes}]")
+    int32(f"an axis of {name}", max(tensor.shape))
+
+
+def _strides(name: str, tensor: Tensor) -> list[int]:
+    """In bytes, of all axes but the last. An axis of one entry may have any stride."""
+    if tensor.stride(-1) != 1:
+        raise ArgumentError(f"{name} must be contiguous along its last axis")
+    axes = zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    return [stride * tensor.itemsize if size > 1 else 0 for size, stride in axes]
+
+
+def _address(name: str, tensor: Tensor | None, dtype: str, **shape: int | None) -> int | None:
+    if tensor is None:
+        return None
+    _check(name, tensor, shape)
+    if str(tensor.dtype) != f"torch.{dtype}" or not tensor.is_contiguous():
+        raise ArgumentError(f"{name} must be contiguous and {dtype}")
+    return tensor.data_ptr()
+
+
+def _view(keys: Tensor, values: Tensor) -> View:
+    _check("keys", keys, dict.fromkeys(("blocks", "heads", "tokens", "width")))
+    blocks, heads, tokens, width = keys.shape
+    _check("values", values, {"blocks": blocks, "heads": heads, "tokens": tokens, "width": None})
+    if str(keys.dtype) not in _TYPES or values.dtype != keys.dtype:
+        raise UnsupportedError(
+            f"the keys are {keys.dtype} and the values {values.dtype}; "
+            "on a GPU both are float16 or both bfloat16"
+        )
+    view = View(keys.data_ptr(), values.data_ptr(), blocks=blocks, block_tokens=tokens, heads=heads)
+    view.key_block_stride, view.key_head_stride, view.key_token_stride = _strides("keys", keys)
+    strides = _strides("values", values)
+    view.value_block_stride, view.value_head_stride, view.value_token_stride = strides
+    view.key_type = view.value_type = _TYPES[str(keys.dtype)]
+    view.key_width, view.value_width = width, values.shape[3]
+    return view
+
+
+class CudaLayer:
+    """One layer's cache on a GPU, where it lies, with a policy's index of it.
+
+    Keys and values are [blocks, heads, tokens, width]. `update` and `attend` only launch kernels on
+    PyTorch's current stream, so a CUDA graph can capture them.
+    """
+
+    def __init__(self, policy: str, keys: Tensor, values: Tensor) -> None:
+        import torch
+
+        self._policy = parse(policy)
+        free_with(self, library().kvs_policy_free, self._policy)
+        view, sizes = _view(keys, values), CudaBuffers()
+        self._keys, self._values = keys.detach(), values.detach()
+        with _gpu.current_stream(keys.device):
+            context().call(library().kvs_cuda_measure, self._policy, view, None, sizes)
+        self._index = keys.new_empty(sizes.index_bytes, dtype=torch.uint8)
+        self._tally = Tally()
+        self._counters: Tensor | None = self._tally.on_device(keys.device)
+
+    def _buffers(self, stream: int) -> CudaBuffers:
+        return CudaBuffers(
+            stream=stream,
+            index=self._index.data_ptr(),
+            index_bytes=self._index.numel(),
+            counters=None if self._counters is None else self._counters.data_ptr(),
+        )
+
+    def update(self, slots: Tensor) -> None:
+        """Reports rows that were written, those that were there at the start included.
+
+        An int64 slot is block * tokens + token, and a negative one is padding.
+        """
+        address = _address("slots", slots, "int64", count=None)
+        view = _view(self._keys, self._values)
+        with _gpu.current_stream(self._keys.device) as stream:
+            arguments = (view, address, slots.numel(), self._buffers(stream))
+            context().call(library().kvs_cuda_update, self._policy, *arguments)
+
+    def _batch(self, queries: Tensor, block_table: Tensor | None, kept: Kept | None) -> CudaBatch:
+        _, heads, _, width = self._keys.shape
+        _check("queries", queries, {"sequences": None, "heads": None, "width": width})
+        if queries.dtype != self._keys.dtype:
+            raise ArgumentError(f"the queries are {queries.dtype}, and the keys {self._keys.dtype}")
+        count = len(queries)
+        batch = CudaBatch(queries.data_ptr(), *_strides("queries", queries))
+        batch.sequences, batch.query_heads = queries.shape[:2]
+        if block_table is not None:
+            batch.block_table = _address("block_table", block_table, "int32", n=count, blocks=None)
+            batch.table_width = block_table.shape[1]
+        if kept is not None:
+            batch.kept = _address("kept[0]", kept[0], "int32", n=count, heads=heads, rows=None)
+            batch.kept_lengths = _address("kept[1]", kept[1], "int32", n=count, heads=heads)
+            batch.evicted_at = _address("kept[2]", kept[2], "int32", n=count)
+            batch.kept_width = kept[0].shape[2]
+        return batch
+
+    def attend(
+        self,
+        queries: Tensor,
+        lengths: Tensor,
+        *,
+        block_table: Tensor | None = None,
+        kept: Kept | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sliding_window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """One step for each sequence. Queries and the result are [sequences, heads, width].
+
+        `kept` is what an eviction left: positions[sequences, KV heads, rows], how many of them
+        each head has, and each sequence's length at the time. Counts and tables are int32.
+        """
+        view, batch = _view(self._keys, self._values), self._batch(queries, block_table, kept)
+        batch.lengths = _address("lengths", lengths, "int32", n=batch.sequences)
+        batch.sinks = _address("sinks", sinks, "float32", heads=batch.query_heads)
+        batch.scale, batch.softcap = view.key_width**-0.5 if scale is None else scale, softcap or 0
+        batch.sliding_window = int32("sliding_window", sliding_window or 0)
+        out = self._values.new_empty(batch.sequences, batch.query_heads, view.value_width)
+        with _gpu.current_stream(self._keys.device) as stream:
+            buffers = self._buffers(stream)
+            arguments = (self._policy, view, batch, buffers)
+            context().call(library().kvs_cuda_measure, *arguments)
+            scratch = self._index.new_empty(buffers.scratch_bytes)
+            buffers.scratch = scratch.data_ptr()
+            context().call(library().kvs_cuda_attend, *arguments, out.data_ptr(), None)
+        return out
+
+    def counters(self) -> Counters:
+        """Waits for the current stream. bytes_resident is the rows and the index."""
+        return self._tally.report((self._keys.nbytes + self._values.nbytes + self._index.nbytes, 0))
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a CudaLayer cannot be copied; make another over the rows")
+
+
+def attend_causal(queries: Any, keys: Any, values: Any, kept: Kept | None, **options: Any) -> Any:
+    """Exact attention for one sequence's last tokens, each as a step. All are [heads, tokens,
+    width]."""
+    import torch
+
+    for name, tensor in (("queries", queries), ("keys", keys), ("values", values)):
+        _check(name, tensor, dict.fromkeys(("heads", "tokens", "width")))
+    count, tokens = queries.shape[1], keys.shape[1]
+    if count > tokens:
+        raise ArgumentError(f"there are more queries ({count}) than tokens")
+    layer = CudaLayer("dense", keys[None], values[None])
+    lengths = torch.arange(tokens - count + 1, tokens + 1, dtype=torch.int32, device=keys.device)
+    results = []
+    for own, own_lengths in zip(
+        queries.transpose(0, 1).split(_QUERIES_AT_ONCE),
+        lengths.split(_QUERIES_AT_ONCE),
+        strict=True,
+    ):
+        if kept is not None:
+            options["kept"] = tuple(part.repeat_interleave(len(own), 0) for part in kept)
+        table = lengths.new_zeros(len(own), 1)
+        results.append(layer.attend(own, own_lengths, block_table=table, **options))
+    return torch.cat(results).transpose(0, 1)

@@ -1,0 +1,138 @@
+"""One layer of one sequence on a GPU: the rows that an eviction kept, then the newer ones."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.attention.bias import causal_lower_right
+
+from .._cuda_layer import CudaLayer, Kept, attend_causal
+from .._native import StoreInfo
+from .._rows import Rows
+
+_PAGE = 64
+_SPARE_ROWS = 256
+_ROLLBACK_ROWS = 128  # that are kept behind a sliding window
+
+
+def attend_prompt(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    kept: "Kept | None",
+    options: dict[str, Any],
+) -> torch.Tensor:
+    """By PyTorch's prompt kernels where they can; our decode kernel is slower on a prompt."""
+    count, tokens = queries.shape[1], keys.shape[1]
+    windowed = tokens > (options["sliding_window"] or tokens)
+    if kept or windowed or options["softcap"] or options["sinks"] is not None:
+        return attend_causal(queries, keys, values, kept, **options)
+    return torch.nn.functional.scaled_dot_product_attention(
+        queries[None],
+        keys[None],
+        values[None],
+        attn_mask=causal_lower_right(count, tokens),
+        scale=options["scale"],
+        enable_gqa=True,
+    )[0]
+
+
+class GpuRows:
+    def __init__(self, policy: str, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """Starts empty, with the heads and widths of these rows."""
+        self._policy = policy
+        self.tokens = self.stored_tokens = 0  # the latter are those that a store has seen
+        self.window: int | None = None
+        # Of the stored rows. -1 pads a shorter head.
+        self.positions: NDArray[np.int32] = np.empty((len(keys), 0), np.int32)
+        self._kept: Kept | None = None  # only where heads differ in length
+        self._move(keys[:, :0], values[:, :0], 0)
+
+    def _move(self, keys: torch.Tensor, values: torch.Tensor, room: int) -> None:
+        """Makes these the rows, in new tensors with room for more."""
+        heads, used, _ = keys.shape
+        capacity = used + room + (used + room) // 8 + _SPARE_ROWS
+        moved = [rows.new_empty(heads, capacity, rows.shape[2]) for rows in (keys, values)]
+        self.layer = CudaLayer(self._policy, moved[0][None], moved[1][None])
+        (self._keys, self._values), self._used = moved, 0
+        # Slots and lengths are slices of these, so that a step copies nothing from the host.
+        self._slots = torch.arange(capacity, device=keys.device)
+        self._lengths = self._slots.int() + 1
+        self._indexed = 0
+        self._write(keys, values)
+
+    def _write(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        written = slice(self._used, self._used + keys.shape[1])
+        # Unlike no_grad, this can also write to tensors that were made under it.
+        with torch.inference_mode():
+            self._keys[:, written], self._values[:, written] = keys, values
+        self._used = written.stop
+
+    def held(self, first: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._keys[:, first : self._used], self._values[:, first : self._used]
+
+    def unstored(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.held(self.positions.shape[1])
+
+    def append(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        if self._used + keys.shape[1] > len(self._slots):
+            gone = max(self._used - self.window - _ROLLBACK_ROWS, 0) if self.window else 0
+            self._move(*self.held(gone // _PAGE * _PAGE), keys.shape[1])
+        self._write(keys, values)
+        self.tokens += keys.shape[1]
+
+    def attend(self, queries: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        if queries.shape[1] > 1:
+            return attend_prompt(queries, *self.held(), self._kept, options)
+        whole = self._used // _PAGE * _PAGE
+        if whole > self._indexed:
+            self.layer.update(self._slots[self._indexed : whole])
+            self._indexed = whole
+        length = self._lengths[self._used - 1 : self._used]
+        step = self.layer.attend(queries.transpose(0, 1), length, kept=self._kept, **options)
+        return step.transpose(0, 1)
+
+    def load(self, stored: Rows, tokens: int) -> None:
+        """Replaces all rows with those that a store holds of its `tokens`."""
+        self._move(self._keys.new_tensor(stored.keys), self._values.new_tensor(stored.values), 0)
+        self.positions, self._kept = stored.positions, None
+        self.tokens = self.stored_tokens = tokens
+        if (stored.positions < 0).any():
+            heads, width = stored.positions.shape
+            self._kept = (
+                self._slots[:width].int().repeat(1, heads, 1),
+                self._lengths.new_tensor((stored.positions >= 0).sum(1)[None]),
+                self._lengths.new_tensor([width]),
+            )
+
+    def truncate(self, tokens: int) -> None:
+        """To no fewer than stored_tokens."""
+        self._used = self._used - max(self.tokens - tokens, 0)
+        self._indexed = min(self._indexed, self._used // _PAGE * _PAGE)
+        self.tokens = min(self.tokens, tokens)
+
+    def bytes_of(self, rows: int) -> int:
+        return rows * self._keys.itemsize * (self._keys.shape[2] + self._values.shape[2])
+
+    def describe(self) -> StoreInfo:
+        gone = self.tokens - self._used
+        return StoreInfo(
+            tokens=self.tokens,
+            bytes_resident=self._keys.nbytes + self._values.nbytes + self.layer._index.nbytes,
+            earliest_rollback=gone + self.window - 1 if self.window and gone else 0,
+        )
+
+    def rows(self) -> Rows:
+        heads, stored = self.positions.shape
+        newer = np.arange(self.tokens - self._used + stored, self.tokens, dtype=np.int32)
+        positions = np.concatenate((self.positions, np.tile(newer, (heads, 1))), 1)
+        order = np.arange(heads)[:, None], np.argsort(positions < 0, 1, kind="stable")
+        keys, values = (rows.float().cpu().numpy()[order] for rows in self.held())
+        return Rows(keys, values, positions[order])
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "GpuRows":
+        copied = copy.copy(self)
+        copied._move(*self.held(), 0)
+        return copied

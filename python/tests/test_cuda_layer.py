@@ -1,0 +1,130 @@
+"""CUDA tensors through the binding."""
+
+import copy
+import ctypes
+
+import bench_gpu
+import kvskim
+import pytest
+import torch
+from kvskim import _native
+from kvskim._context import context
+
+pytestmark = pytest.mark.once
+
+
+def random(device, *shape, dtype=torch.float16):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).to(device, dtype)
+
+
+def integers(device, numbers):
+    return torch.tensor(numbers, dtype=torch.int32, device=device)
+
+
+def on_cpu(queries, keys, values, **options):
+    arrays = (tensor.float().cpu().numpy() for tensor in (queries, keys, values))
+    return torch.from_numpy(kvskim.attend(*arrays, **options))
+
+
+def assert_near(got, expected):
+    torch.testing.assert_close(got.float().cpu(), expected, atol=2e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_attend_takes_cuda_tensors(gpu, dtype):
+    queries = random(gpu, 70, 4, 32, dtype=dtype).transpose(0, 1)
+    keys, values = random(gpu, 2, 150, 32, dtype=dtype), random(gpu, 2, 150, 16, dtype=dtype) / 4
+    options = {"softcap": 2.0, "sliding_window": 100, "scale": 0.3}
+    sinks = torch.tensor([0.0, 1, 2, 3])
+    got = kvskim.attend(queries, keys, values, sinks=sinks.to(gpu), **options)
+    assert got.dtype == dtype and got.device == keys.device
+    assert_near(got, on_cpu(queries, keys, values, sinks=sinks, **options))
+
+
+def paged(device, policy):
+    """Keys and values side by side in blocks, with a needle in block 3."""
+    cache = random(device, 12, 64, 2, 2, 32)
+    queries = random(device, 2, 4, 32)
+    keys, values = (cache[:, :, side].transpose(1, 2) for side in (0, 1))
+    keys[3, :, 5:40] = 3 * queries[0].view(2, 2, 32).sum(1, keepdim=True)
+    layer = kvskim.CudaLayer(policy, keys, values)
+    layer.update(torch.arange(12 * 64, device=device))
+    table = integers(device, [[9, 1, 3, 7, 5, 11, 0, 2], [4, 6, 0, 0, 0, 0, 0, 0]])
+
+    def expected(sequence, length):
+        rows = (side[table[sequence]].transpose(0, 1).flatten(1, 2) for side in (keys, values))
+        return on_cpu(queries[sequence, :, None], *(side[:, :length] for side in rows))[:, 0]
+
+    return layer, queries, table, expected
+
+
+@pytest.mark.parametrize("policy", ["dense", "moira", "quest,budget=192", "skim"])
+def test_a_paged_cache_is_read_where_it_lies(gpu, policy):
+    layer, queries, table, expected = paged(gpu, policy)
+    got = layer.attend(queries, integers(gpu, [500, 70]), block_table=table)
+    assert_near(got, torch.stack([expected(0, 500), expected(1, 70)]))
+    counters = layer.counters()
+    assert counters["decode_steps"] == 2 and counters["bytes_dense"] == 570 * 2 * 128
+    assert counters["sparse_steps"] == (policy != "dense")
+    assert counters["fallbacks"] == ({} if policy == "dense" else {"short": 1})
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch's graphs need a GPU")
+def test_pytorch_captures_a_step():
+    layer, queries, table, expected = paged("cuda", "moira")
+    lengths, graph = integers("cuda", [10, 10]), torch.cuda.CUDAGraph()
+    layer.attend(queries, lengths, block_table=table)
+    with torch.cuda.graph(graph):
+        got = layer.attend(queries, lengths, block_table=table)
+    lengths.copy_(integers("cuda", [500, 0]))
+    graph.replay()
+    assert_near(got[0], expected(0, 500))
+    assert not got[1].any()
+
+
+def test_wrong_tensors_are_refused(gpu):
+    rows, queries, lengths = random(gpu, 1, 2, 80, 32), random(gpu, 1, 4, 32), integers(gpu, [80])
+    layer = kvskim.CudaLayer("moira", rows, rows.clone())
+    for call, words in [
+        (lambda: layer.attend(queries.bfloat16(), lengths), "the queries are torch.bfloat16"),
+        (lambda: layer.attend(queries[..., :16], lengths), r"must be \[sequences, heads, 32\]"),
+        (lambda: layer.attend(queries, lengths.long()), "lengths must be contiguous and int32"),
+        (lambda: layer.attend(queries, lengths.repeat(2)), r"lengths has shape \[2\]"),
+        (lambda: layer.attend(queries, lengths.cpu().numpy()), "must be a CUDA tensor"),
+        (lambda: layer.attend(queries, lengths, sinks=queries[0, 0].float()), "sinks has shape"),
+        (lambda: layer.attend(queries.repeat(2, 1, 1), lengths.repeat(2)), "need a block table"),
+        (lambda: layer.update(lengths), "int64"),
+        (lambda: kvskim.CudaLayer("dense", rows, rows[:, :, :40]), "values has shape"),
+        (lambda: kvskim.CudaLayer("dense", rows.mT, rows.mT), "contiguous along its last axis"),
+    ]:
+        with pytest.raises(kvskim.ArgumentError, match=words):
+            call()
+    for call, words in [
+        (lambda: kvskim.CudaLayer("vestige", rows, rows.clone()), "vestige"),
+        (lambda: kvskim.CudaLayer("dense", rows, rows[..., :16]), "MLA"),
+        (lambda: kvskim.CudaLayer("dense", *2 * [rows.to(torch.float8_e4m3fn)]), "float8"),
+        (lambda: copy.deepcopy(layer), "cannot be copied"),
+    ]:
+        with pytest.raises(kvskim.UnsupportedError, match=words):
+            call()
+    rows.untyped_storage().resize_(0)
+    with pytest.raises(kvskim.ArgumentError, match="past the end of its storage"):
+        layer.attend(queries, lengths)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_the_installed_library_says_that_there_is_no_gpu():
+    view = _native.View(16, 32, key_type=1, value_type=1, key_width=8, value_width=8)
+    view.blocks = view.block_tokens = view.heads = 1
+    measure, buffers = _native.library().kvs_cuda_measure, _native.CudaBuffers()
+    with pytest.raises(RuntimeError, match=r"there is no GPU|built without CUDA"):
+        context().call(measure, ctypes.c_void_p(), view, None, buffers)
+
+
+def test_the_benchmark_reads_a_fifth_of_the_pages(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(bench_gpu, "seconds_per_step", lambda steps: 1.0)
+    options = "--case 1 8192 --heads 4 --group 2 --width 32 --megabytes 1 --device"
+    bench_gpu.main([*options.split(), gpu])
+    rows = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines() if line}
+    assert rows["dense"][2] == "100.0%" and 15 < float(rows["moira"][2].rstrip("%")) < 30

@@ -1,0 +1,244 @@
+/* Attention over ragged lists, which plans itself. The lists are laid end to end in strides of 64
+ * rows, and each block of a fixed grid takes an equal share of the strides. Rows go from memory
+ * straight into the matrix instruction's registers. */
+#include "cuda/launch.cuh"
+#include "cuda/rows.cuh"
+
+namespace kvs {
+namespace {
+
+constexpr int TILE_ROWS = 16, STRIDE_ROWS = KVS_SWEEP_WARPS * TILE_ROWS;
+constexpr int LEAST_SHARE = 2;
+constexpr int VALUE_CHUNK = 64; /* the columns that a warp's quads load together */
+
+/* As many as the registers allow. */
+constexpr int resident_blocks(int width) { return width <= 64 ? 4 : width <= 128 ? 3 : 2; }
+
+int padded_width(const kvs_view &view) {
+    const int width = view.key_width > view.value_width ? view.key_width : view.value_width;
+    return width <= 64 ? 64 : width <= 128 ? 128 : 256;
+}
+
+__device__ int strides_of(const kvs_step &step, int list) {
+    return divide_up(List(step, list).rows(), STRIDE_ROWS);
+}
+
+struct Share {
+    int list, stride; /* where it begins */
+    int strides;
+};
+
+/* The first block also tells the merge which blocks take each list. */
+__device__ Share plan_share(const kvs_step &step) {
+    __shared__ Share found;
+    const int each = divide_up(step.lists, SWEEP_THREADS);
+    const int first = thread() * each, end = min(first + each, step.lists);
+    int own = 0;
+    for (int list = first; list < end; list++) own += strides_of(step, list);
+    const Prefix<int> all = prefix_sum<SWEEP_THREADS>(own);
+    const int size = max(divide_up(all.total, step.blocks), LEAST_SHARE);
+    const int begin = (int)blockIdx.x * size;
+    if (begin >= all.total) return {0, 0, 0};
+
+    const bool tells = blockIdx.x == 0 && blockIdx.y == 0;
+    int before = all.through - own;
+    const bool finds = begin >= before && begin < all.through;
+    for (int list = first; (tells || finds) && list < end; list++) {
+        const int after = before + strides_of(step, list);
+        if (tells) step.ranges[list] = {before / size, (after - 1) / size};
+        if (begin >= before && begin < after)
+            found = {list, begin - before, min(size, all.total - begin)};
+        before = after;
+    }
+    __syncthreads();
+    return found;
+}
+
+/* The first 16 lanes find the tile's keys, and the others its values. Past the end of the list they
+ * repeat its last row, so nothing that is not listed is read. */
+__device__ unsigned long long find_tile(const kvs_step &step, const List &list, int first_row) {
+    const int position = list.position(step, min(first_row + lane() % TILE_ROWS, list.rows() - 1));
+    const Slot slot = slot_of(step, list.extent.sequence, position);
+    return reinterpret_cast<uintptr_t>(lane() < TILE_ROWS
+                                           ? key_at(step.view, slot, list.extent.head)
+                                           : value_at(step.view, slot, list.extent.head));
+}
+
+/* Loads 8 columns of every CHUNK from the row that lane `finder` found. */
+template <int CHUNK, int COUNT>
+__device__ void load_row(unsigned long long found, int finder, int column, int width,
+                         uint4 (&words)[COUNT]) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer
+    const auto *row = reinterpret_cast<const uint8_t *>(__shfl_sync(ALL_LANES, found, finder));
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        words[i] = i * CHUNK + column < width ? load_streamed(row + 2 * (i * CHUNK + column))
+                                              : uint4{0, 0, 0, 0};
+}
+
+/* One warp's running softmax for a panel of query heads. */
+template <kvs_type TYPE, int WIDTH> struct Sweep {
+    static constexpr int KEY_LOADS = WIDTH / KVS_CHUNK_COLUMNS, VALUE_LOADS = WIDTH / VALUE_CHUNK;
+    using Keys = uint4[2][KEY_LOADS];     /* rows quad() and quad() + 8 */
+    using Values = uint4[4][VALUE_LOADS]; /* the rows whose logits this lane gets */
+
+    uint4 query[KEY_LOADS];
+    kvs_mass mass = no_mass(); /* of head quad(); the sum is over this lane's rows */
+    /* Two columns of heads 2 * quad_lane() and the next, for each word of a value load. */
+    float sums[VALUE_LOADS][4][4] = {};
+
+    __device__ Sweep(const kvs_step &step, const Extent &extent, int first_member) {
+        const int member = min(first_member + quad(), step.group - 1);
+        const uint8_t *own = query_at(step, extent, member);
+#pragma unroll
+        for (int i = 0; i < KEY_LOADS; i++) {
+            const int load = i * QUAD + quad_lane();
+            query[i] = Dots<TYPE>::operand(load * LOAD_COLUMNS < step.view.key_width
+                                               ? read_as<uint4>(own, load)
+                                               : uint4{0, 0, 0, 0});
+        }
+    }
+
+    __device__ static int own_row(int i) { return i / 2 * 8 + 2 * quad_lane() + i % 2; }
+
+    __device__ static void load_keys(const kvs_step &step, unsigned long long found, Keys &keys) {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            load_row<KVS_CHUNK_COLUMNS>(found, 8 * i + quad(), quad_lane() * LOAD_COLUMNS,
+                                        step.view.key_width, keys[i]);
+    }
+
+    __device__ static void load_values(const kvs_step &step, unsigned long long found,
+                                       Values &values) {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            load_row<VALUE_CHUNK>(found, TILE_ROWS + own_row(i), quad() * LOAD_COLUMNS,
+                                  step.view.value_width, values[i]);
+    }
+
+    __device__ void score(const kvs_step &step, const Keys &keys, int rows,
+                          float (&logits)[4]) const {
+        Dots<TYPE> dots[2];
+#pragma unroll
+        for (int i = 0; i < KEY_LOADS; i++) {
+            dots[0].add(query[i], keys[0][i]);
+            dots[1].add(query[i], keys[1][i]);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            logits[i] = own_row(i) < rows
+                            ? logit_of(step, step.batch.scale * dots[i / 2].get(i % 2))
+                            : -INFINITY;
+    }
+
+    /* The weights come out as the operand that the transposed values take, with no shuffle. */
+    __device__ uint2 weigh(float (&logits)[4]) {
+        const float own_top = fmaxf(fmaxf(logits[0], logits[1]), fmaxf(logits[2], logits[3]));
+        const float top = across_lanes<1, QUAD>(fmaxf(own_top, mass.top), Larger());
+        const float rescale = relative(mass.top, top);
+        mass = {top, mass.sum * rescale};
+#pragma unroll
+        for (float &logit : logits) {
+            logit = exp2f(logit - top);
+            mass.sum += logit;
+        }
+        const float rescales[2] = {__shfl_sync(ALL_LANES, rescale, 2 * quad_lane() * QUAD),
+                                   __shfl_sync(ALL_LANES, rescale, (2 * quad_lane() + 1) * QUAD)};
+#pragma unroll
+        for (int i = 0; i < VALUE_LOADS * 16; i++)
+            sums[i / 16][i / 4 % 4][i % 4] *= rescales[i % 2];
+        return {to_pair<TYPE>(logits[0], logits[1]), to_pair<TYPE>(logits[2], logits[3])};
+    }
+
+    __device__ void blend(const Values &values, uint2 weights) {
+        constexpr unsigned FIRSTS = 0x5410, SECONDS = 0x7632; /* of two pairs */
+#pragma unroll
+        for (int i = 0; i < VALUE_LOADS * 4; i++) {
+            unsigned pairs[4];
+#pragma unroll
+            for (int row = 0; row < 4; row++) pairs[row] = word_of(values[row][i / 4], i % 4);
+            const uint4 transposed = {
+                __byte_perm(pairs[0], pairs[1], FIRSTS), __byte_perm(pairs[0], pairs[1], SECONDS),
+                __byte_perm(pairs[2], pairs[3], FIRSTS), __byte_perm(pairs[2], pairs[3], SECONDS)};
+            add_product<TYPE>(sums[i / 4][i % 4], transposed, weights);
+        }
+    }
+
+    __device__ void run(const kvs_step &step, const List &list, int first_row, int end_row) {
+        constexpr bool HOLDS_BOTH = WIDTH <= 128; /* wider keys and values would spill */
+        unsigned long long next = find_tile(step, list, first_row);
+        for (int row = first_row; row < end_row; row += STRIDE_ROWS) {
+            const unsigned long long found = next;
+            Keys keys;
+            Values values;
+            float logits[4];
+            load_keys(step, found, keys);
+            if constexpr (HOLDS_BOTH) load_values(step, found, values);
+            next = find_tile(step, list, row + STRIDE_ROWS);
+            score(step, keys, end_row - row, logits);
+            if constexpr (!HOLDS_BOTH) load_values(step, found, values);
+            blend(values, weigh(logits));
+        }
+    }
+
+    /* Joins the block's warps. */
+    __device__ void store(const kvs_step &step, size_t partial, int first_member) const {
+        __shared__ float all_sums[KVS_SWEEP_WARPS][KVS_PANEL_HEADS][WIDTH + 1];
+        __shared__ kvs_mass masses[KVS_SWEEP_WARPS][KVS_PANEL_HEADS];
+        const float sum = across_lanes<1, QUAD>(mass.sum, Add());
+        __syncthreads(); /* the last list's readers are done */
+        if (quad_lane() == 0) masses[warp()][quad()] = {mass.top, sum};
+#pragma unroll
+        for (int i = 0; i < VALUE_LOADS * 16; i++) {
+            const int column = i / 16 * VALUE_CHUNK + quad() * LOAD_COLUMNS + i % 16 / 2;
+            all_sums[warp()][2 * quad_lane() + i % 2][column] = sums[i / 16][i / 4 % 4][i % 4];
+        }
+        __syncthreads();
+        const int members = min(KVS_PANEL_HEADS, step.group - first_member);
+        for (int member = warp(); member < members; member += KVS_SWEEP_WARPS) {
+            const size_t at = partial * step.group + first_member + member;
+            kvs_mass whole = no_mass();
+            for (const auto &own : masses) whole = joined(whole, own[member]);
+            if (lane() == 0) step.partial_masses[at] = whole;
+            for (int column = lane(); column < step.view.value_width; column += WARP) {
+                float total = 0;
+                for (int i = 0; i < KVS_SWEEP_WARPS; i++)
+                    total +=
+                        all_sums[i][member][column] * relative(masses[i][member].top, whole.top);
+                step.partial_values[at * step.view.value_width + column] = total;
+            }
+        }
+    }
+};
+
+template <kvs_type TYPE, int WIDTH>
+__global__ __launch_bounds__(SWEEP_THREADS, resident_blocks(WIDTH)) void attend(kvs_step step) {
+    const int block = (int)blockIdx.x, first_member = (int)blockIdx.y * KVS_PANEL_HEADS;
+    for (Share share = plan_share(step); share.strides; share.list++, share.stride = 0) {
+        const List list(step, share.list);
+        const int taken = min(divide_up(list.rows(), STRIDE_ROWS) - share.stride, share.strides);
+        if (!taken) continue;
+        share.strides -= taken;
+        Sweep<TYPE, WIDTH> sweep(step, list.extent, first_member);
+        sweep.run(step, list, share.stride * STRIDE_ROWS + warp() * TILE_ROWS,
+                  min((share.stride + taken) * STRIDE_ROWS, list.rows()));
+        sweep.store(step, block + share.list, first_member);
+    }
+}
+
+template <kvs_type TYPE> auto attend_for(int width) {
+    return width == 64 ? attend<TYPE, 64> : width == 128 ? attend<TYPE, 128> : attend<TYPE, 256>;
+}
+
+} // namespace
+
+cudaError_t attend_lists(const kvs_step &step, cudaStream_t stream) {
+    return launch(KVS_FOR_TYPE(step, attend_for)(padded_width(step.view)),
+                  dim3(step.blocks, panels_of(step)), SWEEP_THREADS, stream, step);
+}
+
+} // namespace kvs
+
+int kvs_resident_blocks(const kvs_view *view) {
+    return kvs::resident_blocks(kvs::padded_width(*view));
+}

@@ -1,0 +1,123 @@
+/* Which rows a list holds, and where they lie. Numbers from device memory are clamped, since the
+ * host cannot check them. */
+#pragma once
+
+#include "cuda/threads.cuh"
+
+namespace kvs {
+
+/* The rows that a list's query sees. Its oldest and newest page are always read, and those between
+ * are optional. */
+struct Extent {
+    int sequence, head;
+    int start, length;
+    int first_optional, optional; /* none, if the rows are too few to choose among */
+
+    __device__ Extent(const kvs_step &step, int list)
+        : sequence(list / step.view.heads), head(list % step.view.heads) {
+        const int window = step.batch.sliding_window;
+        length = clamped(step.batch.lengths[sequence], 0, step.capacity);
+        start = window ? max(length - window, 0) : 0;
+        first_optional = start / KVS_PAGE_ROWS + 1;
+        const bool chooses = step.entry_bytes && rows() > max(2 * KVS_PAGE_ROWS, step.budget);
+        optional = chooses ? (length - 1) / KVS_PAGE_ROWS - first_optional : 0;
+    }
+
+    __device__ int rows() const { return length - start; }
+    __device__ int oldest_rows() const { return first_optional * KVS_PAGE_ROWS - start; }
+    __device__ int newest_start() const { return (first_optional + optional) * KVS_PAGE_ROWS; }
+};
+
+/* The rows to attend: `listed` from an array of pages or of positions, then a run to the end. */
+struct List {
+    Extent extent;
+    const int *entries = nullptr;
+    int listed = 0, run_start;
+
+    __device__ List(const kvs_step &step, int list) : extent(step, list), run_start(extent.start) {
+        const kvs_cuda_batch &batch = step.batch;
+        if (step.rule == KVS_RULE_KEPT) {
+            entries = batch.kept + (size_t)list * batch.kept_width;
+            run_start = clamped(batch.evicted_at[extent.sequence], 0, extent.length);
+            listed = clamped(batch.kept_lengths[list], 0, min(batch.kept_width, run_start));
+        } else if (extent.optional) {
+            entries = step.chosen + list * step.chosen_stride;
+            run_start = extent.newest_start();
+            listed = step.chosen_rows[list];
+        }
+    }
+
+    __device__ int rows() const { return listed + extent.length - run_start; }
+
+    __device__ int position(const kvs_step &step, int row) const {
+        if (row >= listed) return run_start + row - listed;
+        if (step.rule == KVS_RULE_KEPT || step.rule == KVS_RULE_SKIM)
+            return clamped(entries[row], 0, run_start - 1);
+        const unsigned padded = row + extent.start % KVS_PAGE_ROWS;
+        return entries[padded / KVS_PAGE_ROWS] * KVS_PAGE_ROWS + (int)(padded % KVS_PAGE_ROWS);
+    }
+};
+
+struct Slot {
+    int block, token;
+};
+
+__device__ inline Slot slot_of(const kvs_step &step, int sequence, int position) {
+    if (!step.batch.block_table) return {sequence, position};
+    const int entry = (int)((unsigned)position / step.view.block_tokens);
+    const int block = step.batch.block_table[(size_t)sequence * step.batch.table_width + entry];
+    return {clamped(block, 0, step.view.blocks - 1), position - entry * step.view.block_tokens};
+}
+
+__device__ inline const uint8_t *key_at(const kvs_view &view, Slot slot, int head) {
+    return static_cast<const uint8_t *>(view.keys) + slot.block * view.key_block_stride +
+           slot.token * view.key_token_stride + head * view.key_head_stride;
+}
+
+__device__ inline const uint8_t *value_at(const kvs_view &view, Slot slot, int head) {
+    return static_cast<const uint8_t *>(view.values) + slot.block * view.value_block_stride +
+           slot.token * view.value_token_stride + head * view.value_head_stride;
+}
+
+__device__ inline uint8_t *entry_at(const kvs_step &step, Slot slot, int head) {
+    const size_t page = (size_t)slot.block * step.block_pages + slot.token / KVS_PAGE_ROWS;
+    return step.index + (page * step.view.heads + head) * step.entry_bytes;
+}
+
+__device__ inline const uint8_t *optional_entry(const kvs_step &step, const Extent &extent,
+                                                int page) {
+    const int position = (extent.first_optional + page) * KVS_PAGE_ROWS;
+    return entry_at(step, slot_of(step, extent.sequence, position), extent.head);
+}
+
+/* `member` counts within the list's group of query heads. */
+__device__ inline const uint8_t *query_at(const kvs_step &step, const Extent &extent, int member) {
+    return static_cast<const uint8_t *>(step.batch.queries) +
+           extent.sequence * step.batch.query_stride +
+           (extent.head * step.group + member) * step.batch.query_head_stride;
+}
+
+template <typename T> __device__ inline T read_as(const uint8_t *at, int i = 0) {
+    return reinterpret_cast<const T *>(at)[i];
+}
+
+/* From the product of a scaled query and a key. */
+__device__ inline float logit_of(const kvs_step &step, float product) {
+    const float cap = step.batch.softcap;
+    return LOG2_E * (cap > 0 ? cap * tanhf(product / cap) : product);
+}
+
+__device__ inline kvs_mass sink_mass(const kvs_step &step, int query_head) {
+    const float sink = step.batch.sinks ? step.batch.sinks[query_head] : -INFINITY;
+    return {LOG2_E * sink, sink == -INFINITY ? 0.0F : 1.0F};
+}
+
+__device__ inline size_t tail_partial(const kvs_step &step, int list, int piece) {
+    return step.blocks + step.lists + (size_t)list * step.pieces + piece;
+}
+
+__device__ inline void count(uint64_t *counter, unsigned long long amount) {
+    atomicAdd(reinterpret_cast<unsigned long long *>(counter), amount);
+}
+
+} // namespace kvs

@@ -1,0 +1,127 @@
+/* What a warp or a block computes together. Every order is fixed, so results repeat bit for bit. */
+#pragma once
+
+#include <math.h>
+
+#include "cuda/instructions.cuh"
+#include "cuda/step.h"
+
+namespace kvs {
+
+constexpr int WARP = 32, QUAD = 4, LOAD_BYTES = 16, LOAD_COLUMNS = 8;
+constexpr int SWEEP_THREADS = KVS_SWEEP_WARPS * WARP, WIDE_THREADS = 256;
+constexpr unsigned ALL_LANES = 0xFFFFFFFF;
+
+__device__ inline int thread() { return (int)threadIdx.x; }
+__device__ inline int lane() { return thread() % WARP; }
+__device__ inline int warp() { return thread() / WARP; }
+/* The matrix instruction gives a row or a column to each quad of lanes. */
+__device__ inline int quad() { return lane() / QUAD; }
+__device__ inline int quad_lane() { return thread() % QUAD; }
+
+__device__ inline int divide_up(int a, int b) { return (a + b - 1) / b; }
+__device__ inline int clamped(int value, int low, int high) { return min(max(value, low), high); }
+
+__device__ inline unsigned word_of(uint4 words, int i) {
+    return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+}
+
+struct Add {
+    template <typename T> __device__ T operator()(T a, T b) const { return a + b; }
+};
+
+struct Larger {
+    __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+/* Over the lanes whose numbers differ only in the bits from FIRST up to END. */
+template <int FIRST = 1, int END = WARP, typename T, typename Join>
+__device__ inline T across_lanes(T value, Join join) {
+#pragma unroll
+    for (int distance = FIRST; distance < END; distance *= 2)
+        value = join(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+template <int THREADS, typename T, typename Join>
+__device__ inline T across_block(T value, Join join) {
+    __shared__ T of_warps[THREADS / WARP];
+    value = across_lanes(value, join);
+    __syncthreads(); /* the last call's readers are done */
+    if (lane() == 0) of_warps[warp()] = value;
+    __syncthreads();
+    value = of_warps[0];
+#pragma unroll
+    for (int i = 1; i < THREADS / WARP; i++) value = join(value, of_warps[i]);
+    return value;
+}
+
+template <typename T> struct Prefix {
+    T through, total; /* of the threads up to this one, and of all */
+};
+
+template <int THREADS, typename T> __device__ inline Prefix<T> prefix_sum(T value) {
+    __shared__ T of_warps[THREADS / WARP];
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const T earlier = __shfl_up_sync(ALL_LANES, value, distance);
+        if (lane() >= distance) value += earlier;
+    }
+    __syncthreads();
+    if (lane() == WARP - 1) of_warps[warp()] = value;
+    __syncthreads();
+    Prefix<T> sums = {value, 0};
+#pragma unroll
+    for (int i = 0; i < THREADS / WARP; i++) {
+        if (i == warp()) sums.through += sums.total;
+        sums.total += of_warps[i];
+    }
+    return sums;
+}
+
+/* ---- Softmax masses. Logits are in base 2 on the device. ---- */
+
+constexpr float LOG2_E = 1.44269504F, LN_2 = 0.693147181F;
+
+/* 2^(logit - top), where top is at least logit and either may be -INFINITY. */
+__device__ inline float relative(float logit, float top) {
+    return logit == top ? 1 : exp2f(logit - top);
+}
+
+__device__ inline kvs_mass no_mass() { return {-INFINITY, 0}; }
+
+__device__ inline kvs_mass joined(kvs_mass a, kvs_mass b) {
+    const float top = fmaxf(a.top, b.top);
+    return {top, a.sum * relative(a.top, top) + b.sum * relative(b.top, top)};
+}
+
+template <int FIRST = 1, int END = WARP> __device__ inline kvs_mass mass_of_lanes(kvs_mass own) {
+    const float top = across_lanes<FIRST, END>(own.top, Larger());
+    return {top, across_lanes<FIRST, END>(own.sum * relative(own.top, top), Add())};
+}
+
+template <int THREADS> __device__ inline kvs_mass mass_of_block(kvs_mass own) {
+    const float top = across_block<THREADS>(own.top, Larger());
+    return {top, across_block<THREADS>(own.sum * relative(own.top, top), Add())};
+}
+
+/* ---- Dot products of 8 heads' queries with 8 rows, a chunk of columns at a time ---- */
+
+/* Each lane gives 8 neighbouring columns of its quad's query and of its quad's row, just as it
+ * loaded them: a dot product does not care about the order of its terms. */
+template <kvs_type TYPE> struct Dots {
+    /* The lower rows of the query operand hold the query's later columns, and so no zeros. */
+    float earlier[4] = {}, later[4] = {};
+
+    __device__ static uint4 operand(uint4 query) { return {query.x, query.z, query.y, query.w}; }
+
+    __device__ void add(uint4 query_operand, uint4 row) {
+        add_product<TYPE>(earlier, query_operand, {row.x, row.y});
+        add_product<TYPE>(later, query_operand, {row.z, row.w});
+    }
+
+    /* Of head quad() with row 2 * quad_lane() + i. */
+    __device__ float get(int i) const { return earlier[i] + later[2 + i]; }
+};
+
+} // namespace kvs

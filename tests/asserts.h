@@ -1,0 +1,17 @@
+/* cmocka's assertions on a scene. */
+#ifndef KVSKIM_TESTS_ASSERTS_H
+#define KVSKIM_TESTS_ASSERTS_H
+
+#include "scene.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+/* Asserts that the call succeeds, and returns its counters. */
+kvs_counters scene_attend(scene *self, const char *policy);
+void assert_error_mentions(const kvs_context *context, const char *words);
+#define assert_matches_oracle(self) assert_true(scene_matches(self, true))
+
+#endif
