@@ -1,7 +1,7 @@
 find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-add_library(test_scene STATIC asserts.c numbers.c revealed.c scene.c stored.c)
+add_library(test_scene STATIC numbers.c revealed.c scene.c scene_asserts.c stored.c)
 target_include_directories(test_scene PUBLIC ../cli)
 target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
 target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})

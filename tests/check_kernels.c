@@ -7,10 +7,10 @@
 #include <string.h>
 #include <time.h>
 
-#include "asserts.h"
 #include "kernels/kernels.h"
 #include "numbers.h"
 #include "random.h"
+#include "scene_asserts.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 #define PICK(random, array) (array)[random_below(random, COUNT(array))]

@@ -3,7 +3,7 @@
 #ifndef KVSKIM_TESTS_REVEALED_H
 #define KVSKIM_TESTS_REVEALED_H
 
-#include "asserts.h"
+#include "scene_asserts.h"
 
 enum { MOST_REVEALED = 2048, MOST_KEY_WIDTH = 256 };
 

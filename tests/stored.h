@@ -2,7 +2,7 @@
 #ifndef KVSKIM_TESTS_STORED_H
 #define KVSKIM_TESTS_STORED_H
 
-#include "asserts.h"
+#include "scene_asserts.h"
 
 typedef struct stored {
     scene *scene;

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "asserts.h"
 #include "attend/ragged.h"
+#include "scene_asserts.h"
 
 static void policies_parse_to_one_spelling(void **state) {
     (void)state;

@@ -2,10 +2,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "asserts.h"
 #include "gate.h"
 #include "judge.h"
 #include "oracle.h"
+#include "scene_asserts.h"
 
 static judgement judged(judge_rule rule, const char *answers, const char *lead, const char *reply,
                         bool ended) {

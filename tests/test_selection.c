@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "asserts.h"
 #include "random.h"
 #include "recall/recall.h"
+#include "scene_asserts.h"
 
 enum { MOST_PAGES = 64, MOST_HEADS = 3, WIDTH = 32 };
 

@@ -66,8 +66,8 @@ def attend(
     """
     if _gpu.holds(keys):
         options = {"scale": scale, "softcap": softcap, "sliding_window": sliding_window}
-        result: SameArray = attend_causal(queries, keys, values, None, sinks=sinks, **options)
-        return result
+        # Queries that are no tensor are refused.
+        return attend_causal(queries, keys, values, None, sinks=sinks, **options)  # type: ignore[return-value]
     rows = BorrowedRows(keys, values)
     call = Queries(queries, rows.view, scale, softcap, sliding_window, sinks)
     own = context(threads)

@@ -167,7 +167,9 @@ class CudaLayer:
         raise UnsupportedError("a CudaLayer cannot be copied; make another over the rows")
 
 
-def attend_causal(queries: Any, keys: Any, values: Any, kept: Kept | None, **options: Any) -> Any:
+def attend_causal(
+    queries: Any, keys: Any, values: Any, kept: Kept | None, **options: Any
+) -> Tensor:
     """Exact attention for one sequence's last tokens, each as a step. All are [heads, tokens,
     width]."""
     import torch

@@ -17,8 +17,10 @@ cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, int threads, cudaSt
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a template
 #define KVS_FOR_TYPE(step, kernel)                                                                 \
     ((step).view.key_type == KVS_F16 ? kernel<KVS_F16> : kernel<KVS_BF16>)
+// NOLINTEND(bugprone-macro-parentheses)
 
 inline int panels_of(const kvs_step &step) {
     return (step.group + KVS_PANEL_HEADS - 1) / KVS_PANEL_HEADS;

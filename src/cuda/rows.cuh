@@ -31,17 +31,18 @@ struct Extent {
 /* The rows to attend: `listed` from an array of pages or of positions, then a run to the end. */
 struct List {
     Extent extent;
-    const int *entries = nullptr;
+    const int *entries;
     int listed = 0, run_start;
 
-    __device__ List(const kvs_step &step, int list) : extent(step, list), run_start(extent.start) {
+    __device__ List(const kvs_step &step, int list)
+        : extent(step, list), entries(step.chosen + list * step.chosen_stride),
+          run_start(extent.start) {
         const kvs_cuda_batch &batch = step.batch;
         if (step.rule == KVS_RULE_KEPT) {
             entries = batch.kept + (size_t)list * batch.kept_width;
             run_start = clamped(batch.evicted_at[extent.sequence], 0, extent.length);
             listed = clamped(batch.kept_lengths[list], 0, min(batch.kept_width, run_start));
         } else if (extent.optional) {
-            entries = step.chosen + list * step.chosen_stride;
             run_start = extent.newest_start();
             listed = step.chosen_rows[list];
         }

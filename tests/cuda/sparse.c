@@ -14,6 +14,7 @@ static size_t out_floats(const scene *self) {
 }
 
 static float *copy_of(const float *numbers, size_t count) {
+    REQUIRE(count > 0);
     return memcpy(malloc(count * sizeof *numbers), numbers, count * sizeof *numbers);
 }
 
@@ -111,7 +112,7 @@ static void skim_leaves_out_what_gamma_allows_for_as_few_rows_as_the_cpu(void) {
     for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {
         shape wanted = shapes[i];
         wanted.lengths[0] = 32 * PAGE - 5;
-        scene *host = half_scene(wanted);
+        scene *host = i ? half_scene(wanted) : varied_scene(wanted);
         scale_queries(host, 2.5F);
         device_scene *self = device_new(host, "skim,gamma=0.95");
         int32_t rows_read[4];

@@ -1,6 +1,6 @@
 /* cmocka's assertions on a scene. */
-#ifndef KVSKIM_TESTS_ASSERTS_H
-#define KVSKIM_TESTS_ASSERTS_H
+#ifndef KVSKIM_TESTS_SCENE_ASSERTS_H
+#define KVSKIM_TESTS_SCENE_ASSERTS_H
 
 #include "scene.h"
 

@@ -1,4 +1,4 @@
-#include "asserts.h"
+#include "scene_asserts.h"
 
 #include <string.h>
 
