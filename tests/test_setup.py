@@ -60,10 +60,9 @@ def test_the_installed_program_uses_its_own_files(prefix, model, random_model):
     )
 
 
-def test_the_library_exports_just_its_header():
-    declared = re.findall(
-        r"KVS_API [^(;]*?(kvs_\w+)\(", (ROOT / "include" / "kvskim.h").read_text()
-    )
+def test_the_library_exports_just_its_headers():
+    headers = "".join(header.read_text() for header in (ROOT / "include").glob("*.h"))
+    declared = re.findall(r"KVS_API [^(;]*?(kvs_\w+)\(", headers)
     symbols = run("nm", "-D", "--defined-only", "-j", BUILD / "lib" / "libkvskim.so").stdout
     assert sorted(symbols.split()) == sorted(declared)
 
