@@ -7,11 +7,13 @@ PREFIX ?= /usr/local
 LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity test-backend-ops test-llama-archs
 QUESTION := What is the first name of the sister that these letters are written to? Answer in one sentence.
 export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
+# The environments are installed without bytecode, and importing PyTorch from source is slow.
+unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
-.PHONY: run test test-c test-transformers test-sanitize gpu-check lint build model install bench-llama \
-	bench-replay bench-eviction bench-transformers bench-vestige eval-vestige clean package \
-	packages shimmed-library program llama-programs tested-program test-models
+.PHONY: run test test-c test-transformers test-vllm test-sanitize gpu-check lint build model install \
+	bench-llama bench-vllm bench-replay bench-eviction bench-transformers bench-vestige eval-vestige \
+	clean package packages shimmed-library program llama-programs tested-program test-models
 
 define needs
 echo "make $@: the first time takes about $(1) on two cores and up to $(2) of disk in" \
@@ -42,6 +44,9 @@ test-transformers: package shimmed-library
 	"$$(scripts/python.sh transformers-oldest)/python" -m pytest python/tests -m "not once"
 	KVPRESS_PYTHON="$$(scripts/python.sh kvpress)/python" \
 		"$$(scripts/python.sh transformers)/python" -m pytest python/tests
+
+test-vllm: package shimmed-library
+	"$$(scripts/vllm.sh)/python" -m pytest python/tests_vllm
 
 test-sanitize: llama-programs
 	scripts/packages.sh test
@@ -81,6 +86,10 @@ bench-transformers: package
 	"$$(scripts/python.sh transformers)/python" scripts/bench_transformers.py \
 		cli/eval/tasks/frankenstein.txt --kvpress "$$(scripts/python.sh kvpress)/python" $(OPTIONS)
 
+bench-vllm: package build
+	"$$(scripts/vllm.sh)/python" scripts/bench_vllm.py "$$MODEL" "$$(scripts/model.sh "$$MODEL")" \
+		cli/eval/tasks/frankenstein.txt $(OPTIONS)
+
 bench-vestige: package
 	"$$(scripts/python.sh transformers)/python" scripts/bench_vestige.py $(OPTIONS)
 
@@ -93,7 +102,7 @@ clean:
 	rm -rf build
 
 # The Python package, as pip installs it, for all the environments to share.
-test-transformers bench-transformers bench-vestige eval-vestige: \
+test-transformers test-vllm bench-transformers bench-vllm bench-vestige eval-vestige: \
 	export PYTHONPATH := $(CURDIR)/build/python
 package: packages
 	rm -rf build/python

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from llama_server import Server, serve
+from loopback import Server, serve
 
 BUILD = Path(__file__).resolve().parent.parent / "build"
 KVSKIM = BUILD / "bin" / "kvskim"

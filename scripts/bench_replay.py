@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from llama_server import Server, serve
+from loopback import Server, serve
 
 BIN = Path(__file__).resolve().parent.parent / "build" / "bin"
 PIECE_CHARACTERS = 2400

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import kvskim
 import torch
-from llama_server import is_archive, page_cache_bytes
+from loopback import is_archive, page_cache_bytes
 from time_generate import memory
 
 HEADS, CONTENT, BRANCH, DIRECTIONS = 32, 512, 64, 48

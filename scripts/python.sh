@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# python.sh NAME: makes a Python environment from requirements/NAME.txt, and prints its bin folder.
+# python.sh NAME [PIP OPTION...]: makes an environment of requirements/NAME.txt; prints its bin folder.
 # With a line "-r BASE.txt" it borrows BASE's packages, so that PyTorch is installed only once.
 source "$(dirname "$0")/common.sh"
 
@@ -14,7 +14,7 @@ if ! cmp -s "$requirements" "$environment/installed.txt" || [[ ! -x $environment
     say "installing the Python packages for: $1"
     quietly "python-$1" python3 -m venv "$environment"
     [[ -z $base ]] || packages_of "$base" >"$(packages_of "$environment/bin")/base.pth"
-    quietly "python-$1" "$environment/bin/pip" install --no-compile -r "$requirements"
+    quietly "python-$1" "$environment/bin/pip" install --no-compile "${@:2}" -r "$requirements"
     cp "$requirements" "$environment/installed.txt"
 fi
 echo "$environment/bin"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from conftest import BUILD, KVSKIM, LLAMA, document_with_fact, refusal
-from llama_server import serve
+from loopback import serve
 
 NAMES = ["Ottoline", "Barnaby", "Clementine", "Horatio"]
 

@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from ._errors import ArgumentError, UnsupportedError
-from ._native import library
+from ._native import ContextOptions, library
 
 _EXCEPTIONS: dict[int, type[Exception]] = {
     1: ArgumentError,
@@ -32,9 +32,9 @@ def free_with(owner: object, free: Any, handle: ctypes.c_void_p) -> "weakref.fin
 
 
 class Context:
-    def __init__(self, threads: int | None) -> None:
+    def __init__(self, threads: int | None, check_index: bool) -> None:
         self._handle = ctypes.c_void_p()
-        if library().kvs_context_create(None, self._handle):
+        if library().kvs_context_create(ContextOptions(check_index=check_index), self._handle):
             raise MemoryError("could not allocate a context")
         free_with(self, library().kvs_context_free, self._handle)
         if threads is not None:
@@ -48,15 +48,15 @@ class Context:
 
 class _Contexts(threading.local):
     def __init__(self) -> None:
-        self.by_threads: dict[int | None, Context] = {}
+        self.by_options: dict[tuple[int | None, bool], Context] = {}
 
 
 _contexts = _Contexts()
 
 
-def context(threads: int | None = None) -> Context:
+def context(threads: int | None = None, check_index: bool = False) -> Context:
     """All of a thread's stores share one context, and so its scratch memory."""
-    known = _contexts.by_threads
-    if threads not in known:
-        known[threads] = Context(threads)
-    return known[threads]
+    known, options = _contexts.by_options, (threads, check_index)
+    if options not in known:
+        known[options] = Context(*options)
+    return known[options]

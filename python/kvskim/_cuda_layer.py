@@ -127,6 +127,13 @@ class CudaLayer:
             batch.kept_width = kept[0].shape[2]
         return batch
 
+    def _scratch_bytes(self, queries: Tensor, block_table: Tensor) -> int:
+        view, batch = _view(self._keys, self._values), self._batch(queries, block_table, None)
+        batch.scale, sizes = 1, CudaBuffers()
+        with _gpu.current_stream(self._keys.device):
+            context().call(library().kvs_cuda_measure, self._policy, view, batch, sizes)
+        return int(sizes.scratch_bytes)
+
     def attend(
         self,
         queries: Tensor,

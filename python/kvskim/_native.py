@@ -19,6 +19,10 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in ((c_size_t, "size"), *groups) for name in names.split()]
 
 
+class ContextOptions(Sized):
+    _fields_ = _fields((c_void_p, "user parallel_for allocate release"), (c_int32, "check_index"))
+
+
 class Counters(Sized):
     _fields_ = _fields(
         (c_uint64, "bytes_read bytes_dense bytes_summarized decode_steps sparse_steps"),
@@ -97,7 +101,7 @@ _LAYER = (_HANDLE, _HANDLE, c_int32)
 _ON_GPU, _BUFFERS = (_HANDLE, _HANDLE, _VIEW), POINTER(CudaBuffers)
 # The result, then the arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "kvs_context_create": (_STATUS, c_void_p, _MADE),
+    "kvs_context_create": (_STATUS, POINTER(ContextOptions), _MADE),
     "kvs_context_free": (None, _HANDLE),
     "kvs_context_error": (c_char_p, _HANDLE),
     "kvs_context_set_threads": (_STATUS, _HANDLE, c_int32),
@@ -108,6 +112,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvs_policy_text": (c_char_p, _HANDLE),
     "kvs_policy_is_lossy": (c_int32, _HANDLE),
     "kvs_policy_describe": (_STATUS, _HANDLE, _HANDLE, POINTER(PolicyInfo)),
+    "kvs_index_create": (_STATUS, _HANDLE, c_int32, c_int32, _MADE),
+    "kvs_index_free": (None, _HANDLE),
+    "kvs_index_update": (_STATUS, _HANDLE, _HANDLE, c_void_p, c_size_t),
+    "kvs_index_bytes": (c_size_t, _HANDLE),
     "kvs_attend": (_STATUS, _HANDLE, _HANDLE, _HANDLE, _VIEW, _BATCH, c_void_p, c_void_p),
     "kvs_store_create": (_STATUS, _HANDLE, _HANDLE, c_int32, _MADE),
     "kvs_store_copy": (_STATUS, _HANDLE, _HANDLE, _MADE),

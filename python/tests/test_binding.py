@@ -53,6 +53,7 @@ def filled(policy="dense"):
 
 def test_the_structs_match_the_header(tmp_path):
     structs = {
+        "context_options": _native.ContextOptions,
         "counters": _native.Counters,
         "policy_info": _native.PolicyInfo,
         "view": _native.View,

@@ -32,7 +32,7 @@ class _Unstored:
 
     def add(self, queries: torch.Tensor, needed: int) -> None:
         self.has_prompt |= queries.shape[1] > 1
-        self.queries.append(queries[:, -needed:].detach().clone())
+        self.queries.append(queries[:, -min(needed, queries.shape[1]) :].detach().clone())
         self.count += self.queries[-1].shape[1]
         while self.count - self.queries[0].shape[1] >= needed:
             self.count -= self.queries.popleft().shape[1]

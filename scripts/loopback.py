@@ -1,4 +1,4 @@
-"""Runs llama-server on loopback, for the tests and the benchmarks."""
+"""Runs llama-server or vLLM on loopback, for the tests and the benchmarks."""
 
 import ctypes
 import json
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-START_SECONDS = 120
+START_SECONDS = 600
 REQUEST_SECONDS = 1800
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -60,7 +60,7 @@ class Server:
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         with self.open(path, {**body, "stream": True}) as response:
             for line in response:
-                if line.startswith(b"data: "):
+                if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))
 
     def memory(self) -> Memory:
@@ -80,11 +80,11 @@ class Server:
         deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
-                self.request("/health")
+                self.open("/health", None).close()
                 return
             except OSError:
                 time.sleep(0.1)
-        raise RuntimeError(f"llama-server did not start:\n{self.log.read_text()}")
+        raise RuntimeError(f"the server did not start:\n{self.log.read_text()}")
 
 
 def free_port() -> int:
@@ -95,7 +95,7 @@ def free_port() -> int:
 
 @contextmanager
 def serve(command: Sequence[str | Path]) -> Iterator[Server]:
-    """`command` ends with llama-server's arguments. The server has exited when the block ends."""
+    """`command` ends with the server's arguments. The server has exited when the block ends."""
     port = free_port()
     address = ["--host", "127.0.0.1", "--port", str(port)]
     with (

@@ -1,0 +1,150 @@
+"""Times concurrent long requests, and one short one, on vLLM and on llama-server.
+
+Each server first reads the prompts into its prefix cache. The servers of a host then take turns at
+generating, so that a change in the machine's speed reaches all of them.
+"""
+
+import argparse
+import os
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from loopback import Server, serve
+from transformers import AutoTokenizer
+from vllm_server import cache_tokens, logged_counters, serve_vllm
+
+BIN = Path(__file__).resolve().parent.parent / "build" / "bin"
+SHORT_TOKENS = 32
+# vLLM's guide asks for both on a CPU.
+PRELOAD = f"libtcmalloc_minimal.so.4:{sys.prefix}/lib/libiomp5.so"
+
+
+class Round(NamedTuple):
+    tokens_per_second: float
+    ms_per_token: float
+    short_ms_per_token: float
+
+
+def reply_times(server: Server, prompt: list[int], tokens: int) -> tuple[float, float]:
+    """When the first token came, and the last."""
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    times = [time.monotonic() for _ in server.stream("/v1/completions", body)]
+    return times[0], times[-1]
+
+
+def generate(server: Server, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
+    """Seconds for all, and the mean milliseconds between a reply's tokens."""
+    start = time.monotonic()
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        replies = list(pool.map(lambda prompt: reply_times(server, prompt, tokens), prompts))
+    gaps = statistics.mean(last - first for first, last in replies) / max(tokens - 1, 1)
+    return time.monotonic() - start, 1000 * gaps
+
+
+def take_round(server: Server, prompts: list[list[int]], short: list[int], tokens: int) -> Round:
+    seconds, gap = generate(server, prompts, tokens)
+    return Round(len(prompts) * tokens / seconds, gap, generate(server, [short], SHORT_TOKENS)[1])
+
+
+def send(server: Server, number: signal.Signals) -> None:
+    first = psutil.Process(server.process.pid)
+    for process in (first, *first.children(recursive=True)):
+        process.send_signal(number)
+
+
+@contextmanager
+def awake(server: Server) -> Iterator[None]:
+    """An idle server's threads spin for a while, so it is stopped between its turns."""
+    send(server, signal.SIGCONT)
+    yield
+    send(server, signal.SIGSTOP)
+
+
+def compare(
+    starts: dict[str, AbstractContextManager[Server]],
+    prompts: list[list[int]],
+    options: argparse.Namespace,
+) -> None:
+    short = prompts[0][-SHORT_TOKENS:]
+    servers, prompt_seconds = {}, {}
+    rounds: dict[str, list[Round]] = {name: [] for name in starts}
+    with ExitStack() as running:
+        for name, start in starts.items():
+            server = servers[name] = running.enter_context(start)
+            running.callback(send, server, signal.SIGCONT)
+            with awake(server):
+                generate(server, [short], 2)
+                prompt_seconds[name] = generate(server, prompts, 2)[0]
+        for _ in range(options.rounds):
+            for name, server in servers.items():
+                with awake(server):
+                    rounds[name].append(take_round(server, prompts, short, options.new_tokens))
+        print("| Server | Prompts, s | Tokens per second | ms per token | One short request, ms |")
+        for name in servers:
+            cells = (
+                f"{statistics.median(own):.1f} ({min(own):.1f} to {max(own):.1f})"
+                for own in zip(*rounds[name], strict=True)
+            )
+            print(f"| {name} | {prompt_seconds[name]:.0f} | {' | '.join(cells)} |", flush=True)
+        for name, server in servers.items():
+            if name.startswith("vLLM"):
+                print(f"{name}: the cache holds {cache_tokens(server)} tokens")
+            if "kvskim: rank" in server.log.read_text():
+                counters = logged_counters(server)
+                print(f"{name}: read {counters['bytes_read'] / counters['bytes_dense']:.1%}")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a name on the hub")
+    parser.add_argument("gguf", help="the same model for llama-server")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--host", choices=["vllm", "llama"], action="append", help="default: both")
+    parser.add_argument("--policy", action="append", help="default: dense and skim")
+    parser.add_argument("--requests", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=7680, help="in each prompt")
+    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--vllm", action="append", default=[], help="an option for vllm serve")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    policies, hosts = options.policy or ["dense", "skim"], options.host or ["vllm", "llama"]
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    ids = tokenizer.encode(options.text.read_text())
+    if len(ids) < options.requests * options.tokens:
+        sys.exit(f"{options.text} has only {len(ids)} tokens")
+    prompts = [ids[i * options.tokens :][: options.tokens] for i in range(options.requests)]
+    length = options.tokens + options.new_tokens
+    if "vllm" in hosts:
+        arguments = [options.model, f"--max-model-len={length}", "--kv-cache-memory-bytes=3G"]
+        starts = {
+            f"vLLM {policy}".strip(): serve_vllm(
+                policy, *arguments, *options.vllm, LD_PRELOAD=PRELOAD
+            )
+            for policy in ("", *policies)
+        }
+        compare(starts, prompts, options)
+    if "llama" in hosts:
+        slots = options.requests + 1  # so that the short request displaces no prompt
+        stock = [str(BIN / "llama-server"), "-m", options.gguf, "-t", str(os.cpu_count())]
+        stock += ["-np", str(slots), "-c", str(slots * (length + 1)), "--no-kv-unified"]
+        starts = {f"llama-server -fa {on}": serve([*stock, "-fa", on]) for on in ("on", "off")}
+        for policy in policies:
+            command = [str(BIN / "kvskim"), "exec", "-p", policy, "--", *stock]
+            starts[f"llama-server {policy}"] = serve(command)
+        compare(starts, prompts, options)
+
+
+if __name__ == "__main__":
+    main()
