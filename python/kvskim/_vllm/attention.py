@@ -1,7 +1,7 @@
 """What both platforms mix into vLLM's backend: decode rows go to kvskim, prompts to the backend."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionType, CommonAttentionMetadata
@@ -72,7 +72,7 @@ class Builder(Mixin):
 
 
 class Attention(Mixin):
-    layer: ClassVar[Maker]
+    layer: Maker
     layers: Layers  # set by the worker
     _cache: Tensor | None = None
 
