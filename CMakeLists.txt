@@ -50,6 +50,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(src/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(src/kernels/avx512.c PROPERTIES COMPILE_OPTIONS
     "-mavx512f;-mavx512bw;-mavx512vl;-mavx512dq;-mavx512vnni;-mfma;-mf16c")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(kvskim_objects PRIVATE src/kernels/neon.c src/kernels/dotprod.c)
+  set_source_files_properties(src/kernels/dotprod.c PROPERTIES COMPILE_OPTIONS
+    -march=armv8.2-a+dotprod)
 endif()
 target_include_directories(kvskim_objects PUBLIC include src)
 target_compile_definitions(kvskim_objects PRIVATE _POSIX_C_SOURCE=200809L)

@@ -6,12 +6,13 @@ MODEL ?= $(DEFAULT_MODEL)
 PREFIX ?= /usr/local
 LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity test-backend-ops test-llama-archs
 QUESTION := What is the first name of the sister that these letters are written to? Answer in one sentence.
+CTEST := OMP_WAIT_POLICY=passive ctest -j2 --output-on-failure --test-dir
 export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
 # The environments are installed without bytecode, and importing PyTorch from source is slow.
 unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
-.PHONY: run test test-c test-transformers test-vllm test-sanitize gpu-check lint build model install \
+.PHONY: run test test-c test-transformers test-vllm test-sanitize test-emulated gpu-check lint build model install \
 	bench-llama bench-vllm bench-replay bench-eviction bench-transformers bench-vestige eval-vestige \
 	clean package packages shimmed-library program llama-programs tested-program test-models
 
@@ -32,13 +33,13 @@ test:
 	scripts/packages.sh build test
 	$(MAKE) --no-print-directory -j2 tested-program test-models >/dev/null
 	$(MAKE) --no-print-directory llama-programs
-	ctest --test-dir build --output-on-failure
+	$(CTEST) build
 	KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/python.sh dev)/python" -m pytest
 
 # The library alone, with its GPU kernels run on the CPU: no download, and about a minute.
 test-c: shimmed-library
 	cmake --build build/library
-	ctest --test-dir build/library --output-on-failure
+	$(CTEST) build/library
 
 test-transformers: package shimmed-library
 	"$$(scripts/python.sh transformers-oldest)/python" -m pytest python/tests -m "not once"
@@ -52,9 +53,17 @@ test-sanitize: llama-programs
 	scripts/packages.sh test
 	scripts/build.sh build/sanitize -DKVSKIM_TESTS=ON -DKVSKIM_SANITIZE=ON -DKVSKIM_CUDA=OFF \
 		-DCMAKE_BUILD_TYPE=RelWithDebInfo
-	ctest --test-dir build/sanitize --output-on-failure
+	$(CTEST) build/sanitize
 	KVSKIM_BUILD=build/sanitize KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" \
 		"$$(scripts/python.sh dev)/python" -m pytest -m sanitize
+	cmake -S . -B build/threads -G Ninja --log-level=WARNING -DKVSKIM_TESTS=ON -DKVSKIM_CUDA=OFF \
+		-DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="-O1 -g1 -fsanitize=thread" \
+		-DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON
+	cmake --build build/threads --target test_threads
+	cd build/threads && setarch -R tests/test_threads
+
+test-emulated: shimmed-library
+	scripts/emulated.sh
 
 gpu-check:
 	scripts/gpu_check.sh $(OPTIONS)

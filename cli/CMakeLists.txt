@@ -4,7 +4,7 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 # All but main, so that tests can link it.
 add_library(kvskim_commands STATIC
   ask.c ask_report.c bench.c bench_cache.c bench_eviction.c bench_latent.c bench_skim.c chat.c
-  cli.c engine.c exec.c files.c machine.c progress.c stats.c transpose.c
+  cli.c engine.c exec.c files.c machine.c progress.c stats.c transpose.c ../src/core/system.c
   eval/eval.c
   eval/run/judge.c eval/run/prose.c eval/run/reply.c eval/run/run.c eval/run/session.c
   eval/run/store.c eval/run/timing.c
@@ -12,7 +12,7 @@ add_library(kvskim_commands STATIC
   eval/report/tables.c
   eval/tasks/code.c eval/tasks/generators.c eval/tasks/haystack.c eval/tasks/names.c
   eval/tasks/needles.c eval/tasks/questions.c eval/tasks/suite.c eval/tasks/words.c)
-target_include_directories(kvskim_commands PUBLIC . eval/report eval/run eval/tasks)
+target_include_directories(kvskim_commands PUBLIC . eval/report eval/run eval/tasks PRIVATE ../src)
 target_link_libraries(kvskim_commands PUBLIC llama_libraries ${CJSON_LIBRARY} OpenMP::OpenMP_C m)
 set(prose ${CMAKE_CURRENT_SOURCE_DIR}/eval/tasks/frankenstein.txt)
 set_source_files_properties(eval/tasks/generators.c PROPERTIES

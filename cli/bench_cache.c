@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
+#include "core/system.h"
 #include "random.h"
 
 enum { PAGE_ROWS = 64, BLOCK = 32, HUGE_PAGE = 2 << 20 };
@@ -27,7 +27,7 @@ void bench_cache_open(bench_cache *cache, kvs_context *context, bench_shape shap
     const size_t rows = cache_rows(cache);
     cache->capacity = rows * shape.heads * head_bytes(cache, KVS_F32) * 2 * BENCH_LAYERS;
     if (posix_memalign((void **)&cache->memory, HUGE_PAGE, cache->capacity)) fail("out of memory");
-    madvise(cache->memory, cache->capacity, MADV_HUGEPAGE); /* as the plug-in does */
+    kvs_expect(cache->memory, cache->capacity, KVS_ACCESS_HUGE_PAGES); /* as the plug-in does */
     memset(cache->memory, 1, cache->capacity);
 
     const size_t floats = (size_t)BENCH_MOST_QUERIES * shape.heads * shape.group * shape.width;

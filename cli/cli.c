@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <libgen.h>
-#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "core/system.h"
 #include "kvskim.h"
 #include "progress.h"
 
@@ -115,32 +115,13 @@ kvs_policy_info describe_policy(const char *text) {
     return info;
 }
 
-/* A core is named by the first of the hardware threads that share it. */
-static int core_of(int cpu) {
-    char *path = format_text("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
-    FILE *file = fopen(path, "re");
-    free(path);
-    if (!file) return cpu;
-    char siblings[32];
-    const int core = fgets(siblings, sizeof siblings, file) ? (int)strtol(siblings, NULL, 10) : cpu;
-    fclose(file);
-    return core;
-}
-
 int default_threads(void) {
-    cpu_set_t allowed, cores;
-    if (sched_getaffinity(0, sizeof allowed, &allowed)) return 1;
-    CPU_ZERO(&cores);
-    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-        if (!CPU_ISSET(cpu, &allowed)) continue;
-        const int core = core_of(cpu);
-        CPU_SET(core, &cores);
-    }
-    return CPU_COUNT(&cores) < KVS_MAX_THREADS ? CPU_COUNT(&cores) : KVS_MAX_THREADS;
+    const int cores = kvs_core_count();
+    return cores < KVS_MAX_THREADS ? cores : KVS_MAX_THREADS;
 }
 
 char *library_path(const char *name) {
-    char *program = realpath("/proc/self/exe", NULL);
+    char *program = kvs_program_path();
     if (!program) fail("cannot find this program's own path: %s", strerror(errno));
     char *path = format_text("%s/lib/%s", dirname(dirname(program)), name);
     free(program);

@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "core/system.h"
 #include "files.h"
 #include "stats.h"
 
@@ -49,14 +49,14 @@ static void attach_plugin(const char *policy) {
 }
 
 static const plugin_stats *share_stats(void) {
-    const int file = memfd_create("kvskim-stats", MFD_CLOEXEC);
+    const int file = kvs_memory_file();
     void *stats = file < 0 || ftruncate(file, sizeof(plugin_stats))
                       ? MAP_FAILED
                       : mmap(NULL, sizeof(plugin_stats), PROT_READ, MAP_SHARED, file, 0);
     if (stats == MAP_FAILED) fail("cannot make the shared counters: %s", strerror(errno));
-    char *path = format_text("/proc/%d/fd/%d", getpid(), file);
+    char path[64];
+    kvs_file_path(file, path, sizeof path);
     set_variable(PLUGIN_STATS_VARIABLE, path);
-    free(path);
     return stats;
 }
 
@@ -71,7 +71,7 @@ static pid_t start(char **command, const sigset_t *original_signals) {
     const pid_t child = fork();
     if (child < 0) fail("cannot start %s: %s", command[0], strerror(errno));
     if (child > 0) return child;
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    kvs_end_with_parent();
     sigprocmask(SIG_SETMASK, original_signals, NULL);
     execvp(command[0], command);
     fail("cannot run %s: %s", command[0], strerror(errno));
@@ -91,9 +91,9 @@ static int run(char **command, const char *stats_path, const plugin_stats *stats
     while (waitpid(child, &status, WNOHANG) == 0) {
         siginfo_t sent;
         const int received = sigtimedwait(&signals, &sent, &(struct timespec){.tv_sec = 1});
-        /* The terminal signals the whole group, and a second Ctrl-C makes llama-server quit hard.
-         */
-        if (received > 0 && received != SIGCHLD && sent.si_code != SI_KERNEL) kill(child, received);
+        /* Only what a process sent: the terminal signals the whole group, and a second Ctrl-C
+         * makes llama-server quit hard. */
+        if (received > 0 && received != SIGCHLD && sent.si_code <= 0) kill(child, received);
         if (stats_path && is_replaceable(stats_path)) write_stats(stats_path, stats);
     }
     return status;

@@ -7,7 +7,7 @@ import torch
 from transformers import pipeline
 
 
-def contribution(layer: kvskim.Layer) -> torch.Tensor:
+def contribution(layer: kvskim.ScorerInput) -> torch.Tensor:
     """The most attention that any recent query gave a row, times the length of its value."""
     heads, _, width = layer.keys.shape
     queries = layer.queries[:, -16:].reshape(heads, -1, width)

@@ -27,7 +27,7 @@ extern "C" {
 #define KVS_MAX_KV_HEADS 256
 #define KVS_MAX_QUERY_HEADS 1024
 #define KVS_MAX_WIDTH 4096
-#define KVS_MAX_LENGTH (1 << 30)
+#define KVS_MAX_LENGTH (1 << 30) /* also the most queries times query heads in a batch */
 
 /* Numbers never change; new ones go at the end. */
 typedef enum kvs_status {
@@ -127,12 +127,11 @@ KVS_API kvs_status kvs_policy_parse(kvs_context *context, const char *text, kvs_
 KVS_API void kvs_policy_free(kvs_policy *policy);
 /* The policy in a standard spelling, with its main settings. It parses back to the same policy. */
 KVS_API const char *kvs_policy_text(const kvs_policy *policy);
-/* Whether it may skip rows. "auto" always may. */
-KVS_API int32_t kvs_policy_is_lossy(const kvs_policy *policy);
 
 typedef struct kvs_policy_info {
     size_t size;
     const char *archive;    /* the folder, or NULL; it lasts as long as the policy */
+    int32_t lossy;          /* nonzero: it may skip rows, as "auto" always may */
     int32_t evicts;         /* nonzero: it runs in a kvs_store, and kvs_attend refuses it */
     int32_t window_queries; /* how many of the latest queries it scores rows by */
     int32_t sums_attention; /* nonzero: its scores are kvs_attention_mass over every query */

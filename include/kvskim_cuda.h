@@ -51,9 +51,9 @@ typedef struct kvs_cuda_buffers {
 
 /* Sets index_bytes, and unless batch is NULL scratch_bytes, to what the other calls need. It reads
  * no device memory. Neither buffer needs clearing, and one of 0 bytes may be NULL. */
-KVS_API kvs_status kvs_cuda_measure(kvs_context *context, const kvs_policy *policy,
-                                    const kvs_view *view, const kvs_cuda_batch *batch,
-                                    kvs_cuda_buffers *buffers);
+KVS_API kvs_status kvs_cuda_size_buffers(kvs_context *context, const kvs_policy *policy,
+                                         const kvs_view *view, const kvs_cuda_batch *batch,
+                                         kvs_cuda_buffers *buffers);
 
 /* Brings the index up to date with slots that were written or changed. Slots outside the view are
  * padding. A rollback needs no report. */

@@ -9,8 +9,9 @@ import os
 import signal
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -25,6 +26,8 @@ BIN = Path(__file__).resolve().parent.parent / "build" / "bin"
 SHORT_TOKENS = 32
 # vLLM's guide asks for both on a CPU.
 PRELOAD = f"libtcmalloc_minimal.so.4:{sys.prefix}/lib/libiomp5.so"
+
+Reader = Callable[[str, Server, list[list[int]]], None]
 
 
 class Round(NamedTuple):
@@ -68,13 +71,32 @@ def awake(server: Server) -> Iterator[None]:
     send(server, signal.SIGSTOP)
 
 
+def read_prompts(name: str, server: Server, prompts: list[list[int]]) -> None:
+    print(f"{name}: read the prompts in {generate(server, prompts, 2)[0]:.0f} s", flush=True)
+
+
+def share_slots(folder: Path) -> Reader:
+    """Only the first llama-server of each cache layout reads the prompts."""
+
+    def read(name: str, server: Server, prompts: list[list[int]]) -> None:
+        layout = "transposed" if name.endswith("-fa off") else "plain"
+        action = "restore" if (folder / f"{layout}0").exists() else "save"
+        if action == "save":
+            read_prompts(name, server, prompts)
+        for slot in range(len(prompts) + 1):
+            server.request(f"/slots/{slot}?action={action}", {"filename": f"{layout}{slot}"})
+
+    return read
+
+
 def compare(
     starts: dict[str, AbstractContextManager[Server]],
+    read: Reader,
     prompts: list[list[int]],
     options: argparse.Namespace,
 ) -> None:
     short = prompts[0][-SHORT_TOKENS:]
-    servers, prompt_seconds = {}, {}
+    servers = {}
     rounds: dict[str, list[Round]] = {name: [] for name in starts}
     with ExitStack() as running:
         for name, start in starts.items():
@@ -82,18 +104,18 @@ def compare(
             running.callback(send, server, signal.SIGCONT)
             with awake(server):
                 generate(server, [short], 2)
-                prompt_seconds[name] = generate(server, prompts, 2)[0]
+                read(name, server, prompts)
         for _ in range(options.rounds):
             for name, server in servers.items():
                 with awake(server):
                     rounds[name].append(take_round(server, prompts, short, options.new_tokens))
-        print("| Server | Prompts, s | Tokens per second | ms per token | One short request, ms |")
+        print("| Server | Tokens per second | ms per token | One short request, ms |")
         for name in servers:
             cells = (
                 f"{statistics.median(own):.1f} ({min(own):.1f} to {max(own):.1f})"
                 for own in zip(*rounds[name], strict=True)
             )
-            print(f"| {name} | {prompt_seconds[name]:.0f} | {' | '.join(cells)} |", flush=True)
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
         for name, server in servers.items():
             if name.startswith("vLLM"):
                 print(f"{name}: the cache holds {cache_tokens(server)} tokens")
@@ -134,16 +156,19 @@ def main() -> None:
             )
             for policy in ("", *policies)
         }
-        compare(starts, prompts, options)
+        compare(starts, read_prompts, prompts, options)
     if "llama" in hosts:
         slots = options.requests + 1  # so that the short request displaces no prompt
         stock = [str(BIN / "llama-server"), "-m", options.gguf, "-t", str(os.cpu_count())]
         stock += ["-np", str(slots), "-c", str(slots * (length + 1)), "--no-kv-unified"]
-        starts = {f"llama-server -fa {on}": serve([*stock, "-fa", on]) for on in ("on", "off")}
-        for policy in policies:
-            command = [str(BIN / "kvskim"), "exec", "-p", policy, "--", *stock]
-            starts[f"llama-server {policy}"] = serve(command)
-        compare(starts, prompts, options)
+        with tempfile.TemporaryDirectory() as folder:
+            stock += ["--slot-save-path", folder]
+            starts = {
+                f"llama-server {own}": serve([str(BIN / "kvskim"), "exec", "-p", own, "--", *stock])
+                for own in policies
+            }
+            starts |= {f"llama-server -fa {on}": serve([*stock, "-fa", on]) for on in ("on", "off")}
+            compare(starts, share_slots(Path(folder)), prompts, options)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ LEAD_TOKENS = 16  # of filler before a single question, so that it meets the cal
 LOOK_ALIKE_QUESTIONS = 28
 
 
-def at_random(layer: kvskim.Layer) -> torch.Tensor:
+def at_random(layer: kvskim.ScorerInput) -> torch.Tensor:
     return torch.rand(layer.positions.shape)
 
 

@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# packages.sh build|test|lint|vllm...: installs the system packages that are missing for these jobs.
+# packages.sh JOB...: installs the system packages that are missing for these jobs.
 source "$(dirname "$0")/common.sh"
 
 declare -A needs=(
     [build]="build-essential cmake ninja-build libcjson-dev python3 python3-venv ca-certificates"
     [test]="libboost-context-dev libcmocka-dev pkg-config"
+    [ci]="ccache"
     [lint]="clang-format clang-tidy libomp-dev"
+    [emulate]="gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user"
     [vllm]="libnuma1 libtcmalloc-minimal4 util-linux"
 )
 wanted=()

@@ -1,17 +1,24 @@
 find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-add_library(test_scene STATIC numbers.c revealed.c scene.c scene_asserts.c stored.c)
+add_library(test_scene STATIC
+  conversation.c mutate.c numbers.c released_layout.c revealed.c scene.c scene_asserts.c stored.c)
 target_include_directories(test_scene PUBLIC ../cli)
 target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
 target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})
 
-foreach(name check_kernels test_api test_certify test_keep test_selection test_skim test_store
-    test_vestige)
+foreach(name check_kernels fuzz_policy test_api test_certify test_faults test_keep test_million
+    test_model test_selection test_skim test_store test_threads test_vestige)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE test_scene)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+foreach(call close madvise memfd_create mkostemp mmap msync munmap newlocale posix_fadvise
+    posix_fallocate)
+  target_link_options(test_faults PRIVATE LINKER:--wrap=${call})
+endforeach()
+find_package(Threads REQUIRED)
+target_link_libraries(test_threads PRIVATE Threads::Threads)
 
 add_subdirectory(cuda)
 add_subdirectory(../examples examples)
@@ -27,7 +34,10 @@ if(KVSKIM_LLAMA_SOURCE)
   target_link_libraries(test_scoring PRIVATE test_scene kvskim_commands)
   add_test(NAME test_scoring COMMAND test_scoring)
 
-  # It needs models, so test_llama_cpp.py runs it.
+  # These need models, so pytest runs them.
+  add_executable(fuzz_files fuzz_files.c)
+  target_link_libraries(fuzz_files PRIVATE test_scene kvskim_commands)
+  target_link_options(fuzz_files PRIVATE LINKER:--wrap=exit)
   add_executable(test_cache_events test_cache_events.c)
   target_include_directories(test_cache_events PRIVATE ../cli)
   target_link_libraries(test_cache_events PRIVATE llama_libraries ${CMOCKA_LIBRARY} m)

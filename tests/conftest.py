@@ -10,6 +10,7 @@ BUILD = ROOT / os.environ.get("KVSKIM_BUILD", "build")
 KVSKIM = BUILD / "bin" / "kvskim"
 PLUGIN = BUILD / "lib" / "libggml-kvskim.so"
 LLAMA = ROOT / "build" / "bin"
+FULL = bool(os.environ.get("KVSKIM_FULL_TESTS"))
 LETTERS = (ROOT / "examples" / "letters.txt").read_text()
 
 

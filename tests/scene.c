@@ -29,7 +29,7 @@ static void *guarded(scene *self, size_t bytes) {
     *map = (mapping){.next = self->mappings, .bytes = inside + 2 * page};
     self->mappings = map;
     map->start = mmap(NULL, map->bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    REQUIRE(mprotect(map->start + page, inside, PROT_READ | PROT_WRITE) == 0);
+    REQUIRE(!inside || mprotect(map->start + page, inside, PROT_READ | PROT_WRITE) == 0);
     memset(map->start + page, 0xFF, inside);
     return map->start + page + inside - bytes;
 }
@@ -218,6 +218,10 @@ void scene_fill_value(scene *self, int sequence, int position, int head, float n
               value_row(self, sequence, position, head));
 }
 
+void scene_redraw(scene *self, int sequence, int position) {
+    write_token(self, sequence, position, 0);
+}
+
 void scene_poison(scene *self, int sequence, int position) {
     write_token(self, sequence, position, NAN);
 }
@@ -281,8 +285,8 @@ static double weigh(const scene *self, int query, int head, double *weights, dou
     const int sequence = locate(self, query, &own_position);
     const double sink = batch->sinks ? batch->sinks[head] : -INFINITY;
     double top = sink;
-    double peak = 0;
-    for (int i = 0; i < width; i++) peak = fmax(peak, fabs((double)batch->scale * q[i]));
+    float peak = 0; /* not a double, on which GCC 12 for Arm crashes */
+    for (int i = 0; i < width; i++) peak = fmaxf(peak, fabsf(batch->scale * q[i]));
     *magnitude = 0;
     for (int position = 0; position < self->positions; position++) {
         weights[position] = -INFINITY;

@@ -10,6 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "kernels/codes.h" /* first, or its parameters would shadow the type `shape` */
 #include "kvskim.h"
 
 #define REQUIRE(condition) ((condition) ? (void)0 : fail_at(__FILE__, __LINE__, #condition))
@@ -61,6 +62,8 @@ void scene_set_key(scene *self, int sequence, int position, int head, const floa
 void scene_set_value(scene *self, int sequence, int position, int head, const float *numbers);
 void scene_fill_key(scene *self, int sequence, int position, int head, float number);
 void scene_fill_value(scene *self, int sequence, int position, int head, float number);
+/* Gives the token new random rows, and does not tell the index. */
+void scene_redraw(scene *self, int sequence, int position);
 /* Makes the token's key and value NaN in every head. */
 void scene_poison(scene *self, int sequence, int position);
 void scene_set_mask(scene *self, int query, int position, float bias);

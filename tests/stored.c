@@ -2,6 +2,17 @@
 
 #include <stdlib.h>
 
+static bool must_repeat(stored *self, kvs_status status) {
+    if (self->after) return self->after(self, status);
+    if (status) fail_msg("%s", kvs_context_error(self->context));
+    return false;
+}
+
+#define CALL(call)                                                                                 \
+    do {                                                                                           \
+        if (self->before) self->before(self);                                                      \
+    } while (must_repeat(self, call))
+
 static bool reads_held(const scene *source, int head, int position) {
     return stored_holds(source->user, 0, head, position);
 }
@@ -20,10 +31,10 @@ stored *stored_new(shape wanted, const char *policy, int layers) {
 void stored_restart(stored *self, const char *policy) {
     kvs_policy *parsed;
     kvs_store_free(self->store);
+    self->store = NULL;
     self->tokens = 0;
-    if (kvs_policy_parse(self->context, policy, &parsed))
-        fail_msg("%s", kvs_context_error(self->context));
-    assert_ok(kvs_store_create(self->context, parsed, self->layers, &self->store));
+    CALL(kvs_policy_parse(self->context, policy, &parsed));
+    CALL(kvs_store_create(self->context, parsed, self->layers, &self->store));
     kvs_policy_free(parsed);
 }
 
@@ -37,8 +48,7 @@ void stored_append(stored *self, int count) {
     int64_t *slots = calloc(count, sizeof *slots);
     for (int i = 0; i < count; i++) slots[i] = scene_slot(self->scene, 0, self->tokens + i);
     for (int layer = 0; layer < self->layers; layer++)
-        assert_ok(
-            kvs_store_append(self->context, self->store, layer, &self->scene->view, slots, count));
+        CALL(kvs_store_append(self->context, self->store, layer, &self->scene->view, slots, count));
     self->tokens += count;
     free(slots);
 }
@@ -49,23 +59,23 @@ void stored_feed(stored *self, int count) {
     source->shape.lengths[0] = self->tokens;
     source->total_queries = source->shape.queries[0] = count;
     for (int layer = self->layers - 1; layer >= 0; layer--)
-        assert_ok(kvs_store_attend(self->context, self->store, layer, &source->batch, source->out,
-                                   source->lse));
+        CALL(kvs_store_attend(self->context, self->store, layer, &source->batch, source->out,
+                              source->lse));
 }
 
 void stored_evict(stored *self, const kvs_ranking *ranking) {
     for (int layer = 0; layer < self->layers; layer++)
-        assert_ok(kvs_store_evict(self->context, self->store, layer, ranking));
+        CALL(kvs_store_evict(self->context, self->store, layer, ranking));
 }
 
 void stored_truncate(stored *self, int tokens) {
-    assert_ok(kvs_store_truncate(self->context, self->store, tokens));
+    CALL(kvs_store_truncate(self->context, self->store, tokens));
     self->tokens = tokens;
 }
 
 void stored_swap_for_copy(stored *self) {
     kvs_store *copy;
-    assert_ok(kvs_store_copy(self->context, self->store, &copy));
+    CALL(kvs_store_copy(self->context, self->store, &copy));
     kvs_store_free(self->store);
     self->store = copy;
 }

@@ -9,6 +9,9 @@ typedef struct stored {
     kvs_context *context; /* the scene's */
     kvs_store *store;
     int layers, tokens;
+    /* Both or neither. They surround each call that can fail, which repeats while `after` says. */
+    void (*before)(struct stored *self);
+    bool (*after)(struct stored *self, kvs_status status);
 } stored;
 
 #define assert_ok(call) assert_int_equal(call, KVS_OK)

@@ -31,7 +31,9 @@ static void policies_parse_to_one_spelling(void **state) {
             kvs_policy_parse(context, i % 2 ? cases[i / 2].spelled : cases[i / 2].given, &policy),
             KVS_OK);
         assert_string_equal(kvs_policy_text(policy), cases[i / 2].spelled);
-        assert_int_equal(kvs_policy_is_lossy(policy), cases[i / 2].lossy);
+        kvs_policy_info info = {.size = sizeof info};
+        assert_int_equal(kvs_policy_describe(context, policy, &info), KVS_OK);
+        assert_int_equal(info.lossy, cases[i / 2].lossy);
         kvs_policy_free(policy);
     }
     kvs_context_free(context);
@@ -102,6 +104,8 @@ static void wrong_views_are_refused(void **state) {
     ASSERT_REFUSES(view.value_type, KVS_Q8_0, "multiple of 32");
     ASSERT_REFUSES(view.key_width, KVS_MAX_WIDTH + 1, "from 1 to 4096");
     ASSERT_REFUSES(view.heads, 0, "heads is 0");
+    ASSERT_REFUSES(view.heads, KVS_MAX_KV_HEADS + 1, "from 1 to 256");
+    ASSERT_REFUSES(view.blocks, KVS_MAX_LENGTH / 64 + 1, "from 1 to 16777216");
     ASSERT_REFUSES(view.blocks, 3, "the index covers 2 blocks");
     ASSERT_REFUSES(view.blocks, 1, "uses block 1");
     scene_free(self);
@@ -117,7 +121,11 @@ static void wrong_batches_are_refused(void **state) {
     ASSERT_REFUSES(batch.block_table, NULL, "more than its blocks");
     ASSERT_REFUSES(shape.lengths[0], 129, "more than its blocks");
     ASSERT_REFUSES(shape.lengths[0], -1, "length is -1");
+    ASSERT_REFUSES(shape.lengths[0], KVS_MAX_LENGTH + 1, "to 1073741824");
     ASSERT_REFUSES(shape.queries[0], 101, "only 100 positions");
+    ASSERT_REFUSES(batch.query_heads, KVS_MAX_QUERY_HEADS + 2, "from 1 to 1024");
+    self->batch.bidirectional = 1;
+    ASSERT_REFUSES(shape.queries[0], KVS_MAX_LENGTH / 2 + 1, "at most 536870912 queries of 2");
     scene_attend(self, "dense");
     assert_matches_oracle(self);
     scene_free(self);

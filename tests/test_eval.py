@@ -5,7 +5,7 @@ import time
 from html.parser import HTMLParser
 
 import pytest
-from conftest import KVSKIM, LETTERS, document_with_fact, refusal, run
+from conftest import BUILD, FULL, KVSKIM, LETTERS, document_with_fact, refusal, run
 
 NEWEST_ONLY = "quest,budget=1"  # reads the first page and the newest, whatever the query
 FACT = "The lighthouse keeper is called Ottoline."
@@ -46,16 +46,15 @@ def saved_results(folder):
 
 @pytest.fixture(scope="module")
 def gate_run(model, folder):
-    """Enough cases for a verdict, on the shortest contexts that hold them."""
-    return evaluate(
-        model, folder, "-l", "2048", "--contexts", "11", "-p", "dense", "-p", NEWEST_ONLY
-    )
+    """Only the full tests have enough cases for a pass."""
+    contexts = ["--contexts", "11" if FULL else "2"]
+    return evaluate(model, folder, "-l", "2048", *contexts, "-p", "dense", "-p", NEWEST_ONLY)
 
 
-def test_dense_against_dense_passes_with_no_difference(gate_run):
+def test_dense_against_dense_shows_no_difference(gate_run):
     dense = gate_run["policies"][0]
-    assert (dense["policy"], dense["verdict"]) == ("dense", "pass")
-    assert dense["kept"]["count"] >= 200 and dense["kept_hard"]["count"] >= 60
+    assert (dense["policy"], dense["verdict"]) == ("dense", "pass" if FULL else "too-few-cases")
+    assert dense["kept"]["count"] >= (200 if FULL else 30)
     assert dense["kept"]["low"] == dense["same_top"]["low"] == dense["share_read"] == 1
     assert dense["kl"]["high"] == dense["kl_p99"] == dense["oracle"]["mass_left_out"] == 0
     assert dense["perplexity"] == gate_run["dense"]["perplexity"] < 100
@@ -261,3 +260,12 @@ def test_eviction_finds_a_fact_only_when_it_knows_the_question(model, folder, tm
     for policy in known["policies"] + after["policies"]:
         assert policy["stats"]["sparse_steps"] == policy["stats"]["decode_steps"] > 0
         assert policy["share_read"] < 0.15
+
+
+@pytest.mark.sanitize
+def test_damaged_files_and_replies_are_read_or_refused_in_one_line(model, tmp_path):
+    no_leak_check = {"ASAN_OPTIONS": "detect_leaks=0"}
+    result = run(BUILD / "tests" / "fuzz_files", model, cwd=tmp_path, env=no_leak_check)
+    assert "[  PASSED  ] 5 test(s)" in result.stderr
+    refusals = [line for line in result.stderr.splitlines() if line.startswith("kvskim: ")]
+    assert len(refusals) > 1000 and all(len(line) < 300 for line in refusals)

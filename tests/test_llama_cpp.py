@@ -1,11 +1,10 @@
 """The plug-in against llama.cpp's own test programs, and through its cache operations."""
 
 import json
-import os
 import re
 
 import pytest
-from conftest import BUILD, KVSKIM, LLAMA, PLUGIN, run
+from conftest import BUILD, FULL, KVSKIM, LLAMA, PLUGIN, run
 
 OUR_TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0"}
 
@@ -15,13 +14,8 @@ def without_colour(text):
 
 
 def test_backend_ops_pass_on_our_own_kernels(tmp_path):
-    """KVSKIM_ALL_OPS=1 runs all 5,308 cases, which takes about seven minutes."""
     path = tmp_path / "stats.json"
-    subset = (
-        []
-        if os.environ.get("KVSKIM_ALL_OPS")
-        else ["-p", r"hsk=(40|64|65|72|192|576),.*,kv=(17|96|113|128|256),"]
-    )
+    subset = [] if FULL else ["-p", r"hsk=(40|64|65|72|192|576),.*,kv=(17|96|113|128|256),"]
     ops = [LLAMA / "test-backend-ops", "-b", "KVSKIM", "-o", "FLASH_ATTN_EXT", *subset]
     output = without_colour(run(KVSKIM, "exec", "-p", "dense", "--stats", path, "--", *ops).stdout)
     cases = re.findall(r"type_K=(\w+),type_V=(\w+),.*: OK", output)

@@ -60,11 +60,12 @@ def test_the_installed_program_uses_its_own_files(prefix, model, random_model):
     )
 
 
-def test_the_library_exports_just_its_headers():
+def test_the_library_exports_just_its_headers_and_the_committed_list():
     headers = "".join(header.read_text() for header in (ROOT / "include").glob("*.h"))
     declared = re.findall(r"KVS_API [^(;]*?(kvs_\w+)\(", headers)
     symbols = run("nm", "-D", "--defined-only", "-j", BUILD / "lib" / "libkvskim.so").stdout
     assert sorted(symbols.split()) == sorted(declared)
+    assert sorted(declared) == (ROOT / "tests" / "exports.txt").read_text().split()
 
 
 def test_a_wrong_model_name_or_llama_tree_is_refused(tmp_path):

@@ -1,10 +1,7 @@
 /* The cache in a file. llama.cpp still sees every row, and while stores serve all attention, none
  * of them needs memory. */
 #include <errno.h>
-#include <linux/magic.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "core/system.h"
@@ -26,8 +23,7 @@ void archive_open(cache_buffer *buffer, const char *folder) {
     reserve(buffer);
     if (!kvs_map_file(file, buffer->bytes, buffer->memory))
         refuse("cannot map the archive: %s", strerror(errno));
-    struct statfs system;
-    if (fstatfs(file, &system) == 0 && system.f_type == TMPFS_MAGIC)
+    if (kvs_file_is_in_memory(file))
         say("the archive folder '%s' is itself in memory (tmpfs), so it frees none", folder);
 }
 
@@ -46,7 +42,7 @@ bool archive_prepare_write(const cache_buffer *buffer, const void *start, size_t
 
 void archive_wake(cache_buffer *buffer) {
     if (!buffer->archive.bytes_out) return;
-    madvise(buffer->memory, buffer->bytes, MADV_NORMAL);
+    kvs_expect(buffer->memory, buffer->bytes, KVS_ACCESS_USUAL);
     buffer->archive.bytes_out = 0;
 }
 
@@ -65,7 +61,7 @@ bool archive_begin_graph(cache_buffer *buffer, size_t tokens) {
         return false;
     }
     /* Or else each new token's page would bring its neighbours back. */
-    madvise(buffer->memory, buffer->bytes, MADV_RANDOM);
+    kvs_expect(buffer->memory, buffer->bytes, KVS_ACCESS_RARE);
     archive->bytes_out = buffer->bytes_written;
     archive->tokens_in = 0;
     return true;

@@ -105,7 +105,7 @@ static void announce(const kvs_context *context) {
     const kvs_policy *policy = settings_policy();
     say("active, with policy %s and %s kernels%s", kvs_policy_text(policy),
         kvs_context_kernels(context),
-        kvs_policy_is_lossy(policy)
+        settings_info()->lossy
             ? ". Treat this policy as lossy: check it on your model with `kvskim eval`."
             : "");
     if (settings_info()->evicts && !settings_info()->archive)

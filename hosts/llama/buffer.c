@@ -1,15 +1,13 @@
 /* Memory in a buffer type of our own, so that we hear of each write to the cache. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
+#include "core/system.h"
 #include "plugin.h"
 
 /* What the caches that are alive add up to. */
 static _Atomic uint64_t live_resident, live_archived;
-
-size_t physical_memory(void) { return (size_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
 
 void buffer_count_bytes(cache_buffer *buffer) {
     const size_t archived = buffer->archive.bytes_out;
@@ -37,7 +35,7 @@ static void free_buffer(ggml_backend_buffer_t buffer) {
     }
     kvs_context_free(map->context);
     tracker_free(&map->tracker);
-    munmap(map->memory, map->bytes);
+    kvs_unmap(map->memory, map->bytes);
     if (map->archive.file >= 0) close(map->archive.file);
     free(map);
 }
@@ -51,9 +49,9 @@ static enum ggml_status init_tensor(ggml_backend_buffer_t buffer, struct ggml_te
         return GGML_STATUS_SUCCESS;
     cache_buffer *map = buffer->context;
     /* llama.cpp's --fit does not count this buffer. */
-    if (!map->context && map->bytes > physical_memory())
+    if (!map->context && map->bytes > kvs_physical_memory())
         say("a full cache takes %zu MiB and this machine has %zu MiB; pass a smaller -c",
-            map->bytes >> 20, physical_memory() >> 20);
+            map->bytes >> 20, kvs_physical_memory() >> 20);
     if (!map->context && settings_info()->archive) archive_open(map, settings_info()->archive);
     if (!map->context) map->context = settings_new_context();
     cache_tensor *cache = map->context ? cache_create(tensor, map) : NULL;
@@ -95,7 +93,7 @@ static void clear(ggml_backend_buffer_t buffer, uint8_t value) {
     cache_buffer *map = buffer->context;
     if (map->bytes_written) archive_clear(map);
     /* Dropped pages read as zeros, and cells that are never used then cost nothing. */
-    if (value != 0 || madvise(map->memory, map->bytes, MADV_DONTNEED) != 0)
+    if (value != 0 || !kvs_drop_pages(map->memory, map->bytes))
         memset(map->memory, value, map->bytes);
     forget_contents(map);
 }
@@ -112,13 +110,13 @@ static ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_
     if (!map) return NULL;
     map->bytes = size;
     map->archive.file = -1;
-    map->memory = mmap(NULL, size, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (map->memory == MAP_FAILED) {
+    map->memory = kvs_map_memory(size);
+    if (!map->memory) {
         free(map);
         return NULL;
     }
-    madvise(map->memory, size, MADV_HUGEPAGE); /* scattered reads are bound by the TLB without it */
+    /* Or else scattered reads are bound by the TLB. */
+    kvs_expect(map->memory, size, KVS_ACCESS_HUGE_PAGES);
     return ggml_backend_buffer_init(type, interface, map, size);
 }
 

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "built_for.h"
+#include "core/system.h"
 #include "identity.h"
 #include "plugin.h"
 
@@ -23,7 +24,7 @@ static void device_memory(ggml_backend_dev_t device, size_t *free, size_t *total
     (void)device;
     /* llama-server divides by zero if a device has less than its margin of 1 GiB. */
     const size_t least = (size_t)2 << 30;
-    *free = *total = physical_memory() > least ? physical_memory() : least;
+    *free = *total = kvs_physical_memory() > least ? kvs_physical_memory() : least;
 }
 
 static enum ggml_backend_dev_type device_type(ggml_backend_dev_t device) {

@@ -91,7 +91,6 @@ typedef struct cache_buffer {
 } cache_buffer;
 
 extern struct ggml_backend_buffer_type buffer_type;
-size_t physical_memory(void);
 void buffer_count_bytes(cache_buffer *buffer);
 
 /* ---- archive.c: a buffer in a file. These do nothing to any other. ---- */

@@ -10,7 +10,7 @@ from ._counters import Counters
 from ._cuda_layer import CudaLayer
 from ._errors import ArgumentError, UnsupportedError
 from ._rows import Rows
-from ._scorer import Layer
+from ._scorer import ScorerInput
 from ._store import Store
 from ._switch import counters, disable, enable
 
@@ -19,7 +19,7 @@ __all__ = [
     "ArgumentError",
     "Counters",
     "CudaLayer",
-    "Layer",
+    "ScorerInput",
     "Rows",
     "Store",
     "UnsupportedError",

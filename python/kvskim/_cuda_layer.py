@@ -85,7 +85,7 @@ class CudaLayer:
         view, sizes = _view(keys, values), CudaBuffers()
         self._keys, self._values = keys.detach(), values.detach()
         with _gpu.current_stream(keys.device):
-            context().call(library().kvs_cuda_measure, self._policy, view, None, sizes)
+            context().call(library().kvs_cuda_size_buffers, self._policy, view, None, sizes)
         self._index = keys.new_empty(sizes.index_bytes, dtype=torch.uint8)
         self._tally = Tally()
         self._counters: Tensor | None = self._tally.on_device(keys.device)
@@ -131,7 +131,7 @@ class CudaLayer:
         view, batch = _view(self._keys, self._values), self._batch(queries, block_table, None)
         batch.scale, sizes = 1, CudaBuffers()
         with _gpu.current_stream(self._keys.device):
-            context().call(library().kvs_cuda_measure, self._policy, view, batch, sizes)
+            context().call(library().kvs_cuda_size_buffers, self._policy, view, batch, sizes)
         return int(sizes.scratch_bytes)
 
     def attend(
@@ -160,7 +160,7 @@ class CudaLayer:
         with _gpu.current_stream(self._keys.device) as stream:
             buffers = self._buffers(stream)
             arguments = (self._policy, view, batch, buffers)
-            context().call(library().kvs_cuda_measure, *arguments)
+            context().call(library().kvs_cuda_size_buffers, *arguments)
             scratch = self._index.new_empty(buffers.scratch_bytes)
             buffers.scratch = scratch.data_ptr()
             context().call(library().kvs_cuda_attend, *arguments, out.data_ptr(), None)

@@ -35,7 +35,7 @@ class Counters(Sized):
 
 class PolicyInfo(Sized):
     _fields_ = _fields(
-        (c_char_p, "archive"), (c_int32, "evicts window_queries sums_attention recalls")
+        (c_char_p, "archive"), (c_int32, "lossy evicts window_queries sums_attention recalls")
     )
 
 
@@ -110,7 +110,6 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvs_policy_parse": (_STATUS, _HANDLE, c_char_p, _MADE),
     "kvs_policy_free": (None, _HANDLE),
     "kvs_policy_text": (c_char_p, _HANDLE),
-    "kvs_policy_is_lossy": (c_int32, _HANDLE),
     "kvs_policy_describe": (_STATUS, _HANDLE, _HANDLE, POINTER(PolicyInfo)),
     "kvs_index_create": (_STATUS, _HANDLE, c_int32, c_int32, _MADE),
     "kvs_index_free": (None, _HANDLE),
@@ -125,7 +124,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvs_store_evict": (_STATUS, *_LAYER, POINTER(Ranking)),
     "kvs_store_truncate": (_STATUS, _HANDLE, _HANDLE, c_int32),
     "kvs_store_describe": (_STATUS, *_LAYER, POINTER(StoreInfo)),
-    "kvs_cuda_measure": (_STATUS, *_ON_GPU, POINTER(CudaBatch), _BUFFERS),
+    "kvs_cuda_size_buffers": (_STATUS, *_ON_GPU, POINTER(CudaBatch), _BUFFERS),
     "kvs_cuda_update": (_STATUS, *_ON_GPU, c_void_p, c_size_t, _BUFFERS),
     "kvs_cuda_attend": (_STATUS, *_ON_GPU, POINTER(CudaBatch), _BUFFERS, c_void_p, c_void_p),
 }

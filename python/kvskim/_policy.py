@@ -41,7 +41,7 @@ def describe(text: str) -> Policy:
         context().call(library().kvs_policy_describe, handle, info)
         return Policy(
             text=os.fsdecode(library().kvs_policy_text(handle)),
-            lossy=bool(library().kvs_policy_is_lossy(handle)),
+            lossy=bool(info.lossy),
             evicts=bool(info.evicts),
             recalls=bool(info.recalls),
             scored_queries=sys.maxsize if info.sums_attention else info.window_queries,

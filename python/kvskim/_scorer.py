@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Layer:
+class ScorerInput:
     """What a scorer is given: float32 copies, of one sequence, with rotary positions applied."""
 
     index: int  # the model's own number for the layer
@@ -18,4 +18,4 @@ class Layer:
     scale: float  # of query-key products
 
 
-Scorer: TypeAlias = Callable[[Layer], "torch.Tensor"]
+Scorer: TypeAlias = Callable[[ScorerInput], "torch.Tensor"]

@@ -117,7 +117,7 @@ def test_wrong_tensors_are_refused(gpu):
 def test_the_installed_library_says_that_there_is_no_gpu():
     view = _native.View(16, 32, key_type=1, value_type=1, key_width=8, value_width=8)
     view.blocks = view.block_tokens = view.heads = 1
-    measure, buffers = _native.library().kvs_cuda_measure, _native.CudaBuffers()
+    measure, buffers = _native.library().kvs_cuda_size_buffers, _native.CudaBuffers()
     with pytest.raises(RuntimeError, match=r"there is no GPU|built without CUDA"):
         context().call(measure, ctypes.c_void_p(), view, None, buffers)
 

@@ -3,18 +3,57 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/magic.h>
+#include <sched.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23 /* Linux 5.14; older kernels refuse it with EINVAL */
 #endif
 
+#ifdef __aarch64__
+bool kvs_cpu_has_dotprod(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#endif
+
 static size_t page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
+
+/* A core is named by the first of the hardware threads that share it. */
+static int core_of(int cpu) {
+    char text[96];
+    snprintf(text, sizeof text, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
+    FILE *file = fopen(text, "re");
+    if (!file) return cpu;
+    const int core = fgets(text, sizeof text, file) ? (int)strtol(text, NULL, 10) : cpu;
+    fclose(file);
+    return core;
+}
+
+int kvs_core_count(void) {
+    cpu_set_t allowed, cores;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return 1;
+    CPU_ZERO(&cores);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, &allowed)) continue;
+        const int core = core_of(cpu);
+        CPU_SET(core, &cores);
+    }
+    return CPU_COUNT(&cores);
+}
+
+size_t kvs_physical_memory(void) { return (size_t)sysconf(_SC_PHYS_PAGES) * page_bytes(); }
+
+char *kvs_program_path(void) { return realpath("/proc/self/exe", NULL); }
+
+void kvs_end_with_parent(void) { prctl(PR_SET_PDEATHSIG, SIGTERM); }
 
 size_t kvs_whole_pages(size_t bytes) { return (bytes + page_bytes() - 1) & ~(page_bytes() - 1); }
 
@@ -36,8 +75,15 @@ void kvs_populate(void *start, size_t bytes) {
     if (bytes > 2 * page_bytes()) populate(start, bytes);
 }
 
-void kvs_drop_pages(void *start, size_t bytes) {
-    if (bytes) madvise(start, bytes, MADV_DONTNEED);
+void kvs_expect(void *start, size_t bytes, kvs_access access) {
+    static const int advice[] = {[KVS_ACCESS_USUAL] = MADV_NORMAL,
+                                 [KVS_ACCESS_RARE] = MADV_RANDOM,
+                                 [KVS_ACCESS_HUGE_PAGES] = MADV_HUGEPAGE};
+    madvise(start, bytes, advice[access]);
+}
+
+bool kvs_drop_pages(void *start, size_t bytes) {
+    return !bytes || madvise(start, bytes, MADV_DONTNEED) == 0;
 }
 
 void kvs_unmap(void *start, size_t bytes) {
@@ -53,6 +99,15 @@ int kvs_private_file(const char *folder) {
 }
 
 int kvs_memory_file(void) { return memfd_create("kvskim", MFD_CLOEXEC); }
+
+bool kvs_file_is_in_memory(int file) {
+    struct statfs system;
+    return fstatfs(file, &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
+
+void kvs_file_path(int file, char *path, size_t capacity) {
+    snprintf(path, capacity, "/proc/%d/fd/%d", getpid(), file);
+}
 
 bool kvs_reserve_file(int file, size_t offset, size_t bytes) {
     /* Passing this limit would raise SIGXFSZ. */

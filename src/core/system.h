@@ -1,18 +1,30 @@
-/* Memory and files that come straight from the operating system. It uses nothing else of the
- * library, and the llama.cpp plug-in builds it too. A failure leaves its cause in errno. */
+/* Every call that is Linux's and not POSIX's. It uses nothing else of the library, and the
+ * llama.cpp plug-in and the program build it too. A failure leaves its cause in errno. */
 #ifndef KVS_SYSTEM_H
 #define KVS_SYSTEM_H
 
 #include <stdbool.h>
 #include <stddef.h>
 
+/* Only on Arm, where a program cannot ask the CPU. */
+bool kvs_cpu_has_dotprod(void);
+/* The physical cores that this process may use. */
+int kvs_core_count(void);
+size_t kvs_physical_memory(void);
+/* The caller frees it. NULL on failure. */
+char *kvs_program_path(void);
+void kvs_end_with_parent(void);
+
+typedef enum kvs_access { KVS_ACCESS_USUAL, KVS_ACCESS_RARE, KVS_ACCESS_HUGE_PAGES } kvs_access;
+
 size_t kvs_whole_pages(size_t bytes);
 /* Zeroed, and taking no memory until it is written. NULL on failure. */
 void *kvs_map_memory(size_t bytes);
 /* Takes the memory for pages that are about to be written, faster than writing would. */
 void kvs_populate(void *start, size_t bytes);
-/* Gives whole pages back to the system. They then read as zeros. */
-void kvs_drop_pages(void *start, size_t bytes);
+void kvs_expect(void *start, size_t bytes, kvs_access access);
+/* Gives whole pages back to the system. If it can, they then read as zeros. */
+bool kvs_drop_pages(void *start, size_t bytes);
 void kvs_unmap(void *start, size_t bytes);
 
 /* A file with no name, which only this user can open and which ends with the process. -1 on
@@ -20,6 +32,9 @@ void kvs_unmap(void *start, size_t bytes);
 int kvs_private_file(const char *folder);
 /* The same, but held in memory. */
 int kvs_memory_file(void);
+bool kvs_file_is_in_memory(int file);
+/* A path by which this user's other processes can open the file. */
+void kvs_file_path(int file, char *path, size_t capacity);
 /* Takes the disk space now, so that a full disk is not found out by a write to a mapping. */
 bool kvs_reserve_file(int file, size_t offset, size_t bytes);
 /* Shared, and at `address` unless that is NULL. NULL on failure. */

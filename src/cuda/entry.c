@@ -58,8 +58,9 @@ static kvs_status open_buffers(kvs_context *context, const kvs_cuda_buffers *giv
                      {0}});
 }
 
-kvs_status kvs_cuda_measure(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
-                            const kvs_cuda_batch *batch, kvs_cuda_buffers *buffers) {
+kvs_status kvs_cuda_size_buffers(kvs_context *context, const kvs_policy *policy,
+                                 const kvs_view *view, const kvs_cuda_batch *batch,
+                                 kvs_cuda_buffers *buffers) {
     kvs_step step;
     kvs_device device;
     kvs_cuda_buffers own;

@@ -55,7 +55,7 @@ KVS_INLINE void round_queries(bool certified, int lanes, const kvs_scan *scan, c
     }
 }
 
-/* A chunk cannot overflow the 16-bit sums of a tier without VNNI. */
+/* A chunk cannot overflow the 16-bit sums of a tier without a byte dot product. */
 KVS_INLINE void multiply_chunk(int lanes, const uint8_t *codes, const int8_t *rounded,
                                integers sums[KVS_QUAD][STRIP_VECTORS]) {
     FOR_UNROLLED (size_t word = 0; word < KVS_CHUNK / KVS_CODE_WORD; word++) {
@@ -67,8 +67,8 @@ KVS_INLINE void multiply_chunk(int lanes, const uint8_t *codes, const int8_t *ro
             int32_t query;
             memcpy(&query, rounded + (size_t)lane * KVS_CHUNK + word * KVS_CODE_WORD, sizeof query);
             FOR_UNROLLED (int i = 0; i < STRIP_VECTORS; i++)
-                sums[lane][i] =
-                    add_byte_products(sums[lane][i], (integers)own[i], splat_pair(query));
+                sums[lane][i] = add_byte_products(sums[lane][i], (integers)own[i],
+                                                  (integers)((ints){0} + query));
         }
     }
 }

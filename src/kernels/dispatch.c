@@ -1,6 +1,8 @@
 /* The tier list. This file is built for the baseline CPU, so the feature tests are safe on any. */
 #include "kernels/kernels.h"
 
+bool kvs_any_cpu(void) { return true; }
+
 #ifdef __x86_64__
 bool kvs_cpu_has_avx2(void) {
     /* Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about. */
@@ -17,6 +19,8 @@ bool kvs_cpu_has_avx512(void) {
 const kvs_kernels *const kvs_tiers[] = {&kvs_kernels_ref,
 #ifdef __x86_64__
                                         &kvs_kernels_avx2, &kvs_kernels_avx512,
+#elif defined(__aarch64__)
+                                        &kvs_kernels_neon, &kvs_kernels_dotprod,
 #endif
                                         NULL};
 

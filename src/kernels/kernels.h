@@ -96,10 +96,12 @@ typedef struct kvs_kernels {
     void (*sum_marked)(const kvs_weights *weights, const uint64_t *rows, float *sums);
 } kvs_kernels;
 
-extern const kvs_kernels kvs_kernels_ref, kvs_kernels_avx2, kvs_kernels_avx512;
+extern const kvs_kernels kvs_kernels_ref, kvs_kernels_avx2, kvs_kernels_avx512, kvs_kernels_neon,
+    kvs_kernels_dotprod;
 /* Slowest first, ending in NULL: the one list that dispatch, checks and benchmarks walk. */
 extern const kvs_kernels *const kvs_tiers[];
 
+bool kvs_any_cpu(void);
 bool kvs_cpu_has_avx2(void);
 bool kvs_cpu_has_avx512(void);
 

@@ -218,10 +218,8 @@ static void sum_marked(const kvs_weights *weights, const uint64_t *rows, float *
     }
 }
 
-static bool always(void) { return true; }
-
 const kvs_kernels kvs_kernels_ref = {.name = "ref",
-                                     .runs_here = always,
+                                     .runs_here = kvs_any_cpu,
                                      .vector = 8,
                                      .score = score,
                                      .blend = blend,

@@ -36,11 +36,11 @@ KVS_INLINE vec load_column(kvs_type type, const uint8_t *row, int column, int wi
 
 /* ---- score ---- */
 
-KVS_INLINE void score_vector(int lanes, const vec keys[QUADS], const float *queries, size_t stride,
-                             vec dots[QUADS][KVS_QUAD]) {
+KVS_INLINE void score_vector(int lanes, const vec keys[SCORE_ROWS], const float *queries,
+                             size_t stride, vec dots[SCORE_ROWS][KVS_QUAD]) {
     FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
         const vec query = load(queries + lane * stride);
-        FOR_UNROLLED (int i = 0; i < QUADS; i++)
+        FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++)
             dots[i][lane] = fused(keys[i], query, dots[i][lane]);
     }
 }
@@ -54,11 +54,12 @@ KVS_INLINE void score_rows(kvs_type type, int lanes, const kvs_rows *given, cons
     const kvs_rows rows = *given;
     const int width = rows.width, whole = width / KVS_CHUNK * KVS_CHUNK;
     const size_t stride = kvs_padded(width), row_bytes = kvs_row_bytes(type, width);
-    const size_t chunk = kvs_chunk_bytes(type), ahead_step = rows.stream ? QUADS * chunk : chunk;
-    for (int first = 0; first < kvs_round_up(rows.count, KVS_STRIP); first += QUADS) {
-        const uint8_t *row[QUADS], *ahead[QUADS];
-        vec dots[QUADS][KVS_QUAD], keys[QUADS];
-        FOR_UNROLLED (int i = 0; i < QUADS; i++) {
+    const size_t chunk = kvs_chunk_bytes(type),
+                 ahead_step = rows.stream ? SCORE_ROWS * chunk : chunk;
+    for (int first = 0; first < kvs_round_up(rows.count, KVS_STRIP); first += SCORE_ROWS) {
+        const uint8_t *row[SCORE_ROWS], *ahead[SCORE_ROWS];
+        vec dots[SCORE_ROWS][KVS_QUAD], keys[SCORE_ROWS];
+        FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++) {
             row[i] = rows.at[first + i] + rows.offset;
             ahead[i] = rows.stream ? rows.stream + first * row_bytes + i * chunk
                                    : rows.ahead[first + i] + rows.ahead_offset;
@@ -67,27 +68,28 @@ KVS_INLINE void score_rows(kvs_type type, int lanes, const kvs_rows *given, cons
         size_t byte = 0, ahead_byte = 0;
         for (int column = 0; column < whole;
              column += KVS_CHUNK, byte += chunk, ahead_byte += ahead_step) {
-            FOR_UNROLLED (int i = 0; i < QUADS; i++)
+            FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++)
                 kvs_prefetch_bytes(ahead[i] + ahead_byte, chunk);
             FOR_UNROLLED (size_t part = 0; part < CHUNK_VECTORS; part++) {
-                FOR_UNROLLED (int i = 0; i < QUADS; i++)
+                FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++)
                     keys[i] = load_stored(type, row[i] + byte, part);
                 score_vector(lanes, keys, queries + column + part * VECTOR, stride, dots);
             }
         }
         for (int column = whole; column < width; column += VECTOR) {
-            FOR_UNROLLED (int i = 0; i < QUADS; i++) {
+            FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++) {
                 kvs_prefetch(ahead[i] + ahead_byte);
                 keys[i] = load_column(type, row[i], column, width);
             }
             score_vector(lanes, keys, queries + column, stride, dots);
         }
-        vec folded[QUADS];
-        FOR_UNROLLED (int i = 0; i < QUADS; i++) {
+        vec folded[SCORE_ROWS];
+        FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++) {
             if (!rows.stream) kvs_prefetch(ahead[i] + row_bytes - 1); /* rows may straddle lines */
             folded[i] = fold_floats(dots[i]);
         }
-        store(scores + (size_t)first * KVS_QUAD, fold_quads(folded));
+        FOR_UNROLLED (size_t i = 0; i < SCORE_ROWS; i += QUADS)
+            store(scores + (first + i) * KVS_QUAD, fold_quads(folded + i));
     }
 }
 
@@ -141,7 +143,10 @@ KVS_INLINE void blend_rows(kvs_type type, int lanes, const kvs_rows *rows, const
         blend_codes(type, lanes, rows, weights, rescale, sums);
         return;
     }
-    enum { WIDE = BLEND_VECTORS * VECTOR, PASS = 2 };
+    enum {
+        WIDE = BLEND_VECTORS * VECTOR,
+        PASS = WIDE > (int)KVS_CHUNK ? CHUNK_VECTORS : BLEND_VECTORS
+    };
     int column = 0;
     for (; WIDE > (int)KVS_CHUNK && column + WIDE <= rows->width; column += WIDE)
         blend_columns(type, lanes, BLEND_VECTORS, 0, column, rows, weights, rescale, sums);

@@ -345,8 +345,6 @@ void kvs_policy_free(kvs_policy *policy) {
 
 const char *kvs_policy_text(const kvs_policy *policy) { return policy ? policy->text : "dense"; }
 
-int32_t kvs_policy_is_lossy(const kvs_policy *policy) { return policy && policy->lossy; }
-
 kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
                                kvs_policy_info *info) {
     if (!context) return KVS_ERR_ARGUMENT;
@@ -355,6 +353,7 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
         found = (kvs_policy_info){.archive = *policy->archive ? policy->archive : NULL,
                                   .evicts = 1,
                                   .recalls = policy->vestige};
+    found.lossy = policy && policy->lossy;
     if (policy && policy->scorer) {
         found.window_queries = kvs_window_queries(policy);
         found.sums_attention = policy->scorer->sums_attention;

@@ -18,7 +18,7 @@ elseif(KVSKIM_GPU_TESTS)
 endif()
 
 # The shim switches stacks, which the address sanitizer cannot follow.
-if(KVSKIM_TESTS AND NOT KVSKIM_SANITIZE)
+if(KVSKIM_TESTS AND NOT KVSKIM_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   enable_language(CXX)
   add_library(shimmed_kernels OBJECT ${kvskim_kernel_sources} shim/memory.cpp shim/threads.cpp)
   set_source_files_properties(${kvskim_kernel_sources} PROPERTIES LANGUAGE CXX)

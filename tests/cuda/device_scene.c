@@ -125,8 +125,8 @@ device_scene *device_new(scene *host, const char *policy) {
     kvs_cuda_buffers *buffers = &self->buffers;
     buffers->size = sizeof *buffers;
     REQUIRE(cudaStreamCreate((cudaStream_t *)&buffers->stream) == cudaSuccess);
-    REQUIRE(kvs_cuda_measure(host->context, self->policy, &self->view, &self->batch, buffers) ==
-            KVS_OK);
+    REQUIRE(kvs_cuda_size_buffers(host->context, self->policy, &self->view, &self->batch,
+                                  buffers) == KVS_OK);
     buffers->index = allocate(self, buffers->index_bytes);
     buffers->scratch = allocate(self, buffers->scratch_bytes);
     report_all(self);

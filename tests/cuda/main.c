@@ -9,7 +9,8 @@ enum { SKIPPED = 77 };
 static bool has_device(void) {
     scene *self = half_scene((shape){.lengths = {1}});
     kvs_cuda_buffers buffers = {.size = sizeof buffers};
-    const kvs_status status = kvs_cuda_measure(self->context, NULL, &self->view, NULL, &buffers);
+    const kvs_status status =
+        kvs_cuda_size_buffers(self->context, NULL, &self->view, NULL, &buffers);
     REQUIRE(status == KVS_OK || status == KVS_ERR_DEVICE);
     if (status) printf("skipped: %s\n", kvs_context_error(self->context));
     scene_free(self);

@@ -164,7 +164,21 @@ void store_save_context(store *self, const eval_context *context, saved_context 
 
 static char *key_text(uint64_t key) { return format_text(KEY, key); }
 
-/* Each line is {key: result}. One that was cut short is passed over. */
+/* What follows `{key: result` on its line. */
+static char *line_ending(const char *line, size_t bytes) {
+    return format_text(",\"hash\":\"" KEY "\"}", hash_bytes(0, line, bytes));
+}
+
+static bool is_intact(const char *line) {
+    const char *given = strrchr(line, ',');
+    if (!given) return false;
+    char *ending = line_ending(line, given - line);
+    const bool intact = strncmp(given, ending, strlen(ending)) == 0;
+    free(ending);
+    return intact;
+}
+
+/* A line that was cut short or damaged is passed over. */
 journal journal_open(const store *folder, const eval_context *context) {
     journal opened = {.path = format_text("%s/" KEY ".jsonl", folder->folder,
                                           hash_tokens(folder->result_key, &context->tokens)),
@@ -173,7 +187,7 @@ journal journal_open(const store *folder, const eval_context *context) {
     if (!file) return opened;
     char *line = NULL;
     for (size_t capacity = 0; getline(&line, &capacity, file) > 0;) {
-        cJSON *entry = cJSON_Parse(line);
+        cJSON *entry = is_intact(line) ? cJSON_Parse(line) : NULL;
         if (cJSON_IsObject(entry) && entry->child) {
             cJSON *result = cJSON_DetachItemViaPointer(entry, entry->child);
             cJSON_AddItemToArray(opened.results, result); /* it keeps its key */
@@ -196,12 +210,15 @@ const cJSON *journal_find(const journal *self, uint64_t key) {
 const cJSON *journal_add(journal *self, uint64_t key, cJSON *result) {
     char *name = key_text(key), *json = cJSON_PrintUnformatted(result);
     if (!json) fail("out of memory");
+    char *line = format_text("{\"%s\":%s", name, json), *ending = line_ending(line, strlen(line));
     FILE *file = fopen(self->path, "ae");
-    if (!file || fprintf(file, "\n{\"%s\":%s}", name, json) < 0 || fclose(file))
+    if (!file || fprintf(file, "\n%s%s", line, ending) < 0 || fclose(file))
         fail("cannot write %s: %s", self->path, strerror(errno));
     cJSON_Delete(result);
     result = cJSON_Parse(json);
     cJSON_AddItemToObject(self->results, name, result);
+    free(ending);
+    free(line);
     free(json);
     free(name);
     return result;
