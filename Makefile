@@ -69,7 +69,7 @@ gpu-check:
 	scripts/gpu_check.sh $(OPTIONS)
 
 lint:
-	scripts/packages.sh build test lint
+	scripts/packages.sh build test lint emulate
 	scripts/lint.sh
 
 build: llama-programs

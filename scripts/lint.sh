@@ -14,8 +14,10 @@ clang-format --dry-run --Werror "${c_files[@]}"
 
 "$scripts/build.sh" build/strict -DKVSKIM_TESTS=ON -DKVSKIM_CUDA=OFF \
     -DCMAKE_C_FLAGS=-Werror -DCMAKE_CXX_FLAGS=-Werror
-printf '%s\n' "${c_files[@]}" | grep -E '\.(c|cpp|cu)$' |
+printf '%s\n' "${c_files[@]}" | grep -E '\.(c|cpp|cu)$' | grep -vE '/(neon|dotprod)\.c$' |
     xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build/strict
+printf '%s\n' src/kernels/{neon,dotprod}.c | xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- \
+    --target=aarch64-linux-gnu -march=armv8.2-a+dotprod -std=c11 -Iinclude -Isrc
 
 # A pinned compiler, since the registers that a kernel takes depend on the version.
 nvcc=$(find "$("$scripts/python.sh" nvcc)/.." -name nvcc -type f)

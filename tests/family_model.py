@@ -40,7 +40,10 @@ def weights():
     for layer in range(LAYERS):
         own = {"attn_norm": ones, "ffn_norm": ones}
         own |= {"attn_q": noise(HEADS * WIDTH) / 5, "attn_k": noise(KV_HEADS * WIDTH) / 5}
-        own |= {"attn_v": values.reshape(-1, EMBEDDING), "attn_output": gather.reshape(EMBEDDING, -1)}
+        own |= {
+            "attn_v": values.reshape(-1, EMBEDDING),
+            "attn_output": gather.reshape(EMBEDDING, -1),
+        }
         own |= {f"ffn_{part}": zeros for part in ("gate", "up", "down")}
         yield from ((f"blk.{layer}.{name}", matrix) for name, matrix in own.items())
 

@@ -44,7 +44,6 @@ def test_the_answer_alone_goes_to_stdout(model, short):
     assert "stock -fa off" in result.stderr and "lossy" not in result.stderr
 
 
-@pytest.mark.sanitize
 def test_a_byte_order_mark_and_line_ends_change_nothing(model, tmp_path):
     path = tmp_path / "saved.txt"
     results = []

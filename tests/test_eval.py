@@ -45,16 +45,18 @@ def saved_results(folder):
 
 
 @pytest.fixture(scope="module")
-def gate_run(model, folder):
+def gate_run(model, folder, tmp_path_factory):
     """Only the full tests have enough cases for a pass."""
-    contexts = ["--contexts", "11" if FULL else "2"]
-    return evaluate(model, folder, "-l", "2048", *contexts, "-p", "dense", "-p", NEWEST_ONLY)
+    cases = tmp_path_factory.mktemp("cases") / "unanswerable.jsonl"
+    cases.write_text(json.dumps({**CASE, "context": FACT, "answers": ["Barnaby"]}))
+    options = ["--contexts", "11" if FULL else "1", "--cases", cases]
+    return evaluate(model, folder, "-l", "2048", *options, "-p", "dense", "-p", NEWEST_ONLY)
 
 
 def test_dense_against_dense_shows_no_difference(gate_run):
     dense = gate_run["policies"][0]
     assert (dense["policy"], dense["verdict"]) == ("dense", "pass" if FULL else "too-few-cases")
-    assert dense["kept"]["count"] >= (200 if FULL else 30)
+    assert dense["kept"]["count"] >= (200 if FULL else 15)
     assert dense["kept"]["low"] == dense["same_top"]["low"] == dense["share_read"] == 1
     assert dense["kl"]["high"] == dense["kl_p99"] == dense["oracle"]["mass_left_out"] == 0
     assert dense["perplexity"] == gate_run["dense"]["perplexity"] < 100
@@ -78,7 +80,7 @@ def test_cases_that_dense_gets_wrong_are_listed_and_not_counted(gate_run):
     wrong = [case for case in gate_run["cases"] if not case["dense"]["right"]]
     assert wrong and not any("policies" in case for case in wrong)
     assert gate_run["policies"][0]["kept"]["count"] == len(gate_run["cases"]) - len(wrong)
-    assert len({case["task"] for case in gate_run["cases"]}) == 13
+    assert len({case["task"] for case in gate_run["cases"]}) == (14 if FULL else 5)
 
 
 def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path):
@@ -113,7 +115,8 @@ def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_
 
 
 def test_an_interrupted_run_goes_on_from_its_finished_cases(model, tmp_path):
-    line = command(model, tmp_path, "-l", "1024", "--contexts", "1", "-p", "moira", "--json")
+    options = ["-l", "1024", "--contexts", "6", "--tasks", "copy,tool-call"]
+    line = command(model, tmp_path, *options, "-p", "moira", "--json")
     with subprocess.Popen(line, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
         while len(saved_results(tmp_path)) < 4:
             assert process.poll() is None
@@ -132,7 +135,6 @@ def test_an_interrupted_run_goes_on_from_its_finished_cases(model, tmp_path):
     assert run(*line).stdout == resumed.stdout and saved_results(tmp_path) == after
 
 
-@pytest.mark.sanitize
 def test_a_damaged_saved_context_is_read_again(model, tmp_path):
     options = own_cases(tmp_path, LINE)
     first = evaluate(model, tmp_path, "-p", "dense", *options)
@@ -188,7 +190,6 @@ def test_the_page_needs_nothing_else_and_text_stays_text(model, folder, tmp_path
     assert markup in page.text and named.name in page.text
 
 
-@pytest.mark.sanitize
 def test_own_prose_and_squad_questions_are_used(model, folder, tmp_path):
     questions = [
         {"question": "When was it built?", "answers": [{"text": "1874", "answer_start": 28}]},

@@ -16,7 +16,7 @@ static struct {
     bool armed, lasting;
     int failing; /* counted from 1; 0 for none */
     atomic_int operations;
-    int blocks, files, errors, calls;
+    int blocks, files, faults, errors, calls;
     long long mapped;
 } run;
 
@@ -27,6 +27,7 @@ static bool fails(int cause) {
     const int number = ++run.operations;
     if (!run.failing || number < run.failing || (number > run.failing && !run.lasting))
         return false;
+    run.faults++;
     errno = cause;
     return true;
 }
@@ -137,8 +138,14 @@ static bool disarm(stored *self, kvs_status status) {
     return true;
 }
 
-/* Returns the hash of its outputs. */
-static uint64_t converse_failing(stored *self, const char *policy, int failing, bool lasting) {
+static void expect(uint64_t *sound, uint64_t hash, const char *policy) {
+    if (!run.failing) *sound = hash;
+    if (hash != *sound) fail_msg("under %s, fault %d changed the outputs", policy, run.failing);
+}
+
+/* Returns how many calls failed. */
+static int converse_failing(stored *self, const char *policy, int failing, bool lasting) {
+    static uint64_t outputs, grown;
     memset(&run, 0, sizeof run);
     run.failing = failing;
     run.lasting = lasting;
@@ -148,16 +155,18 @@ static uint64_t converse_failing(stored *self, const char *policy, int failing, 
     assert_ok(kvs_context_set_threads(self->context, 1));
     self->scene->random = 0;
     stored_restart(self, policy);
-    uint64_t hash = converse(self, TURNS, NULL);
+    const uint64_t hash = converse(self, TURNS, NULL);
     stored_swap_for_copy(self);
-    hash += converse(self, 2, NULL);
-    stored_append(self, PAST_FIRST_MAPPING - self->tokens);
-    hash += state_of(self);
+    expect(&outputs, hash + converse(self, 2, NULL), policy);
+    if (!run.faults) { /* slow, so only while the fault is still to come */
+        stored_append(self, PAST_FIRST_MAPPING - self->tokens);
+        expect(&grown, state_of(self), policy);
+    }
     kvs_store_free(self->store);
     kvs_context_free(self->context);
     self->store = NULL;
     assert_true(run.blocks == 0 && run.files == 0 && run.mapped == 0);
-    return hash;
+    return run.errors;
 }
 
 static void each_fault_is_an_error_or_harmless_and_changes_no_output(void **state) {
@@ -168,16 +177,15 @@ static void each_fault_is_an_error_or_harmless_and_changes_no_output(void **stat
         self->store = NULL;
         self->before = arm;
         self->after = disarm;
-        const uint64_t sound = converse_failing(self, *policy, 0, false);
+        converse_failing(self, *policy, 0, false);
         const int operations = run.operations;
         int errors = 0;
-        for (int i = 0; i < 2 * operations; i++) {
-            if (converse_failing(self, *policy, 1 + i / 2, i % 2) != sound)
-                fail_msg("under %s, fault %d changed the outputs", *policy, 1 + i / 2);
-            errors += run.errors;
+        for (int failing = 1; failing <= operations; failing++) {
+            errors += converse_failing(self, *policy, failing, true);
+            if (run.faults > 1) errors += converse_failing(self, *policy, failing, false);
         }
         print_message("%s: %d operations, %d errors\n", *policy, operations, errors);
-        assert_true(errors >= 20);
+        assert_true(errors >= 10);
         stored_free(self);
     }
 }

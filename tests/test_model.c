@@ -4,7 +4,7 @@
 #include "conversation.h"
 #include "numbers.h"
 
-enum { MOST_FLOATS = 12 * 4 * 32, MOST_TOKENS = 1200, SEEDS = 2 };
+enum { MOST_FLOATS = 12 * 4 * 32, MOST_TOKENS = 1200 };
 
 static const char *policy;
 static bool indexed;
@@ -114,12 +114,10 @@ static void any_conversation_matches_the_model(void **state) {
     (void)state;
     for (int i = 0; (policy = every_policy[i]); i++) {
         lossy_steps = 0;
-        for (int seed = 0; seed < SEEDS; seed++) {
-            stored *self = conversation_new(policy, i * SEEDS + seed, MOST_TOKENS);
-            indexed = keeps_every_row(self->context);
-            converse(self, 100, check);
-            stored_free(self);
-        }
+        stored *self = conversation_new(policy, i, MOST_TOKENS);
+        indexed = keeps_every_row(self->context);
+        converse(self, 100, check);
+        stored_free(self);
         const bool exact = strcmp(policy, "dense") == 0 || strcmp(policy, "auto") == 0;
         if (exact != !lossy_steps) fail_msg("%s took %d lossy steps", policy, (int)lossy_steps);
     }

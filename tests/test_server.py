@@ -29,8 +29,8 @@ def start(model, stats_path, monkeypatch):
     return start_server
 
 
-def ask_name(server, name, **options):
-    document = document_with_fact(f"The lighthouse keeper is called {name}.", 4500)
+def ask_name(server, name, characters=2400, **options):
+    document = document_with_fact(f"The lighthouse keeper is called {name}.", characters)
     question = f"{document}\n\nWhat is the lighthouse keeper called?"
     return server.chat([{"role": "user", "content": question}], **{"max_tokens": 24, **options})
 
@@ -41,7 +41,7 @@ def text_of(reply):
 
 def test_a_chat_completion_runs_sparse_steps(start, stats_path):
     with start() as server:
-        assert "Ottoline" in text_of(ask_name(server, "Ottoline"))
+        assert "Ottoline" in text_of(ask_name(server, "Ottoline", 4500))
         deadline = time.monotonic() + 20
         while not json.loads(stats_path.read_text())["sparse_steps"]:
             assert time.monotonic() < deadline, "the file is rewritten while the server runs"
@@ -55,7 +55,9 @@ def test_a_chat_completion_runs_sparse_steps(start, stats_path):
 def test_four_concurrent_requests_go_sparse_and_see_only_their_own_rows(start, stats_path):
     with start(policy="skim") as server, ThreadPoolExecutor(4) as pool:
         replies = list(
-            pool.map(lambda name: ask_name(server, name, max_tokens=48, ignore_eos=True), NAMES)
+            pool.map(
+                lambda name: ask_name(server, name, 4500, max_tokens=48, ignore_eos=True), NAMES
+            )
         )
     for name, reply in zip(NAMES, replies, strict=True):
         assert [other for other in NAMES if other in text_of(reply)] == [name]
@@ -82,9 +84,9 @@ def test_a_restored_slot_answers_from_its_own_document(start, stats_path, tmp_pa
 
 
 def test_generation_goes_on_through_a_context_shift(start, stats_path):
-    with start("-c", "1280", "-np", "1", "--context-shift") as server:
+    with start("-c", "768", "-np", "1", "--context-shift") as server:
         reply = ask_name(server, "Ottoline", max_tokens=250, ignore_eos=True)
-    assert reply["usage"]["completion_tokens"] == 250 and reply["usage"]["total_tokens"] > 1280
+    assert reply["usage"]["completion_tokens"] == 250 and reply["usage"]["total_tokens"] > 768
     assert json.loads(stats_path.read_text())["sparse_steps"] > 0
 
 

@@ -68,7 +68,9 @@ class Sequence:
         settings.take_counts()  # the scorer may use kvskim itself
         rows = self.store.rows(layer)
         keys, values, positions = map(torch.from_numpy, (rows.keys, rows.values, rows.positions))
-        scores = settings.scorer(ScorerInput(index, keys, values, positions, queries.clone(), scale))
+        scores = settings.scorer(
+            ScorerInput(index, keys, values, positions, queries.clone(), scale)
+        )
         if not isinstance(scores, torch.Tensor):
             raise ArgumentError(f"the scorer returned a {type(scores).__name__}, not a tensor")
         self.store.evict(layer, scores.float().contiguous())
