@@ -25,13 +25,14 @@ fetch_cmocka() {
 runs=(
     "cortex-a72 check_kernels *" "cortex-a72 test_skim every_tier*" "cortex-a72 test_selection *"
     "neoverse-n1 test_skim every_tier*" "neoverse-n1 test_certify the_output*"
-    "neoverse-n1 test_keep each_scorer*" "neoverse-n1 test_vestige the_sound*"
-    "Nehalem test_api *" "Nehalem test_selection *" "Nehalem check_kernels random*"
+    "cortex-a72 test_keep each_scorer*" "neoverse-n1 test_vestige the_sound*"
+    "Nehalem test_selection *" "Nehalem test_skim every_tier*" "Nehalem check_kernels every_length*"
 )
 
 run() {
     local folder=build/arm64 emulator=(qemu-aarch64 -L /usr/aarch64-linux-gnu) output
-    [[ $1 != Nehalem ]] || { folder=build/library; emulator=(qemu-x86_64); }
+    local -x TIER=neon
+    [[ $1 != Nehalem ]] || { folder=build/library; emulator=(qemu-x86_64); TIER=ref; }
     SECONDS=0
     output=$(OMP_WAIT_POLICY=passive ONLY=$3 "${emulator[@]}" -cpu "$1" "$folder/tests/$2" 2>&1) ||
         { echo "$output"; return 1; }
@@ -46,5 +47,5 @@ cmake -S . -B build/arm64 -G Ninja --log-level=WARNING -DKVSKIM_TESTS=ON -DKVSKI
     -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_C_FLAGS="-Werror -idirafter /usr/include" \
     -DCMOCKA_LIBRARY="$cmocka/libcmocka.so.0"
 cmake --build build/arm64
-cmake --build build/library --target check_kernels test_api test_selection
+cmake --build build/library --target check_kernels test_selection test_skim
 printf '%s\n' "${runs[@]}" | xargs -P "$(nproc)" -L 1 bash -c 'run "$@"' run

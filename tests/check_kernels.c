@@ -361,8 +361,10 @@ int main(int argc, char **argv) {
                                        cmocka_unit_test(layouts_give_identical_results),
                                        cmocka_unit_test(attention_mass),
                                        cmocka_unit_test(page_summaries)};
+    const char *only = getenv("TIER");
     int failed = 0;
     for (int i = 0; (tier = kvs_tiers[i]); i++) {
+        if (only && strcmp(only, tier->name) != 0) continue;
         print_message("Kernels: %s\n", tier->name);
         failed += cmocka_run_group_tests_name(tier->name, tests, NULL, NULL);
         if (!failed && tier->runs_here() && argc > 1 && strcmp(argv[1], "--time") == 0) time_tier();

@@ -1,12 +1,6 @@
 #include "scene_asserts.h"
 
-#include <stdlib.h>
 #include <string.h>
-
-/* ONLY='*length*' runs just the tests whose names match. */
-__attribute__((constructor)) static void choose_tests(void) {
-    cmocka_set_test_filter(getenv("ONLY"));
-}
 
 kvs_counters scene_attend(scene *self, const char *policy) {
     if (scene_try(self, policy)) fail_msg("%s", kvs_context_error(self->context));

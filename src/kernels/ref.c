@@ -24,13 +24,14 @@ static float element(const kvs_rows *rows, int row, int column) {
 static void score(const kvs_rows *rows, const float *queries, int lanes, float *scores) {
     const size_t stride = kvs_padded(rows->width);
     for (int row = 0; row < kvs_round_up(rows->count, KVS_STRIP); row++) {
-        float dots[KVS_QUAD] = {0};
+        double dots[KVS_QUAD] = {0}; /* one f32 sum would round more than a vector's lanes do */
         for (int column = 0; column < rows->width; column++) {
-            const float key = element(rows, row, column);
+            const double key = element(rows, row, column);
             for (int lane = 0; lane < lanes; lane++)
                 dots[lane] += key * queries[lane * stride + column];
         }
-        memcpy(scores + (size_t)row * KVS_QUAD, dots, sizeof dots);
+        for (int lane = 0; lane < KVS_QUAD; lane++)
+            scores[(size_t)row * KVS_QUAD + lane] = (float)dots[lane];
     }
 }
 
