@@ -72,7 +72,8 @@ def awake(server: Server) -> Iterator[None]:
 
 
 def read_prompts(name: str, server: Server, prompts: list[list[int]]) -> None:
-    print(f"{name}: read the prompts in {generate(server, prompts, 2)[0]:.0f} s", flush=True)
+    seconds = generate(server, prompts[:1], 2)[0] + generate(server, prompts, 2)[0]
+    print(f"{name}: read the prompts in {seconds:.0f} s", flush=True)
 
 
 def share_slots(folder: Path) -> Reader:
@@ -133,6 +134,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--policy", action="append", help="default: dense and skim")
     parser.add_argument("--requests", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=7680, help="in each prompt")
+    parser.add_argument("--shared", type=int, default=0, help="tokens that all prompts start with")
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--vllm", action="append", default=[], help="an option for vllm serve")
@@ -147,6 +149,7 @@ def main() -> None:
     if len(ids) < options.requests * options.tokens:
         sys.exit(f"{options.text} has only {len(ids)} tokens")
     prompts = [ids[i * options.tokens :][: options.tokens] for i in range(options.requests)]
+    prompts = [ids[: options.shared] + prompt[options.shared :] for prompt in prompts]
     length = options.tokens + options.new_tokens
     if "vllm" in hosts:
         arguments = [options.model, f"--max-model-len={length}", "--kv-cache-memory-bytes=3G"]

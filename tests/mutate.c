@@ -32,7 +32,7 @@ size_t mutate(uint64_t *random, const char *text, const char *const *words, char
         const size_t cut = wanted_cut < length - at ? wanted_cut : length - at;
         if (length + bytes * copies >= capacity) continue;
         memmove(out + at + bytes * copies, out + at + cut, length - at - cut + 1);
-        for (int copy = 0; copy < copies; copy++) memcpy(out + at + copy * bytes, added, bytes);
+        for (size_t i = 0; i < copies * bytes; i++) out[at + i] = added[i % bytes];
         length += bytes * copies - cut;
     }
     return length;

@@ -1,6 +1,7 @@
 /* Fails the Nth allocation or system call of a conversation, for every N. The linker sends the
  * library's calls here. */
 #include <errno.h>
+#include <fcntl.h>
 #include <locale.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -10,7 +11,12 @@
 #include "conversation.h"
 #include "core/context.h"
 
-enum { TURNS = 14, MOST_CALLS = 256, PAST_FIRST_MAPPING = 4100 };
+#ifdef __SANITIZE_ADDRESS__
+enum { TURNS = 5 }; /* the time is quadratic in it */
+#else
+enum { TURNS = 14 };
+#endif
+enum { MOST_CALLS = 256, PAST_FIRST_MAPPING = 4100 };
 
 static struct {
     bool armed, lasting;
@@ -82,8 +88,9 @@ WRAP(int, posix_fallocate, int file, off_t offset, off_t bytes) {
 }
 
 WRAP(int, posix_fadvise, int file, off_t offset, off_t bytes, int advice) {
-    (void)file, (void)offset, (void)bytes, (void)advice;
-    return fails(0) ? EIO : 0;
+    (void)file, (void)offset, (void)bytes;
+    /* There is one of these hints for each recalled row, so they all fail at once. */
+    return advice == POSIX_FADV_WILLNEED || fails(0) ? EIO : 0;
 }
 
 WRAP(locale_t, newlocale, int mask, const char *name, locale_t base) {

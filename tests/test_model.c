@@ -114,7 +114,7 @@ static void any_conversation_matches_the_model(void **state) {
     (void)state;
     for (int i = 0; (policy = every_policy[i]); i++) {
         lossy_steps = 0;
-        stored *self = conversation_new(policy, i, MOST_TOKENS);
+        stored *self = conversation_new(policy, 2 * i, MOST_TOKENS);
         indexed = keeps_every_row(self->context);
         converse(self, 100, check);
         stored_free(self);

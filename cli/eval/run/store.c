@@ -188,7 +188,7 @@ journal journal_open(const store *folder, const eval_context *context) {
     char *line = NULL;
     for (size_t capacity = 0; getline(&line, &capacity, file) > 0;) {
         cJSON *entry = is_intact(line) ? cJSON_Parse(line) : NULL;
-        if (cJSON_IsObject(entry) && entry->child) {
+        if (entry && cJSON_IsObject(entry) && entry->child) {
             cJSON *result = cJSON_DetachItemViaPointer(entry, entry->child);
             cJSON_AddItemToArray(opened.results, result); /* it keeps its key */
         }
