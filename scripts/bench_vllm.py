@@ -81,11 +81,13 @@ def share_slots(folder: Path) -> Reader:
 
     def read(name: str, server: Server, prompts: list[list[int]]) -> None:
         layout = "transposed" if name.endswith("-fa off") else "plain"
-        action = "restore" if (folder / f"{layout}0").exists() else "save"
-        if action == "save":
-            read_prompts(name, server, prompts)
-        for slot in range(len(prompts) + 1):
-            server.request(f"/slots/{slot}?action={action}", {"filename": f"{layout}{slot}"})
+        for slot, prompt in enumerate([*prompts, prompts[0][-SHORT_TOKENS:]]):
+            saved = (folder / f"{layout}{slot}").exists()
+            if saved or slot:  # a new prompt may start as the first one does
+                source = f"{layout}{slot if saved else 0}"
+                server.request(f"/slots/{slot}?action=restore", {"filename": source})
+            server.request("/completion", {"prompt": prompt, "n_predict": 2, "id_slot": slot})
+            server.request(f"/slots/{slot}?action=save", {"filename": f"{layout}{slot}"})
 
     return read
 
@@ -165,7 +167,7 @@ def main() -> None:
         stock = [str(BIN / "llama-server"), "-m", options.gguf, "-t", str(os.cpu_count())]
         stock += ["-np", str(slots), "-c", str(slots * (length + 1)), "--no-kv-unified"]
         with tempfile.TemporaryDirectory() as folder:
-            stock += ["--slot-save-path", folder]
+            stock += ["--slot-save-path", folder, "--cache-ram", "0"]
             starts = {
                 f"llama-server {own}": serve([str(BIN / "kvskim"), "exec", "-p", own, "--", *stock])
                 for own in policies
