@@ -80,7 +80,7 @@ def test_cases_that_dense_gets_wrong_are_listed_and_not_counted(gate_run):
     wrong = [case for case in gate_run["cases"] if not case["dense"]["right"]]
     assert wrong and not any("policies" in case for case in wrong)
     assert gate_run["policies"][0]["kept"]["count"] == len(gate_run["cases"]) - len(wrong)
-    assert len({case["task"] for case in gate_run["cases"]}) == (14 if FULL else 5)
+    assert len({case["task"] for case in gate_run["cases"]}) == (14 if FULL else 6)
 
 
 def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path):
