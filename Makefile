@@ -22,7 +22,7 @@ echo "make $@: the first time takes about $(1) on two cores and up to $(2) of di
 endef
 
 run:
-	$(call needs,6 minutes,7 GB)
+	$(call needs,10 minutes,7 GB)
 	$(MAKE) --no-print-directory -j2 program model >/dev/null
 	echo "Asking about examples/letters.txt: $(QUESTION)" >&2
 	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt -p moira --compare \
