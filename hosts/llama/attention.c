@@ -38,15 +38,19 @@ static int row_type(const struct ggml_tensor *rows) {
     }
 }
 
+bool attention_knows_inputs(const struct ggml_tensor *node) {
+    for (int i = KNOWN_INPUTS; i < GGML_MAX_SRC; i++) {
+        if (node->src[i]) return false;
+    }
+    return true;
+}
+
 static bool is_understood(const struct ggml_tensor *node) {
     const parameters given = parameters_of(node);
     for (size_t i = 0; i < sizeof given.unknown / sizeof *given.unknown; i++) {
         if (given.unknown[i]) return false;
     }
-    for (int i = KNOWN_INPUTS; i < GGML_MAX_SRC; i++) {
-        if (node->src[i]) return false;
-    }
-    return given.scale != 0 && given.softcap >= 0;
+    return attention_knows_inputs(node) && given.scale != 0 && given.softcap >= 0;
 }
 
 bool attention_has_kernel(const struct ggml_tensor *node) {

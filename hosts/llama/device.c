@@ -58,7 +58,11 @@ static bool is_fused(enum ggml_op op) {
 static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *node) {
     (void)device;
     if (is_view_op(node->op)) return true;
-    if (node->op == GGML_OP_FLASH_ATTN_EXT) attention_check_model(node);
+    if (node->op == GGML_OP_FLASH_ATTN_EXT) {
+        /* A newer llama.cpp offers lists of cells, and goes back to a mask if they are declined. */
+        if (!attention_knows_inputs(node)) return false;
+        attention_check_model(node);
+    }
     /* A write to the cache that ran elsewhere would leave the index stale. */
     return (is_fused(node->op) || cache_root(node)) &&
            ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU),

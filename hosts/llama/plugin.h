@@ -113,6 +113,7 @@ typedef struct attention {
 } attention;
 
 bool attention_has_kernel(const struct ggml_tensor *node);
+bool attention_knows_inputs(const struct ggml_tensor *node);
 /* Refuses, or warns about, a model that the policy does not suit. The node must still have its
  * own inputs, which the scheduler may later replace. */
 void attention_check_model(const struct ggml_tensor *node);
