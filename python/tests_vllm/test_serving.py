@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 from conftest import MODEL, ROOT
 from openai import OpenAI
@@ -20,7 +21,7 @@ ARGUMENTS = [
     *(MODEL, "--dtype=float32", "--enforce-eager", "--max-model-len=768", "--block-size=64"),
     "--max-num-batched-tokens=200",
 ]
-SPARSE = "skim,gamma=0.9,drafts=0"
+SPARSE = "skim,gamma=0.99,drafts=0"
 
 
 @contextmanager
@@ -55,10 +56,11 @@ def together(server, prompts, **options):
         return list(pool.map(lambda prompt: complete(server, prompt, **options), prompts))
 
 
-def assert_same(replies, expected, within):
-    for reply, wanted in zip(replies, expected, strict=True):
-        assert reply.tokens == wanted.tokens
-        assert reply.token_logprobs == pytest.approx(wanted.token_logprobs, abs=within)
+def errors(replies, expected):
+    """In each token's log-probability. The tokens must be the same."""
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
+    got, wanted = ([reply.token_logprobs for reply in own] for own in (replies, expected))
+    return np.abs(np.subtract(got, wanted))
 
 
 def metric(server, name):
@@ -83,13 +85,25 @@ def solo(sparse):
     return [complete(sparse, prompt, salt=prompt[-30:]) for prompt in QUESTIONS]
 
 
+@pytest.fixture(scope="module")
+def assert_as_solo(stock, solo):
+    """Another batch rounds otherwise, which tips a few codes and rows. On average that moves a
+    reply by under a tenth of what the policy does. Another choice of rows would move it as much."""
+    policys_effect = errors(solo, stock[0]).mean()
+
+    def check(replies):
+        assert errors(replies, solo).mean() < policys_effect / 2
+
+    return check
+
+
 def test_without_a_policy_the_plug_in_is_inert(stock):
     assert "kvskim: " not in stock[2]
 
 
 def test_dense_gives_the_tokens_of_stock(stock):
     with started("dense") as server:
-        assert_same(together(server, QUESTIONS), stock[0], within=1e-3)
+        assert errors(together(server, QUESTIONS), stock[0]).max() < 1e-3
         counters = logged_counters(server)
     assert counters["decode_steps"] >= 3 * 11 * 28
     assert counters["sparse_steps"] == 0
@@ -104,9 +118,9 @@ def test_sparse_steps_answer_and_are_counted(sparse, solo):
     assert counters["bytes_read"] < counters["bytes_dense"]
 
 
-def test_requests_that_share_a_prefix_equal_their_solo_runs(sparse, solo):
+def test_requests_that_share_a_prefix_equal_their_solo_runs(sparse, assert_as_solo):
     hits = metric(sparse, "prefix_cache_hits_total")
-    assert_same(together(sparse, QUESTIONS), solo, within=0.02)
+    assert_as_solo(together(sparse, QUESTIONS))
     assert metric(sparse, "prefix_cache_hits_total") > hits
 
 
@@ -115,16 +129,16 @@ def test_the_index_comes_out_of_the_caches_budget(stock, sparse, solo):
     assert 0.95 * CACHE_BYTES < logged_counters(sparse)["bytes_resident"] <= CACHE_BYTES
 
 
-def test_the_index_stays_right_through_preemption_and_reuse(sparse, solo):
+def test_the_index_stays_right_through_preemption_and_reuse(sparse, assert_as_solo):
     """A summary that differed from its rows would end the server."""
     prompts = [LETTERS[start : start + 1500] for start in range(2000, 6000, 1000)]
     replies = together(sparse, prompts, tokens=70)
     assert all(len(reply.tokens) == 70 for reply in replies)
     assert metric(sparse, "num_preemptions_total") > 0
-    assert_same([complete(sparse, QUESTIONS[0], salt="afterwards")], solo[:1], within=0.02)
+    assert_as_solo(together(sparse, QUESTIONS, salt="afterwards"))
 
 
-def test_two_ranks_equal_one(solo):
+def test_two_ranks_equal_one(assert_as_solo):
     with started(SPARSE, ranks=2) as server:
-        assert_same(together(server, QUESTIONS), solo, within=0.02)
+        assert_as_solo(together(server, QUESTIONS))
         assert all(logged_counters(server, rank)["sparse_steps"] for rank in (0, 1))
