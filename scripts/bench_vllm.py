@@ -1,7 +1,7 @@
 """Times concurrent long requests, and one short one, on vLLM and on llama-server.
 
-Each server first reads the prompts into its prefix cache. The servers of a host then take turns at
-generating, so that a change in the machine's speed reaches all of them.
+Each server first reads the prompts into its prefix cache, and then generates from them. The servers
+of a host take turns at both, so that a change in the machine's speed reaches all of them.
 """
 
 import argparse
@@ -11,9 +11,10 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,37 +25,60 @@ from vllm_server import cache_tokens, logged_counters, serve_vllm
 
 BIN = Path(__file__).resolve().parent.parent / "build" / "bin"
 SHORT_TOKENS = 32
+SHORT_TURNS = 7
+# A long greedy reply loops, and a loop's attention is so sharp that it would flatter sparsity.
+TEMPERATURE = 0.8
+PHRASE_WORDS = 8
 # vLLM's guide asks for both on a CPU.
 PRELOAD = f"libtcmalloc_minimal.so.4:{sys.prefix}/lib/libiomp5.so"
 
-Reader = Callable[[str, Server, list[list[int]]], None]
+Reader = Callable[[str, Server, int, list[int]], None]
+
+
+class Reply(NamedTuple):
+    ms_per_token: float
+    text: str
 
 
 class Round(NamedTuple):
-    tokens_per_second: float
-    ms_per_token: float
-    short_ms_per_token: float
+    seconds: float
+    replies: list[Reply]
+
+    @property
+    def ms_per_token(self) -> float:
+        return statistics.mean(reply.ms_per_token for reply in self.replies)
 
 
-def reply_times(server: Server, prompt: list[int], tokens: int) -> tuple[float, float]:
-    """When the first token came, and the last."""
-    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    times = [time.monotonic() for _ in server.stream("/v1/completions", body)]
-    return times[0], times[-1]
+@dataclass
+class Entrant:
+    name: str
+    server: Server
+    reading_seconds: float = 0
+    long: list[Round] = field(default_factory=list)
+    short: list[Round] = field(default_factory=list)
 
 
-def generate(server: Server, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
-    """Seconds for all, and the mean milliseconds between a reply's tokens."""
+def complete(server: Server, prompt: list[int], tokens: int) -> Reply:
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": TEMPERATURE, "ignore_eos": True}
+    times, text = [], ""
+    for chunk in server.stream("/v1/completions", body):
+        times.append(time.monotonic())
+        text += chunk["choices"][0]["text"]
+    return Reply(1000 * (times[-1] - times[0]) / max(tokens - 1, 1), text)
+
+
+def generate(server: Server, prompts: list[list[int]], tokens: int) -> Round:
     start = time.monotonic()
     with ThreadPoolExecutor(len(prompts)) as pool:
-        replies = list(pool.map(lambda prompt: reply_times(server, prompt, tokens), prompts))
-    gaps = statistics.mean(last - first for first, last in replies) / max(tokens - 1, 1)
-    return time.monotonic() - start, 1000 * gaps
+        replies = list(pool.map(lambda prompt: complete(server, prompt, tokens), prompts))
+    return Round(time.monotonic() - start, replies)
 
 
-def take_round(server: Server, prompts: list[list[int]], short: list[int], tokens: int) -> Round:
-    seconds, gap = generate(server, prompts, tokens)
-    return Round(len(prompts) * tokens / seconds, gap, generate(server, [short], SHORT_TOKENS)[1])
+def repeated_share(text: str) -> float:
+    """Of a reply's phrases, those that it has said before."""
+    words = text.split()
+    phrases = [tuple(words[i : i + PHRASE_WORDS]) for i in range(len(words) - PHRASE_WORDS + 1)]
+    return 1 - len(set(phrases)) / len(phrases) if phrases else 0
 
 
 def send(server: Server, number: signal.Signals) -> None:
@@ -63,33 +87,64 @@ def send(server: Server, number: signal.Signals) -> None:
         process.send_signal(number)
 
 
-@contextmanager
-def awake(server: Server) -> Iterator[None]:
+def pause(server: Server) -> None:
     """An idle server's threads spin for a while, so it is stopped between its turns."""
-    send(server, signal.SIGCONT)
-    yield
+    time.sleep(1)  # a step that follows the last reply would time out
     send(server, signal.SIGSTOP)
 
 
-def read_prompts(name: str, server: Server, prompts: list[list[int]]) -> None:
-    seconds = generate(server, prompts[:1], 2)[0] + generate(server, prompts, 2)[0]
-    print(f"{name}: read the prompts in {seconds:.0f} s", flush=True)
+def turns(entrants: list[Entrant]) -> Iterator[Entrant]:
+    for entrant in entrants:
+        send(entrant.server, signal.SIGCONT)
+        yield entrant
+        pause(entrant.server)
+
+
+def read_prompt(name: str, server: Server, slot: int, prompt: list[int]) -> None:
+    complete(server, prompt, 2)
 
 
 def share_slots(folder: Path) -> Reader:
     """Only the first llama-server of each cache layout reads the prompts."""
 
-    def read(name: str, server: Server, prompts: list[list[int]]) -> None:
+    def read(name: str, server: Server, slot: int, prompt: list[int]) -> None:
         layout = "transposed" if name.endswith("-fa off") else "plain"
-        for slot, prompt in enumerate([*prompts, prompts[0][-SHORT_TOKENS:]]):
-            saved = (folder / f"{layout}{slot}").exists()
-            if saved or slot:  # a new prompt may start as the first one does
-                source = f"{layout}{slot if saved else 0}"
-                server.request(f"/slots/{slot}?action=restore", {"filename": source})
-            server.request("/completion", {"prompt": prompt, "n_predict": 2, "id_slot": slot})
-            server.request(f"/slots/{slot}?action=save", {"filename": f"{layout}{slot}"})
+        file = f"{layout}{slot}"
+        if (folder / file).exists():
+            server.request(f"/slots/{slot}?action=restore", {"filename": file})
+            return
+        if slot:  # a new prompt may start as the first one does
+            server.request(f"/slots/{slot}?action=restore", {"filename": f"{layout}0"})
+        server.request("/completion", {"prompt": prompt, "n_predict": 2, "id_slot": slot})
+        server.request(f"/slots/{slot}?action=save", {"filename": file})
 
     return read
+
+
+def spread(values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    return f"{statistics.median(ordered):.1f} ({ordered[0]:.1f} to {ordered[-1]:.1f})"
+
+
+def report(entrant: Entrant, tokens: int) -> None:
+    long, server = entrant.long, entrant.server
+    repeats = [repeated_share(reply.text) for turn in long for reply in turn.replies]
+    figures = {
+        "tokens per second": spread(tokens / turn.seconds for turn in long),
+        "ms per token": spread(turn.ms_per_token for turn in long),
+        "one short request, ms per token": spread(turn.ms_per_token for turn in entrant.short),
+        "repeated phrases, %": spread(100 * share for share in repeats),
+    }
+    if entrant.name.startswith("vLLM"):
+        figures["seconds to read the prompts"] = f"{entrant.reading_seconds:.0f}"
+        figures["tokens per second with that"] = spread(
+            tokens / (entrant.reading_seconds + turn.seconds) for turn in long
+        )
+        figures["tokens that the cache holds"] = str(cache_tokens(server))
+    if "kvskim: rank" in server.log.read_text():
+        counters = logged_counters(server)
+        figures["bytes read"] = f"{counters['bytes_read'] / counters['bytes_dense']:.1%}"
+    print(entrant.name, *(f"  {what}: {it}" for what, it in figures.items()), sep="\n", flush=True)
 
 
 def compare(
@@ -99,32 +154,30 @@ def compare(
     options: argparse.Namespace,
 ) -> None:
     short = prompts[0][-SHORT_TOKENS:]
-    servers = {}
-    rounds: dict[str, list[Round]] = {name: [] for name in starts}
+    entrants = []
     with ExitStack() as running:
         for name, start in starts.items():
-            server = servers[name] = running.enter_context(start)
+            server = running.enter_context(start)
             running.callback(send, server, signal.SIGCONT)
-            with awake(server):
-                generate(server, [short], 2)
-                read(name, server, prompts)
+            complete(server, short, 2)
+            pause(server)
+            entrants.append(Entrant(name, server))
+        for slot, prompt in enumerate([*prompts, short]):
+            for own in turns(entrants):
+                began = time.monotonic()
+                read(own.name, own.server, slot, prompt)
+                if prompt is not short:
+                    own.reading_seconds += time.monotonic() - began
+                    print(f"{own.name}: {own.reading_seconds:.0f} s on prompts", file=sys.stderr)
         for _ in range(options.rounds):
-            for name, server in servers.items():
-                with awake(server):
-                    rounds[name].append(take_round(server, prompts, short, options.new_tokens))
-        print("| Server | Tokens per second | ms per token | One short request, ms |")
-        for name in servers:
-            cells = (
-                f"{statistics.median(own):.1f} ({min(own):.1f} to {max(own):.1f})"
-                for own in zip(*rounds[name], strict=True)
-            )
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
-        for name, server in servers.items():
-            if name.startswith("vLLM"):
-                print(f"{name}: the cache holds {cache_tokens(server)} tokens")
-            if "kvskim: rank" in server.log.read_text():
-                counters = logged_counters(server)
-                print(f"{name}: read {counters['bytes_read'] / counters['bytes_dense']:.1%}")
+            for own in turns(entrants):
+                own.long.append(generate(own.server, prompts, options.new_tokens))
+                print(f"{own.name}: a round took {own.long[-1].seconds:.0f} s", file=sys.stderr)
+        for _ in range(SHORT_TURNS):
+            for own in turns(entrants):
+                own.short.append(generate(own.server, [short], SHORT_TOKENS))
+        for own in turns(entrants):
+            report(own, len(prompts) * options.new_tokens)
 
 
 def parse_options() -> argparse.Namespace:
@@ -135,10 +188,11 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--host", choices=["vllm", "llama"], action="append", help="default: both")
     parser.add_argument("--policy", action="append", help="default: dense and skim")
     parser.add_argument("--requests", type=int, default=4)
-    parser.add_argument("--tokens", type=int, default=7680, help="in each prompt")
+    # One past a whole block: vLLM reads a cached prompt's last block again, however full it is.
+    parser.add_argument("--tokens", type=int, default=7681, help="in each prompt")
     parser.add_argument("--shared", type=int, default=0, help="tokens that all prompts start with")
-    parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--new-tokens", type=int, default=1024)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--vllm", action="append", default=[], help="an option for vllm serve")
     return parser.parse_args()
 
@@ -161,7 +215,7 @@ def main() -> None:
             )
             for policy in ("", *policies)
         }
-        compare(starts, read_prompts, prompts, options)
+        compare(starts, read_prompt, prompts, options)
     if "llama" in hosts:
         slots = options.requests + 1  # so that the short request displaces no prompt
         stock = [str(BIN / "llama-server"), "-m", options.gguf, "-t", str(os.cpu_count())]

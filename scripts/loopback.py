@@ -106,5 +106,10 @@ def serve(command: Sequence[str | Path]) -> Iterator[Server]:
             server = Server(port, process, Path(log.name))
             server.wait_until_ready()
             yield server
+        except OSError as error:
+            if process.poll() is None:
+                raise
+            said = Path(log.name).read_text()
+            raise RuntimeError(f"the server exited with {process.returncode}:\n{said}") from error
         finally:
             process.terminate()
