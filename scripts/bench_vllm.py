@@ -29,6 +29,8 @@ SHORT_TURNS = 7
 # A long greedy reply loops, and a loop's attention is so sharp that it would flatter sparsity.
 TEMPERATURE = 0.8
 PHRASE_WORDS = 8
+# Holds the default load in f32, and lets three servers fit in 24 GB.
+CACHE = "--kv-cache-memory-bytes=2304M"
 # vLLM's guide asks for both on a CPU.
 PRELOAD = f"libtcmalloc_minimal.so.4:{sys.prefix}/lib/libiomp5.so"
 
@@ -208,7 +210,7 @@ def main() -> None:
     prompts = [ids[: options.shared] + prompt[options.shared :] for prompt in prompts]
     length = options.tokens + options.new_tokens
     if "vllm" in hosts:
-        arguments = [options.model, f"--max-model-len={length}", "--kv-cache-memory-bytes=3G"]
+        arguments = [options.model, f"--max-model-len={length}", CACHE]
         starts = {
             f"vLLM {policy}".strip(): serve_vllm(
                 policy, *arguments, *options.vllm, LD_PRELOAD=PRELOAD
