@@ -35,6 +35,13 @@ class Tally:
         self._sums = np.zeros_like(np.frombuffer(bytes(_native.Counters()), np.uint64))
         self._certified_bound = 0.0
         self._on_devices: dict[torch.device, torch.Tensor] = {}
+        self._context: Context | None = None
+
+    def own_context(self, threads: int, check_index: bool) -> Context:
+        """The first call makes it. Only a report takes its counts."""
+        if self._context is None:
+            self._context = Context(threads, check_index)
+        return self._context
 
     def on_device(self, device: "torch.device") -> "torch.Tensor":
         """A kvs_counters for kernels to add to. Only a report waits for it."""
@@ -54,6 +61,8 @@ class Tally:
         self._sums += np.frombuffer(bytes(taken), np.uint64)
 
     def report(self, memory: tuple[int, int]) -> Counters:
+        if self._context is not None:
+            self.take(self._context)
         counted = (own.cpu().numpy().view(np.uint64) for own in self._on_devices.values())
         sums = _native.Counters.from_buffer_copy(sum(counted, self._sums).tobytes())
         return Counters(

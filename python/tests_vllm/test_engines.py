@@ -9,6 +9,7 @@ import kvskim._native
 import pytest
 import torch
 from conftest import ROOT, VOCABULARY, save_tiny
+from kvskim._counters import Tally
 from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 
@@ -109,7 +110,7 @@ def gpu_kernels(monkeypatch):
     monkeypatch.setattr(kvskim._gpu, "current_stream", lambda _: contextlib.nullcontext(0))
 
     def write(_, layer, key, value, cache, slots):
-        cpu_layer.Layer("dense", cache, None).write(key, value, slots)
+        cpu_layer.Layer("dense", cache, Tally()).write(key, value, slots)
 
     def update(self, *arguments):
         stand_in = object.__new__(cuda.Attention)

@@ -19,7 +19,6 @@ else:
 @dataclass
 class Metadata:
     step: Step
-    step_queries: int
     prompts: Any  # the backend's own metadata for the rest of the batch, or None
     prompt_blocks: Tensor | None = None  # what the prompts' table numbers, if not the cache
 
@@ -56,19 +55,19 @@ class Builder(Mixin):
         batch, most_queries = common_attn_metadata, self.reorder_batch_threshold
         if batch.causal is not True:
             raise UnsupportedError("kvskim does not support attention that is not causal")
-        sequences, prompts, queries, _ = split_decodes_and_prefills(batch, most_queries)
+        sequences, prompts, _, _ = split_decodes_and_prefills(batch, most_queries)
         # A CUDA graph replays these slices of vLLM's buffers. Its padding has a length of 0.
-        step = Step(batch.seq_lens[:sequences], batch.block_table_tensor[:sequences], None)
+        lengths, table = batch.seq_lens[:sequences], batch.block_table_tensor[:sequences]
         if most_queries == 1:
-            queries = sequences
+            step = Step(lengths, table, sequences)
         else:
-            step = step._replace(query_counts=batch.query_start_loc[: sequences + 1].diff())
-            queries = int(batch.query_start_loc_cpu[sequences])
+            counts = batch.query_start_loc[: sequences + 1].diff()
+            step = Step(lengths, table, int(batch.query_start_loc_cpu[sequences]), counts)
         if not prompts:
-            return Metadata(step, queries, None)
-        rest = _after(batch, sequences, queries)
+            return Metadata(step, None)
+        rest = _after(batch, sequences, step.queries)
         blocks = self.renumber_blocks(rest)
-        return Metadata(step, queries, super().build(0, rest, fast_build), blocks)
+        return Metadata(step, super().build(0, rest, fast_build), blocks)
 
 
 class Attention(Mixin):
@@ -116,10 +115,11 @@ class Attention(Mixin):
             # A profiling run, or a fusion that the backend refuses.
             super().forward(layer, query, key, value, kv_cache, None, output, **scales)
             return output
-        if count := attn_metadata.step_queries:
-            output[:count] = self.over(kv_cache).step(
-                query[:count],
+        if count := attn_metadata.step.queries:
+            self.over(kv_cache).step(
+                query,
                 attn_metadata.step,
+                output,
                 scale=self.scale,
                 softcap=self.logits_soft_cap,
                 sliding_window=self.window_tokens(),

@@ -1,6 +1,11 @@
-"""A paged cache in CPU memory, and a policy's index of it."""
+"""A paged cache in CPU memory, and a policy's index of it.
+
+A layer's weights push this code out of the CPU's caches, so that each call into PyTorch or NumPy
+costs tens of microseconds. A step avoids them, or a short request would be slower than in stock.
+"""
 
 import ctypes
+import functools
 import os
 from typing import Any
 
@@ -10,13 +15,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._arrays import ROW_TYPES
-from .._context import context, free_with
+from .._context import free_with
 from .._counters import Tally
 from .._native import Batch, View, library
 from .._policy import parse
 from .layers import Step
 
 _INT32_POINTER = ctypes.POINTER(ctypes.c_int32)
+_F32_BYTES = 4
+_FEW_ROWS = 32  # are copied one by one
+_CACHE_GROUPS = 8  # each has a step of its own
 
 
 def _as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
@@ -29,6 +37,18 @@ def _int32s(tensor: Tensor | None) -> Any:
     return None if tensor is None else ctypes.cast(tensor.data_ptr(), _INT32_POINTER)
 
 
+@functools.lru_cache(_CACHE_GROUPS)
+def _batch_of(step: Step) -> Batch:
+    """The part that is the same for all layers."""
+    return Batch(
+        lengths=_int32s(step.lengths),
+        query_counts=_int32s(step.query_counts),
+        block_table=_int32s(step.block_table),
+        sequences=step.block_table.shape[0],
+        table_width=step.block_table.shape[1],
+    )
+
+
 class Layer:
     def __init__(self, policy: str, cache: Tensor, tally: Tally) -> None:
         keys, values = cache.chunk(2, dim=-1)
@@ -38,8 +58,9 @@ class Layer:
         kind = ROW_TYPES[str(cache.dtype).removeprefix("torch.")]
         shape = (width, width, blocks, tokens, heads)
         self._view = View(keys.data_ptr(), values.data_ptr(), *strides * 2, kind, kind, *shape)
-        self._keys, self._values, self._tally = _as_bytes(keys), _as_bytes(values), tally
-        self._context = context(torch.get_num_threads(), os.getenv("KVSKIM_CHECK_INDEX") == "1")
+        self._keys, self._values = _as_bytes(keys), _as_bytes(values)
+        check_index = os.getenv("KVSKIM_CHECK_INDEX") == "1"
+        self._context = tally.own_context(torch.get_num_threads(), check_index)
         self._policy, self._index = parse(policy), ctypes.c_void_p()
         free_with(self, library().kvs_policy_free, self._policy)
         self._context.call(library().kvs_index_create, blocks, tokens, self._index)
@@ -51,37 +72,52 @@ class Layer:
 
     def write(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         """Rows are [tokens, heads, width], and may outnumber the slots. Slot -1 is padding."""
-        given = slots.numpy()
-        (real,) = np.nonzero(given >= 0)
-        written = given[real].astype(np.int64, copy=False)
-        self._context.call(library().kvs_index_update, self._index, written.ctypes.data, len(real))
-        blocks, tokens = np.divmod(written, self._view.block_tokens)
+        assert slots.dtype == torch.int64
+        given = slots.tolist()
+        self._context.call(library().kvs_index_update, self._index, slots.data_ptr(), len(given))
+        if len(given) * self._view.heads <= _FEW_ROWS:
+            self._copy(keys, self._view.keys, given)
+            self._copy(values, self._view.values, given)
+            return
+        (real,) = np.nonzero(slots.numpy() >= 0)
+        blocks, tokens = np.divmod(slots.numpy()[real], self._view.block_tokens)
         self._keys[blocks, :, tokens] = _as_bytes(keys)[real]
         self._values[blocks, :, tokens] = _as_bytes(values)[real]
 
-    def step(self, queries: Tensor, step: Step, **options: Any) -> Tensor:
-        queries, sinks = queries.float().contiguous(), options.pop("sinks", None)
-        out = torch.empty_like(queries)
-        _, heads, width = queries.shape
-        batch = Batch(
-            queries=queries.data_ptr(),
-            query_stride=heads * width * queries.itemsize,
-            query_head_stride=width * queries.itemsize,
-            lengths=_int32s(step.lengths),
-            query_counts=_int32s(step.query_counts),
-            block_table=_int32s(step.block_table),
-            sinks=None if sinks is None else sinks.data_ptr(),
-            sequences=step.block_table.shape[0],
-            table_width=step.block_table.shape[1],
-            query_heads=heads,
-            **options,
-        )
+    def _copy(self, rows: Tensor, cache_address: int, slots: list[int]) -> None:
+        _, heads, block_tokens, row_bytes = self._keys.shape
+        block_stride, head_stride, token_stride, _ = self._keys.strides
+        per_token, per_head, _ = rows.stride()
+        address, size = rows.data_ptr(), rows.itemsize
+        for number, slot in enumerate(slots):
+            if slot < 0:
+                continue
+            block, token = divmod(slot, block_tokens)
+            to = cache_address + block * block_stride + token * token_stride
+            for head in range(heads):
+                row = address + (number * per_token + head * per_head) * size
+                ctypes.memmove(to + head * head_stride, row, row_bytes)
+
+    def step(self, queries: Tensor, step: Step, out: Tensor, **options: Any) -> None:
+        if queries.dtype != torch.float32:
+            widened = queries[: step.queries].float()
+            result = torch.empty(widened.shape, dtype=torch.float32)
+            self.step(widened, step, result, **options)
+            out[: step.queries] = result
+            return
+        assert out.is_contiguous()
+        batch, sinks = _batch_of(step), options["sinks"]
+        per_token, per_head, _ = queries.stride()
+        batch.queries, batch.query_heads = queries.data_ptr(), queries.shape[1]
+        batch.query_stride, batch.query_head_stride = per_token * _F32_BYTES, per_head * _F32_BYTES
+        batch.sinks = None if sinks is None else sinks.data_ptr()
+        batch.scale, batch.softcap = options["scale"], options["softcap"]
+        batch.sliding_window = options["sliding_window"]
         arguments = (self._policy, self._index, self._view, batch, out.data_ptr(), None)
         self._context.call(library().kvs_attend, *arguments)
-        self._tally.take(self._context)
-        return out
 
     def rehearse(self, queries: Tensor, tokens: int) -> int:
         table = torch.zeros(1, -(-tokens // self._view.block_tokens), dtype=torch.int32)
-        self.step(queries[:1], Step(table.new_tensor([tokens]), table, None), scale=1)
+        step, out = Step(table.new_tensor([tokens]), table, 1), torch.empty_like(queries)
+        self.step(queries, step, out, scale=1, softcap=0, sliding_window=0, sinks=None)
         return 0  # it grows with the batch, and vLLM budgets none for its own CPU kernels either

@@ -24,8 +24,10 @@ class Layer(CudaLayer):
         self._counters = tally.on_device(cache.device)
         self.nbytes = cache.nbytes + self._index.nbytes
 
-    def step(self, queries: Tensor, step: Step, **options: Any) -> Tensor:
-        return self.attend(queries, step.lengths, block_table=step.block_table, **options)
+    def step(self, queries: Tensor, step: Step, out: Tensor, **options: Any) -> None:
+        out[: step.queries] = self.attend(
+            queries[: step.queries], step.lengths, block_table=step.block_table, **options
+        )
 
     def rehearse(self, queries: Tensor, tokens: int) -> int:
         width = -(-tokens // self._keys.shape[2])

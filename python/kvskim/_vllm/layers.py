@@ -1,7 +1,8 @@
 """A worker's caches with their indexes, and the counters that they share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -12,12 +13,14 @@ from .._counters import Counters, Tally
 _TRIAL_BLOCKS = 16
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Step:
     """The sequences at the front of a batch, which kvskim attends."""
 
     lengths: Tensor
     block_table: Tensor
-    query_counts: Tensor | None  # None: one each
+    queries: int
+    query_counts: Tensor | None = None  # None: one each
 
 
 class Layer(Protocol):
@@ -25,7 +28,9 @@ class Layer(Protocol):
 
     @property
     def nbytes(self) -> int: ...
-    def step(self, queries: Tensor, step: Step, **options: Any) -> Tensor: ...
+    def step(self, queries: Tensor, step: Step, out: Tensor, **options: Any) -> None:
+        """`queries` and `out` are the whole batch's."""
+
     def rehearse(self, queries: Tensor, tokens: int) -> int:
         """Grows the index as sequences of up to `tokens` would. Returns their scratch bytes."""
 
