@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 START_SECONDS = 600
 REQUEST_SECONDS = 1800
+STOP_SECONDS = 60
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -113,3 +114,7 @@ def serve(command: Sequence[str | Path]) -> Iterator[Server]:
             raise RuntimeError(f"the server exited with {process.returncode}:\n{said}") from error
         finally:
             process.terminate()
+            try:
+                process.wait(STOP_SECONDS)
+            except subprocess.TimeoutExpired:  # stock llama-server can hang on its way out
+                process.kill()
