@@ -1,7 +1,6 @@
 """A paged cache in CPU memory, and a policy's index of it.
 
-A layer's weights push this code out of the CPU's caches, so that each call into PyTorch or NumPy
-costs tens of microseconds. A step avoids them, or a short request would be slower than in stock.
+A step makes few calls into PyTorch and NumPy: once for each layer, they slow a short request.
 """
 
 import ctypes
