@@ -136,6 +136,7 @@ typedef struct kvs_policy_info {
     int32_t window_queries; /* how many of the latest queries it scores rows by */
     int32_t sums_attention; /* nonzero: its scores are kvs_attention_mass over every query */
     int32_t recalls;        /* nonzero: it takes only MLA rows, and its store loses none */
+    int64_t whole_tokens;   /* if it evicts: a sequence of up to this many tokens keeps them all */
 } kvs_policy_info;
 
 KVS_API kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
@@ -173,7 +174,7 @@ KVS_API kvs_status kvs_index_update(kvs_context *context, kvs_index *index, cons
 /* Reports rows that changed but still belong to the same tokens, as after a rotary shift. */
 KVS_API kvs_status kvs_index_invalidate(kvs_context *context, kvs_index *index, int64_t first_slot,
                                         size_t count);
-/* The memory that the index holds now. */
+/* The memory that the index holds now. Room for summaries that were never built is not counted. */
 KVS_API size_t kvs_index_bytes(const kvs_index *index);
 
 /* ---- Attention ---- */
@@ -208,6 +209,9 @@ typedef struct kvs_batch {
     /* Nonzero: each query sees only this many tokens, its own included. It takes no mask and no
      * bidirectional batch. */
     int32_t sliding_window;
+    /* [sequences], or NULL. Nonzero: its queries are a prompt chunk, however few. Set it where you
+     * know, or the end of a prompt can be taken for steps. A store that evicts does not read it. */
+    const uint8_t *prefill;
 } kvs_batch;
 
 /* Writes out[queries][query_heads][value_width] and, unless it is NULL, the natural log of each

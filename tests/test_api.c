@@ -67,6 +67,8 @@ static void wrong_policies_name_the_choices(void **state) {
         {"snapkv,pool=4", "must be odd"},
         {"snapkv,heads=some", "choose from equal, adaptive"},
         {"snapkv,archive=", "must name a folder"},
+        {"snapkv,archive=/a,b", "name cannot hold a comma"},
+        {"vestige,archive=/a,2026", "name cannot hold a comma"},
         {"graphkv,base=moira", "unknown base 'moira'; choose from snapkv"},
         {"graphkv,base=knorm,pool=3", "knorm has no key 'pool'"},
         {endless, "at most 1024 bytes"}};
@@ -128,6 +130,44 @@ static void wrong_batches_are_refused(void **state) {
     ASSERT_REFUSES(shape.queries[0], KVS_MAX_LENGTH / 2 + 1, "at most 536870912 queries of 2");
     scene_attend(self, "dense");
     assert_matches_oracle(self);
+    scene_free(self);
+}
+
+static void marked_prompt_tokens_are_exact_however_few(void **state) {
+    (void)state;
+    static const char *const policies[] = {"skim,gamma=0.5", "quest,budget=1"};
+    for (int i = 0; i < 2; i++) {
+        scene *self = scene_new(
+            (shape){.sequences = 3, .lengths = {1500, 1500, 1500}, .queries = {1, 2, 8}});
+        self->batch.scale *= 16;
+        assert_true(scene_attend(self, policies[i]).sparse_steps > 0);
+        assert_false(scene_matches(self, false));
+
+        self->batch.prefill = (const uint8_t[]){1, 1, 1};
+        kvs_counters counters = scene_attend(self, policies[i]);
+        assert_int_equal(counters.prompt_queries, 11);
+        assert_int_equal(counters.decode_steps, 0);
+        assert_matches_oracle(self);
+
+        self->batch.prefill = (const uint8_t[]){0, 1, 1};
+        counters = scene_attend(self, policies[i]);
+        assert_int_equal(counters.prompt_queries, 10);
+        assert_int_equal(counters.sparse_steps, 1);
+        scene_free(self);
+    }
+}
+
+static void an_index_counts_only_the_summaries_that_it_built(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){.lengths = {64 * PAGE}});
+    const size_t unused = kvs_index_bytes(self->index);
+    self->shape.lengths[0] = 8 * PAGE;
+    scene_attend(self, "moira");
+    const size_t eighth = kvs_index_bytes(self->index) - unused;
+    self->shape.lengths[0] = 64 * PAGE;
+    scene_attend(self, "moira");
+    assert_true(eighth > 0);
+    assert_int_equal(kvs_index_bytes(self->index) - unused, 8 * eighth);
     scene_free(self);
 }
 
@@ -332,6 +372,8 @@ int main(void) {
         cmocka_unit_test(wrong_policies_name_the_choices),
         cmocka_unit_test(wrong_views_are_refused),
         cmocka_unit_test(wrong_batches_are_refused),
+        cmocka_unit_test(marked_prompt_tokens_are_exact_however_few),
+        cmocka_unit_test(an_index_counts_only_the_summaries_that_it_built),
         cmocka_unit_test(wrong_settings_and_slots_are_refused),
         cmocka_unit_test(structs_of_other_releases_work_unless_they_ask_for_more),
         cmocka_unit_test(each_failed_allocation_is_an_error_and_nothing_worse),

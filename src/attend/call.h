@@ -42,6 +42,10 @@ static inline int kvs_query_count(const kvs_call *call, int sequence) {
     return call->batch.query_counts ? call->batch.query_counts[sequence] : 1;
 }
 
+static inline bool kvs_is_prefill(const kvs_call *call, int sequence) {
+    return call->batch.prefill && call->batch.prefill[sequence];
+}
+
 static inline const uint8_t *kvs_query(const kvs_call *call, int query, int head) {
     return (const uint8_t *)call->batch.queries + query * call->batch.query_stride +
            head * call->batch.query_head_stride;

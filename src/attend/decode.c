@@ -73,7 +73,7 @@ static void lay_out(kvs_arena *arena, void *argument) {
 
 static int steps_of(const decode *job, int sequence) {
     const int queries = kvs_query_count(job->call, sequence);
-    return queries <= job->most_queries ? queries : 0;
+    return queries <= job->most_queries && !kvs_is_prefill(job->call, sequence) ? queries : 0;
 }
 
 static void open_lists(decode *job) {

@@ -18,7 +18,7 @@ static void cut_blocks(kvs_prompt *prompt) {
     for (int sequence = 0, end = 0; sequence < call->batch.sequences; sequence++) {
         const int count = kvs_query_count(call, sequence);
         end += count;
-        if (count < prompt->least_queries) continue;
+        if (count < (kvs_is_prefill(call, sequence) ? 1 : prompt->least_queries)) continue;
         const int queries = kvs_min(count, kvs_max(BLOCK_LANES / call->group, 1));
         const int lanes = kvs_padded_lanes(call, queries);
         const int heads =

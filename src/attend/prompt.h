@@ -6,7 +6,7 @@
 
 typedef struct kvs_prompt {
     const kvs_call *call;
-    int least_queries; /* sequences with fewer are someone else's */
+    int least_queries; /* sequences with fewer are decode steps, unless marked as prefill */
     int blocks, parts; /* each block's pages are cut into `parts` tasks */
     int most_queries, most_lanes;
     kvs_block *block_list;

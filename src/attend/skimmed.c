@@ -107,20 +107,19 @@ static bool chose_all(const kvs_skim_head *head) {
     return head->chosen.count == head->pages->count;
 }
 
-/* A step whose heads all chose every row is read as under dense, with its heads side by side. */
+/* Neighbouring heads that chose every row share a list, and so stream their rows as under dense. */
 static uint64_t attend_chosen(const kvs_skimmed *job) {
-    const int heads = job->call->view.heads;
     int lists = 0;
-    for (kvs_skim_head *own = job->heads; own < job->heads + head_count(job); own += heads) {
-        bool dense = true;
-        for (int i = 0; i < heads; i++) dense = dense && chose_all(&own[i]);
-        for (int i = 0; i < heads; i++) {
-            if (!dense) job->lists[lists++] = own[i].chosen;
-            own[i].chosen.count = 0;
+    bool follows_whole = false;
+    for (kvs_skim_head *head = job->heads; head < job->heads + head_count(job); head++) {
+        const bool whole = chose_all(head);
+        if (whole && follows_whole && head->number > 0) {
+            job->lists[lists - 1].block.heads++;
+        } else {
+            job->lists[lists++] = head->chosen;
         }
-        if (!dense) continue;
-        job->lists[lists] = *own->pages;
-        job->lists[lists++].chosen = NULL;
+        follows_whole = whole;
+        head->chosen.count = 0;
     }
     return kvs_ragged_attend(job->ragged, job->lists, lists);
 }
@@ -133,9 +132,7 @@ static void check_certificate(const kvs_skimmed *job, kvs_skim_head *head) {
 }
 
 uint64_t kvs_skimmed_attend(kvs_skimmed *job) {
-    const int heads = job->call->view.heads;
     kvs_run_tasks(job->call->context, head_count(job), probe, job);
-    for (int i = 0; i < head_count(job); i += heads) kvs_skim_find_flat(job->heads + i, heads);
     uint64_t rows = 0;
     for (job->round = KVS_ROUND_HOPEFUL;; job->round++) {
         int waiting = 0;

@@ -170,11 +170,17 @@ static int find_key(kvs_context *context, const preset *chosen, const char *name
 static kvs_status split(kvs_context *context, char *rest, parts *given) {
     given->named = given->base = find_preset(context, cut(&rest, ','), false);
     if (!given->named) return KVS_ERR_ARGUMENT;
-    while (rest) {
+    for (int number = -1; rest;) {
+        const bool follows_folder = number == ARCHIVE;
         char *value = cut(&rest, ',');
-        KVS_REQUIRE(!isdigit((unsigned char)*value),
-                    "'%.40s' follows a comma and has no key; a share is written like 0.95", value);
-        const int number = find_key(context, given->named, cut(&value, '='));
+        const char *name = cut(&value, '=');
+        number = find_key(context, given->named, name);
+        KVS_REQUIRE(number >= 0 || !follows_folder,
+                    "'%.40s' follows a comma and is no key of %s; the archive folder's name cannot "
+                    "hold a comma",
+                    name, given->named->name);
+        KVS_REQUIRE(!isdigit((unsigned char)*name),
+                    "'%.40s' follows a comma and has no key; a share is written like 0.95", name);
         if (number < 0) return KVS_ERR_ARGUMENT;
         KVS_REQUIRE(!given->values[number], "%s is given twice", keys[number].name);
         given->values[number] = value ? cut(&value, '\0') : "";
@@ -357,6 +363,8 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
     if (policy && policy->scorer) {
         found.window_queries = kvs_window_queries(policy);
         found.sums_attention = policy->scorer->sums_attention;
+        found.whole_tokens = kvs_mean_budget(&policy->settings, 0);
     }
+    if (policy && policy->vestige) found.whole_tokens = (int64_t)policy->settings.block - 1;
     return kvs_return_sized(context, "info", &found, sizeof found, info);
 }

@@ -45,7 +45,8 @@ void kvs_index_free(kvs_index *index) {
 }
 
 size_t kvs_index_bytes(const kvs_index *index) {
-    return index ? tracking_bytes(index) + index->summary_bytes : 0;
+    if (!index) return 0;
+    return tracking_bytes(index) + index->built_pages * index->view.heads * index->entry_bytes;
 }
 
 static int page_of_slot(const kvs_index *index, int64_t slot) {
@@ -115,6 +116,8 @@ kvs_status kvs_index_bind(kvs_context *context, kvs_index *index, const kvs_view
         kvs_release(&index->allocator, index->summaries);
         index->summaries = summaries;
         index->summary_bytes = bytes;
+        index->built_pages = 0;
+        for (size_t i = 0; i < kvs_index_pages(index); i++) index->pages[i].built = false;
     }
     index->kind = kind;
     index->codes = codes;
@@ -129,6 +132,8 @@ bool kvs_index_queue(const kvs_context *context, kvs_index *index, int page) {
     if (entry->state != KVS_PAGE_STALE && !context->options.check_index) return false;
     entry->queued_from = entry->state;
     entry->state = KVS_PAGE_QUEUED;
+    index->built_pages += !entry->built;
+    entry->built = true;
     return true;
 }
 

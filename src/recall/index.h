@@ -15,6 +15,7 @@ typedef struct kvs_page {
     uint32_t oldest, newest; /* of its rows' stamps, unless the page is stale */
     uint8_t state;
     uint8_t queued_from;
+    bool built; /* its entries have been written, so they take memory */
 } kvs_page;
 
 struct kvs_index {
@@ -24,7 +25,7 @@ struct kvs_index {
     uint32_t *stamps; /* [slots] the clock when each token was written */
     kvs_page *pages;
     uint8_t *summaries; /* [heads][pages] entries, or NULL before the first use */
-    size_t summary_bytes, entry_bytes;
+    size_t summary_bytes, entry_bytes, built_pages;
     kvs_summary kind;
     kvs_code_shape codes; /* all 0 for another kind */
     kvs_view view;        /* the rows that the summaries describe */

@@ -107,7 +107,10 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
                 call.batch.sliding_window, own->sliding_window);
     call.out = out;
     call.lse = lse;
-    if (kvs_needs_store(&store->policy)) status = check_evicting(&call, own);
+    if (kvs_needs_store(&store->policy)) {
+        call.batch.prefill = NULL;
+        status = check_evicting(&call, own);
+    }
     if (status) return status;
     status = store->policy.scorer    ? attend_kept(&call, store, layer)
              : store->policy.vestige ? attend_tiers(&call, store, layer)
