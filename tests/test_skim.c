@@ -194,6 +194,42 @@ static void a_flat_head_reads_every_row_and_few_codes(void **state) {
     scene_free(self);
 }
 
+/* Heads 1 and 2 are flat, and the others sharp to different degrees. */
+static void a_head_chooses_alone_as_it_does_among_others(void **state) {
+    (void)state;
+    enum { HEADS = 5, GROUP = 2, FLOATS = GROUP * 64 };
+    static const float sharpness[HEADS] = {4, 0.1F, 0.1F, 1.3F, 2.2F};
+    static const char *const policies[] = {"skim", "skim,certify=0.05"};
+    scene *self = scene_new((shape){.heads = HEADS, .group = GROUP, .lengths = {ROWS}});
+    for (int i = 0; i < HEADS * FLOATS; i++) self->queries[i] *= sharpness[i / FLOATS];
+    for (int i = 0; i < 2; i++) {
+        int32_t together[HEADS], alone;
+        self->batch.rows_read = together;
+        scene_attend(self, policies[i]);
+        assert_true(together[0] < ROWS / 2 && together[1] == ROWS && together[2] == ROWS);
+        for (int head = 0; head < HEADS; head++) {
+            scene rank = *self;
+            float out[FLOATS];
+            rank.view.heads = rank.shape.heads = 1;
+            rank.view.keys = (const char *)self->view.keys + head * self->view.key_head_stride;
+            rank.view.values =
+                (const char *)self->view.values + head * self->view.value_head_stride;
+            rank.batch.queries += (size_t)head * FLOATS;
+            rank.batch.query_heads = GROUP;
+            rank.batch.rows_read = &alone;
+            rank.out = out;
+            assert_ok(kvs_index_create(self->context, self->view.blocks, self->view.block_tokens,
+                                       &rank.index));
+            assert_ok(scene_try(&rank, policies[i]));
+            kvs_index_free(rank.index);
+            assert_int_equal(alone, together[head]);
+            for (int j = 0; j < FLOATS; j++)
+                assert_true(fabsf(out[j] - self->out[head * FLOATS + j]) < 1e-5F);
+        }
+    }
+    scene_free(self);
+}
+
 static void drafts_get_what_single_steps_would(void **state) {
     (void)state;
     enum { DRAFTS = 8, LENGTH = 10 * PAGE + 3, FLOATS = 6 * 64 };
@@ -411,6 +447,7 @@ int main(void) {
         cmocka_unit_test(one_key_is_found_in_a_page_of_others),
         cmocka_unit_test(unread_rows_count_as_their_pages_mean),
         cmocka_unit_test(a_flat_head_reads_every_row_and_few_codes),
+        cmocka_unit_test(a_head_chooses_alone_as_it_does_among_others),
         cmocka_unit_test(drafts_get_what_single_steps_would),
         cmocka_unit_test(numbers_that_the_codes_cannot_hold_are_read),
         cmocka_unit_test(check_index_catches_an_unreported_value),

@@ -1,6 +1,7 @@
 #include "attend/skimmed.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "attend/merge.h"
 #include "recall/certify.h"
@@ -13,6 +14,7 @@ void kvs_skimmed_take(kvs_arena *arena, kvs_skimmed *job) {
     KVS_TAKE(arena, job->heads, heads);
     KVS_TAKE(arena, job->unread, job->pages * call->view.heads);
     KVS_TAKE(arena, job->spans, job->pages * call->view.heads);
+    KVS_TAKE(arena, job->whole, job->pages * call->view.heads);
     KVS_TAKE(arena, job->tails, kvs_partial_floats(call) * heads * call->group);
     KVS_TAKE(arena, job->lists, heads);
     job->waiting = kvs_arena_take(arena, heads, sizeof(kvs_skim_head *));
@@ -107,21 +109,38 @@ static bool chose_all(const kvs_skim_head *head) {
     return head->chosen.count == head->pages->count;
 }
 
-/* Neighbouring heads that chose every row share a list, and so stream their rows as under dense. */
-static uint64_t attend_chosen(const kvs_skimmed *job) {
+/* A step's heads that chose every row share a list, and so are read side by side as under dense. */
+static uint64_t attend_whole_heads(const kvs_skimmed *job) {
+    const int heads = job->call->view.heads;
+    uint8_t *marks = job->whole;
     int lists = 0;
-    bool follows_whole = false;
-    for (kvs_skim_head *head = job->heads; head < job->heads + head_count(job); head++) {
-        const bool whole = chose_all(head);
-        if (whole && follows_whole && head->number > 0) {
-            job->lists[lists - 1].block.heads++;
-        } else {
-            job->lists[lists++] = head->chosen;
+    for (kvs_skim_head *own = job->heads; own < job->heads + head_count(job); own += heads) {
+        const size_t pages = own->pages->count;
+        int whole_heads = 0;
+        for (int i = 0; i < heads; i++) {
+            const bool whole = chose_all(&own[i]);
+            memset(marks + i * pages, whole, pages);
+            whole_heads += whole;
+            if (whole) own[i].chosen.count = 0;
         }
-        follows_whole = whole;
-        head->chosen.count = 0;
+        if (!whole_heads) continue;
+        kvs_list *shared = &job->lists[lists++];
+        *shared = *own->pages;
+        shared->chosen = whole_heads < heads ? marks : NULL;
+        shared->chosen_stride = pages;
+        marks += heads * pages;
     }
     return kvs_ragged_attend(job->ragged, job->lists, lists);
+}
+
+/* In two passes, since a shared list writes the results of all its step's heads. */
+static uint64_t attend_chosen(const kvs_skimmed *job) {
+    const uint64_t rows = attend_whole_heads(job);
+    for (int i = 0; i < head_count(job); i++) {
+        job->lists[i] = job->heads[i].chosen;
+        job->heads[i].chosen.count = 0;
+    }
+    return rows + kvs_ragged_attend(job->ragged, job->lists, head_count(job));
 }
 
 static void check_certificate(const kvs_skimmed *job, kvs_skim_head *head) {

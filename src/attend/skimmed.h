@@ -16,6 +16,7 @@ typedef struct kvs_skimmed {
     kvs_skim_head *heads; /* [steps][KV heads] */
     uint64_t *unread;
     kvs_span *spans;
+    uint8_t *whole; /* [steps][KV heads][pages] nonzero if the head reads all of its rows */
     float *tails;
     kvs_list *lists;
     kvs_skim_head **waiting;

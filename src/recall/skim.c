@@ -7,9 +7,9 @@
 #include "recall/certify.h"
 #include "recall/recall.h"
 
-/* Past these shares of its rows, a head is read faster whole, and a step with its heads side by
- * side. A gathered row costs nearly two streamed ones, and the scan a quarter of one. */
-static const float flat_head_share = 0.7F, flat_step_share = 0.4F;
+/* Past this share of its rows, a head is read faster whole. A gathered row costs nearly two
+ * streamed ones, and the scan a quarter of one. */
+static const float flat_share = 0.4F;
 /* The mean of the scan's chords over the exponential that they follow. */
 static const float log_chord_excess = 0.0399F;
 /* Of the estimated mass, what a certificate's first round counts on. */
@@ -164,14 +164,7 @@ void kvs_skim_probe(kvs_skim *skim, kvs_skim_head *head) {
     for (int piece = 0; piece < kvs_skim_pieces(skim); piece++) kvs_skim_scan(skim, piece);
     const int unread =
         pick_rows(skim, KVS_ROUND_HOPEFUL) ? count_rows(skim->unread, skim->pages) : 0;
-    head->share = (float)(rows - unread) / (float)kvs_max(rows, 1);
-}
-
-void kvs_skim_find_flat(kvs_skim_head *heads, int count) {
-    float mean = 0;
-    for (int i = 0; i < count; i++) mean += fminf(heads[i].share, flat_head_share) / (float)count;
-    for (int i = 0; i < count; i++)
-        heads[i].flat = mean > flat_step_share || heads[i].share > flat_head_share;
+    head->flat = (float)(rows - unread) > flat_share * (float)rows;
 }
 
 void kvs_skim_open(kvs_skim *skim, kvs_skim_head *head, kvs_round round, kvs_sweep *sweep) {

@@ -20,8 +20,7 @@ typedef struct kvs_skim_head {
     float rounding;   /* nats that a certificate allows for */
     int scanned;      /* pages, over all rounds */
     float longest_fixed_key;
-    float share; /* of its rows that it is expected to need */
-    bool flat;   /* it reads every row, and needs no scan */
+    bool flat; /* it reads every row, and needs no scan */
     bool settled;
 } kvs_skim_head;
 
@@ -48,11 +47,9 @@ void kvs_skim_take(kvs_arena *arena, const kvs_call *call, int most_pages, kvs_s
  * certificate then fails goes by the mass that it has read, and after that reads all. */
 typedef enum kvs_round { KVS_ROUND_HOPEFUL, KVS_ROUND_SURE, KVS_ROUND_ALL } kvs_round;
 
-/* Sets the head's share from a few pages, so that a flat head pays for almost no scan. A wrong
- * guess costs only time. */
+/* Tells from a few pages whether the head is flat, so that a flat one pays for almost no scan. It
+ * looks at no other head, since tensor parallelism may put those on another rank. */
 void kvs_skim_probe(kvs_skim *skim, kvs_skim_head *head);
-/* Decides which of a step's probed heads are flat. */
-void kvs_skim_find_flat(kvs_skim_head *heads, int count);
 /* In place of a round, for a flat head. */
 void kvs_skim_read_all(const kvs_call *call, kvs_skim_head *head);
 
