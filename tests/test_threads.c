@@ -2,6 +2,8 @@
  * runs this under the thread sanitizer, which cannot see into OpenMP, so the workers are pthreads.
  */
 #include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "conversation.h"
 #include "core/context.h"
@@ -62,7 +64,32 @@ static void each_cache_gets_what_it_gets_alone(void **state) {
     }
 }
 
+static uint64_t converse_on_default_threads(void) {
+    stored *self = conversation_new("dense", 0, 2600);
+    assert_ok(kvs_context_set_threads(self->context, WORKERS));
+    stored_append(self, 2000);
+    const uint64_t hash = converse(self, 4, NULL);
+    stored_free(self);
+    return hash;
+}
+
+static void both_sides_of_a_fork_go_on_attending(void **state) {
+    (void)state;
+    enum { HUNG_SECONDS = 120 };
+    const uint64_t expected = converse_on_default_threads();
+    const pid_t child = fork();
+    if (child == 0) {
+        alarm(HUNG_SECONDS);
+        _exit(converse_on_default_threads() != expected);
+    }
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+    assert_int_equal(converse_on_default_threads(), expected);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(each_cache_gets_what_it_gets_alone)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(each_cache_gets_what_it_gets_alone),
+                                       cmocka_unit_test(both_sides_of_a_fork_go_on_attending)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

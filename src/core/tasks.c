@@ -3,9 +3,21 @@
 
 #ifdef _OPENMP
 #include <omp.h>
+#include <pthread.h>
 #endif
 
 #include "core/context.h"
+
+#ifdef _OPENMP
+/* A child of fork inherits libgomp's record of the caller's threads without the threads, and its
+ * first region waits for them for ever. So they end before a fork, whoever started them, and each
+ * process starts its own at its next region. */
+static void end_idle_threads(void) { omp_pause_resource_all(omp_pause_soft); }
+
+__attribute__((constructor)) static void prepare_for_forks(void) {
+    pthread_atfork(end_idle_threads, NULL, NULL);
+}
+#endif
 
 typedef struct task_queue {
     void (*run)(void *job, int task, int worker);
