@@ -84,6 +84,7 @@ install(FILES ${PROJECT_BINARY_DIR}/kvskim.pc DESTINATION lib/pkgconfig)
 install(FILES include/kvskim.h include/kvskim_cuda.h DESTINATION include)
 
 if(KVSKIM_LLAMA_SOURCE)
+  enable_language(CXX) # for llama.cpp's chat templates alone
   add_subdirectory(hosts/llama)
   add_subdirectory(cli)
 endif()

@@ -7,8 +7,7 @@
 #include "ask_report.h"
 #include "chat.h"
 #include "files.h"
-#include "stats.h"
-#include "transpose.h"
+#include "stats_json.h"
 
 static const char help[] =
     "usage: kvskim ask -m GGUF -f FILE [options] QUESTION\n"
@@ -18,16 +17,15 @@ static const char help[] =
     "\n"
     "  -m, --model GGUF        the model\n"
     "  -f, --file FILE         the document\n"
-    "  -p, --policy POLICY     such as dense or moira,gamma=0.99 (default: KVSKIM_POLICY, or "
-    "auto)\n"
+    "  -p, --policy POLICY     such as skim,gamma=0.99 (default: KVSKIM_POLICY, or dense)\n"
     "  -n, --tokens N          the longest answer (default: 256, or what fits the context)\n"
     "  -t, --threads N         threads (default: one for each core)\n"
     "      --temperature T     sample the answer (default: 0, which is greedy)\n"
-    "      --compare           also run kvskim's dense policy, and stock llama.cpp with flash\n"
-    "                          attention on and off\n"
+    "      --compare           also time kvskim's dense policy, and stock llama.cpp with flash\n"
+    "                          attention on and off; each holds a cache of its own\n"
     "      --json              print one JSON object in place of the answer\n";
 
-enum { DEFAULT_ANSWER_TOKENS = 256 };
+enum { DEFAULT_ANSWER_TOKENS = 256, MOST_SETTINGS = 4 };
 
 typedef struct request {
     engine_options engine;
@@ -37,7 +35,6 @@ typedef struct request {
     float temperature;
     bool compare, json;
 
-    plugin_controls *plugin;
     token_list prompt;
 } request;
 
@@ -112,94 +109,127 @@ static struct llama_sampler *make_sampler(float temperature) {
     return chain;
 }
 
-/* The cache holds all of the prompt but its last token. That one is fed alone, as a decode step, so
- * that the whole answer comes through the policy. */
-static void answer(const request *ask, const engine *model, bool stream, ask_run *run) {
-    struct llama_sampler *sampler = make_sampler(ask->temperature);
-    double *seconds = allocate(ask->answer_tokens, sizeof *seconds);
-    token_list reply = {0};
-    llama_token token = ask->prompt.ids[ask->prompt.count - 1];
-    int steps = 0;
-    while (steps < ask->answer_tokens) {
-        const double start = seconds_now();
-        engine_feed(model, &token, 1, 1);
-        seconds[steps++] = seconds_now() - start;
-        token = llama_sampler_sample(sampler, model->context, -1);
-        if (llama_vocab_is_eog(model->vocab, token)) break;
-        tokens_append(&reply, &token, 1);
-        if (!stream) continue;
-        char *piece = tokens_text(model, &token, 1);
-        fputs(piece, stdout);
-        fflush(stdout);
-        free(piece);
-    }
-    if (stream && (puts("") < 0 || fflush(stdout))) fail("cannot write the answer");
-    run->answer = tokens_text(model, reply.ids, reply.count);
-    drop_broken_characters(run->answer);
-    run->answer_tokens = reply.count;
-    run->cut_short = reply.count == ask->answer_tokens;
-    run->ms_per_token = median(seconds, steps) * 1e3;
-    free(reply.ids);
-    free(seconds);
-    llama_sampler_free(sampler);
+/* One way to run the model. The first is the one that was asked for. */
+typedef struct setting {
+    engine model;
+    plugin_stats stats;
+    double prompt_seconds;
+    struct llama_sampler *sampler;
+    token_list reply;
+    double *step_seconds;
+    int steps;
+    bool ended;
+} setting;
+
+static void use_policy(setting *self, const char *policy) {
+    self->model.policy = policy;
+    self->model.stats = &self->stats;
 }
 
-static void answer_with_policy(const request *ask, const engine *model, const char *policy,
-                               bool stream, ask_run *run) {
-    if (!ask->plugin->set_policy(policy)) exit(EXIT_FAILURE);
-    stats_restart(ask->plugin->stats);
-    answer(ask, model, stream, run);
-    run->policy = policy;
-    run->stats = stats_json(ask->plugin->stats);
-}
-
-static void restore(const engine *model, saved_state state) {
-    if (!engine_restore(model, state)) fail("llama.cpp could not restore the processed prompt");
-}
-
-static void start_stock(const request *ask, engine *model, engine_kind kind) {
-    engine_free(model);
-    engine_load(model, kind, ask->engine);
-    engine_start(model, ask->prompt.count + ask->answer_tokens);
-}
-
-/* Fills three more runs at most, and returns how many. Prompts are exact under every policy, so
- * the processed prompt is reused wherever its layout allows. */
-static int compare(const request *ask, engine *model, saved_state prompt, ask_run *runs) {
-    ask_run *run = runs + 1;
+/* Adds dense and stock after the first setting, and returns how many there are. */
+static int add_comparisons(const request *ask, setting *settings) {
+    setting *next = settings + 1;
     if (strcmp(ask->policy, "dense") != 0) {
-        restore(model, prompt);
-        answer_with_policy(ask, model, "dense", false, run++);
+        next->model = engine_share(&settings->model, ENGINE_KVSKIM);
+        use_policy(next++, "dense");
     }
-    start_stock(ask, model, ENGINE_STOCK_FLASH);
-    restore(model, prompt);
-    run->flash_attention = true;
-    answer(ask, model, false, run++);
+    engine_load(&next[0].model, ENGINE_STOCK_FLASH, ask->engine);
+    next[1].model = engine_share(&next[0].model, ENGINE_STOCK_NO_FLASH);
+    return (int)(next + 2 - settings);
+}
 
-    start_stock(ask, model, ENGINE_STOCK_NO_FLASH);
-    if (!transpose_values(prompt) || !engine_restore(model, prompt))
-        run->prompt_seconds = engine_read(model, ask->prompt.ids, ask->prompt.count - 1,
-                                          "Reading again in stock llama.cpp");
-    answer(ask, model, false, run);
-    return (int)(run - runs);
+/* All but the last token. That one is fed alone, as a decode step, so that the whole answer comes
+ * through the policy. */
+static void read_prompt(const request *ask, setting *settings, int count) {
+    /* Unless the policy also scores rows as it reads, dense would do the very same work again. */
+    setting *copier =
+        count == MOST_SETTINGS && !describe_policy(ask->policy).evicts ? &settings[1] : NULL;
+    const engine *readers[MOST_SETTINGS];
+    double seconds[MOST_SETTINGS] = {0};
+    int reading = 0;
+    for (setting *each = settings; each < settings + count; each++) {
+        engine_start(&each->model, ask->prompt.count + ask->answer_tokens);
+        if (each != copier) readers[reading++] = &each->model;
+    }
+    engines_read(readers, reading, ask->prompt.ids, ask->prompt.count - 1,
+                 count > 1 ? "Reading, in turns with stock llama.cpp" : "Reading", seconds);
+    for (int i = 0, reader = 0; i < count; i++) {
+        settings[i].prompt_seconds = seconds[&settings[i] == copier ? 0 : reader++];
+        stats_restart(&settings[i].stats);
+    }
+    if (!copier) return;
+    const saved_state prompt = engine_save(&settings->model);
+    if (!engine_restore(&copier->model, prompt))
+        fail("llama.cpp could not restore the processed prompt");
+    free(prompt.bytes);
+}
+
+static void take_step(const request *ask, setting *self, bool stream) {
+    const engine *model = &self->model;
+    const token_list *so_far = self->reply.count ? &self->reply : &ask->prompt;
+    const double start = seconds_now();
+    engine_feed(model, &so_far->ids[so_far->count - 1], 1, 1);
+    self->step_seconds[self->steps++] = seconds_now() - start;
+    const llama_token token = llama_sampler_sample(self->sampler, model->context, -1);
+    self->ended = llama_vocab_is_eog(model->vocab, token);
+    if (self->ended) return;
+    tokens_append(&self->reply, &token, 1);
+    if (!stream) return;
+    char *piece = tokens_text(model, &token, 1);
+    fputs(piece, stdout);
+    fflush(stdout);
+    free(piece);
+}
+
+/* The settings take turns token by token, so a busy moment slows all alike. */
+static void answer(const request *ask, setting *settings, int count) {
+    for (setting *each = settings; each < settings + count; each++) {
+        each->sampler = make_sampler(ask->temperature);
+        each->step_seconds = allocate(ask->answer_tokens, sizeof *each->step_seconds);
+    }
+    for (int step = 0; step < ask->answer_tokens; step++) {
+        for (int i = 0; i < count; i++) {
+            if (!settings[i].ended) take_step(ask, &settings[i], i == 0 && !ask->json);
+        }
+    }
+    if (!ask->json && (puts("") < 0 || fflush(stdout))) fail("cannot write the answer");
+}
+
+/* Frees the setting. */
+static ask_run finish(setting *self) {
+    const ask_run run = {.policy = self->model.policy,
+                         .flash_attention = self->model.kind == ENGINE_STOCK_FLASH,
+                         .answer = tokens_text(&self->model, self->reply.ids, self->reply.count),
+                         .answer_tokens = self->reply.count,
+                         .cut_short = !self->ended,
+                         .prompt_seconds = self->prompt_seconds,
+                         .ms_per_token = median(self->step_seconds, self->steps) * 1e3,
+                         .stats = self->model.policy ? stats_json(&self->stats, &self->stats.latest)
+                                                     : NULL};
+    drop_broken_characters(run.answer);
+    llama_sampler_free(self->sampler);
+    free(self->reply.ids);
+    free(self->step_seconds);
+    engine_free(&self->model);
+    return run;
 }
 
 int ask_main(int argc, char **argv) {
     request ask = parse_request(argc, argv);
     char *document = read_text(ask.document_path);
-    ask.plugin = engine_attach(ask.policy);
-    engine model;
-    engine_load(&model, ENGINE_KVSKIM, ask.engine);
-    build_prompt(&ask, &model, document);
+    engine_attach(ask.policy);
+    setting settings[MOST_SETTINGS] = {0};
+    engine_load(&settings->model, ENGINE_KVSKIM, ask.engine);
+    use_policy(settings, ask.policy);
+    chat_open(&settings->model, false);
+    build_prompt(&ask, &settings->model, document);
     free(document);
-    engine_start(&model, ask.prompt.count + ask.answer_tokens);
 
-    ask_run runs[4] = {0};
-    runs->prompt_seconds = engine_read(&model, ask.prompt.ids, ask.prompt.count - 1, "Reading");
-    const saved_state prompt = ask.compare ? engine_save(&model) : (saved_state){0};
-    answer_with_policy(&ask, &model, ask.policy, !ask.json, runs);
-    const int count = 1 + (ask.compare ? compare(&ask, &model, prompt, runs) : 0);
-    engine_free(&model);
+    const int count = ask.compare ? add_comparisons(&ask, settings) : 1;
+    read_prompt(&ask, settings, count);
+    answer(&ask, settings, count);
+    ask_run runs[MOST_SETTINGS];
+    for (int i = count - 1; i >= 0; i--) runs[i] = finish(&settings[i]);
 
     ask_print_report(runs, count, ask.prompt.count);
     if (ask.json) print_json(ask_json(runs, count, ask.prompt.count));
@@ -207,7 +237,6 @@ int ask_main(int argc, char **argv) {
         free(runs[i].answer);
         cJSON_Delete(runs[i].stats);
     }
-    free(prompt.bytes);
     free(ask.prompt.ids);
     free(ask.policy);
     return EXIT_SUCCESS;

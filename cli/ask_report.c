@@ -1,5 +1,6 @@
 #include "ask_report.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -19,22 +20,25 @@ static double percent_read(const ask_run *run) {
 }
 
 static void print_comparison(const ask_run *runs, int count) {
-    const ask_run *stock = &runs[count - 1];
-    if (runs[count - 2].ms_per_token < stock->ms_per_token) stock = &runs[count - 2];
-    fprintf(stderr, "\n%-26s %9s %9s %22s  %s\n", "", "ms/token", "speed-up",
-            "cache read per token", "answer");
+    const ask_run *stock = &runs[count - 2];
+    const double stock_prompt = fmin(stock[0].prompt_seconds, stock[1].prompt_seconds);
+    const double stock_ms = fmin(stock[0].ms_per_token, stock[1].ms_per_token);
+    fprintf(stderr, "\n%-23s %9s %9s %9s %9s %16s  %s\n", "", "prompt, s", "speed-up", "ms/token",
+            "speed-up", "read per token", "answer");
     for (const ask_run *run = runs + count - 1; run >= runs; run--) {
         char read[48] = "";
         if (run->stats)
             snprintf(read, sizeof read, "%.1f MB (%.0f%%)", megabytes_per_token(run),
                      percent_read(run));
-        fprintf(stderr, "%-7s%-19s %9.1f %8.2fx %22s  %s\n", run->policy ? "kvskim" : "llama",
-                run_name(run), run->ms_per_token, stock->ms_per_token / run->ms_per_token, read,
+        fprintf(stderr, "%-7s%-16s %9.1f %8.2fx %9.1f %8.2fx %16s  %s\n",
+                run->policy ? "kvskim" : "llama", run_name(run), run->prompt_seconds,
+                stock_prompt / run->prompt_seconds, run->ms_per_token, stock_ms / run->ms_per_token,
+                read,
                 run == runs                              ? "above"
                 : strcmp(run->answer, runs->answer) == 0 ? "the same"
                                                          : "differs");
     }
-    fprintf(stderr, "The speed-up is over the faster stock setting.\n");
+    fprintf(stderr, "The settings took turns. Each speed-up is over the faster stock setting.\n");
     for (const ask_run *run = runs + count - 1; run > runs; run--) {
         if (strcmp(run->answer, runs->answer) != 0)
             fprintf(stderr, "\n%s answered: %s\n", run_name(run), run->answer);
@@ -68,8 +72,7 @@ static cJSON *run_json(const ask_run *run) {
     cJSON_AddStringToObject(object, "answer", run->answer);
     cJSON_AddNumberToObject(object, "answer_tokens", run->answer_tokens);
     cJSON_AddNumberToObject(object, "ms_per_token", run->ms_per_token);
-    if (run->prompt_seconds > 0)
-        cJSON_AddNumberToObject(object, "prompt_seconds", run->prompt_seconds);
+    cJSON_AddNumberToObject(object, "prompt_seconds", run->prompt_seconds);
     if (run->stats) cJSON_AddItemToObject(object, "stats", cJSON_Duplicate(run->stats, true));
     return object;
 }

@@ -10,9 +10,9 @@ typedef struct ask_run {
     char *answer;
     int answer_tokens;
     bool cut_short;
-    double prompt_seconds; /* 0 if it reused another run's work */
-    double ms_per_token;   /* the median */
-    cJSON *stats;          /* NULL for stock */
+    double prompt_seconds;
+    double ms_per_token; /* the median */
+    cJSON *stats;        /* NULL for stock */
 } ask_run;
 
 void ask_print_report(const ask_run *runs, int count, int prompt_tokens);

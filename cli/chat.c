@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "template.h"
+
 /* Stands for the message while the template is applied, so the two can be tokenised apart. */
 #define MESSAGE "KVSKIM-MESSAGE"
 
@@ -13,11 +15,14 @@ void tokens_append(token_list *list, const llama_token *ids, int count) {
 }
 
 static void append(token_list *list, const engine *model, const char *text, bool control_tokens) {
-    const int length = (int)strlen(text), room = length + 2;
-    list->ids = reallocate(list->ids, (size_t)list->count + room, sizeof *list->ids);
-    const int count = llama_tokenize(model->vocab, text, length, list->ids + list->count, room,
-                                     false, control_tokens);
-    if (count < 0) fail("the model's tokenizer could not read the text");
+    const int length = (int)strlen(text);
+    /* A byte can take several tokens. With too little room the call says how much it needs. */
+    int count = -length;
+    while (count < 0) {
+        list->ids = reallocate(list->ids, (size_t)list->count - count, sizeof *list->ids);
+        count = llama_tokenize(model->vocab, text, length, list->ids + list->count, -count, false,
+                               control_tokens);
+    }
     list->count += count;
 }
 
@@ -26,37 +31,40 @@ void tokens_append_text(token_list *list, const engine *model, const char *text)
 }
 
 /* A base model has no template, and simply continues the text. */
-static char *framed_message(const engine *model) {
-    enum { ROOM = 8192 };
-    const char *template = llama_model_chat_template(model->model, NULL);
-    if (!template) return format_text(MESSAGE "\nAnswer:");
-    char *framed = allocate(ROOM, 1);
-    const struct llama_chat_message message = {.role = "user", .content = MESSAGE};
-    const int length = llama_chat_apply_template(template, &message, 1, true, framed, ROOM - 1);
-    if (length < 0 || length >= ROOM || !strstr(framed, MESSAGE))
-        fail("libllama does not know the chat template of %s; use `kvskim exec -- llama-server`, "
-             "which can run any template",
+static char *framed_message(const engine *model, bool fixed_date) {
+    if (!llama_model_chat_template(model->model, NULL)) return format_text(MESSAGE "\nAnswer:");
+    char *framed;
+    if (!template_apply(model->model, MESSAGE, fixed_date, &framed)) {
+        for (char *at = framed; at && (at = strchr(at, '\n'));) *at = ' ';
+        fail("the chat template of %s failed: %.400s", model->options.model_path,
+             framed ? framed : "out of memory");
+    }
+    const char *message = strstr(framed, MESSAGE);
+    if (!message || strstr(message + 1, MESSAGE))
+        fail("the chat template of %s does not write the user's message just once",
              model->options.model_path);
     return framed;
 }
 
+void chat_open(engine *model, bool fixed_date) {
+    model->opening = framed_message(model, fixed_date);
+    char *message = strstr(model->opening, MESSAGE);
+    *message = '\0';
+    model->closing = message + strlen(MESSAGE);
+}
+
 void tokens_append_opening(token_list *list, const engine *model) {
-    char *framed = framed_message(model);
-    *strstr(framed, MESSAGE) = '\0';
     token_list opening = {0};
-    append(&opening, model, framed, true);
+    append(&opening, model, model->opening, true);
     const llama_token start = llama_vocab_bos(model->vocab);
     if (llama_vocab_get_add_bos(model->vocab) && !(opening.count && opening.ids[0] == start))
         tokens_append(list, &start, 1);
     tokens_append(list, opening.ids, opening.count);
     free(opening.ids);
-    free(framed);
 }
 
 void tokens_append_closing(token_list *list, const engine *model) {
-    char *framed = framed_message(model);
-    append(list, model, strstr(framed, MESSAGE) + strlen(MESSAGE), true);
-    free(framed);
+    append(list, model, model->closing, true);
 }
 
 char *tokens_text(const engine *model, const llama_token *ids, int count) {

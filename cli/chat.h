@@ -12,6 +12,9 @@ typedef struct token_list {
 void tokens_append(token_list *list, const llama_token *ids, int count);
 /* Users' text stays text: a control token's name in it is spelled out like any other word. */
 void tokens_append_text(token_list *list, const engine *model, const char *text);
+/* Runs the model's template, for the two calls below. With fixed_date they are the same every day.
+ */
+void chat_open(engine *model, bool fixed_date);
 /* What comes before a user's first message, and what comes between it and the model's reply. */
 void tokens_append_opening(token_list *list, const engine *model);
 void tokens_append_closing(token_list *list, const engine *model);

@@ -101,8 +101,9 @@ static kvs_policy *parse_policy(const char *text, kvs_policy_info *info) {
 }
 
 char *checked_policy(const char *given) {
-    if (!given) given = getenv("KVSKIM_POLICY");
-    kvs_policy *policy = parse_policy(given ? given : "auto", &(kvs_policy_info){0});
+    const char *variable = getenv("KVSKIM_POLICY");
+    if (!given) given = variable && *variable ? variable : "dense";
+    kvs_policy *policy = parse_policy(given, &(kvs_policy_info){0});
     char *text = format_text("%s", kvs_policy_text(policy));
     kvs_policy_free(policy);
     return text;
@@ -111,7 +112,7 @@ char *checked_policy(const char *given) {
 kvs_policy_info describe_policy(const char *text) {
     kvs_policy_info info;
     kvs_policy_free(parse_policy(text, &info));
-    info.archive = NULL;
+    if (info.archive) info.archive = "";
     return info;
 }
 
@@ -120,9 +121,14 @@ int default_threads(void) {
     return cores < KVS_MAX_THREADS ? cores : KVS_MAX_THREADS;
 }
 
+char *program_path(void) {
+    char *path = kvs_program_path();
+    if (!path) fail("cannot find this program's own path: %s", strerror(errno));
+    return path;
+}
+
 char *library_path(const char *name) {
-    char *program = kvs_program_path();
-    if (!program) fail("cannot find this program's own path: %s", strerror(errno));
+    char *program = program_path();
     char *path = format_text("%s/lib/%s", dirname(dirname(program)), name);
     free(program);
     if (access(path, R_OK)) fail("cannot read %s: %s; run make build", path, strerror(errno));

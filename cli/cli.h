@@ -34,13 +34,14 @@ void close_text(FILE *stream);
 int next_option(int argc, char **argv, const char *letters, const struct option *options,
                 const char *help);
 int parse_count(const char *option, const char *text, int least, int most);
-/* The policy with its defaults spelled out: `given`, or else KVSKIM_POLICY, or else auto. */
+/* The policy with its defaults spelled out: `given`, or else KVSKIM_POLICY, or else dense. */
 char *checked_policy(const char *given);
-/* All but its archive. */
+/* Its archive, if it has one, is "". */
 kvs_policy_info describe_policy(const char *text);
 /* One for each physical core that this process may use. */
 int default_threads(void);
 
+char *program_path(void);
 /* The path of a file in the lib folder that this program was installed with. */
 char *library_path(const char *name);
 double seconds_now(void);

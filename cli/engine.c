@@ -1,6 +1,7 @@
 #include "engine.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,6 +33,7 @@ plugin_controls *engine_attach(const char *policy) {
     if (!registry) fail("cannot load %s: %s; run make build", path, cause());
     free(path);
     plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);
+    plugin->logs = false;
     return plugin;
 }
 
@@ -62,6 +64,33 @@ void engine_load(engine *self, engine_kind kind, engine_options options) {
         fail("%s is not a decoder-only model", options.model_path);
 }
 
+engine engine_share(const engine *other, engine_kind kind) {
+    return (engine){.kind = kind,
+                    .options = other->options,
+                    .model = other->model,
+                    .vocab = other->vocab,
+                    .shares_model = true};
+}
+
+char *engine_model_file(const engine *self, int number) {
+    const char *first = self->options.model_path;
+    if (number == 0) return format_text("%s", first);
+    char prefix[PATH_MAX], path[PATH_MAX], text[16] = "";
+    llama_model_meta_val_str(self->model, "split.count", text, sizeof text);
+    const int count = (int)strtol(text, NULL, 10);
+    if (number >= count) return NULL;
+    if (!llama_split_prefix(prefix, sizeof prefix, first, 0, count) ||
+        !llama_split_path(path, sizeof path, prefix, number, count))
+        fail("cannot name the other parts of %s", first);
+    return format_text("%s", path);
+}
+
+static void switch_plugin(const engine *self) {
+    if (!self->policy || plugin->stats == self->stats) return;
+    if (!plugin->set_policy(self->policy)) exit(EXIT_FAILURE);
+    plugin->stats = self->stats;
+}
+
 void engine_start(engine *self, int tokens) {
     static const enum llama_flash_attn_type flash[] = {
         [ENGINE_KVSKIM] = LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -74,6 +103,7 @@ void engine_start(engine *self, int tokens) {
     parameters.flash_attn_type = flash[self->kind];
     parameters.type_k = parameters.type_v = self->options.cache_type;
     llama_free(self->context);
+    switch_plugin(self);
     *first_error = '\0';
     self->context = llama_init_from_model(self->model, parameters);
     if (!self->context) fail("cannot make a context of %d tokens: %s", tokens, cause());
@@ -81,7 +111,8 @@ void engine_start(engine *self, int tokens) {
 
 void engine_free(engine *self) {
     llama_free(self->context);
-    llama_model_free(self->model);
+    if (!self->shares_model) llama_model_free(self->model);
+    free(self->opening);
     *self = (engine){0};
 }
 
@@ -90,6 +121,7 @@ void engine_feed(const engine *self, const llama_token *tokens, int count, int o
     struct llama_batch batch = llama_batch_get_one((llama_token *)tokens, count);
     for (int i = 0; i < count; i++) wanted[i] = (int8_t)(i >= count - outputs);
     batch.logits = wanted;
+    switch_plugin(self);
     *first_error = '\0';
     if (llama_decode(self->context, batch)) fail("llama.cpp could not run the model: %s", cause());
     const plugin_stats *stats = plugin->stats;
@@ -107,7 +139,8 @@ static double seconds_left(double first_batch, double elapsed, int done, int cou
     return rest * (constant + (growth > 0 ? growth * (count + done - BATCH_TOKENS) : 0));
 }
 
-double engine_read(const engine *self, const llama_token *tokens, int count, const char *what) {
+void engines_read(const engine *const *engines, int engine_count, const llama_token *tokens,
+                  int count, const char *what, double *seconds) {
     const double start = seconds_now();
     double first_batch = 0;
     for (int done = 0; done < count; done += BATCH_TOKENS) {
@@ -116,11 +149,14 @@ double engine_read(const engine *self, const llama_token *tokens, int count, con
         if (what)
             progress_show(what, done, count, "tokens",
                           done ? seconds_left(first_batch, elapsed, done, count) : -1);
-        engine_feed(self, tokens + done, count - done < BATCH_TOKENS ? count - done : BATCH_TOKENS,
-                    0);
+        for (int i = 0; i < engine_count; i++) {
+            const double turn = seconds_now();
+            engine_feed(engines[i], tokens + done,
+                        count - done < BATCH_TOKENS ? count - done : BATCH_TOKENS, 0);
+            seconds[i] += seconds_now() - turn;
+        }
     }
     if (what) progress_end();
-    return seconds_now() - start;
 }
 
 saved_state engine_save(const engine *self) {

@@ -6,20 +6,22 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "controls.h"
 #include "core/system.h"
 #include "files.h"
-#include "stats.h"
+#include "stats_json.h"
 
 static const char help[] =
     "usage: kvskim exec [options] -- PROGRAM [ARGUMENTS...]\n"
     "\n"
     "Runs a llama.cpp program with the plug-in active. The exit status is the program's, or 1 if\n"
-    "its attention never passed through the plug-in.\n"
+    "its attention cannot pass through the plug-in.\n"
     "\n"
-    "  -p, --policy POLICY   such as dense or moira,gamma=0.99 (default: KVSKIM_POLICY, or auto)\n"
+    "  -p, --policy POLICY   such as skim,gamma=0.99 (default: KVSKIM_POLICY, or dense)\n"
     "      --stats FILE      write the counters there as JSON, every second and at exit\n";
 
 #define ATTACH_FILE "libkvskim-attach.so"
@@ -41,6 +43,9 @@ static void attach_plugin(const char *policy) {
     set_variable("GGML_BACKEND_PATH", plugin);
     /* A llama.cpp that was linked statically cannot load us, and stops at the unknown device. */
     set_variable("LLAMA_ARG_DEVICE", PLUGIN_DEVICE);
+    /* llama-server's prompt cache would copy to memory all that the archive took out of it. */
+    if (describe_policy(policy).archive && !getenv("LLAMA_ARG_CACHE_RAM"))
+        set_variable("LLAMA_ARG_CACHE_RAM", "0");
     /* LD_PRELOAD cannot hold a path with a space, and LD_LIBRARY_PATH can. */
     append_to_variable("LD_LIBRARY_PATH", dirname(attach));
     append_to_variable("LD_PRELOAD", ATTACH_FILE);
@@ -48,11 +53,12 @@ static void attach_plugin(const char *policy) {
     free(attach);
 }
 
-static const plugin_stats *share_stats(void) {
+static plugin_stats *share_stats(void) {
     const int file = kvs_memory_file();
-    void *stats = file < 0 || ftruncate(file, sizeof(plugin_stats))
-                      ? MAP_FAILED
-                      : mmap(NULL, sizeof(plugin_stats), PROT_READ, MAP_SHARED, file, 0);
+    void *stats =
+        file < 0 || ftruncate(file, sizeof(plugin_stats))
+            ? MAP_FAILED
+            : mmap(NULL, sizeof(plugin_stats), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (stats == MAP_FAILED) fail("cannot make the shared counters: %s", strerror(errno));
     char path[64];
     kvs_file_path(file, path, sizeof path);
@@ -60,11 +66,39 @@ static const plugin_stats *share_stats(void) {
     return stats;
 }
 
-static bool write_stats(const char *path, const plugin_stats *stats) {
-    cJSON *object = stats_json(stats);
-    const bool written = replace_with_json(path, object);
+/* What exec tells the user while the program runs, and after it. */
+typedef struct watch {
+    const char *policy, *stats_path;
+    plugin_stats *stats;
+    stats_log log;
+} watch;
+
+static bool write_stats(const watch *self, const cache_bytes *bytes) {
+    cJSON *object = stats_json(self->stats, bytes);
+    const bool written = replace_with_json(self->stats_path, object);
     cJSON_Delete(object);
     return written;
+}
+
+/* A pipe or a link is written only at exit. */
+static bool write_current_stats(const watch *self) {
+    if (!self->stats_path || !is_replaceable(self->stats_path)) return true;
+    cache_bytes held;
+    stats_forget_ended(self->stats);
+    stats_sum_held(self->stats, &held);
+    return write_stats(self, &held);
+}
+
+static void check_stats_path(const char *path) {
+    struct stat file, output;
+    if (stat(path, &file)) return;
+    if (S_ISDIR(file.st_mode)) fail_usage("--stats needs a file, and %s is a folder", path);
+    for (int stream = STDOUT_FILENO; stream <= STDERR_FILENO; stream++) {
+        if (!is_replaceable(path) && !fstat(stream, &output) && is_same_file(&file, &output))
+            return;
+    }
+    if (S_ISREG(file.st_mode) && file.st_size && !is_stats_file(path))
+        fail_usage("--stats would overwrite %s, which holds something else", path);
 }
 
 static pid_t start(char **command, const sigset_t *original_signals) {
@@ -78,8 +112,8 @@ static pid_t start(char **command, const sigset_t *original_signals) {
 }
 
 /* Returns the program's wait status. */
-static int run(char **command, const char *stats_path, const plugin_stats *stats) {
-    static const int watched[] = {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT};
+static int run(char **command, watch *watcher) {
+    static const int watched[] = {SIGCHLD, PLUGIN_SIGNALS};
     sigset_t signals, original;
     sigemptyset(&signals);
     for (size_t i = 0; i < sizeof watched / sizeof *watched; i++) sigaddset(&signals, watched[i]);
@@ -93,8 +127,10 @@ static int run(char **command, const char *stats_path, const plugin_stats *stats
         const int received = sigtimedwait(&signals, &sent, &(struct timespec){.tv_sec = 1});
         /* Only what a process sent: the terminal signals the whole group, and a second Ctrl-C
          * makes llama-server quit hard. */
-        if (received > 0 && received != SIGCHLD && sent.si_code <= 0) kill(child, received);
-        if (stats_path && is_replaceable(stats_path)) write_stats(stats_path, stats);
+        if (received > 0 && received != SIGCHLD && sent.si_code <= 0)
+            sigqueue(child, received, (union sigval){.sival_int = PLUGIN_SIGNAL_MARK});
+        write_current_stats(watcher);
+        if (received < 0) stats_log_tick(&watcher->log, watcher->policy, watcher->stats);
     }
     return status;
 }
@@ -112,22 +148,26 @@ int exec_main(int argc, char **argv) {
     }
     if (optind == argc) fail_usage("exec needs a program to run; see kvskim exec --help");
     char **command = argv + optind, *policy = checked_policy(given_policy);
+    watch watcher = {.policy = policy, .stats_path = stats_path, .stats = share_stats()};
+    const plugin_stats *stats = watcher.stats;
+    const char *fault = stats_log_open(&watcher.log);
+    if (fault) fail_usage("%s", fault);
+    if (stats_path) check_stats_path(stats_path);
+    if (!write_current_stats(&watcher)) fail("cannot write %s: %s", stats_path, strerror(errno));
     attach_plugin(policy);
-    free(policy);
-    const plugin_stats *stats = share_stats();
-    if (stats_path && is_replaceable(stats_path) && !write_stats(stats_path, stats))
-        fail("cannot write %s: %s", stats_path, strerror(errno));
 
-    const int status = run(command, stats_path, stats);
-    if (stats_path && !write_stats(stats_path, stats))
-        fail("cannot write %s: %s", stats_path, strerror(errno));
+    const int status = run(command, &watcher);
+    stats_log_line(policy, stats);
+    free(policy);
+    const bool written = !stats_path || write_stats(&watcher, &stats->latest);
+    if (!written) fprintf(stderr, "kvskim: cannot write %s: %s\n", stats_path, strerror(errno));
     if (WIFSIGNALED(status)) return SIGNAL_STATUS + WTERMSIG(status);
     if (WEXITSTATUS(status)) return WEXITSTATUS(status);
-    if (!stats->backends)
-        fail("%s never used the plug-in: it ran no model, chose another device, or is not linked "
-             "to llama.cpp's shared libraries",
+    if (!stats->loads)
+        fail("%s never used the plug-in: it is not linked to llama.cpp's shared libraries",
              command[0]);
+    /* Only a program that opens libllama by itself gets past the check at start-up. */
     if (stats->host_graphs && !stats->attention_nodes && !stats->forwarded_nodes)
         fail("%s ran no attention through the plug-in: " PLUGIN_BYPASS_CAUSES, command[0]);
-    return EXIT_SUCCESS;
+    return written ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -2,6 +2,8 @@
 #ifndef KVSKIM_FILES_H
 #define KVSKIM_FILES_H
 
+#include <sys/stat.h>
+
 #include "cli.h"
 
 /* A UTF-8 file's text, with LF line ends, no byte-order mark and no blank space at its end. Exits
@@ -11,6 +13,10 @@ char *read_text(const char *path);
 const char *find_invalid_utf8(const char *text);
 /* A model's answer can stop in the middle of a character. */
 void drop_broken_characters(char *text);
+
+static inline bool is_same_file(const struct stat *a, const struct stat *b) {
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
 
 /* Whether the path is a plain file or is free, and not a pipe, a device or a link. */
 bool is_replaceable(const char *path);

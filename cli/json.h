@@ -4,6 +4,7 @@
 
 #include <cjson/cJSON.h>
 #include <stdbool.h>
+#include <stdlib.h>
 
 static inline cJSON *member(const cJSON *object, const char *name) {
     return cJSON_GetObjectItemCaseSensitive(object, name);
@@ -27,6 +28,12 @@ static inline cJSON *add_object(cJSON *array) {
     cJSON *object = cJSON_CreateObject();
     cJSON_AddItemToArray(array, object);
     return object;
+}
+
+/* Appends the text to the array, and frees it. */
+static inline void add_text(cJSON *array, char *text) {
+    cJSON_AddItemToArray(array, cJSON_CreateString(text));
+    free(text);
 }
 
 #endif

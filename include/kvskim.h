@@ -136,7 +136,7 @@ typedef struct kvs_policy_info {
     int32_t window_queries; /* how many of the latest queries it scores rows by */
     int32_t sums_attention; /* nonzero: its scores are kvs_attention_mass over every query */
     int32_t recalls;        /* nonzero: it takes only MLA rows, and its store loses none */
-    int64_t whole_tokens;   /* if it evicts: a sequence of up to this many tokens keeps them all */
+    int64_t whole_tokens;   /* a lossy one skips nothing in a sequence this short, in full pages */
 } kvs_policy_info;
 
 KVS_API kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,

@@ -5,7 +5,7 @@ source "$(dirname "$0")/common.sh"
 folder=$1
 shift
 source=$("$scripts/llama.sh" source)
-libraries=$("$scripts/llama.sh" build llama)
+libraries=$("$scripts/llama.sh" build llama-common)
 # The plug-in must be compiled again for another llama.cpp, even if its headers are older.
 if [[ -f $folder/CMakeCache.txt ]] &&
     ! grep -qxF "KVSKIM_LLAMA_LIBRARIES:PATH=$libraries" "$folder/CMakeCache.txt"; then

@@ -64,10 +64,13 @@ class Server:
                 if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))
 
-    def memory(self) -> Memory:
-        """Of a server that runs under `kvskim exec`."""
+    def child(self) -> int:
+        """The process of a server that runs under `kvskim exec`."""
         parent = self.process.pid
-        own = Path("/proc", Path(f"/proc/{parent}/task/{parent}/children").read_text().strip())
+        return int(Path(f"/proc/{parent}/task/{parent}/children").read_text())
+
+    def memory(self) -> Memory:
+        own = Path(f"/proc/{self.child()}")
         fields = dict(line.split(":", 1) for line in (own / "status").read_text().splitlines())
         rss, peak = (int(fields[name].split()[0]) * 1024 for name in ("VmRSS", "VmHWM"))
         archives = [file for file in (own / "fd").iterdir() if is_archive(file)]

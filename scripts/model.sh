@@ -1,18 +1,20 @@
 #!/usr/bin/env bash
-# model.sh ORG/NAME: fetches a model from Hugging Face, converts it if need be, and prints the GGUF.
+# model.sh ORG/NAME[:TYPE]: fetches it from Hugging Face, converts it if need be, and prints the GGUF.
 source "$(dirname "$0")/common.sh"
 
-[[ $1 =~ ^[[:alnum:]][[:alnum:]._-]*/[[:alnum:]][[:alnum:]._-]*$ ]] ||
-    die "MODEL is '$1'; it must look like org/name"
+name='[[:alnum:]][[:alnum:]._-]*'
+[[ $1 =~ ^$name/$name(:$name)?$ ]] || die "MODEL is '$1'; it must look like org/name or org/name:Q4_K_M"
 gguf=$cache/models/$1.gguf
+# A ready GGUF stays in the hub's cache, where llama.cpp finds a split model's other parts by name.
+ready=$cache/models/$1.ready
 lock "model-${1//\//-}"
-if [[ ! -f $gguf ]]; then
+if [[ ! -f $ready && (! -f $gguf || -L $gguf) ]]; then
     mkdir -p "$(dirname "$gguf")"
     hub=$("$scripts/python.sh" hub)
     say "fetching $1"
     fetched=$("$hub/python" "$scripts/fetch_model.py" "$1")
     if [[ -f $fetched ]]; then
-        ln -sfn "$fetched" "$gguf"
+        ln -sfn "$fetched" "$ready"
     else
         llama=$("$scripts/llama.sh" source)
         convert=$("$scripts/python.sh" convert)
@@ -22,4 +24,4 @@ if [[ ! -f $gguf ]]; then
         mv "$gguf.part" "$gguf"
     fi
 fi
-echo "$gguf"
+if [[ -f $ready ]]; then readlink "$ready"; else echo "$gguf"; fi

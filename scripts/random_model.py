@@ -1,6 +1,6 @@
-"""Writes a GGUF with random weights and no tokenizer, for timing dense attention and for tests.
+"""Writes a GGUF with random weights, for timing dense attention and for tests.
 
-Its attention is flat, so it says nothing about sparsity or quality.
+Its attention is flat, or sharp at random, so it says nothing about sparsity or quality.
 """
 
 import argparse
@@ -25,6 +25,8 @@ class Shape:
     weight_type: gguf.GGMLQuantizationType = gguf.GGMLQuantizationType.F32
     content: int = 0  # of an MLA row; kimi-linear's first layer is a linear one
     branch: int = 0
+    sharpness: float = 1  # scales the queries, so that a few rows get most attention
+    tokenizer: bool = False  # of single bytes, after CONTROL_TOKENS
 
     def is_linear(self, layer: int) -> bool:
         return self.architecture == "kimi-linear" and layer == 0
@@ -32,16 +34,27 @@ class Shape:
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 LINEAR_WIDTH, CONVOLUTION = 32, 4
+CONTROL_TOKENS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 
 
 SHAPES = {
     "bench": Shape("llama", 4, 1024, 4096, 32, 8, 128, 4096, 0, Q8_0),
     "bench-mla": Shape("deepseek2", 4, 1024, 4096, 32, 1, 128, 4096, 0, Q8_0, 512, 64),
     "tiny": Shape("llama", 2, 128, 128, 6, 2, 64, 256),
+    "tiny-text": Shape("llama", 2, 128, 128, 6, 2, 64, 260, sharpness=6, tokenizer=True),
     "tiny-sliding": Shape("gemma2", 2, 128, 128, 4, 2, 64, 256, window=320),
     "tiny-deepseek": Shape("deepseek2", 2, 128, 128, 16, 1, 32, 256, content=96, branch=32),
     "tiny-kimi": Shape("kimi-linear", 3, 128, 128, 16, 1, 32, 256, content=96, branch=32),
 }
+
+
+def write_tokenizer(writer: gguf.GGUFWriter) -> None:
+    """SentencePiece turns a space into U+2581, so here it takes three tokens."""
+    kinds = [gguf.TokenType.CONTROL] * len(CONTROL_TOKENS) + [gguf.TokenType.BYTE] * 256
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(CONTROL_TOKENS + [f"<0x{byte:02X}>" for byte in range(256)])
+    writer.add_token_types(kinds)
+    writer.add_add_space_prefix(False)
 
 
 def write_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
@@ -57,7 +70,10 @@ def write_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_value_length(shape.content or shape.width)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_vocab_size(shape.vocabulary)
-    writer.add_tokenizer_model("no_vocab")
+    if shape.tokenizer:
+        write_tokenizer(writer)
+    else:
+        writer.add_tokenizer_model("no_vocab")
     if shape.window:
         writer.add_sliding_window(shape.window)
     if shape.content:
@@ -97,11 +113,12 @@ def attention_matrices(shape: Shape, layer: int) -> dict[str, tuple[int, ...]]:
     return own | {"attn_output": (outer, inner)}
 
 
-def write_weights(writer: gguf.GGUFWriter, shape: Shape) -> None:
-    random = np.random.default_rng(0)
+def write_weights(writer: gguf.GGUFWriter, shape: Shape, seed: int) -> None:
+    random = np.random.default_rng(seed)
 
     def matrix(name: str, *sizes: int) -> None:
         weights = random.standard_normal(sizes, np.float32) / np.float32(sizes[-1] ** 0.5)
+        weights *= shape.sharpness if name.endswith("attn_q") else 1
         stored = gguf.quantize(weights, shape.weight_type)
         writer.add_tensor(f"{name}.weight", stored, raw_dtype=shape.weight_type)
 
@@ -133,19 +150,27 @@ def write_weights(writer: gguf.GGUFWriter, shape: Shape) -> None:
             norm(f"blk.{layer}.post_ffw_norm")
 
 
+def write(shape: Shape, path: Path, template: str = "", seed: int = 0, split: bool = False) -> None:
+    """With `split`, the weights go in a second file, after one of metadata alone."""
+    writer = gguf.GGUFWriter(
+        path, shape.architecture, split_max_tensors=1000 * split, small_first_shard=split
+    )
+    write_metadata(writer, shape)
+    if template:
+        writer.add_chat_template(template)
+    write_weights(writer, shape, seed)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("path", type=Path)
     arguments = parser.parse_args()
-    shape = SHAPES[arguments.shape]
-    writer = gguf.GGUFWriter(arguments.path, shape.architecture)
-    write_metadata(writer, shape)
-    write_weights(writer, shape)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write(SHAPES[arguments.shape], arguments.path)
 
 
 if __name__ == "__main__":

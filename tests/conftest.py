@@ -1,9 +1,11 @@
 import os
 import subprocess
-import sys
+import tempfile
+import time
 from pathlib import Path
 
 import pytest
+import random_model as models
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("KVSKIM_BUILD", "build")
@@ -14,13 +16,13 @@ FULL = bool(os.environ.get("KVSKIM_FULL_TESTS"))
 LETTERS = (ROOT / "examples" / "letters.txt").read_text()
 
 
-def run(*command, status=0, env=None, **options):
+def run(*command, status=0, env=None, timeout=1500, **options):
     result = subprocess.run(
         [str(word) for word in command],
         capture_output=True,
         text=True,
         env={**os.environ, **(env or {})},
-        timeout=1500,
+        timeout=timeout,
         **options,
     )
     assert result.returncode == status, result.stdout[-3000:] + result.stderr[-3000:]
@@ -34,6 +36,13 @@ def refusal(*command, status=1, **options):
     messages = [line for line in lines if not line.startswith("kvskim: active")]
     assert len(messages) == 1, result.stderr
     return messages[0]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def document_with_fact(fact, characters):
@@ -54,7 +63,14 @@ def random_model(tmp_path_factory):
     def make(shape):
         path = folder / f"{shape}.gguf"
         if not path.exists():
-            run(sys.executable, ROOT / "scripts" / "random_model.py", shape, path)
+            models.write(models.SHAPES[shape], path)
         return path
 
     return make
+
+
+@pytest.fixture
+def archive():
+    """On the checkout's disk, since the temporary folder may be in memory."""
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+        yield Path(folder)

@@ -161,6 +161,7 @@ int main(int argc, char **argv) {
     if (argc != 2) return EXIT_USAGE;
     llama_backend_init();
     engine_load(&model, ENGINE_STOCK_FLASH, (engine_options){.model_path = argv[1], .threads = 1});
+    chat_open(&model, true);
     const struct CMUnitTest tests[] = {cmocka_unit_test(own_cases), cmocka_unit_test(squad),
                                        cmocka_unit_test(prose), cmocka_unit_test(replies),
                                        cmocka_unit_test(saved_results)};

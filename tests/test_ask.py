@@ -21,7 +21,7 @@ def short(tmp_path):
 def test_a_fact_is_found_in_a_long_document_while_reading_less(model, tmp_path):
     path = tmp_path / "long.txt"
     path.write_text(document_with_fact("The lighthouse keeper is called Ottoline.", 9000))
-    result = run(*ask(model, path, "-p", "moira", "-n", "24", "--compare", "--json"))
+    result = run(*ask(model, path, "-p", "skim", "-n", "24", "--compare", "--json"))
     report = json.loads(result.stdout)
     stats = report["stats"]
     assert report["prompt_tokens"] > 2000 and report["ms_per_token"] > 0
@@ -31,7 +31,8 @@ def test_a_fact_is_found_in_a_long_document_while_reading_less(model, tmp_path):
     assert (dense["policy"], flash["stock"], no_flash["stock"]) == ("dense", "-fa on", "-fa off")
     for answered in (report, dense, flash, no_flash):
         assert "Ottoline" in answered["answer"]
-    assert not any("prompt_seconds" in other for other in report["compare"]), "read it again"
+    assert dense["prompt_seconds"] == report["prompt_seconds"], "one exact reading serves both"
+    assert len({run["prompt_seconds"] for run in (report, flash, no_flash)}) == 3
     assert dense["stats"]["bytes_read"] == dense["stats"]["bytes_dense"]
     assert stats["bytes_resident"] > 0.98 * dense["stats"]["bytes_resident"]
     assert result.stderr.count("kvskim: active") == 1 and "lossy" in result.stderr
@@ -39,12 +40,31 @@ def test_a_fact_is_found_in_a_long_document_while_reading_less(model, tmp_path):
 
 @pytest.mark.sanitize
 def test_the_answer_alone_goes_to_stdout(model, short):
-    result = run(*ask(model, short, "-p", "dense", "--compare"))
+    result = run(*ask(model, short, "--compare"))
     assert "Ottoline" in result.stdout and "ms" not in result.stdout
     assert "stock -fa off" in result.stderr and "lossy" not in result.stderr
 
 
-def test_a_byte_order_mark_and_line_ends_change_nothing(model, tmp_path):
+@pytest.mark.sanitize
+@pytest.mark.parametrize("policy", ["skim", "graphkv,budget=64", "knorm,keep=0.5"])
+def test_taking_turns_changes_no_answer_and_no_count(random_model, tmp_path, policy):
+    path = tmp_path / "letters.txt"
+    path.write_text(LETTERS[:700])
+
+    def report(*options):
+        return json.loads(run(*ask(random_model("tiny-text"), path, "--json", *options)).stdout)
+
+    def outcome(one):
+        return one["answer"], {**one["stats"], "attention_seconds": None}
+
+    together = report("-p", policy, "--compare")
+    assert together["answer_tokens"] > 3 and together["stats"]["sparse_steps"] > 0
+    assert outcome(together) == outcome(report("-p", policy))
+    assert outcome(together["compare"][0]) == outcome(report())
+
+
+def test_a_byte_order_mark_and_line_ends_change_nothing(random_model, tmp_path):
+    model = random_model("tiny-text")
     path = tmp_path / "saved.txt"
     results = []
     for text in (

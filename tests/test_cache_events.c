@@ -1,6 +1,6 @@
 /* Everything that llama.cpp does to its cache, on a model named on the command line.
  *
- * Each scenario runs on stock llama.cpp, under `dense`, and through a store that keeps every row;
+ * Each scenario runs on stock llama.cpp, under `dense`, and with the cache in an archive;
  * their logits must agree. Then it runs under policies that always leave rows out.
  * KVSKIM_CHECK_INDEX is on, so a write that the plug-in missed makes llama_decode fail. */
 #include <math.h>
@@ -11,7 +11,7 @@
 
 #include <cmocka.h>
 
-#include "link.h"
+#include "controls.h"
 #include "llama.h"
 #include "random.h"
 
@@ -56,7 +56,7 @@ static int next_position(const session *run, int sequence) {
 static void decode(session *run) {
     assert_int_equal(llama_decode(run->context, run->batch), 0);
     for (int i = 0; i < run->batch.n_tokens; i++) {
-        if (!run->batch.logits[i]) continue;
+        if (!run->batch.logits[i] || run->batch.seq_id[i][0] != 0) continue;
         assert_true(run->steps < MOST_STEPS);
         memcpy(run->logits + (size_t)run->steps++ * run->vocabulary,
                llama_get_logits_ith(run->context, i), run->vocabulary * sizeof(float));
@@ -72,6 +72,13 @@ static void add_prompt(session *run, int sequence, int count, uint64_t seed) {
 static void prompt(session *run, int sequence, int count, uint64_t seed) {
     add_prompt(run, sequence, count, seed);
     decode(run);
+}
+
+/* A decode step whose logits are not kept. Without logits it would be a prompt's token. */
+static void unseen_step(session *run, uint64_t seed) {
+    add(run, 0, next_position(run, 0), seed, true);
+    decode(run);
+    run->steps--;
 }
 
 static void step(session *run) {
@@ -134,11 +141,11 @@ static void check_scenario(setup chosen, void (*scenario)(session *)) {
     /* Stock rounds queries to the cache's type, and sums f16 values in f16. */
     if (!(from_stock < 1e-3)) fail_msg("logits differ from stock's by %g", from_stock);
 
-    const uint64_t stored_before = plugin->stats->fallbacks[KVS_FALLBACK_SHORT];
+    const uint64_t short_before = plugin->stats->fallbacks[KVS_FALLBACK_SHORT];
     const double from_dense = difference(run_under("dense", chosen, scenario, 1),
                                          run_under("knorm,archive=.", chosen, scenario, 1));
-    if (!(from_dense < 1e-6)) fail_msg("a store's logits differ from dense's by %g", from_dense);
-    assert_true(plugin->stats->fallbacks[KVS_FALLBACK_SHORT] > stored_before);
+    if (!(from_dense < 1e-6)) fail_msg("an archive's logits differ from dense's by %g", from_dense);
+    assert_true(plugin->stats->fallbacks[KVS_FALLBACK_SHORT] > short_before);
 
     if (is_latent) {
         const uint64_t overflows = plugin->stats->fallbacks[KVS_FALLBACK_OVERFLOW];
@@ -151,7 +158,7 @@ static void check_scenario(setup chosen, void (*scenario)(session *)) {
 
     /* Random weights give flat attention, so these read every row that they have coded. */
     static const char *const coded[] = {"skim,gamma=0.999999",
-                                        "knorm,budget=64,recall=skim,gamma=0.999999"};
+                                        "knorm,budget=64,recall=skim,gamma=0.999999,archive=."};
     for (int i = 0; i < 2; i++) {
         const double skimmed = difference(run_under("dense", chosen, scenario, 1),
                                           run_under(coded[i], chosen, scenario, 1));
@@ -172,8 +179,7 @@ static void check_scenario(setup chosen, void (*scenario)(session *)) {
 
 static void rollback(session *run) {
     prompt(run, 0, PROMPT, run->others_seed);
-    add(run, 0, PROMPT, 0, false);
-    decode(run);
+    unseen_step(run, 0);
     assert_true(llama_memory_seq_rm(run->memory, 0, 0, -1));
     prompt(run, 0, PROMPT, 0);
     step(run);
@@ -187,8 +193,7 @@ static void rollback(session *run) {
 
 static void prefix_reuse(session *run) {
     prompt(run, 0, PROMPT, run->others_seed);
-    add(run, 0, PROMPT, 0, false);
-    decode(run);
+    unseen_step(run, 0);
     assert_true(llama_memory_seq_rm(run->memory, 0, -1, -1));
     prompt(run, 1, PROMPT, 0);
     llama_memory_seq_cp(run->memory, 1, 0, -1, -1);
@@ -217,8 +222,7 @@ static void save_and_restore(session *run) {
     assert_int_equal(llama_state_seq_get_data(run->context, saved, size, 0), size);
     assert_true(llama_memory_seq_rm(run->memory, 0, -1, -1));
     prompt(run, 0, PROMPT + 50, run->others_seed);
-    add(run, 0, PROMPT + 50, 0, false);
-    decode(run);
+    unseen_step(run, 0);
     assert_int_equal(llama_state_seq_set_data(run->context, saved, size, 0), size);
     free(saved);
     step(run);
@@ -237,16 +241,16 @@ static void mixed_batches(session *run) {
     for (int sequence = 0; sequence < 3; sequence++)
         prompt(run, sequence, PROMPT, sequence ? run->others_seed : 0);
     for (int round = 0; round < 3; round++) {
-        add(run, 1, next_position(run, 1), run->others_seed, false);
+        add(run, 1, next_position(run, 1), run->others_seed, true);
         add(run, 0, next_position(run, 0), 0, true);
         add_prompt(run, 3, 70, run->others_seed);
-        add(run, 2, next_position(run, 2), run->others_seed, false);
+        add(run, 2, next_position(run, 2), run->others_seed, true);
         decode(run);
     }
 }
 
 static void generate(session *run, int count, uint64_t seed) {
-    for (int i = 0; i < count; i++) prompt(run, 0, 1, seed);
+    for (int i = 0; i < count; i++) unseen_step(run, seed);
 }
 
 /* With others_seed 2, each part is first done with other tokens, and taken back. */

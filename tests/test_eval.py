@@ -5,7 +5,8 @@ import time
 from html.parser import HTMLParser
 
 import pytest
-from conftest import BUILD, FULL, KVSKIM, LETTERS, document_with_fact, refusal, run
+import random_model as models
+from conftest import BUILD, KVSKIM, LETTERS, document_with_fact, refusal, run
 
 NEWEST_ONLY = "quest,budget=1"  # reads the first page and the newest, whatever the query
 FACT = "The lighthouse keeper is called Ottoline."
@@ -24,12 +25,17 @@ def folder(tmp_path_factory):
     shutil.rmtree(path)
 
 
-def command(model, folder, *options):
-    return [KVSKIM, "eval", "-m", model, "--dir", folder, *options]
+@pytest.fixture
+def tiny(random_model):
+    return random_model("tiny-text")
 
 
-def evaluate(*arguments):
-    return json.loads(run(*command(*arguments), "--json").stdout)
+def command(model, folder, *options, timed=False):
+    return [KVSKIM, "eval", "-m", model, "--dir", folder, *options, *["--no-timing"][timed:]]
+
+
+def evaluate(*arguments, timed=False, **options):
+    return json.loads(run(*command(*arguments, timed=timed), "--json", **options).stdout)
 
 
 def own_cases(tmp_path, text):
@@ -46,18 +52,22 @@ def saved_results(folder):
 
 @pytest.fixture(scope="module")
 def gate_run(model, folder, tmp_path_factory):
-    """Only the full tests have enough cases for a pass."""
+    """Too few cases for a pass, which test_gate.py has."""
     cases = tmp_path_factory.mktemp("cases") / "unanswerable.jsonl"
     cases.write_text(json.dumps({**CASE, "context": FACT, "answers": ["Barnaby"]}))
-    options = ["--contexts", "11" if FULL else "1", "--cases", cases]
-    return evaluate(model, folder, "-l", "2048", *options, "-p", "dense", "-p", NEWEST_ONLY)
+    options = ["--contexts", "1", "--cases", cases]
+    return evaluate(
+        model, folder, "-l", "2048", *options, "-p", "dense", "-p", NEWEST_ONLY, "-p", "auto"
+    )
 
 
 def test_dense_against_dense_shows_no_difference(gate_run):
     dense = gate_run["policies"][0]
-    assert (dense["policy"], dense["verdict"]) == ("dense", "pass" if FULL else "too-few-cases")
-    assert dense["kept"]["count"] >= (200 if FULL else 15)
-    assert dense["kept"]["low"] == dense["same_top"]["low"] == dense["share_read"] == 1
+    assert (dense["policy"], dense["verdict"]) == ("dense", "not-exercised")
+    assert dense["kept"]["count"] >= 15
+    assert dense["kept"]["mean"] == dense["same_top"]["mean"] == dense["share_read"] == 1
+    assert dense["kept"]["low"] == pytest.approx(0.025 ** (1 / dense["kept"]["count"]))
+    assert dense["answer_kl"]["mean"] <= gate_run["stock"]["answer_kl"]["mean"] < 0.01
     assert dense["kl"]["high"] == dense["kl_p99"] == dense["oracle"]["mass_left_out"] == 0
     assert dense["perplexity"] == gate_run["dense"]["perplexity"] < 100
     assert 0 < gate_run["stock"]["kl"]["mean"] < 0.01, "stock is a second implementation"
@@ -65,22 +75,87 @@ def test_dense_against_dense_shows_no_difference(gate_run):
 
 
 def test_keeping_only_the_newest_rows_fails(gate_run):
-    dense, bad = gate_run["policies"]
-    assert bad["verdict"] == "fail" and len(bad["reasons"]) == 3
-    assert bad["kept"]["high"] < 0.1 and bad["kl"]["low"] > 0.01
+    bad = gate_run["policies"][1]
+    assert bad["verdict"] == "fail" and len(bad["reasons"]) == 4 and "Use dense" in bad["next"]
+    assert bad["kept"]["mean"] < 0.1 and bad["kl"]["low"] > 0.01
+    assert bad["answer_kl_above_stock"]["low"] > 1
     assert bad["share_read"] < 0.1 and bad["stats"]["sparse_steps"] == bad["stats"]["decode_steps"]
     assert all(0 < share < 0.1 for layer in bad["share_by_head"] for share in layer)
     assert bad["oracle"]["fewest_rows"] < bad["oracle"]["rows_read"]
     assert bad["oracle"]["mass_left_out"] > 0.05
-    assert bad["bytes_resident"] > dense["bytes_resident"], "skipping frees nothing"
-    assert len(bad["times"]) == 3 and bad["ms_per_token"] > bad["times"][0]["attention_ms"] > 0
+
+
+def test_a_policy_that_skipped_nothing_gets_no_pass_but_the_length_that_it_needs(gate_run):
+    auto = gate_run["policies"][2]
+    assert auto["verdict"] == "not-exercised" and auto["kept"]["count"] == auto["kl"]["count"] == 0
+    assert "up to 16383 tokens" in auto["reasons"][0] and "--length 17408" in auto["next"]
+
+
+def test_only_cases_in_which_the_policy_skipped_rows_count(model, folder, tmp_path):
+    short = json.dumps({**CASE, "context": FACT})
+    report = evaluate(model, folder, "-p", "skim", *own_cases(tmp_path, f"{short}\n{LINE}"))
+    (skim,) = report["policies"]
+    assert [case["policies"][0]["right"] for case in report["cases"]] == [True, True]
+    assert (skim["verdict"], skim["kept"]["count"]) == ("too-few-cases", 1)
+    assert "nothing in 1 more case" in skim["reasons"][-1] and "Add at least 199" in skim["next"]
+    assert "only your own cases" in skim["covers"]
+
+
+def test_an_oracle_with_no_samples_has_no_figures(tiny, tmp_path):
+    options = command(tiny, tmp_path, "-p", "skim", *own_cases(tmp_path, LINE))
+    assert set(json.loads(run(*options, "--json").stdout)["policies"][0]["oracle"].values()) == {
+        None
+    }
+    assert "0.0%" not in run(*options).stdout
+
+
+@pytest.mark.sanitize
+def test_times_and_memory_are_reported_unless_left_out(tiny, tmp_path):
+    options = [tiny, tmp_path, "-p", "moira", "-l", "2048", "--contexts", "1", "--tasks", "prose"]
+    report = evaluate(*options, "--html", tmp_path / "page.html", timed=True)
+    assert "polyline" in Page((tmp_path / "page.html").read_text()).tags
+    (moira,) = report["policies"]
+    assert moira["bytes_resident"] > report["dense"]["bytes_resident"], "skipping frees nothing"
+    assert len(moira["times"]) == len(report["stock"]["times"]) > 1
+    assert moira["ms_per_token"] > moira["times"][0]["attention_ms"] > 0
+    (untimed,) = evaluate(*options)["policies"]
+    assert untimed["times"] == [] and untimed["ms_per_token"] is None
+    assert untimed["kl"] == moira["kl"]
+
+
+def test_saved_work_is_reused_only_when_nothing_has_changed(tiny, tmp_path):
+    kept = tmp_path / "kept"
+    kept.mkdir(0o755)
+
+    def is_new(model, *options, **more):
+        before = set(kept.iterdir())
+        prose = ["-p", "moira", "-l", "2048", "--contexts", "1", "--tasks", "prose", "-t", "1"]
+        evaluate(model, kept, *prose, *options, **more)
+        return {path.suffix for path in set(kept.iterdir()) - before} == {".state", ".jsonl"}
+
+    for seed in (0, 1):
+        models.write(models.SHAPES["tiny-text"], tmp_path / f"{seed}.gguf", seed=seed, split=True)
+    first, second = sorted(tmp_path.glob("*-00001-of-00002.gguf"))
+    assert first.read_bytes() == second.read_bytes()
+    assert is_new(first) and is_new(second) and not is_new(first)
+    assert is_new(first, "-t", "2") and is_new(first, env={"KVSKIM_KERNELS": "ref"})
+
+    rebuilt = tmp_path / "libkvskim.so.0"
+    rebuilt.write_bytes((BUILD / "lib" / rebuilt.name).read_bytes() + b"\0")
+    assert is_new(first, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    assert {path.stat().st_mode & 0o777 for path in kept.iterdir()} == {0o600}
+
+    weights = tmp_path / first.name.replace("00001-", "00002-")
+    line = command(first, kept, "-p", "moira", "--html", weights)
+    assert "would overwrite" in refusal(*line, status=2)
 
 
 def test_cases_that_dense_gets_wrong_are_listed_and_not_counted(gate_run):
     wrong = [case for case in gate_run["cases"] if not case["dense"]["right"]]
     assert wrong and not any("policies" in case for case in wrong)
-    assert gate_run["policies"][0]["kept"]["count"] == len(gate_run["cases"]) - len(wrong)
-    assert len({case["task"] for case in gate_run["cases"]}) == (14 if FULL else 6)
+    counted = [case for case in gate_run["cases"] if case.get("stock", {}).get("right")]
+    assert gate_run["policies"][1]["kept"]["count"] == len(counted)
+    assert len({case["task"] for case in gate_run["cases"]}) == 6
 
 
 def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path):
@@ -150,14 +225,18 @@ def test_a_quantised_cache_reads_fewer_bytes(model, folder, tmp_path):
     options = ["-p", "dense", *own_cases(tmp_path, LINE)]
     f16, q8 = (evaluate(model, folder, *options, "--cache-type", name) for name in ("f16", "q8_0"))
     assert q8["cases"][0]["stock"]["right"] and q8["cases"][0]["policies"][0]["right"]
-    assert 0.5 < q8["dense"]["bytes_resident"] / f16["dense"]["bytes_resident"] < 0.56
+    f16_bytes, q8_bytes = (
+        report["dense"]["stats"]["bytes_read"] / report["dense"]["stats"]["decode_steps"]
+        for report in (f16, q8)
+    )
+    assert 0.5 < q8_bytes / f16_bytes < 0.56
 
 
-def test_blank_lines_line_ends_and_a_byte_order_mark_change_nothing(model, folder, tmp_path):
+def test_blank_lines_line_ends_and_a_byte_order_mark_change_nothing(tiny, folder, tmp_path):
     second = json.dumps({**CASE, "question": "Who keeps the lighthouse?"})
-    clean = evaluate(model, folder, "-p", "moira", *own_cases(tmp_path, f"{LINE}\n{second}\n"))
+    clean = evaluate(tiny, folder, "-p", "moira", *own_cases(tmp_path, f"{LINE}\n{second}\n"))
     messy = f"\ufeff\r\n{LINE}\r\n \r\n\r\n{second}"
-    assert evaluate(model, folder, "-p", "moira", *own_cases(tmp_path, messy)) == clean
+    assert evaluate(tiny, folder, "-p", "moira", *own_cases(tmp_path, messy)) == clean
     assert len(clean["cases"]) == 2 and len(clean["contexts"]) == 1
 
 
@@ -185,7 +264,7 @@ def test_the_page_needs_nothing_else_and_text_stays_text(model, folder, tmp_path
     options = ["-p", "moira", "--html", path, *own_cases(tmp_path, f"{case}\n{LINE}")]
     assert "Verdict" in run(*command(named, folder, *options)).stdout
     page = Page(path.read_text())
-    assert {"svg", "polyline", "rect", "circle"} <= page.tags
+    assert {"svg", "rect", "circle"} <= page.tags and "too-few-cases" in page.text
     assert not {"script", "img", "link"} & page.tags and not {"src", "href"} & page.attributes
     assert markup in page.text and named.name in page.text
 

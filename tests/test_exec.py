@@ -24,7 +24,23 @@ def test_stats_count_what_ran_even_behind_a_shell(bench, tmp_path):
 
 def test_the_plug_in_works_without_exec(bench):
     result = run(*bench, env={"GGML_BACKEND_PATH": str(PLUGIN), "KVSKIM_KERNELS": "ref"})
-    assert "policy auto and ref kernels" in result.stderr
+    assert "policy dense and ref kernels" in result.stderr
+    assert result.stderr.count("kvskim: dense: 0 prompt and 9 decode tokens") == 1
+
+
+def test_the_variable_names_the_policy_unless_the_option_does(bench):
+    def policy(variable, *option):
+        result = run(KVSKIM, "exec", *option, "--", *bench, env={"KVSKIM_POLICY": variable})
+        (line,) = [line for line in result.stderr.splitlines() if "decode tokens" in line]
+        return line.split(": ")[1]
+
+    assert (policy("auto"), policy(""), policy("auto", "-p", "dense")) == ("auto", "dense", "dense")
+
+
+def test_a_policy_that_cannot_apply_says_so_at_once(bench):
+    result = run(KVSKIM, "exec", "-p", "auto", "--", *bench, "-d", "16500", "-ctk", "q8_0")
+    assert result.stderr.count("auto does not apply to some steps") == 1
+    assert "16 no_index" in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -41,9 +57,32 @@ def test_other_cache_types_run(bench, tmp_path, options, counter):
 
 
 @pytest.mark.parametrize("options", [["-fa", "off"], ["-ngl", "0", "-fa", "off"], ["-dev", "none"]])
-def test_a_run_that_bypasses_the_plug_in_fails(bench, options):
+def test_a_run_that_would_bypass_the_plug_in_never_starts(bench, options):
     result = run(KVSKIM, "exec", "--", *bench, *options, status=1)
-    assert "the plug-in" in result.stderr.splitlines()[-1]
+    assert "cannot pass through the plug-in" in result.stderr and "tg8" not in result.stdout
+
+
+def test_stats_replace_only_stats(bench, tmp_path, random_model):
+    model, link, path = random_model("tiny"), tmp_path / "link", tmp_path / "stats.json"
+    weights = model.read_bytes()
+    link.symlink_to(model)
+    path.write_text('{"architectures": []}')
+    for other in (model, link, path):
+        assert "would overwrite" in refusal(
+            KVSKIM, "exec", "--stats", other, "--", *bench, status=2
+        )
+    assert model.read_bytes() == weights
+    path.write_text("")
+    for _ in range(2):
+        run(KVSKIM, "exec", "--stats", path, "--", *bench)
+    assert '"bytes_read"' in run(KVSKIM, "exec", "--stats", "/dev/stdout", "--", *bench).stdout
+
+
+def test_a_last_write_that_fails_keeps_the_programs_status(tmp_path):
+    (tmp_path / "gone").mkdir()
+    script = ["sh", "-c", 'rm -r "$0"; exit 7', tmp_path / "gone"]
+    stats = ["--stats", tmp_path / "gone" / "stats.json"]
+    assert "cannot write" in refusal(KVSKIM, "exec", *stats, "--", *script, status=7)
 
 
 def test_programs_that_do_not_use_it_fail():
@@ -56,6 +95,8 @@ def test_wrong_settings_stop_before_the_program_runs(bench, tmp_path):
     assert "choose from" in refusal(KVSKIM, "exec", "-p", "best", "--", *bench, status=2)
     assert "needs a program" in refusal(KVSKIM, "exec", status=2)
     assert "cannot write" in refusal(KVSKIM, "exec", "--stats", tmp_path / "no/such", "--", *bench)
+    soon = {"KVSKIM_LOG_SECONDS": "soon"}
+    assert "number of seconds" in refusal(KVSKIM, "exec", "--", *bench, status=2, env=soon)
     by_hand = {"GGML_BACKEND_PATH": str(PLUGIN)}
     assert "choose from" in refusal(*bench, env={**by_hand, "KVSKIM_POLICY": "best"})
     assert "choose from ref" in refusal(*bench, env={**by_hand, "KVSKIM_KERNELS": "mmx"})
@@ -85,6 +126,19 @@ def test_a_signal_reaches_the_program():
         assert running.stdout.readline() == b"ready\n"
         running.send_signal(signal.SIGTERM)
         assert running.wait(timeout=20) == 9
+
+
+def test_a_second_signal_reaches_it_too():
+    script = "trap 'echo got' TERM; echo ready; while sleep 0.05; do :; done"
+    with subprocess.Popen(
+        [KVSKIM, "exec", "--", "sh", "-c", script], stdout=subprocess.PIPE
+    ) as running:
+        assert running.stdout.readline() == b"ready\n"
+        for _ in range(2):
+            running.send_signal(signal.SIGTERM)
+            assert running.stdout.readline() == b"got\n"
+        running.send_signal(signal.SIGHUP)
+        assert running.wait(timeout=20) == 128 + signal.SIGHUP
 
 
 @pytest.mark.sanitize

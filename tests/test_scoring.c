@@ -4,8 +4,11 @@
 
 #include "gate.h"
 #include "judge.h"
+#include "logits.h"
 #include "oracle.h"
+#include "random.h"
 #include "scene_asserts.h"
+#include "series.h"
 
 static judgement judged(judge_rule rule, const char *answers, const char *lead, const char *reply,
                         bool ended) {
@@ -27,6 +30,41 @@ static void answers_are_found_as_whole_words(void **state) {
     assert_int_equal(judged(HAS_ANY, "[\"oak\", \"elm\"]", "", "Elm, then ash.", true), RIGHT);
 }
 
+static void part_of_a_number_or_of_a_word_is_not_the_answer(void **state) {
+    (void)state;
+    static const struct {
+        const char *answer, *reply;
+        judgement so_far, at_the_end;
+    } rows[] = {{"250", "1,250 ", UNDECIDED, WRONG},
+                {"250", "250,000 ", UNDECIDED, WRONG},
+                {"250", "250.5 ", UNDECIDED, WRONG},
+                {"250", " -250 ", UNDECIDED, WRONG},
+                {"5 mg", "2.5 mg ", UNDECIDED, WRONG},
+                {"5 mg", " .5 mg ", UNDECIDED, WRONG},
+                {"2", "1/2 ", UNDECIDED, WRONG},
+                {"30", "12:30 ", UNDECIDED, WRONG},
+                {"G", "G\u00FCnther ", UNDECIDED, WRONG},
+                {"nther", "G\u00FCnther ", UNDECIDED, WRONG},
+                {"Gu", "Gu\u0308nther ", UNDECIDED, WRONG},
+                {"\u043A\u043E\u0442", "\u043A\u043E\u0442\u0435\u043B ", UNDECIDED, WRONG},
+                {"G", "G\xC3", UNDECIDED, RIGHT},
+                {"250", "250.", UNDECIDED, RIGHT},
+                {"250", "250. It", RIGHT, RIGHT},
+                {"250", "1,250 or 250, ", RIGHT, RIGHT},
+                {"250", "No.250 ", RIGHT, RIGHT},
+                {"19", "COVID-19 ", RIGHT, RIGHT},
+                {"1,250", "$1,250 ", RIGHT, RIGHT},
+                {"Ada", "\u201CAda\u2019s\u201D", RIGHT, RIGHT},
+                {"\u5317\u4EAC", "\u662F\u5317\u4EAC\u5E02", RIGHT, RIGHT}};
+    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
+        cJSON *answers = cJSON_CreateStringArray(&rows[i].answer, 1);
+        if (judge(HAS_ANY, answers, "", rows[i].reply, false) != rows[i].so_far ||
+            judge(HAS_ANY, answers, "", rows[i].reply, true) != rows[i].at_the_end)
+            fail_msg("'%s' in '%s'", rows[i].answer, rows[i].reply);
+        cJSON_Delete(answers);
+    }
+}
+
 static void a_copy_is_exact_and_a_call_is_compared_as_json(void **state) {
     (void)state;
     const char *code = "[\"f:\\n  a = 1\"]", *call = "[\"{\\\"a\\\": 1, \\\"b\\\": 2}\"]";
@@ -42,27 +80,76 @@ static void a_copy_is_exact_and_a_call_is_compared_as_json(void **state) {
 static void the_gate_holds_each_limit_exactly(void **state) {
     (void)state;
     static const struct {
-        evidence found; /* cases, lost, hard cases, hard lost, contexts, KL */
-        const char *verdict;
-    } rows[] = {{{200, 4, 60, 3, 5, 0.01}, "pass"},
-                {{200, 5, 60, 3, 5, 0}, "fail"},
-                {{200, 4, 60, 4, 5, 0}, "fail"},
-                {{200, 0, 60, 0, 5, 0.0101}, "fail"},
-                {{1000, 20, 400, 20, 9, 0}, "pass"},
-                {{1000, 21, 400, 0, 9, 0}, "fail"},
-                {{199, 0, 60, 0, 5, 0}, "too-few-cases"},
-                {{200, 0, 59, 0, 5, 0}, "too-few-cases"},
-                {{200, 0, 60, 0, 4, 0}, "too-few-cases"},
-                {{200, 0, 60, 0, 5, NAN}, "too-few-cases"},
-                {{10, 4, 0, 0, 1, NAN}, "too-few-cases"},
-                {{10, 5, 0, 0, 1, NAN}, "fail"},
-                {{0, 0, 0, 0, 0, 0.5}, "fail"}};
+        int cases, lost, hard_cases, hard_lost, contexts;
+        double kl, answer_kl;
+        bool idle, own_only;
+        verdict expected;
+    } rows[] = {{200, 4, 60, 3, 5, 0.01, 0.01, false, false, PASS},
+                {200, 5, 60, 3, 5, 0, 0, false, false, FAIL},
+                {200, 4, 60, 4, 5, 0, 0, false, false, FAIL},
+                {200, 0, 60, 0, 5, 0.0101, 0, false, false, FAIL},
+                {200, 0, 60, 0, 5, 0, 0.0101, false, false, FAIL},
+                {1000, 20, 400, 20, 9, 0, 0, false, false, PASS},
+                {1000, 21, 400, 0, 9, 0, 0, false, false, FAIL},
+                {1000, 0, 400, 0, 9, 0, 0.0101, false, false, FAIL},
+                {199, 0, 60, 0, 5, 0, 0, false, false, TOO_FEW_CASES},
+                {200, 0, 59, 0, 5, 0, 0, false, false, TOO_FEW_CASES},
+                {200, 0, 60, 0, 4, 0, 0, false, false, TOO_FEW_CASES},
+                {200, 0, 60, 0, 5, NAN, 0, false, false, TOO_FEW_CASES},
+                {10, 4, 0, 0, 1, NAN, 0.19, false, false, TOO_FEW_CASES},
+                {10, 5, 0, 0, 1, NAN, 0, false, false, FAIL},
+                {10, 0, 0, 0, 1, NAN, 0.21, false, false, FAIL},
+                {0, 0, 0, 0, 0, 0.5, NAN, false, false, FAIL},
+                {200, 0, 60, 0, 5, 0, 0, true, false, NOT_EXERCISED},
+                {200, 4, 0, 0, 1, NAN, 0.01, false, true, PASS},
+                {200, 5, 0, 0, 1, NAN, 0, false, true, FAIL},
+                {200, 0, 0, 0, 1, NAN, 0.0101, false, true, FAIL},
+                {199, 0, 0, 0, 1, NAN, 0, false, true, TOO_FEW_CASES}};
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
+        const evidence found = {rows[i].cases,     rows[i].lost,     rows[i].hard_cases,
+                                rows[i].hard_lost, rows[i].contexts, rows[i].kl,
+                                rows[i].answer_kl, rows[i].idle,     rows[i].own_only};
         cJSON *reasons = cJSON_CreateArray();
-        assert_string_equal(gate_verdict(rows[i].found, reasons), rows[i].verdict);
-        assert_int_equal(reasons->child == NULL, rows[i].verdict[0] == 'p');
+        const verdict given = gate_verdict(found, reasons);
+        if (given != rows[i].expected) fail_msg("row %zu is %s", i, verdict_names[given]);
+        assert_int_equal(reasons->child != NULL, given == FAIL || given == TOO_FEW_CASES);
         cJSON_Delete(reasons);
     }
+}
+
+static void assert_interval(cJSON *interval, double low, double high) {
+    assert_float_equal(number_of(interval, "low"), low, 1e-4);
+    assert_float_equal(number_of(interval, "high"), high, 1e-4);
+    cJSON_Delete(interval);
+}
+
+/* With no loss the lower end is 0.025^(1/n). The others are quantiles of the beta distribution. */
+static void shares_have_exact_intervals(void **state) {
+    (void)state;
+    assert_interval(binomial_interval(10, 10), 0.6915, 1);
+    assert_interval(binomial_interval(0, 10), 0, 0.3085);
+    assert_interval(binomial_interval(5, 10), 0.1871, 0.8129);
+    assert_interval(binomial_interval(196, 200), 0.9496, 0.9945);
+    assert_interval(share_interval(&(series){(double[]){1, 1, 1, 1}, 4}, 2), 0.3976, 1);
+}
+
+static void pooling_the_unlikely_tokens_barely_changes_the_divergence(void **state) {
+    (void)state;
+    enum { TOKENS = 50000 };
+    static float reference[TOKENS], other[TOKENS];
+    uint64_t random = 0;
+    for (int i = 0; i < TOKENS; i++) {
+        reference[i] = -2 * logf((float)i + 1); /* Zipf's law, with a long tail */
+        other[i] = reference[i] + 0.3F * random_signed(&random);
+    }
+    log_softmax(reference, TOKENS, reference);
+    log_softmax(other, TOKENS, other);
+    cJSON *pooled = pool_unlikely(reference, TOKENS);
+    const double whole = divergence(reference, other, TOKENS);
+    assert_true(whole > 0.005 && cJSON_GetArraySize(member(pooled, "tokens")) < TOKENS / 100);
+    assert_float_equal(pooled_divergence(pooled, other, TOKENS), whole, whole / 100);
+    assert_true(pooled_divergence(pooled, reference, TOKENS) == 0);
+    cJSON_Delete(pooled);
 }
 
 static double interval_width(const series *values, int block) {
@@ -131,6 +218,9 @@ static void the_oracle_agrees_with_sorting_the_true_weights(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(answers_are_found_as_whole_words),
+        cmocka_unit_test(part_of_a_number_or_of_a_word_is_not_the_answer),
+        cmocka_unit_test(shares_have_exact_intervals),
+        cmocka_unit_test(pooling_the_unlikely_tokens_barely_changes_the_divergence),
         cmocka_unit_test(a_copy_is_exact_and_a_call_is_compared_as_json),
         cmocka_unit_test(the_gate_holds_each_limit_exactly),
         cmocka_unit_test(intervals_match_the_binomial_and_widen_for_runs),

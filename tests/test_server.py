@@ -1,13 +1,10 @@
 """llama-server under `kvskim exec`, on real weights."""
 
 import json
-import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from conftest import BUILD, KVSKIM, LLAMA, document_with_fact, refusal
+from conftest import KVSKIM, LLAMA, document_with_fact, refusal, wait_for
 from loopback import serve
 
 NAMES = ["Ottoline", "Barnaby", "Clementine", "Horatio"]
@@ -42,10 +39,7 @@ def text_of(reply):
 def test_a_chat_completion_runs_sparse_steps(start, stats_path):
     with start() as server:
         assert "Ottoline" in text_of(ask_name(server, "Ottoline", 4500))
-        deadline = time.monotonic() + 20
-        while not json.loads(stats_path.read_text())["sparse_steps"]:
-            assert time.monotonic() < deadline, "the file is rewritten while the server runs"
-            time.sleep(0.2)
+        wait_for(lambda: json.loads(stats_path.read_text())["sparse_steps"])
         assert server.log.read_text().count("kvskim: active") == 1
     stats = json.loads(stats_path.read_text())
     assert server.process.returncode == 0
@@ -90,13 +84,6 @@ def test_generation_goes_on_through_a_context_shift(start, stats_path):
     assert json.loads(stats_path.read_text())["sparse_steps"] > 0
 
 
-@pytest.fixture
-def archive():
-    """On the checkout's disk, since the temporary folder may be in memory."""
-    with tempfile.TemporaryDirectory(dir=BUILD) as folder:
-        yield Path(folder)
-
-
 def test_eviction_frees_memory_and_the_next_question_still_sees_every_row(
     start, stats_path, archive, tmp_path
 ):
@@ -107,7 +94,7 @@ def test_eviction_frees_memory_and_the_next_question_still_sees_every_row(
         messages = [{"role": "user", "content": f"{document}\n\n{question}"}]
         return server.chat(messages, max_tokens=24, ignore_eos=True, id_slot=0)
 
-    options = ["-c", "4096", "--cache-ram", "0", "--slot-save-path", tmp_path]
+    options = ["-c", "4096", "--slot-save-path", tmp_path]
     with start(*options, policy=f"graphkv,budget=256,archive={archive}") as server:
         reply = ask(server, "What is the lighthouse keeper called?")
         assert "Ottoline" in text_of(reply)

@@ -74,21 +74,57 @@ def test_a_wrong_model_name_or_llama_tree_is_refused(tmp_path):
     assert "not a llama.cpp" in refusal(script, "source", env={"LLAMA_DIR": str(tmp_path)})
 
 
-@pytest.mark.parametrize(
-    ("hub", "fetched"),
-    [
-        ({"a/b": ["mmproj-Q8_0.gguf", "b-Q4_K_M.gguf", "b-Q8_0.gguf"]}, "a/b/b-Q8_0.gguf"),
-        ({"a/b": ["model.safetensors"], "a/b-GGUF": ["b-f16.gguf"]}, "a/b-GGUF/b-f16.gguf"),
-        ({"a/b": ["model.safetensors", "b-00001-of-00002.gguf"]}, "a/b"),
-    ],
-)
-def test_a_ready_gguf_is_preferred_to_converting(monkeypatch, hub, fetched):
+@pytest.fixture
+def hub(monkeypatch):
+    """Repositories by name, and under "fetched" what was downloaded."""
+    repositories = {"fetched": []}
+
     def list_files(repository):
-        if repository not in hub:
+        if repository not in repositories:
             raise HfHubHTTPError("not found")
-        return hub[repository]
+        return repositories[repository]
+
+    def download(*parts, **_):
+        repositories["fetched"].append("/".join(parts))
+        return "/".join(parts)
 
     monkeypatch.setattr("huggingface_hub.list_repo_files", list_files)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *parts: "/".join(parts))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: name)
-    assert fetch_model.fetch("a/b") == fetched
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    return repositories
+
+
+SIDE_FILES = ["mmproj-Q8_0.gguf", "mtp-b-Q8_0.gguf", "eagle3-b-Q8_0.gguf", "imatrix_x.gguf"]
+SPLIT = ["Q8_0/b-Q8_0-00001-of-00002.gguf", "Q8_0/b-Q8_0-00002-of-00002.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "fetched"),
+    [
+        ("a/b", ["z-Q4_K_M.gguf", "z-Q8_0.gguf", *SIDE_FILES], ["z-Q8_0.gguf"]),
+        ("a/b", ["z-Q4_K_M.gguf", *SIDE_FILES], ["z-Q4_K_M.gguf"]),
+        ("a/b", ["z.gguf", "b.imatrix.gguf", *SIDE_FILES], ["z.gguf"]),
+        ("a/b", ["b-MTP-Q8_0.gguf", "b-MTP-Q4_0.gguf"], ["b-MTP-Q8_0.gguf"]),
+        ("a/b", ["b-IQ1_M.gguf", *SPLIT], SPLIT),
+        ("a/b", ["b-BF16.gguf", "b-F16.gguf", "b-Q4_0_4_4.gguf"], ["b-F16.gguf"]),
+        ("a/b:q4_k_m", ["b-UD-Q4_K_M.gguf", "b-Q4_K_M.gguf", *SPLIT], ["b-Q4_K_M.gguf"]),
+    ],
+)
+def test_the_model_itself_is_fetched_with_all_its_parts(hub, name, files, fetched):
+    hub["a/b"] = files
+    assert fetch_model.fetch(name) == f"a/b/{fetched[0]}"
+    assert hub["fetched"] == [f"a/b/{file}" for file in fetched]
+
+
+def test_a_ready_gguf_is_preferred_to_converting(hub):
+    hub["a/b"] = ["model.safetensors", "b-00001-of-00002.gguf"]
+    assert fetch_model.fetch("a/b") == "a/b"
+    hub["a/b-GGUF"] = ["b-f16.gguf"]
+    assert fetch_model.fetch("a/b") == "a/b-GGUF/b-f16.gguf"
+
+
+@pytest.mark.parametrize("name", ["a/b", "a/b:Q4_K_M"])
+def test_an_unusual_or_missing_type_is_never_chosen_silently(hub, name):
+    hub["a/b"] = ["b-IQ1_M.gguf", "b-Q6_K.gguf"]
+    with pytest.raises(FileNotFoundError, match=r"a/b:TYPE.*IQ1_M.*Q6_K"):
+        fetch_model.fetch(name)

@@ -21,7 +21,7 @@ static const char help[] =
     "token. A run that is stopped goes on from its finished cases.\n"
     "\n"
     "  -m, --model GGUF      the model\n"
-    "  -p, --policy POLICY   such as moira,gamma=0.99; up to 12\n"
+    "  -p, --policy POLICY   such as skim,gamma=0.99; up to 12\n"
     "  -l, --length N        tokens in a context with its question and answer (default: 8192, or\n"
     "                        the model's context if that is shorter)\n"
     "      --contexts N      built-in contexts (default: 6, which hold about 300 cases)\n"
@@ -35,10 +35,11 @@ static const char help[] =
     "      --cases FILE      add JSON Lines of {\"context\", \"question\", \"answers\": [...]}\n"
     "      --dir FOLDER      where contexts and results are kept (default: ~/.cache/kvskim/eval)\n"
     "  -t, --threads N       threads (default: one for each core)\n"
+    "      --no-timing       leave out time per token and resident memory\n"
     "      --html FILE       also write a page with charts\n"
     "      --json            print one JSON object, with every case; the tables go to stderr\n";
 
-enum { DEFAULT_LENGTH = 8192, LEAST_LENGTH = 1024, MOST_CONTEXTS = 600 };
+enum { DEFAULT_LENGTH = 8192, LEAST_LENGTH = 1024 };
 
 typedef struct request {
     engine_options engine;
@@ -46,7 +47,7 @@ typedef struct request {
     char *policies[MOST_POLICIES];
     int policy_count;
     const char *folder, *page_path;
-    bool question_known, json;
+    bool question_known, untimed, json;
 } request;
 
 static unsigned parse_task(const char *name) {
@@ -89,6 +90,7 @@ static request parse_request(int argc, char **argv) {
         SQUAD,
         CASES,
         DIR,
+        NO_TIMING,
         HTML,
         JSON
     };
@@ -105,6 +107,7 @@ static request parse_request(int argc, char **argv) {
                                             {"cases", required_argument, NULL, CASES},
                                             {"dir", required_argument, NULL, DIR},
                                             {"threads", required_argument, NULL, 't'},
+                                            {"no-timing", no_argument, NULL, NO_TIMING},
                                             {"html", required_argument, NULL, HTML},
                                             {"json", no_argument, NULL, JSON},
                                             {"help", no_argument, NULL, 'h'},
@@ -135,6 +138,7 @@ static request parse_request(int argc, char **argv) {
         case SQUAD: set_once(&wanted->squad_path, "--squad"); break;
         case CASES: set_once(&wanted->cases_path, "--cases"); break;
         case DIR: set_once(&eval.folder, "--dir"); break;
+        case NO_TIMING: eval.untimed = true; break;
         case HTML: set_once(&eval.page_path, "--html"); break;
         default: eval.json = true;
         }
@@ -142,7 +146,7 @@ static request parse_request(int argc, char **argv) {
     if (!eval.engine.model_path || !eval.policy_count)
         fail_usage("eval needs -m GGUF and -p POLICY; see kvskim eval --help");
     if (optind < argc) fail_usage("unexpected '%s'; put -p before each policy", argv[optind]);
-    if (!wanted->tasks) wanted->tasks = ~0U;
+    if (!wanted->tasks) wanted->tasks = ALL_TASKS;
     return eval;
 }
 
@@ -157,19 +161,23 @@ static void settle_length(request *eval, const engine *model) {
         fail("the length is %d tokens, and the model's context holds %d", *length, most);
 }
 
-static bool same_file(const char *one, const char *other) {
-    struct stat a, b;
-    return other && !stat(one, &a) && !stat(other, &b) && a.st_dev == b.st_dev &&
-           a.st_ino == b.st_ino;
+static void protect_input(const char *page_path, const char *input_path) {
+    struct stat page, input;
+    if (input_path && !stat(page_path, &page) && !stat(input_path, &input) &&
+        is_same_file(&page, &input))
+        fail_usage("--html would overwrite %s", input_path);
 }
 
 /* Before the work, not after it. */
-static void check_page_path(const request *eval) {
+static void check_page_path(const request *eval, const engine *model) {
     const char *path = eval->page_path;
-    const char *inputs[] = {eval->engine.model_path, eval->suite.text_path, eval->suite.squad_path,
-                            eval->suite.cases_path};
-    for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++) {
-        if (same_file(path, inputs[i])) fail_usage("--html would overwrite %s", inputs[i]);
+    protect_input(path, eval->suite.text_path);
+    protect_input(path, eval->suite.squad_path);
+    protect_input(path, eval->suite.cases_path);
+    char *part;
+    for (int i = 0; (part = engine_model_file(model, i)); i++) {
+        protect_input(path, part);
+        free(part);
     }
     const bool existed = access(path, F_OK) == 0;
     FILE *file = fopen(path, "ae");
@@ -218,22 +226,25 @@ static void report(const request *eval, const evaluation *job) {
 
 int eval_main(int argc, char **argv) {
     request eval = parse_request(argc, argv);
-    if (eval.page_path) check_page_path(&eval);
     plugin_controls *plugin = engine_attach("dense");
     plugin->quiet = true;
     engine model;
     engine_load(&model, ENGINE_KVSKIM, eval.engine);
+    if (eval.page_path) check_page_path(&eval, &model);
     settle_length(&eval, &model);
+    chat_open(&model, true);
 
-    evaluation job = {.suite = suite_build(&model, &eval.suite),
+    evaluation job = {.options = eval.suite,
+                      .model_tokens = llama_model_n_ctx_train(model.model),
+                      .suite = suite_build(&model, &eval.suite),
                       .runners = {[STOCK] = "stock", [DENSE] = "dense"},
                       .runner_count = FIRST_POLICY + eval.policy_count,
                       .question_known = eval.question_known,
-                      .threads = eval.engine.threads};
+                      .timed = !eval.untimed};
     for (int i = 0; i < eval.policy_count; i++) job.runners[FIRST_POLICY + i] = eval.policies[i];
     session running;
     session_open(&running, model, plugin, eval.policies, eval.policy_count);
-    job.store = store_open(eval.folder, &eval.engine, plugin->notes);
+    job.store = store_open(eval.folder, &running.model, plugin->notes);
     fprintf(stderr, "Contexts and finished cases are kept in %s.\n", job.store.folder);
     evaluation_run(&job, &running);
     session_free(&running);

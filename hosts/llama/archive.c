@@ -7,7 +7,7 @@
 #include "core/system.h"
 #include "plugin.h"
 
-/* One idle graph can be the first token of a prompt's batch, split off beside another's step. */
+/* After one idle graph, another slot's prompt may still be being read, in graphs of its own. */
 enum { LEAST_IDLE_GRAPHS = 2, TOKENS_PER_PAGE_OUT = 128 };
 
 static void reserve(const cache_buffer *buffer) {
@@ -60,7 +60,7 @@ bool archive_begin_graph(cache_buffer *buffer, size_t tokens) {
         say("cannot write the archive: %s", strerror(errno));
         return false;
     }
-    /* Or else each new token's page would bring its neighbours back. */
+    /* This turns off read-ahead, which would page evicted rows back in with each new token. */
     kvs_expect(buffer->memory, buffer->bytes, KVS_ACCESS_RARE);
     archive->bytes_out = buffer->bytes_written;
     archive->tokens_in = 0;

@@ -1,21 +1,94 @@
-/* Preloaded by `kvskim exec`. Many llama.cpp programs never read GGML_BACKEND_PATH, and the rest
- * carry on if the plug-in fails to load. This loads it before main, or ends the program. */
+/* Preloaded by `kvskim exec`, to see that attention really goes through the plug-in.
+ *
+ * Many llama.cpp programs never read GGML_BACKEND_PATH, and the rest carry on if the plug-in fails
+ * to load, so this loads it before main. It also stands in front of the calls that load a model and
+ * make a context. */
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "ggml-backend.h"
-#include "link.h"
+#include "controls.h"
+#include "llama.h"
 
-/* NULL in programs without ggml, such as a shell that starts the server. */
+/* NULL in programs without llama.cpp, such as a shell that starts the server. */
 #pragma weak ggml_backend_load_all
-#pragma weak ggml_backend_dev_by_name
+#pragma weak ggml_backend_reg_by_name
+#pragma weak ggml_backend_reg_get_proc_address
+#pragma weak llama_model_is_recurrent
+
+#define EXPORTED __attribute__((visibility("default")))
+#define ORIGINAL(function) ((__typeof__(&(function)))original(#function))
+
+static const plugin_controls *plugin;
+/* The model that was loaded last, unless that was a trial without weights, as --fit makes. */
+static _Atomic(const struct llama_model *) loaded;
 
 __attribute__((constructor)) static void attach(void) {
-    if (!ggml_backend_load_all || !ggml_backend_dev_by_name || !getenv("GGML_BACKEND_PATH")) return;
+    if (!ggml_backend_load_all || !getenv("GGML_BACKEND_PATH")) return;
     ggml_backend_load_all();
-    if (ggml_backend_dev_by_name(PLUGIN_DEVICE)) return;
-    fputs("kvskim: this llama.cpp could not load the plug-in. Build it for this one with "
-          "`make build LLAMA_DIR=PATH`.\n",
-          stderr);
-    _Exit(EXIT_FAILURE);
+    ggml_backend_reg_t registry = ggml_backend_reg_by_name(PLUGIN_DEVICE);
+    if (!registry) {
+        fputs("kvskim: this llama.cpp could not load the plug-in. Build it for this one with "
+              "`make build LLAMA_DIR=PATH`.\n",
+              stderr);
+        _Exit(EXIT_FAILURE);
+    }
+    plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);
+}
+
+static void *original(const char *name) {
+    void *function = dlsym(RTLD_NEXT, name);
+    /* RTLD_NEXT does not search a libllama that came with a module opened by dlopen. */
+    return function ? function : dlsym(dlopen("libllama.so.0", RTLD_LAZY | RTLD_NOLOAD), name);
+}
+
+/* -ngl and -nkvo keep things off a GPU, and the plug-in loads only where there is none. Here they
+ * would just take layers and their cache from our device, which is the same CPU and memory. */
+static struct llama_model_params with_all_layers(struct llama_model_params parameters) {
+    if (plugin) parameters.n_gpu_layers = -1;
+    return parameters;
+}
+
+static struct llama_model *note_loaded(struct llama_model *model, bool trial) {
+    loaded = trial ? NULL : model;
+    return model;
+}
+
+EXPORTED struct llama_model *llama_model_load_from_file(const char *path_model,
+                                                        struct llama_model_params params) {
+    return note_loaded(ORIGINAL(llama_model_load_from_file)(path_model, with_all_layers(params)),
+                       params.no_alloc);
+}
+
+EXPORTED struct llama_model *llama_model_load_from_splits(const char **paths, size_t n_paths,
+                                                          struct llama_model_params params) {
+    return note_loaded(
+        ORIGINAL(llama_model_load_from_splits)(paths, n_paths, with_all_layers(params)),
+        params.no_alloc);
+}
+
+static const char *bypass_cause(const struct llama_model *model,
+                                const struct llama_context_params *parameters, bool has_device) {
+    if (llama_model_is_recurrent(model)) return "the model is recurrent, and has no attention";
+    if (!has_device) return "--device leaves out " PLUGIN_DEVICE "; drop that option";
+    if (parameters->flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED)
+        return "flash attention is off; drop `-fa off`";
+    return "llama.cpp does not use flash attention for this model";
+}
+
+/* Making a context plans its graphs, and that offers their attention to our device. */
+EXPORTED struct llama_context *llama_init_from_model(struct llama_model *model,
+                                                     struct llama_context_params params) {
+    if (!plugin) return ORIGINAL(llama_init_from_model)(model, params);
+    const uint64_t backends = plugin->backends, claims = plugin->attention_claims;
+    params.offload_kqv = true;
+    struct llama_context *context = ORIGINAL(llama_init_from_model)(model, params);
+    if (!context || model != loaded || plugin->attention_claims != claims) return context;
+
+    /* A later model, such as one that drafts, may do without us. */
+    fprintf(stderr, "kvskim: attention %s pass through the plug-in: %s\n",
+            claims ? "of one model does not" : "cannot",
+            bypass_cause(model, &params, plugin->backends != backends));
+    if (!claims) _Exit(EXIT_FAILURE);
+    return context;
 }

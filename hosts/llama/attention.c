@@ -50,7 +50,7 @@ static bool is_understood(const struct ggml_tensor *node) {
     for (size_t i = 0; i < sizeof given.unknown / sizeof *given.unknown; i++) {
         if (given.unknown[i]) return false;
     }
-    return attention_knows_inputs(node) && given.scale != 0 && given.softcap >= 0;
+    return given.scale != 0 && given.softcap >= 0;
 }
 
 bool attention_has_kernel(const struct ggml_tensor *node) {
@@ -150,6 +150,35 @@ static int split_into_sequences(const kvs_batch *batch, int queries, int cells,
     return sequences;
 }
 
+/* Read at a graph's first attention, since the list's memory is reused later in the graph. */
+static void note_outputs(attention *state, const struct ggml_tensor *node, size_t queries) {
+    const struct ggml_tensor *outputs = buffer_outputs_of(node);
+    if (queries != state->graph_queries) state->unwanted = reallocate(state->unwanted, queries, 1);
+    state->graph_queries = queries;
+    memset(state->unwanted, outputs != NULL, queries);
+    for (int64_t i = 0; outputs && i < outputs->ne[0]; i++) {
+        const size_t query = ((const int32_t *)outputs->data)[i];
+        if (query < queries) state->unwanted[query] = 0;
+    }
+}
+
+/* The host samples from every decode token and every draft. So a sequence with a query whose logits
+ * it does not take is a prompt, however the batch was cut. */
+static void mark_prompts(const attention *state, size_t first_query, const kvs_batch *batch) {
+    const uint8_t *unwanted = state->unwanted + first_query;
+    for (int i = 0; i < batch->sequences; unwanted += batch->query_counts[i++])
+        state->prefill[i] = memchr(unwanted, 1, batch->query_counts[i]) != NULL;
+}
+
+/* Every layer sees the same tokens, so a graph's first counts them. */
+static void count_work(attention *state) {
+    const kvs_counters counters = settings_collect(state->context);
+    if (!state->new_graph) return;
+    state->new_graph = false;
+    controls.stats->prompt_tokens += counters.prompt_queries;
+    controls.stats->decode_tokens += counters.decode_steps;
+}
+
 stream_call stream_part(const stream_call *call, int first, const int32_t *count) {
     stream_call part = *call;
     kvs_batch *batch = &part.batch;
@@ -171,7 +200,9 @@ enum ggml_status attention_run(attention *state, const struct ggml_tensor *node)
     if ((size_t)queries > state->capacity) {
         state->capacity = queries;
         state->sequences = reallocate(state->sequences, 3 * state->capacity, sizeof(int32_t));
+        state->prefill = reallocate(state->prefill, state->capacity, 1);
     }
+    if (state->new_graph) note_outputs(state, node, (size_t)queries * streams);
     int32_t *counts = state->sequences, *lengths = counts + queries, *blocks = lengths + queries;
 
     int first_stream = 0;
@@ -213,6 +244,10 @@ enum ggml_status attention_run(attention *state, const struct ggml_tensor *node)
             batch.sequences = split_into_sequences(
                 &batch, queries, cells, cache, cache->new_slots + (size_t)stream * queries, counts);
         }
+        if (!audited && state->graph_queries == (size_t)queries * streams) {
+            mark_prompts(state, (size_t)stream * queries, &batch);
+            batch.prefill = state->prefill;
+        }
         for (int i = 0; i < batch.sequences; i++) {
             lengths[i] = cells;
             blocks[i] = first_stream + stream;
@@ -233,6 +268,6 @@ enum ggml_status attention_run(attention *state, const struct ggml_tensor *node)
     }
     if (cache) cache_note_index_size(cache);
     if (cache) eviction_end_node(cache);
-    stats_collect(state->context);
+    count_work(state);
     return GGML_STATUS_SUCCESS;
 }

@@ -37,7 +37,7 @@ kvs_status audit_stream(stream_call call) {
     call.batch.rows_read = calloc(steps * call.view->heads, sizeof *call.batch.rows_read);
     if (!call.lse || !call.batch.rows_read) refuse("out of memory");
     kvs_status status = attend_stream(&call);
-    stats_collect(call.context);
+    settings_collect(call.context);
     if (!status && call.cache->layer < controls.audit->layers)
         status = audit_steps(&call, &controls.audit->by_layer[call.cache->layer]);
     /* The oracle's reads are not the policy's. */

@@ -79,7 +79,8 @@ void backend_set_threads(ggml_backend_t backend, int threads) {
     backend_state *state = backend->context;
     state->threads = threads < 1 ? 1 : threads > KVS_MAX_THREADS ? KVS_MAX_THREADS : threads;
     kvs_context_set_threads(state->attention.context, state->threads);
-    controls.stats->host_graphs++;
+    state->attention.new_graph = true;
+    settings_begin_graph();
     if (state->graphs_without_attention < 0 || ++state->graphs_without_attention < PATIENCE) return;
     say("this model's attention is not passing through kvskim: " PLUGIN_BYPASS_CAUSES);
     state->graphs_without_attention = -1;
@@ -96,6 +97,8 @@ static void free_backend(ggml_backend_t backend) {
     ggml_backend_free(state->cpu);
     kvs_context_free(state->attention.context);
     free(state->attention.sequences);
+    free(state->attention.prefill);
+    free(state->attention.unwanted);
     free(state);
 }
 
@@ -137,7 +140,7 @@ ggml_backend_t backend_create(ggml_backend_dev_t device, const char *parameters)
     state->set_cpu_threads = (ggml_backend_set_n_threads_t)ggml_backend_reg_get_proc_address(
         ggml_backend_dev_backend_reg(ggml_backend_get_device(state->cpu)),
         "ggml_backend_set_n_threads");
-    controls.stats->backends++;
+    controls.backends++;
     announce(state->attention.context);
     return &state->backend;
 }

@@ -6,29 +6,36 @@
 #include "core/system.h"
 #include "plugin.h"
 
-/* What the caches that are alive add up to. */
-static _Atomic uint64_t live_resident, live_archived;
+static void recount(cache_buffer *buffer, size_t resident, size_t archived, size_t index) {
+    cache_bytes *sum = buffer->process_bytes, *own = &buffer->counted;
+    if (!sum) return; /* it holds no cache */
+    sum->resident += resident - atomic_exchange(&own->resident, resident);
+    sum->archived += archived - atomic_exchange(&own->archived, archived);
+    sum->index += index - atomic_exchange(&own->index, index);
+}
 
 void buffer_count_bytes(cache_buffer *buffer) {
     const size_t archived = buffer->archive.bytes_out;
-    const size_t resident = buffer->bytes_written - archived + buffer->bytes_kept;
-    controls.stats->bytes_resident = live_resident += resident - buffer->counted_resident;
-    controls.stats->bytes_archived = live_archived += archived - buffer->counted_archived;
-    buffer->counted_resident = resident;
-    buffer->counted_archived = archived;
+    recount(buffer, buffer->bytes_written - archived + buffer->bytes_kept, archived,
+            buffer->bytes_index);
+    stats_sum_held(buffer->stats, &buffer->stats->latest);
+}
+
+const struct ggml_tensor *buffer_outputs_of(const struct ggml_tensor *node) {
+    if (!node->buffer || node->buffer->buft != &buffer_type) return NULL;
+    return ((const cache_buffer *)node->buffer->context)->outputs;
 }
 
 static void forget_contents(cache_buffer *map) {
     for (cache_tensor *cache = map->caches; cache; cache = cache->next) cache_note_cleared(cache);
     tracker_forget(&map->tracker);
-    live_resident -= map->counted_resident;
-    live_archived -= map->counted_archived;
-    map->bytes_written = map->bytes_kept = map->counted_resident = map->counted_archived = 0;
+    map->bytes_written = map->bytes_kept = 0;
+    recount(map, 0, 0, map->bytes_index);
 }
 
 static void free_buffer(ggml_backend_buffer_t buffer) {
     cache_buffer *map = buffer->context;
-    forget_contents(map);
+    recount(map, 0, 0, 0);
     for (cache_tensor *cache = map->caches, *next; cache; cache = next) {
         next = cache->next;
         cache_free(cache);
@@ -44,16 +51,30 @@ static void *get_base(ggml_backend_buffer_t buffer) {
     return ((cache_buffer *)buffer->context)->memory;
 }
 
-static enum ggml_status init_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor) {
-    if (tensor->view_src || !cache_root(tensor) || ggml_is_empty(tensor))
-        return GGML_STATUS_SUCCESS;
-    cache_buffer *map = buffer->context;
+static void begin_cache(cache_buffer *map) {
     /* llama.cpp's --fit does not count this buffer. */
-    if (!map->context && map->bytes > kvs_physical_memory())
+    if (map->bytes > kvs_physical_memory())
         say("a full cache takes %zu MiB and this machine has %zu MiB; pass a smaller -c",
             map->bytes >> 20, kvs_physical_memory() >> 20);
-    if (!map->context && settings_info()->archive) archive_open(map, settings_info()->archive);
-    if (!map->context) map->context = settings_new_context();
+    if (settings_info()->archive) archive_open(map, settings_info()->archive);
+    map->stats = controls.stats;
+    map->process_bytes = stats_own_bytes(map->stats);
+    if (!map->process_bytes) refuse("at most %d processes can hold a cache", STATS_PROCESSES);
+    map->context = settings_new_context();
+}
+
+/* The scheduler is about to place another graph's tensors here. */
+static void reset(ggml_backend_buffer_t buffer) {
+    ((cache_buffer *)buffer->context)->outputs = NULL;
+}
+
+static enum ggml_status init_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor) {
+    cache_buffer *map = buffer->context;
+    if (tensor->type == GGML_TYPE_I32 && strcmp(tensor->name, "out_ids") == 0)
+        map->outputs = tensor;
+    if (tensor->view_src || !cache_root(tensor) || ggml_is_empty(tensor))
+        return GGML_STATUS_SUCCESS;
+    if (!map->context) begin_cache(map);
     cache_tensor *cache = map->context ? cache_create(tensor, map) : NULL;
     if (!cache) return GGML_STATUS_ALLOC_FAILED;
     cache->next = map->caches;
@@ -105,7 +126,8 @@ static ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_
                                                            .memset_tensor = memset_tensor,
                                                            .set_tensor = set_tensor,
                                                            .get_tensor = get_tensor,
-                                                           .clear = clear};
+                                                           .clear = clear,
+                                                           .reset = reset};
     cache_buffer *map = calloc(1, sizeof *map);
     if (!map) return NULL;
     map->bytes = size;

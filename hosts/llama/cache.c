@@ -5,9 +5,6 @@
 
 #include "plugin.h"
 
-/* What the caches that are alive add up to. */
-static _Atomic uint64_t live_index_bytes;
-
 static bool holds_keys(const struct ggml_tensor *root) {
     return fnmatch("cache_*k_l[0-9]*", root->name, 0) == 0;
 }
@@ -53,7 +50,6 @@ cache_tensor *cache_create(const struct ggml_tensor *tensor, cache_buffer *buffe
 }
 
 void cache_free(cache_tensor *cache) {
-    live_index_bytes -= cache->index_bytes;
     kvs_index_free(cache->index);
     free(cache->new_slots);
     free(cache->cells_used);
@@ -161,6 +157,7 @@ void cache_note_node(cache_tensor *cache, const struct ggml_tensor *node) {
 void cache_note_index_size(cache_tensor *cache) {
     const size_t bytes = kvs_index_bytes(cache->index);
     if (bytes == cache->index_bytes) return;
-    controls.stats->bytes_index = live_index_bytes += bytes - cache->index_bytes;
+    cache->buffer->bytes_index += bytes - cache->index_bytes;
     cache->index_bytes = bytes;
+    buffer_count_bytes(cache->buffer);
 }

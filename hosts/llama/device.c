@@ -64,9 +64,11 @@ static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *nod
         attention_check_model(node);
     }
     /* A write to the cache that ran elsewhere would leave the index stale. */
-    return (is_fused(node->op) || cache_root(node)) &&
-           ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU),
-                                        node);
+    const bool claims =
+        (is_fused(node->op) || cache_root(node)) &&
+        ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), node);
+    if (claims && node->op == GGML_OP_FLASH_ATTN_EXT) controls.attention_claims++;
+    return claims;
 }
 
 static bool supports_buffer_type(ggml_backend_dev_t device, ggml_backend_buffer_type_t type) {

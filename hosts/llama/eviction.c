@@ -12,6 +12,13 @@ static kvs_store_info describe(const cache_buffer *buffer, const kvs_store *stor
     return info;
 }
 
+/* Whether the batch's sequence is decode steps, as a policy that evicts sees it. */
+static bool is_decode(const stream_call *call, int number) {
+    const kvs_batch *batch = &call->batch;
+    return call->stepwise ||
+           (batch->query_counts[number] == 1 && !(batch->prefill && batch->prefill[number]));
+}
+
 static kvs_status attend_cache(const stream_call *call, kvs_fallback fallback) {
     const bool evicts = settings_info()->evicts;
     const kvs_batch *batch = &call->batch;
@@ -19,10 +26,8 @@ static kvs_status attend_cache(const stream_call *call, kvs_fallback fallback) {
         call->cache->buffer->archive.needed = true;
         archive_wake(call->cache->buffer);
     }
-    for (int i = 0; evicts && i < batch->sequences; i++) {
-        if (!batch->query_counts || batch->query_counts[i] == 1)
-            controls.stats->fallbacks[fallback]++;
-    }
+    for (int i = 0; evicts && i < batch->sequences; i++)
+        settings_count_fallbacks(fallback, is_decode(call, i));
     return kvs_attend(call->context, evicts ? NULL : settings_policy(),
                       call->cache ? call->cache->index : NULL, call->view, batch, call->out,
                       call->lse);
@@ -35,6 +40,11 @@ static kvs_status choose_rows(kvs_context *context, cache_buffer *buffer, run *p
     const kvs_policy_info *policy = settings_info();
     sequence *own = planned->sequence;
     const int tokens = planned->first_token;
+    /* A store would only be a second copy of every row. */
+    if (tokens <= policy->whole_tokens) {
+        planned->fallback = KVS_FALLBACK_SHORT;
+        return KVS_OK;
+    }
     if (tokens < own->settled_at) return KVS_OK;
     for (int i = 0; i < own->layers; i++) {
         if (!buffer->layers[i]->view.heads) return KVS_OK;
@@ -83,7 +93,7 @@ static kvs_status plan(const stream_call *call, int queries, run *planned) {
                      .first_token = own ? own->tokens - queries : 0,
                      .fallback = KVS_FALLBACK_NO_STORE};
     if (!own) return KVS_OK;
-    const bool steps = settings_info()->evicts && (queries == 1 || call->stepwise);
+    const bool steps = settings_info()->evicts && is_decode(call, 0);
     if (!steps || own->policy_version != settings_version()) sequence_drop_store(own);
     if (went_back && controls.notes && !controls.notes->recording &&
         controls.notes->tokens == planned->first_token)
@@ -114,8 +124,10 @@ static kvs_status attend_and_note(stream_call call, int32_t queries, const run *
     const int window = wanted ? wanted->window_queries : policy->window_queries;
     const bool sums = wanted ? wanted->sums_attention : policy->sums_attention;
     const bool recording = wanted && wanted->recording && call.cache->layer < KVS_MAX_LAYERS;
-    const bool is_prompt = queries > 1 && !call.stepwise;
-    if ((!window && !sums) || !(is_prompt || recording || policy->evicts))
+    /* Notes hold two windows, so queries before that are gone by the first eviction. */
+    const bool too_early =
+        !wanted && !sums && planned->first_token + queries + 2 * window <= policy->whole_tokens;
+    if ((!window && !sums) || too_early || !(!is_decode(&call, 0) || recording || policy->evicts))
         return attend_cache(&call, planned->fallback);
 
     float *own_lse = NULL;
@@ -159,7 +171,8 @@ static kvs_status attend_runs(const stream_call *call) {
     kvs_status status = KVS_OK;
     for (int i = 0, first = 0; !status && i < call->batch.sequences; i++) {
         const int32_t *queries = &call->batch.query_counts[i];
-        const stream_call part = stream_part(call, first, queries);
+        stream_call part = stream_part(call, first, queries);
+        if (part.batch.prefill) part.batch.prefill += i;
         status = attend_run(&part, *queries);
         first += *queries;
     }

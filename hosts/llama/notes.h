@@ -2,7 +2,7 @@
 #ifndef KVSKIM_NOTES_H
 #define KVSKIM_NOTES_H
 
-#include "link.h"
+#include "controls.h"
 
 struct layer_notes {
     size_t bytes;

@@ -2,7 +2,7 @@
 #ifndef KVSKIM_ORACLE_H
 #define KVSKIM_ORACLE_H
 
-#include "link.h"
+#include "controls.h"
 
 /* `step` holds one query. rows_read and lse are what a policy gave for it. It runs a dense step,
  * which the context counts. */

@@ -2,8 +2,8 @@
 #ifndef KVSKIM_PLUGIN_H
 #define KVSKIM_PLUGIN_H
 
+#include "controls.h"
 #include "ggml-backend-impl.h"
-#include "link.h"
 #include "sequences.h"
 
 /* ---- settings.c: the process's policy and counters ---- */
@@ -22,11 +22,15 @@ const kvs_policy *settings_policy(void);
 const kvs_policy_info *settings_info(void);
 /* The policy less its archive, which here is the cache itself, unless its store recalls rows. */
 const kvs_policy *settings_store_policy(void);
-/* Changes whenever the policy does. */
-int settings_version(void);
+/* The same for the same policy, so that caches under different ones can take turns. */
+uint64_t settings_version(void);
 /* A context with the environment's settings, or NULL. */
 kvs_context *settings_new_context(void);
-void stats_collect(kvs_context *context);
+void settings_count_fallbacks(kvs_fallback reason, uint64_t steps);
+/* Moves the context's counts to controls.stats, and returns them. */
+kvs_counters settings_collect(kvs_context *context);
+/* Call it once for each graph. */
+void settings_begin_graph(void);
 
 /* ---- cache.c: writes to the K and V tensors ---- */
 
@@ -44,7 +48,7 @@ typedef struct cache_tensor {
     uint64_t graph; /* that last wrote to it */
     kvs_view view;  /* as attention last saw it; no heads before that */
     kvs_index *index;
-    size_t index_bytes;
+    size_t index_bytes; /* as its buffer last counted them */
     int64_t *new_slots; /* of the latest SET_ROWS: one for each query that follows it */
     size_t new_count, new_capacity;
 } cache_tensor;
@@ -86,12 +90,17 @@ typedef struct cache_buffer {
     int layer_count;
     cache_archive archive;
     tracker tracker;
-    size_t bytes_written, bytes_kept; /* in cells; in stores and notes */
-    size_t counted_resident, counted_archived;
+    size_t bytes_written, bytes_kept, bytes_index; /* in cells; in stores and notes; in indexes */
+    plugin_stats *stats;
+    cache_bytes *process_bytes, counted; /* its process's sum, and its own part of that */
+    /* In a graph's buffer: the queries whose logits the host wants, or NULL if it does not say. */
+    const struct ggml_tensor *outputs;
 } cache_buffer;
 
 extern struct ggml_backend_buffer_type buffer_type;
 void buffer_count_bytes(cache_buffer *buffer);
+/* Its graph's list of outputs, or NULL. */
+const struct ggml_tensor *buffer_outputs_of(const struct ggml_tensor *node);
 
 /* ---- archive.c: a buffer in a file. These do nothing to any other. ---- */
 
@@ -109,7 +118,11 @@ bool archive_begin_graph(cache_buffer *buffer, size_t tokens);
 typedef struct attention {
     kvs_context *context;
     int32_t *sequences; /* scratch: query counts, lengths and blocks */
+    uint8_t *prefill;   /* scratch: for each of those sequences */
     size_t capacity;
+    bool new_graph;    /* none of its attention has run yet */
+    uint8_t *unwanted; /* [graph_queries] 1 where the host takes no logits */
+    size_t graph_queries;
 } attention;
 
 bool attention_has_kernel(const struct ggml_tensor *node);

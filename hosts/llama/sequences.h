@@ -3,7 +3,7 @@
 #ifndef KVSKIM_SEQUENCES_H
 #define KVSKIM_SEQUENCES_H
 
-#include "link.h"
+#include "controls.h"
 
 /* Dense steps before rows are chosen without a prompt: they give the scorer some queries, and keep
  * a sliding window from being chosen from anew at each token. */
@@ -18,7 +18,7 @@ typedef struct sequence {
     int settled_at; /* its length when it may have a store again, after it lost older rows */
 
     kvs_store *store;
-    int policy_version;
+    uint64_t policy_version;
     int least_tokens; /* a rollback to fewer ends the store */
     int layers;
     layer_notes *notes[];

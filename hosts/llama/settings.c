@@ -13,7 +13,8 @@
 static plugin_stats own_stats;
 static kvs_policy *policy, *store_policy;
 static kvs_policy_info info = {.size = sizeof info};
-static int version;
+static uint64_t version;
+static stats_log usage_log;
 
 static void say_list(const char *format, va_list arguments) {
     char message[512];
@@ -55,7 +56,9 @@ kvs_context *settings_new_context(void) {
 
 static void adopt(kvs_context *context, kvs_policy *parsed) {
     const char *text = kvs_policy_text(parsed), *archive = strstr(text, ",archive=");
-    version += !policy || strcmp(text, kvs_policy_text(policy)) != 0;
+    version = 0;
+    for (const char *at = text; *at; at++) /* FNV-1a */
+        version = (version ^ (uint8_t)*at) * UINT64_C(0x100000001B3);
     kvs_policy_free(policy);
     kvs_policy_free(store_policy);
     policy = parsed;
@@ -92,16 +95,48 @@ static void share_stats(const char *path) {
 
 void settings_load(void) {
     const char *text = getenv("KVSKIM_POLICY"), *shared = getenv(PLUGIN_STATS_VARIABLE);
-    if (!set_policy(text ? text : "auto")) _Exit(EXIT_FAILURE);
+    if (!set_policy(text && *text ? text : "dense")) _Exit(EXIT_FAILURE);
+    const char *fault = stats_log_open(&usage_log);
+    if (fault) refuse("%s", fault);
     if (shared) share_stats(shared);
+    controls.logs = !shared;
+    controls.stats->loads++;
+}
+
+void settings_begin_graph(void) {
+    static atomic_flag logging = ATOMIC_FLAG_INIT;
+    controls.stats->host_graphs++;
+    stats_forget_ended(controls.stats);
+    if (!controls.logs || atomic_flag_test_and_set(&logging)) return;
+    stats_log_tick(&usage_log, kvs_policy_text(policy), controls.stats);
+    atomic_flag_clear(&logging);
+}
+
+__attribute__((destructor)) static void log_at_exit(void) {
+    if (controls.logs) stats_log_line(kvs_policy_text(policy), controls.stats);
 }
 
 const kvs_policy *settings_policy(void) { return policy; }
 const kvs_policy_info *settings_info(void) { return &info; }
 const kvs_policy *settings_store_policy(void) { return store_policy; }
-int settings_version(void) { return version; }
+uint64_t settings_version(void) { return version; }
 
-void stats_collect(kvs_context *context) {
+/* The other reasons come and go with the tokens. These mean that the policy cannot apply. */
+void settings_count_fallbacks(kvs_fallback reason, uint64_t steps) {
+    static const char *const causes[KVS_FALLBACK_SLOTS] = {
+        [KVS_FALLBACK_NO_PAGES] = "their pages carry ALiBi's bias, or other requests' rows",
+        [KVS_FALLBACK_NO_INDEX] = "the cache is f32, or of a kind that auto does not skim",
+        [KVS_FALLBACK_NO_STORE] = "a layer has a full sliding window, ALiBi, an f32 cache or "
+                                  "another layer's rows, or the context has just been shifted"};
+    static atomic_bool said[KVS_FALLBACK_SLOTS];
+    if (!steps) return;
+    controls.stats->fallbacks[reason] += steps;
+    if (causes[reason] && !atomic_exchange(&said[reason], true))
+        say("%s does not apply to some steps, which read every row: %s", kvs_policy_text(policy),
+            causes[reason]);
+}
+
+kvs_counters settings_collect(kvs_context *context) {
     plugin_stats *stats = controls.stats;
     kvs_counters counters = {.size = sizeof counters};
     kvs_context_take_counters(context, &counters);
@@ -117,7 +152,7 @@ void stats_collect(kvs_context *context) {
         if (atomic_compare_exchange_weak(&stats->certified_bound, &most, counters.certified_bound))
             break;
     }
-    for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) {
-        if (counters.fallbacks[i]) stats->fallbacks[i] += counters.fallbacks[i];
-    }
+    for (int i = 0; i < KVS_FALLBACK_SLOTS; i++)
+        settings_count_fallbacks((kvs_fallback)i, counters.fallbacks[i]);
+    return counters;
 }

@@ -120,11 +120,8 @@ static void list_visible(void *argument, int step, int worker) {
 }
 
 static bool is_short(const decode *job, int step) {
-    enum { FIXED_PAGES = 2 };
-    const int page_rows = kvs_min(KVS_TILE, job->call->view.block_tokens), rows = job->rows[step];
-    const kvs_settings *settings = &job->policy->settings;
-    return rows <= FIXED_PAGES * page_rows || rows <= settings->budget ||
-           rows < settings->least_rows;
+    const int page_rows = kvs_min(KVS_TILE, job->call->view.block_tokens);
+    return job->rows[step] <= kvs_whole_rows(&job->policy->settings, page_rows);
 }
 
 /* Codes are too large a share of quantised rows or of small blocks to be sure of a gain, and no MLA

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <link.h>
 #include <linux/magic.h>
 #include <sched.h>
 #include <signal.h>
@@ -52,6 +53,22 @@ int kvs_core_count(void) {
 size_t kvs_physical_memory(void) { return (size_t)sysconf(_SC_PHYS_PAGES) * page_bytes(); }
 
 char *kvs_program_path(void) { return realpath("/proc/self/exe", NULL); }
+
+typedef struct visitor {
+    void (*visit)(const char *path, void *user);
+    void *user;
+} visitor;
+
+static int visit_library(struct dl_phdr_info *library, size_t size, void *argument) {
+    (void)size;
+    const visitor *self = argument;
+    self->visit(library->dlpi_name, self->user);
+    return 0;
+}
+
+void kvs_list_libraries(void (*visit)(const char *path, void *user), void *user) {
+    dl_iterate_phdr(visit_library, &(visitor){visit, user});
+}
 
 void kvs_end_with_parent(void) { prctl(PR_SET_PDEATHSIG, SIGTERM); }
 

@@ -13,6 +13,8 @@ int kvs_core_count(void);
 size_t kvs_physical_memory(void);
 /* The caller frees it. NULL on failure. */
 char *kvs_program_path(void);
+/* Calls visit with the path of each shared library that the process has loaded. */
+void kvs_list_libraries(void (*visit)(const char *path, void *user), void *user);
 void kvs_end_with_parent(void);
 
 typedef enum kvs_access { KVS_ACCESS_USUAL, KVS_ACCESS_RARE, KVS_ACCESS_HUGE_PAGES } kvs_access;

@@ -365,6 +365,7 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
         found.sums_attention = policy->scorer->sums_attention;
         found.whole_tokens = kvs_mean_budget(&policy->settings, 0);
     }
+    if (policy && policy->recall) found.whole_tokens = kvs_whole_rows(&policy->settings, KVS_TILE);
     if (policy && policy->vestige) found.whole_tokens = (int64_t)policy->settings.block - 1;
     return kvs_return_sized(context, "info", &found, sizeof found, info);
 }

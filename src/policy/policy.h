@@ -44,6 +44,11 @@ struct kvs_policy {
     char text[KVS_LONGEST_POLICY + 1];
 };
 
+/* The most rows of which a selector reads all. The oldest page and the newest are always read. */
+static inline int kvs_whole_rows(const kvs_settings *settings, int page_rows) {
+    return kvs_max(kvs_max(2 * page_rows, (int)settings->budget), settings->least_rows - 1);
+}
+
 static inline bool kvs_needs_store(const kvs_policy *policy) {
     return policy && (policy->scorer || policy->vestige);
 }

@@ -77,12 +77,12 @@ static const cJSON *series_at(const cJSON *summary, int series) {
 
 void chart_quality(FILE *out, const cJSON *summary, const char *measure, const char *label,
                    double gate) {
-    if (!number_of(member(member(summary, "dense"), measure), "count")) return;
+    if (!number_of(member(member(summary, "stock"), measure), "count")) return;
     const double scale = strchr(label, '%') ? 100 : 1;
     double low = gate, high = gate;
     const cJSON *runner;
     for (int i = 0; (runner = series_at(summary, i)); i++) {
-        low = fmin(low, fmax(0, number_of(member(runner, measure), "low")));
+        low = fmin(low, number_of(member(runner, measure), "low"));
         high = fmax(high, number_of(member(runner, measure), "high"));
     }
     const plot chart = {out, axis_over(0, 100), axis_over(low * scale, high * scale)};
@@ -90,6 +90,7 @@ void chart_quality(FILE *out, const cJSON *summary, const char *measure, const c
     draw_level(&chart, gate * scale, "stroke='#b2182b' stroke-dasharray='5 4'");
     for (int i = 0; (runner = series_at(summary, i)); i++) {
         const cJSON *interval = member(runner, measure);
+        if (!number_of(interval, "count")) continue;
         const double x = i ? 100 * number_of(runner, "share_read") : 100;
         fprintf(out, "<path class=c%d stroke=currentColor d='M%.1f %.1fV%.1f'/>", i,
                 x_of(&chart, x), y_of(&chart, scale * number_of(interval, "low")),

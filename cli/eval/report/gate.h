@@ -1,4 +1,4 @@
-/* The quality gate, and the intervals printed beside it. */
+/* The quality gate. */
 #ifndef KVSKIM_GATE_H
 #define KVSKIM_GATE_H
 
@@ -8,26 +8,19 @@ enum { GATE_CASES = 200, GATE_HARD_CASES = 60, GATE_CONTEXTS = 5 };
 enum { GATE_KEPT_PERCENT = 98, GATE_HARD_KEPT_PERCENT = 95 };
 #define GATE_KL 0.01
 
-/* Cases count only if dense got them right. */
+typedef enum verdict { PASS, FAIL, TOO_FEW_CASES, NOT_EXERCISED } verdict;
+extern const char *const verdict_names[];
+
+/* A case counts if dense and stock got it right, and the policy skipped something in it. */
 typedef struct evidence {
     int cases, lost, hard_cases, hard_lost, contexts;
-    double kl; /* NAN if no prose was scored */
+    double kl;        /* NAN if no prose counts */
+    double answer_kl; /* on the counted answers' tokens, less stock's */
+    bool idle;        /* the policy is exact, or ran and never skipped a row */
+    bool own_only;    /* the user asked for a verdict on their own cases alone */
 } evidence;
 
-/* "pass", "fail" or "too-few-cases". Adds a sentence to `reasons` for each thing that is amiss. */
-const char *gate_verdict(evidence found, cJSON *reasons);
-
-typedef struct series {
-    double *values;
-    int count;
-} series;
-
-void series_add(series *self, double value);
-/* NAN if it is empty. */
-double series_mean(const series *self);
-/* Sorts it. */
-double series_quantile(series *self, double share);
-/* {mean, low, high, count}: a 95% bootstrap interval. Runs of `block` values are drawn together. */
-cJSON *series_interval(const series *self, int block);
+/* Adds a sentence to `reasons` for each limit that was missed. */
+verdict gate_verdict(evidence found, cJSON *reasons);
 
 #endif

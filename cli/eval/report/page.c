@@ -62,6 +62,17 @@ static void put_table(FILE *out, const char *heading, cJSON *table) {
     cJSON_Delete(table);
 }
 
+static void put_verdicts(FILE *out, const cJSON *summary) {
+    fputs("<h2>Verdict</h2>\n", out);
+    const cJSON *policy;
+    cJSON_ArrayForEach (policy, member(summary, "policies")) {
+        cJSON *lines = verdict_lines(policy);
+        for (const cJSON *line = lines->child; line; line = line->next)
+            put_element(out, line == lines->child ? "h3" : "p", "", line->valuestring);
+        cJSON_Delete(lines);
+    }
+}
+
 static void put_charts(FILE *out, const cJSON *summary) {
     fputs("<h2>Quality against bytes read, and time against length</h2>\n<p class=key>"
           "<span class=c0>&#9679; stock</span><span class=c1>&#9679; dense</span>",
@@ -77,8 +88,10 @@ static void put_charts(FILE *out, const cJSON *summary) {
     chart_quality(out, summary, "kept", "answers kept (%)", GATE_KEPT_PERCENT / 100.0);
     chart_quality(out, summary, "kept_hard", "multi-key and copying kept (%)",
                   GATE_HARD_KEPT_PERCENT / 100.0);
-    chart_quality(out, summary, "kl", "mean KL (nats)", GATE_KL);
-    chart_times(out, summary);
+    chart_quality(out, summary, "kl", "KL on prose (nats)", GATE_KL);
+    chart_quality(out, summary, "answer_kl_above_stock", "KL on answers, less that of stock (nats)",
+                  GATE_KL);
+    if (was_timed(summary)) chart_times(out, summary);
     fputs("</div>\n<h2>Share of rows read, by layer and KV head</h2>\n"
           "<p class=note>White is none and dark blue is all.</p>\n<div class=row>",
           out);
@@ -131,7 +144,8 @@ char *page_html(const cJSON *summary) {
     fputs(head, out);
     put_element(out, "p", "", description);
     free(description);
-    put_table(out, "h2", verdict_table(summary));
+    put_verdicts(out, summary);
+    put_table(out, "h2", gate_table(summary));
     put_table(out, "h2", cost_table(summary));
     put_charts(out, summary);
     put_table(out, "h2", oracle_table(summary));

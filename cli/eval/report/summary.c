@@ -4,21 +4,23 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "gate.h"
+#include "advice.h"
+#include "series.h"
 
 /* Neighbouring tokens' errors go together. */
-enum { PROSE_BLOCK_TOKENS = 32 };
+enum { PROSE_BLOCK_TOKENS = 32, ANSWER_BLOCK_TOKENS = 8 };
 
 typedef struct task_tally {
-    int cases;
-    series kept;
+    int cases, counted, lost;
     double bytes_read, bytes_dense;
 } task_tally;
 
 typedef struct tally {
+    bool lossy;
     task_tally by_task[TASKS];
-    series kept, hard_kept, kl, loss, same_top;
-    evidence found;
+    series kl, loss, same_top;     /* on prose */
+    series answer_kl, above_stock; /* on the counted answers' tokens */
+    int contexts, idle_cases;
     cJSON *work;
 } tally;
 
@@ -50,42 +52,83 @@ static void add_all(series *self, const cJSON *numbers) {
     cJSON_ArrayForEach (number, numbers) series_add(self, number->valuedouble);
 }
 
-static void tally_context(tally *self, const evaluation *job, int context, int runner) {
-    const eval_context *text = &job->suite.contexts[context];
-    const int before = self->kept.count;
-    for (int i = 0; i < text->count; i++) {
-        const task_id task = text->cases[i].task;
-        self->by_task[task].cases++;
-        if (!flag_of(case_result(job, context, i, DENSE), "right")) continue;
-        const cJSON *result = case_result(job, context, i, runner);
-        const bool kept = flag_of(result, "right");
-        series_add(&self->by_task[task].kept, kept);
-        series_add(&self->kept, kept);
-        self->found.lost += !kept;
-        if (tasks[task].hard) series_add(&self->hard_kept, kept);
-        self->found.hard_lost += tasks[task].hard && !kept;
-        add_work(self, task, result);
+/* Where a lossy policy read every row, it was only dense under another name. */
+static bool is_idle(const tally *self, const cJSON *result) {
+    return self->lossy && number_of(member(result, "work"), "sparse_steps") == 0;
+}
+
+static void add_answer_kl(tally *self, const cJSON *result, const cJSON *stock) {
+    const cJSON *own, *floor = member(stock, "kl") ? member(stock, "kl")->child : NULL;
+    cJSON_ArrayForEach (own, member(result, "kl")) {
+        series_add(&self->answer_kl, own->valuedouble);
+        series_add(&self->above_stock, own->valuedouble - cJSON_GetNumberValue(floor));
+        floor = floor ? floor->next : NULL;
     }
-    self->found.contexts += self->kept.count > before;
+}
+
+/* Returns whether it counts. Stock itself is held to all of dense's right answers. */
+static bool tally_case(tally *self, const evaluation *job, int context, int number, int runner) {
+    const task_id task = job->suite.contexts[context].cases[number].task;
+    self->by_task[task].cases++;
+    if (!flag_of(case_result(job, context, number, DENSE), "right")) return false;
+    const cJSON *result = case_result(job, context, number, runner);
+    const cJSON *stock = case_result(job, context, number, STOCK);
+    add_work(self, task, result);
+    /* An answer that rounding alone can flip says nothing of a policy. */
+    if (runner > DENSE && !flag_of(stock, "right")) return false;
+    if (is_idle(self, result)) {
+        self->idle_cases++;
+        return false;
+    }
+    self->by_task[task].counted++;
+    self->by_task[task].lost += !flag_of(result, "right");
+    if (flag_of(stock, "right")) add_answer_kl(self, result, stock);
+    return true;
+}
+
+static void tally_context(tally *self, const evaluation *job, int context, int runner) {
+    bool counts = false;
+    for (int i = 0; i < job->suite.contexts[context].count; i++)
+        counts |= tally_case(self, job, context, i, runner);
+    self->contexts += counts;
     const cJSON *prose = prose_result(job, context, runner);
+    add_work(self, TASK_PROSE, prose);
+    if (is_idle(self, prose)) return;
     add_all(&self->kl, member(prose, "kl"));
     add_all(&self->loss, member(prose, "loss"));
     add_all(&self->same_top, member(prose, "same_top"));
-    add_work(self, TASK_PROSE, prose);
 }
 
-static void add_quality(cJSON *object, tally *self) {
-    self->found.cases = self->kept.count;
-    self->found.hard_cases = self->hard_kept.count;
-    self->found.kl = series_mean(&self->kl);
-    cJSON *reasons = cJSON_CreateArray();
-    cJSON_AddStringToObject(object, "verdict", gate_verdict(self->found, reasons));
-    cJSON_AddItemToObject(object, "reasons", reasons);
-    cJSON_AddItemToObject(object, "kept", series_interval(&self->kept, 1));
-    cJSON_AddItemToObject(object, "kept_hard", series_interval(&self->hard_kept, 1));
+static evidence evidence_of(const tally *self, const evaluation *job) {
+    evidence found = {.contexts = self->contexts,
+                      .kl = series_mean(&self->kl),
+                      .answer_kl = series_mean(&self->above_stock),
+                      .idle = !self->lossy || number_of(self->work, "sparse_steps") == 0,
+                      .own_only = job->options.contexts == 0};
+    for (int i = 0; i < TASKS; i++) {
+        const task_tally *each = &self->by_task[i];
+        found.cases += each->counted;
+        found.lost += each->lost;
+        found.hard_cases += tasks[i].hard ? each->counted : 0;
+        found.hard_lost += tasks[i].hard ? each->lost : 0;
+    }
+    return found;
+}
+
+static void add_kept(cJSON *object, const char *name, int cases, int lost) {
+    cJSON_AddItemToObject(object, name, binomial_interval(cases - lost, cases));
+}
+
+static void add_quality(cJSON *object, tally *self, evidence found) {
+    add_kept(object, "kept", found.cases, found.lost);
+    add_kept(object, "kept_hard", found.hard_cases, found.hard_lost);
+    cJSON_AddItemToObject(object, "answer_kl",
+                          series_interval(&self->answer_kl, ANSWER_BLOCK_TOKENS));
+    cJSON_AddItemToObject(object, "answer_kl_above_stock",
+                          series_interval(&self->above_stock, ANSWER_BLOCK_TOKENS));
     cJSON_AddItemToObject(object, "kl", series_interval(&self->kl, PROSE_BLOCK_TOKENS));
     cJSON_AddNumberToObject(object, "kl_p99", series_quantile(&self->kl, 0.99));
-    cJSON_AddItemToObject(object, "same_top", series_interval(&self->same_top, PROSE_BLOCK_TOKENS));
+    cJSON_AddItemToObject(object, "same_top", share_interval(&self->same_top, PROSE_BLOCK_TOKENS));
     cJSON_AddNumberToObject(object, "perplexity", exp(series_mean(&self->loss)));
 
     cJSON *list = cJSON_AddArrayToObject(object, "tasks");
@@ -95,7 +138,7 @@ static void add_quality(cJSON *object, tally *self) {
         cJSON *entry = add_object(list);
         cJSON_AddStringToObject(entry, "task", tasks[i].name);
         cJSON_AddNumberToObject(entry, "cases", each->cases);
-        cJSON_AddItemToObject(entry, "kept", series_interval(&each->kept, 1));
+        add_kept(entry, "kept", each->counted, each->lost);
         cJSON_AddNumberToObject(entry, "share_read", each->bytes_read / each->bytes_dense);
     }
 }
@@ -117,7 +160,8 @@ static void add_reads(cJSON *object, const cJSON *work) {
     add_ratio(oracle, "fewest_pages", sums, "fewest_page_rows", "rows_seen");
     add_ratio(oracle, "fewest_rows", sums, "fewest_rows", "rows_seen");
     add_ratio(oracle, "mass_left_out", sums, "mass_left_out", "heads");
-    cJSON_AddNumberToObject(oracle, "most_left_out", number_of(sums, "most_left_out"));
+    cJSON_AddNumberToObject(oracle, "most_left_out",
+                            number_of(sums, "heads") > 0 ? number_of(sums, "most_left_out") : NAN);
 
     const cJSON *layer;
     cJSON *layers = cJSON_AddArrayToObject(object, "share_by_head");
@@ -130,23 +174,34 @@ static void add_reads(cJSON *object, const cJSON *work) {
     }
 }
 
+static double ms_per_token(const evaluation *job, int runner) {
+    const cJSON *times = member(cJSON_GetArrayItem(times_result(job), runner), "times");
+    return number_of(cJSON_GetArrayItem(times, 0), "ms_per_token");
+}
+
 static cJSON *summarize_runner(const evaluation *job, int runner) {
-    tally all = {0};
+    tally all = {.lossy = runner != STOCK && describe_policy(job->runners[runner]).lossy};
     for (int i = 0; i < job->suite.count; i++) tally_context(&all, job, i, runner);
+    const evidence found = evidence_of(&all, job);
     cJSON *object = cJSON_CreateObject();
     cJSON_AddStringToObject(object, "policy", job->runners[runner]);
-    add_quality(object, &all);
+    add_verdict(object, &(finding){.job = job,
+                                   .policy = job->runners[runner == STOCK ? DENSE : runner],
+                                   .found = found,
+                                   .idle_cases = all.idle_cases,
+                                   .fallbacks = member(all.work, "fallbacks"),
+                                   .speed = ms_per_token(job, DENSE) / ms_per_token(job, runner)});
+    add_quality(object, &all, found);
     if (runner != STOCK) add_reads(object, all.work);
 
-    const cJSON *timed = cJSON_GetArrayItem(times_result(job), runner),
-                *times = member(timed, "times");
+    const cJSON *timed = cJSON_GetArrayItem(times_result(job), runner);
     cJSON_AddNumberToObject(object, "bytes_resident", number_of(timed, "bytes_resident"));
-    cJSON_AddNumberToObject(object, "ms_per_token",
-                            number_of(cJSON_GetArrayItem(times, 0), "ms_per_token"));
-    cJSON_AddItemToObject(object, "times", cJSON_Duplicate(times, true));
+    cJSON_AddNumberToObject(object, "ms_per_token", ms_per_token(job, runner));
+    cJSON_AddItemToObject(object, "times",
+                          timed ? cJSON_Duplicate(member(timed, "times"), true)
+                                : cJSON_CreateArray());
 
-    for (int i = 0; i < TASKS; i++) free(all.by_task[i].kept.values);
-    const series used[] = {all.kept, all.hard_kept, all.kl, all.loss, all.same_top};
+    const series used[] = {all.kl, all.loss, all.same_top, all.answer_kl, all.above_stock};
     for (size_t i = 0; i < sizeof used / sizeof *used; i++) free(used[i].values);
     cJSON_Delete(all.work);
     return object;

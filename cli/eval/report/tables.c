@@ -8,19 +8,13 @@
 
 enum { MOST_COLUMNS = 8 };
 
-/* Takes over the text. */
-static void append(cJSON *list, char *text) {
-    cJSON_AddItemToArray(list, cJSON_CreateString(text));
-    free(text);
-}
-
 static cJSON *add_row(cJSON *table, const char *name) {
     cJSON *row = cJSON_CreateStringArray(&name, 1);
     cJSON_AddItemToArray(member(table, "rows"), row);
     return row;
 }
 
-static void add_note(cJSON *table, char *text) { append(member(table, "notes"), text); }
+static void add_note(cJSON *table, char *text) { add_text(member(table, "notes"), text); }
 
 /* The headings end in NULL. */
 static cJSON *new_table(const char *title, const char *const *headings) {
@@ -29,12 +23,13 @@ static cJSON *new_table(const char *title, const char *const *headings) {
     cJSON_AddArrayToObject(table, "rows");
     cJSON_AddArrayToObject(table, "notes");
     for (cJSON *row = add_row(table, *headings); *++headings;)
-        append(row, format_text("%s", *headings));
+        add_text(row, format_text("%s", *headings));
     return table;
 }
 
 static void add_figure(cJSON *row, double value, int decimals, const char *unit) {
-    append(row, isfinite(value) ? format_text("%.*f%s", decimals, value, unit) : format_text("-"));
+    add_text(row,
+             isfinite(value) ? format_text("%.*f%s", decimals, value, unit) : format_text("-"));
 }
 
 static void add_percent(cJSON *row, const cJSON *object, const char *name, int decimals) {
@@ -45,12 +40,12 @@ static void add_interval(cJSON *row, const cJSON *interval, bool percent) {
     const double scale = percent ? 100 : 1;
     const int decimals = percent ? 1 : 4;
     if (!number_of(interval, "count")) {
-        append(row, format_text("-"));
+        add_text(row, format_text("-"));
         return;
     }
-    append(row, format_text("%.*f%s [%.*f, %.*f]", decimals, scale * number_of(interval, "mean"),
-                            percent ? "%" : "", decimals, scale * number_of(interval, "low"),
-                            decimals, scale * number_of(interval, "high")));
+    add_text(row, format_text("%.*f%s [%.*f, %.*f]", decimals, scale * number_of(interval, "mean"),
+                              percent ? "%" : "", decimals, scale * number_of(interval, "low"),
+                              decimals, scale * number_of(interval, "high")));
 }
 
 /* A row for each policy, after one for each of these members of the summary. */
@@ -65,32 +60,43 @@ static void add_rows(cJSON *table, const cJSON *summary, const char *const *base
 
 #define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
 
-static void fill_verdict(cJSON *row, const cJSON *runner, const cJSON *summary) {
+static void fill_gate(cJSON *row, const cJSON *runner, const cJSON *summary) {
+    add_figure(row, number_of(member(runner, "kept"), "count"), 0, "");
     add_interval(row, member(runner, "kept"), true);
     add_interval(row, member(runner, "kept_hard"), true);
     add_interval(row, member(runner, "kl"), false);
-    append(row, format_text("%s", runner == member(summary, "stock") ? "noise floor"
-                                                                     : text_of(runner, "verdict")));
+    if (runner == member(summary, "stock")) {
+        add_text(row, format_text("-"));
+    } else {
+        add_interval(row, member(runner, "answer_kl_above_stock"), false);
+    }
 }
 
-cJSON *verdict_table(const cJSON *summary) {
-    cJSON *table = new_table(
-        "Verdict", LIST("", "answers kept", "multi-key and copying", "mean KL", "verdict"));
-    add_rows(table, summary, LIST("stock"), fill_verdict);
-    const cJSON *dense = member(summary, "dense"), *policy, *reason;
-    add_note(table, format_text("Dense got %.0f of %d cases right, %.0f of them multi-key or "
-                                "copying. Only those count.",
-                                number_of(member(dense, "kept"), "count"),
-                                cJSON_GetArraySize(member(summary, "cases")),
-                                number_of(member(dense, "kept_hard"), "count")));
-    add_note(table, format_text("A pass needs %d%%, %d%% and at most %g nats. Brackets hold 95%% "
-                                "paired bootstrap intervals.",
-                                GATE_KEPT_PERCENT, GATE_HARD_KEPT_PERCENT, GATE_KL));
-    cJSON_ArrayForEach (policy, member(summary, "policies")) {
-        cJSON_ArrayForEach (reason, member(policy, "reasons"))
-            add_note(table, format_text("%s: %s.", text_of(policy, "policy"), reason->valuestring));
-    }
+cJSON *gate_table(const cJSON *summary) {
+    cJSON *table = new_table("Quality gate", LIST("", "cases", "answers kept", "multi-key, copying",
+                                                  "KL on prose", "on answers, less stock's"));
+    add_rows(table, summary, LIST("stock"), fill_gate);
+    add_note(table,
+             format_text("Dense got %.0f of %d cases right. One counts if stock did too, and "
+                         "the policy skipped rows in it.",
+                         number_of(member(member(summary, "dense"), "kept"), "count"),
+                         cJSON_GetArraySize(member(summary, "cases"))));
+    add_note(table,
+             format_text("A pass needs %d%%, %d%%, and at most %g nats in each. Brackets hold "
+                         "95%% intervals.",
+                         GATE_KEPT_PERCENT, GATE_HARD_KEPT_PERCENT, GATE_KL));
     return table;
+}
+
+cJSON *verdict_lines(const cJSON *policy) {
+    cJSON *lines = cJSON_CreateArray();
+    add_text(lines, format_text("%s: %s", text_of(policy, "policy"), text_of(policy, "verdict")));
+    const cJSON *reason;
+    cJSON_ArrayForEach (reason, member(policy, "reasons"))
+        add_text(lines, format_text("%s", reason->valuestring));
+    add_text(lines, format_text("%s", text_of(policy, "covers")));
+    add_text(lines, format_text("Next: %s", text_of(policy, "next")));
+    return lines;
 }
 
 static void fill_prose(cJSON *row, const cJSON *runner, const cJSON *summary) {
@@ -120,10 +126,17 @@ static void fill_cost(cJSON *row, const cJSON *runner, const cJSON *summary) {
     add_figure(row, number_of(member(summary, "dense"), "ms_per_token") / ms, 2, "x");
 }
 
+bool was_timed(const cJSON *summary) { return member(member(summary, "dense"), "times")->child; }
+
 cJSON *cost_table(const cJSON *summary) {
     cJSON *table = new_table(
         "Cost", LIST("", "bytes read", "resident", "ms/token", "in attention", "speed over dense"));
     add_rows(table, summary, LIST("stock", "dense"), fill_cost);
+    if (!was_timed(summary)) {
+        add_note(table,
+                 format_text("Bytes are over all tasks, index included. Nothing was timed."));
+        return table;
+    }
     add_note(table,
              format_text("Bytes are over all tasks, index included. Memory and time are at %.0f "
                          "tokens of the first context.",
@@ -153,15 +166,16 @@ cJSON *oracle_table(const cJSON *summary) {
 }
 
 cJSON *task_table(const cJSON *policy) {
-    cJSON *table = new_table(text_of(policy, "policy"),
-                             LIST("task", "dense right", "answers kept", "bytes read"));
+    cJSON *table =
+        new_table(text_of(policy, "policy"), LIST("task", "counted", "answers kept", "bytes read"));
     const cJSON *task;
     cJSON_ArrayForEach (task, member(policy, "tasks")) {
         cJSON *row = add_row(table, text_of(task, "task"));
         const cJSON *kept = member(task, "kept");
-        append(row, number_of(task, "cases") ? format_text("%.0f of %.0f", number_of(kept, "count"),
-                                                           number_of(task, "cases"))
-                                             : format_text("-"));
+        add_text(row, number_of(task, "cases")
+                          ? format_text("%.0f of %.0f", number_of(kept, "count"),
+                                        number_of(task, "cases"))
+                          : format_text("-"));
         add_interval(row, kept, true);
         add_percent(row, task, "share_read", 1);
     }
@@ -208,8 +222,16 @@ void print_tables(FILE *out, const cJSON *summary) {
     free(description);
     const cJSON *policy;
     cJSON_ArrayForEach (policy, member(summary, "policies")) print_table(out, task_table(policy));
-    print_table(out, prose_table(summary));
+    if (number_of(member(member(summary, "dense"), "kl"), "count"))
+        print_table(out, prose_table(summary));
     print_table(out, oracle_table(summary));
     print_table(out, cost_table(summary));
-    print_table(out, verdict_table(summary));
+    print_table(out, gate_table(summary));
+    fputs("\nVerdict\n", out);
+    cJSON_ArrayForEach (policy, member(summary, "policies")) {
+        cJSON *lines = verdict_lines(policy);
+        for (const cJSON *line = lines->child; line; line = line->next)
+            fprintf(out, "%*s%s\n", line == lines->child ? 2 : 4, "", line->valuestring);
+        cJSON_Delete(lines);
+    }
 }

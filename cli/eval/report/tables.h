@@ -5,12 +5,15 @@
 #include "cli.h"
 
 /* Each is {title, rows, notes}: lists of strings, and the first row has the headings. */
-cJSON *verdict_table(const cJSON *summary);
+cJSON *gate_table(const cJSON *summary);
 cJSON *prose_table(const cJSON *summary);
 cJSON *cost_table(const cJSON *summary);
 cJSON *oracle_table(const cJSON *summary);
 cJSON *task_table(const cJSON *policy);
 
+/* A heading with the verdict, and then a few sentences. */
+cJSON *verdict_lines(const cJSON *policy);
+bool was_timed(const cJSON *summary);
 /* One sentence on what was run. The caller frees it. */
 char *describe_run(const cJSON *summary);
 void print_tables(FILE *out, const cJSON *summary);

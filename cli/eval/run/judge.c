@@ -1,28 +1,14 @@
 #include "judge.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
-static bool joined(char left, char right) {
-    return isalnum((unsigned char)left) && isalnum((unsigned char)right);
-}
-
-/* As whole words, so that 123 is not found in 1234, nor in a reply that may yet go on to it. */
-static bool holds(const char *reply, const char *answer, bool ended) {
-    const size_t length = strlen(answer);
-    for (const char *at = reply; (at = strcasestr(at, answer)); at++) {
-        if ((at == reply || !joined(at[-1], *at)) &&
-            (at[length] ? !joined(at[length - 1], at[length]) : ended))
-            return true;
-    }
-    return false;
-}
+#include "match.h"
 
 static judgement judge_words(const cJSON *answers, bool all, const char *reply, bool ended) {
     int found = 0;
     const cJSON *answer;
-    cJSON_ArrayForEach (answer, answers) found += holds(reply, answer->valuestring, ended);
+    cJSON_ArrayForEach (answer, answers) found += holds_whole(reply, answer->valuestring, ended);
     return found >= (all ? cJSON_GetArraySize(answers) : 1) ? RIGHT : UNDECIDED;
 }
 

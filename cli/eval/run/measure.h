@@ -5,8 +5,12 @@
 #include "session.h"
 
 /* {answer, right, work}. With question_known the question is read as part of the prompt, and
- * otherwise it goes through the policy, as the reply always does. */
-cJSON *measure_case(session *self, const eval_case *asked, bool question_known);
+ * otherwise it goes through the policy, as the reply always does.
+ *
+ * With no reference, a right reply also gets its `tokens`, and `predictions` of each. With such a
+ * result as the reference, it gets `kl`: for each of those tokens, after the ones before it. */
+cJSON *measure_case(session *self, const eval_case *asked, bool question_known,
+                    const cJSON *reference);
 
 /* Dense's log-probabilities after each token of the continuation but the last. */
 float *reference_predictions(session *self);

@@ -1,26 +1,10 @@
 /* Teacher-forced predictions of prose, against dense's. */
-#include <math.h>
 #include <stdlib.h>
 
+#include "logits.h"
 #include "measure.h"
 
 enum { CHUNK_TOKENS = 64 };
-
-static void log_softmax(const float *logits, int count, float *out) {
-    const float most = logits[likeliest(logits, count)];
-    double sum = 0;
-    for (int i = 0; i < count; i++) sum += expf(logits[i] - most);
-    const float offset = most + (float)log(sum);
-    for (int i = 0; i < count; i++) out[i] = logits[i] - offset;
-}
-
-static double divergence(const float *reference, const float *other, int count) {
-    double sum = 0;
-    for (int i = 0; i < count; i++) {
-        if (reference[i] > -INFINITY) sum += expf(reference[i]) * (reference[i] - other[i]);
-    }
-    return sum;
-}
 
 /* Call it for each token in turn. */
 static void predict(session *self, int token, float *out) {
@@ -51,9 +35,7 @@ cJSON *measure_prose(session *self, const float *reference) {
     float *predicted = allocate(vocabulary, sizeof *predicted);
     for (int i = 0; i + 1 < prose->count; i++, reference += vocabulary) {
         predict(self, i, predicted);
-        const double nats = divergence(reference, predicted, vocabulary);
-        if (!isfinite(nats)) fail("the model's logits are not finite");
-        cJSON_AddItemToArray(kl, cJSON_CreateNumber(nats));
+        cJSON_AddItemToArray(kl, cJSON_CreateNumber(divergence(reference, predicted, vocabulary)));
         cJSON_AddItemToArray(loss, cJSON_CreateNumber(-predicted[prose->ids[i + 1]]));
         cJSON_AddItemToArray(same_top, cJSON_CreateNumber(likeliest(predicted, vocabulary) ==
                                                           likeliest(reference, vocabulary)));

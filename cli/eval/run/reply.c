@@ -4,6 +4,7 @@
 
 #include "files.h"
 #include "judge.h"
+#include "logits.h"
 #include "measure.h"
 
 enum { MOST_DRAFT_TOKENS = 64 };
@@ -16,11 +17,21 @@ typedef struct reply {
     judgement judgement;
     int draft_at; /* the draft's token that should come next */
     bool on_draft;
+    int vocabulary;
+    float *predicted;            /* scratch: log-probabilities */
+    cJSON *chosen, *predictions; /* if this is the reference */
 } reply;
 
-static void accept(reply *self, llama_token token) {
+/* Adds the likeliest token to the reply, and returns it. */
+static llama_token accept(reply *self, const float *logits) {
     const engine *model = &self->session->model;
     const eval_case *asked = self->asked;
+    const llama_token token = likeliest(logits, self->vocabulary);
+    if (self->predictions) {
+        log_softmax(logits, self->vocabulary, self->predicted);
+        cJSON_AddItemToArray(self->chosen, cJSON_CreateNumber(token));
+        cJSON_AddItemToArray(self->predictions, pool_unlikely(self->predicted, self->vocabulary));
+    }
     const bool stopped = llama_vocab_is_eog(model->vocab, token);
     if (!stopped) tokens_append(&self->tokens, &token, 1);
     free(self->text);
@@ -33,6 +44,7 @@ static void accept(reply *self, llama_token token) {
     while (at < asked->draft.count && asked->draft.ids[at] != token) at++;
     self->on_draft = at < asked->draft.count;
     if (self->on_draft) self->draft_at = at + 1;
+    return token;
 }
 
 static int draft_length(const reply *self) {
@@ -52,29 +64,70 @@ static void extend(reply *self, const llama_token *tokens, int count) {
     session_step(self->session, batch.ids, batch.count, drafted + 1);
     free(batch.ids);
 
-    const int vocabulary = llama_vocab_n_tokens(self->session->model.vocab);
     for (int i = 0; self->judgement == UNDECIDED; i++) {
-        const llama_token token =
-            likeliest(session_logits(self->session, i, drafted + 1), vocabulary);
-        accept(self, token);
+        const llama_token token = accept(self, session_logits(self->session, i, drafted + 1));
         if (i < drafted && token == draft[i]) continue;
         if (self->judgement == UNDECIDED) session_take_back(self->session, drafted - i);
         break;
     }
 }
 
-cJSON *measure_case(session *self, const eval_case *asked, bool question_known) {
+/* Like extend, but the draft is all of the reference's reply, even past a token that it missed.
+ * Returns the KL at each of them. */
+static cJSON *follow(reply *self, const llama_token *tokens, int count, const cJSON *reference) {
+    token_list fed = {0};
+    tokens_append(&fed, tokens, count);
+    const cJSON *item;
+    cJSON_ArrayForEach (item, member(reference, "tokens")) tokens_append(&fed, &item->valueint, 1);
+    const int length = fed.count - count;
+
+    cJSON *kl = cJSON_CreateArray();
+    item = member(reference, "predictions")->child;
+    int agreed = 0;
+    for (int done = 0; done < length;) {
+        const int outputs = length - done < MOST_DRAFT_TOKENS ? length - done : MOST_DRAFT_TOKENS;
+        const int first = done ? count - 1 + done : 0, end = count - 1 + done + outputs;
+        session_step(self->session, fed.ids + first, end - first, outputs);
+        for (int i = 0; i < outputs; i++, done++, item = item->next) {
+            const float *logits = session_logits(self->session, i, outputs);
+            log_softmax(logits, self->vocabulary, self->predicted);
+            cJSON_AddItemToArray(
+                kl, cJSON_CreateNumber(pooled_divergence(item, self->predicted, self->vocabulary)));
+            if (agreed == done) agreed += accept(self, logits) == fed.ids[count + done];
+        }
+    }
+    if (self->judgement == UNDECIDED) session_take_back(self->session, length - 1 - agreed);
+    free(fed.ids);
+    return kl;
+}
+
+cJSON *measure_case(session *self, const eval_case *asked, bool question_known,
+                    const cJSON *reference) {
     const int exact = question_known ? asked->question_tokens : 0;
+    const llama_token *rest = asked->prompt.ids + exact;
     session_begin_case(self, &asked->prompt, exact);
-    reply made = {.session = self, .asked = asked, .on_draft = true};
-    extend(&made, asked->prompt.ids + exact, asked->prompt.count - exact);
+    reply made = {.session = self,
+                  .asked = asked,
+                  .on_draft = true,
+                  .vocabulary = llama_vocab_n_tokens(self->model.vocab)};
+    made.predicted = allocate(made.vocabulary, sizeof *made.predicted);
+    cJSON *result = cJSON_CreateObject();
+    if (reference) {
+        cJSON_AddItemToObject(result, "kl",
+                              follow(&made, rest, asked->prompt.count - exact, reference));
+    } else {
+        made.chosen = cJSON_AddArrayToObject(result, "tokens");
+        made.predictions = cJSON_AddArrayToObject(result, "predictions");
+        extend(&made, rest, asked->prompt.count - exact);
+    }
     while (made.judgement == UNDECIDED) extend(&made, &made.tokens.ids[made.tokens.count - 1], 1);
 
+    if (made.judgement != RIGHT) cJSON_DeleteItemFromObject(result, "predictions");
     drop_broken_characters(made.text);
-    cJSON *result = cJSON_CreateObject();
     cJSON_AddStringToObject(result, "answer", made.text);
     cJSON_AddBoolToObject(result, "right", made.judgement == RIGHT);
     cJSON_AddItemToObject(result, "work", session_work(self));
+    free(made.predicted);
     free(made.text);
     free(made.tokens.ids);
     return result;

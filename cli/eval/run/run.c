@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "fingerprint.h"
 #include "measure.h"
 #include "progress.h"
 
@@ -12,7 +13,9 @@ static uint64_t runner_key(const evaluation *self, int runner) {
 
 static uint64_t case_key(const evaluation *self, int context, int number, int runner) {
     const eval_case *asked = &self->suite.contexts[context].cases[number];
-    uint64_t key = hash_tokens(runner_key(self, runner) + self->question_known, &asked->prompt);
+    const int form[] = {self->question_known, asked->task, asked->question_tokens};
+    uint64_t key = hash_bytes(runner_key(self, runner), form, sizeof form);
+    key = hash_tokens(hash_tokens(key, &asked->prompt), &asked->draft);
     const cJSON *answer;
     cJSON_ArrayForEach (answer, asked->answers) key = hash_text(key, answer->valuestring);
     return key;
@@ -24,7 +27,7 @@ static uint64_t prose_key(const evaluation *self, int context, int runner) {
 
 /* Times compare only within one run, so they are kept together. */
 static uint64_t times_key(const evaluation *self) {
-    uint64_t key = self->threads;
+    uint64_t key = hash_machine(0);
     for (int i = 0; i < self->runner_count; i++) key = hash_text(key, self->runners[i]);
     return key;
 }
@@ -39,7 +42,7 @@ const cJSON *prose_result(const evaluation *self, int context, int runner) {
 }
 
 const cJSON *times_result(const evaluation *self) {
-    return journal_find(&self->journals[0], times_key(self));
+    return self->timed ? journal_find(&self->journals[0], times_key(self)) : NULL;
 }
 
 static bool case_is_due(const evaluation *self, int context, int number, int runner) {
@@ -126,8 +129,10 @@ static void run_case(run *self, int number, int runner) {
     const eval_case *asked = &self->model->context->cases[number];
     if (runner != STOCK) session_set_policy(self->model, job->runners[runner]);
     const uint64_t key = case_key(job, self->context, number, runner);
-    const cJSON *result = journal_add(&job->journals[self->context], key,
-                                      measure_case(self->model, asked, job->question_known));
+    const cJSON *reference = case_result(job, self->context, number, DENSE);
+    const cJSON *result =
+        journal_add(&job->journals[self->context], key,
+                    measure_case(self->model, asked, job->question_known, reference));
     if (runner == DENSE && !flag_of(result, "right"))
         self->work_left -= case_work(asked) * (job->runner_count - 1);
     note_work(self, case_work(asked), start);
@@ -183,7 +188,7 @@ void evaluation_run(evaluation *self, session *model) {
     }
     for (; state.context < self->suite.count; state.context++) {
         const bool has_work = work_due(self, state.context, STOCK, self->runner_count);
-        const bool needs_times = state.context == 0 && !times_result(self);
+        const bool needs_times = self->timed && state.context == 0 && !times_result(self);
         if (has_work || needs_times) load_context(&state);
         if (has_work) {
             run_context(&state);

@@ -9,12 +9,13 @@
 enum { STOCK, DENSE, FIRST_POLICY, MOST_POLICIES = 12 };
 
 typedef struct evaluation {
+    suite_options options;
+    int model_tokens; /* the most that its context holds */
     suite suite;
     store store;
     const char *runners[FIRST_POLICY + MOST_POLICIES]; /* "stock", then each one's policy */
     int runner_count;
-    bool question_known;
-    int threads;
+    bool question_known, timed;
     journal *journals; /* one for each context */
 } evaluation;
 

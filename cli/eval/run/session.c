@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "stats.h"
 #include "transpose.h"
 
 void session_open(session *self, engine model, plugin_controls *plugin, char *const *policies,
@@ -49,12 +48,12 @@ void session_set_policy(session *self, const char *policy) {
     use_policy(self, policy);
 }
 
-/* Under dense, because a batch of one token would be taken for a decode step. */
+/* Under dense, so that what is read does not depend on which policy came first. */
 static void read_exactly(const session *self, const llama_token *tokens, int count,
                          const char *what) {
-    if (!count) return; /* a change of policy would end the plug-in's store */
+    if (!count) return;
     use_policy(self, "dense");
-    engine_read(&self->model, tokens, count, what);
+    engines_read(&(const engine *){&self->model}, 1, tokens, count, what, &(double){0});
     if (self->policy) use_policy(self, self->policy);
 }
 
@@ -224,6 +223,9 @@ cJSON *session_work(const session *self) {
     cJSON_AddNumberToObject(work, "bytes_dense", (double)stats->bytes_dense);
     cJSON_AddNumberToObject(work, "decode_steps", (double)stats->decode_steps);
     cJSON_AddNumberToObject(work, "sparse_steps", (double)stats->sparse_steps);
+    cJSON *fallbacks = cJSON_AddArrayToObject(work, "fallbacks");
+    for (int i = 0; kvs_fallback_name(i); i++)
+        cJSON_AddItemToArray(fallbacks, cJSON_CreateNumber((double)stats->fallbacks[i]));
 
     cJSON *oracle = cJSON_AddObjectToObject(work, "oracle");
 #define ADD(field) cJSON_AddNumberToObject(oracle, #field, self->audit.oracle.field)
@@ -244,12 +246,4 @@ cJSON *session_work(const session *self) {
                               cJSON_CreateDoubleArray(audited->rows_read, audited->heads));
     }
     return work;
-}
-
-llama_token likeliest(const float *logits, int count) {
-    llama_token best = 0;
-    for (llama_token token = 1; token < count; token++) {
-        if (logits[token] > logits[best]) best = token;
-    }
-    return best;
 }

@@ -48,6 +48,4 @@ void session_take_back(session *self, int count);
 /* What the case's steps read, as numbers that can be summed over cases. NULL for stock. */
 cJSON *session_work(const session *self);
 
-llama_token likeliest(const float *logits, int count);
-
 #endif

@@ -1,55 +1,17 @@
 #include "store.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "fingerprint.h"
 #include "progress.h"
-#include "random.h"
 
-/* Raise it when the same tokens would give another result, as after a change of judge. */
-#define PROTOCOL "1"
 #define KEY "%016" PRIx64
-
-uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += sizeof hash) {
-        uint64_t word = 0;
-        if (bytes - at >= sizeof word) {
-            memcpy(&word, (const uint8_t *)data + at, sizeof word);
-        } else {
-            memcpy(&word, (const uint8_t *)data + at, bytes - at);
-        }
-        hash = random_next(&(uint64_t){hash ^ word});
-    }
-    return random_next(&(uint64_t){hash ^ bytes});
-}
-
-uint64_t hash_text(uint64_t hash, const char *text) { return hash_bytes(hash, text, strlen(text)); }
-
-uint64_t hash_tokens(uint64_t hash, const token_list *tokens) {
-    return hash_bytes(hash, tokens->ids, tokens->count * sizeof *tokens->ids);
-}
-
-static uint64_t hash_file(uint64_t hash, const char *path) {
-    FILE *file = fopen(path, "rbe");
-    if (!file) fail("cannot read %s: %s", path, strerror(errno));
-    uint8_t block[1 << 16];
-    for (size_t bytes; (bytes = fread(block, 1, sizeof block, file));)
-        hash = hash_bytes(hash, block, bytes);
-    if (ferror(file)) fail("cannot read %s: %s", path, strerror(errno));
-    fclose(file);
-    return hash;
-}
-
-static uint64_t hash_library(uint64_t hash, const char *name) {
-    char *path = library_path(name);
-    hash = hash_file(hash, path);
-    free(path);
-    return hash;
-}
 
 static char *default_folder(void) {
     const char *own = getenv("KVSKIM_CACHE"), *shared = getenv("XDG_CACHE_HOME");
@@ -60,7 +22,6 @@ static char *default_folder(void) {
     return format_text("%s/.cache/kvskim/eval", home);
 }
 
-/* Private, since the files hold what the user's texts say. */
 static void make_folder(const char *folder) {
     char *path = format_text("%s/", folder);
     for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
@@ -73,20 +34,22 @@ static void make_folder(const char *folder) {
     free(path);
 }
 
-store store_open(const char *folder, const engine_options *options, const plugin_notes *notes) {
+/* The files hold what the user's texts say, and the folder may be one that others can read. */
+static FILE *open_private(const char *path, bool append) {
+    const int flags = O_WRONLY | O_CREAT | O_CLOEXEC | (append ? O_APPEND : O_TRUNC);
+    const int file = open(path, flags, S_IRUSR | S_IWUSR);
+    return file < 0 ? NULL : fdopen(file, append ? "a" : "w");
+}
+
+store store_open(const char *folder, const engine *model, const plugin_notes *notes) {
     store opened = {.folder = folder ? format_text("%s", folder) : default_folder()};
     make_folder(opened.folder);
-    char *host = format_text("%s %s %d %s", ggml_version(), ggml_commit(), LLAMA_STATE_SEQ_VERSION,
-                             ggml_type_name(options->cache_type));
-    opened.state_key = hash_text(hash_file(0, options->model_path), host);
-    free(host);
+    opened.state_key = hash_engine(model);
     if (notes) {
-        const int wanted[] = {NOTES_LAYOUT, notes->window_queries, notes->sums_attention};
+        const int wanted[] = {notes->window_queries, notes->sums_attention};
         opened.notes_key = hash_bytes(opened.state_key, wanted, sizeof wanted);
     }
-    const char *kernels = getenv("KVSKIM_KERNELS");
-    opened.result_key = hash_text(hash_text(opened.state_key, PROTOCOL), kernels ? kernels : "");
-    opened.result_key = hash_library(hash_library(opened.result_key, "libkvskim.so"), PLUGIN_FILE);
+    opened.result_key = hash_program(opened.state_key);
     return opened;
 }
 
@@ -127,7 +90,7 @@ static void save_state(store *self, uint64_t key, const eval_context *context, s
     if (self->full) return;
     char *path = state_path(self, key, context);
     const uint64_t hash = hash_bytes(0, state.bytes, state.size);
-    FILE *file = fopen(path, "wbe");
+    FILE *file = open_private(path, false);
     const bool written = file && fwrite(&hash, sizeof hash, 1, file) == 1 &&
                          fwrite(state.bytes, 1, state.size, file) == state.size;
     if (!file || fclose(file) || !written) {
@@ -211,7 +174,7 @@ const cJSON *journal_add(journal *self, uint64_t key, cJSON *result) {
     char *name = key_text(key), *json = cJSON_PrintUnformatted(result);
     if (!json) fail("out of memory");
     char *line = format_text("{\"%s\":%s", name, json), *ending = line_ending(line, strlen(line));
-    FILE *file = fopen(self->path, "ae");
+    FILE *file = open_private(self->path, true);
     if (!file || fprintf(file, "\n%s%s", line, ending) < 0 || fclose(file))
         fail("cannot write %s: %s", self->path, strerror(errno));
     cJSON_Delete(result);

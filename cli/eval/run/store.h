@@ -7,9 +7,9 @@
 
 typedef struct store {
     char *folder;
-    uint64_t state_key;  /* the model, llama.cpp and the cache type */
-    uint64_t notes_key;  /* those, and which notes the policies need; 0 if none */
-    uint64_t result_key; /* those, and this build of kvskim */
+    uint64_t state_key;  /* see hash_engine */
+    uint64_t notes_key;  /* that, and which notes the policies need; 0 if none */
+    uint64_t result_key; /* that, and this program */
     bool full;
 } store;
 
@@ -25,12 +25,8 @@ typedef struct journal {
     cJSON *results;
 } journal;
 
-uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes);
-uint64_t hash_text(uint64_t hash, const char *text);
-uint64_t hash_tokens(uint64_t hash, const token_list *tokens);
-
 /* A NULL folder is the one in the user's cache. notes is NULL if no policy needs any. */
-store store_open(const char *folder, const engine_options *options, const plugin_notes *notes);
+store store_open(const char *folder, const engine *model, const plugin_notes *notes);
 /* The size of the context's files, or 0 if one is missing. */
 size_t store_context_bytes(const store *self, const eval_context *context);
 /* Has no rows if a file is missing or damaged. */

@@ -44,7 +44,7 @@ static void time_round(const session *self, int round, samples *taken) {
         }
         taken->depths = depth + 1;
         if (!depth && self->model.kind == ENGINE_KVSKIM)
-            taken->bytes_resident = (double)(stats->bytes_resident + stats->bytes_index);
+            taken->bytes_resident = (double)(stats->latest.resident + stats->latest.index);
     }
 }
 

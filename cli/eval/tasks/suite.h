@@ -24,6 +24,8 @@ typedef enum task_id {
     TASKS
 } task_id;
 
+enum { ALL_TASKS = (1 << TASKS) - 1, MOST_CONTEXTS = 600 };
+
 typedef enum judge_rule { HAS_ALL, HAS_ANY, IS_COPY, IS_SAME_JSON } judge_rule;
 
 typedef struct task_kind {

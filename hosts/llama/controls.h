@@ -1,11 +1,8 @@
 /* What the plug-in and the kvskim program share. Both come from one build, so it is not an API. */
-#ifndef KVSKIM_LINK_H
-#define KVSKIM_LINK_H
+#ifndef KVSKIM_CONTROLS_H
+#define KVSKIM_CONTROLS_H
 
-#include <stdatomic.h>
-#include <stdbool.h>
-
-#include "kvskim.h"
+#include "stats.h"
 
 #define PLUGIN_DEVICE "KVSKIM"
 #define PLUGIN_FILE "libggml-kvskim.so"
@@ -14,26 +11,12 @@
 #define PLUGIN_STATS_VARIABLE "KVSKIM_SHARED_STATS"
 /* The name of the plugin_controls for ggml_backend_reg_get_proc_address. */
 #define PLUGIN_CONTROLS "kvskim_controls"
+/* The signals that `kvskim exec` passes on to its program, and the value that marks them. */
+#define PLUGIN_SIGNALS SIGINT, SIGTERM, SIGHUP, SIGQUIT
+enum { PLUGIN_SIGNAL_MARK = 0x6B7673 };
 
-#define PLUGIN_BYPASS_CAUSES "flash attention is off, -ngl is 0, or the model has no attention"
-
-typedef struct plugin_stats {
-    _Atomic uint64_t backends;              /* times that the host took the device */
-    _Atomic uint64_t host_graphs;           /* graphs that the host ran while it had the device */
-    _Atomic uint64_t attention_nodes;       /* run by our kernels */
-    _Atomic uint64_t attention_nanoseconds; /* that those took */
-    _Atomic uint64_t forwarded_nodes;       /* attention that ggml's CPU backend ran for us */
-
-    _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
-    _Atomic uint64_t decode_steps, sparse_steps, prompt_queries, evictions, rows_recalled;
-    _Atomic uint64_t fallbacks[KVS_FALLBACK_SLOTS];
-    _Atomic double certified_bound;
-
-    /* Resident: the cache up to its last written cell, less what is only in the archive, and the
-     * stores of kept rows. They keep their values when the cache is freed, so that a report at exit
-     * still has them. */
-    _Atomic uint64_t bytes_resident, bytes_archived, bytes_index;
-} plugin_stats;
+#define PLUGIN_BYPASS_CAUSES                                                                       \
+    "flash attention is off, the model has none, or -ngl keeps layers from our device"
 
 /* Sums over steps and KV heads. A share is of the step's attention mass, averaged over the group.
  */
@@ -63,7 +46,6 @@ enum { AUDIT_INTERVAL = 32 };
 /* What one layer's prompt tells a scorer. It is one flat block from malloc, which starts with its
  * size in bytes. */
 typedef struct layer_notes layer_notes;
-enum { NOTES_LAYOUT = 1 }; /* raise it when that changes, since `kvskim eval` saves them */
 
 /* A restored cache has rows but no queries, so `kvskim eval` keeps a context's notes itself. */
 typedef struct plugin_notes {
@@ -77,12 +59,15 @@ typedef struct plugin_notes {
 } plugin_notes;
 
 typedef struct plugin_controls {
-    plugin_stats *stats;
+    plugin_stats *stats; /* a cache counts its bytes in the one that was set when it was made */
+    /* In this process: times that the host took the device, and that the device took attention. */
+    _Atomic uint64_t backends, attention_claims;
     /* While this is set, each token of a batch is a decode step of its own. That gives the result
      * of feeding them one by one, and reads the weights once. */
     plugin_audit *audit;
     plugin_notes *notes; /* while this is set, notes are taken under every policy */
     bool quiet;          /* no start-up line */
+    bool logs;           /* the counters' line, unless a kvskim command reports them itself */
     /* Call it between graphs. Returns false if the text is no policy. */
     bool (*set_policy)(const char *text);
 } plugin_controls;

@@ -1,0 +1,20 @@
+/* The words that go with a verdict: what it covers, and what to do next. */
+#ifndef KVSKIM_ADVICE_H
+#define KVSKIM_ADVICE_H
+
+#include "gate.h"
+#include "run.h"
+
+typedef struct finding {
+    const evaluation *job;
+    const char *policy;
+    evidence found;
+    int idle_cases;         /* that would count, had the policy skipped anything in them */
+    const cJSON *fallbacks; /* steps, by kvs_fallback */
+    double speed;           /* over dense, or NAN */
+} finding;
+
+/* Adds verdict, covers, reasons and next. */
+void add_verdict(cJSON *object, const finding *self);
+
+#endif

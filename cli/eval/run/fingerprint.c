@@ -1,0 +1,85 @@
+#include "fingerprint.h"
+
+#include <errno.h>
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include "core/system.h"
+#include "random.h"
+
+uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += sizeof hash) {
+        uint64_t word = 0;
+        if (bytes - at >= sizeof word) {
+            memcpy(&word, (const uint8_t *)data + at, sizeof word);
+        } else {
+            memcpy(&word, (const uint8_t *)data + at, bytes - at);
+        }
+        hash = random_next(&(uint64_t){hash ^ word});
+    }
+    return random_next(&(uint64_t){hash ^ bytes});
+}
+
+uint64_t hash_text(uint64_t hash, const char *text) { return hash_bytes(hash, text, strlen(text)); }
+
+uint64_t hash_tokens(uint64_t hash, const token_list *tokens) {
+    return hash_bytes(hash, tokens->ids, tokens->count * sizeof *tokens->ids);
+}
+
+static uint64_t hash_file(uint64_t hash, const char *path) {
+    FILE *file = fopen(path, "rbe");
+    if (!file) fail("cannot read %s: %s", path, strerror(errno));
+    uint8_t block[1 << 16];
+    for (size_t bytes; (bytes = fread(block, 1, sizeof block, file));)
+        hash = hash_bytes(hash, block, bytes);
+    if (ferror(file)) fail("cannot read %s: %s", path, strerror(errno));
+    fclose(file);
+    return hash;
+}
+
+/* By contents, since a build of llama.cpp often has no commit to tell. */
+static void add_library(const char *path, void *sum) {
+    const char *slash = strrchr(path, '/');
+    if (slash && fnmatch("/lib@(llama|ggml|kvskim)*", slash, FNM_EXTMATCH) == 0)
+        *(uint64_t *)sum += hash_file(0, path);
+}
+
+/* Some switch llama.cpp's arithmetic. Those left out are paths, or other programs' options. */
+static uint64_t hash_environment(void) {
+    uint64_t sum = 0;
+    for (char **entry = environ; *entry; entry++) {
+        if (fnmatch("@(GGML_*|LLAMA_*|KVSKIM_KERNELS=*)", *entry, FNM_EXTMATCH) == 0 &&
+            fnmatch("@(GGML_BACKEND_PATH=|LLAMA_DIR=|LLAMA_ARG_)*", *entry, FNM_EXTMATCH) != 0)
+            sum += hash_text(0, *entry);
+    }
+    return sum;
+}
+
+uint64_t hash_engine(const engine *model) {
+    uint64_t hash = hash_environment();
+    kvs_list_libraries(add_library, &hash);
+    char *path;
+    for (int i = 0; (path = engine_model_file(model, i)); i++) {
+        hash = hash_file(hash, path);
+        free(path);
+    }
+    for (int i = 0; kvs_kernels_name(i); i++) hash = hash_text(hash, kvs_kernels_name(i));
+    const int settings[] = {model->options.threads, model->options.cache_type};
+    return hash_bytes(hash, settings, sizeof settings);
+}
+
+uint64_t hash_program(uint64_t hash) {
+    char *path = program_path();
+    hash = hash_file(hash, path);
+    free(path);
+    return hash;
+}
+
+uint64_t hash_machine(uint64_t hash) {
+    struct utsname machine = {0};
+    uname(&machine);
+    return hash_text(hash, machine.nodename);
+}

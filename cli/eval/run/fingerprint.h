@@ -1,0 +1,19 @@
+/* Hashes of everything that can change a saved context or result. */
+#ifndef KVSKIM_FINGERPRINT_H
+#define KVSKIM_FINGERPRINT_H
+
+#include "chat.h"
+
+uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes);
+uint64_t hash_text(uint64_t hash, const char *text);
+uint64_t hash_tokens(uint64_t hash, const token_list *tokens);
+
+/* What decides the model's numbers: each of its files, the libraries of llama.cpp and kvskim, their
+ * environment, the kernel tier, the threads and the cache type. */
+uint64_t hash_engine(const engine *model);
+/* This program, which chooses and judges the replies. */
+uint64_t hash_program(uint64_t hash);
+/* For times, which hold only where they were taken. */
+uint64_t hash_machine(uint64_t hash);
+
+#endif

@@ -1,0 +1,66 @@
+/* Preloaded by `kvskim exec`, which passes on the signals that it gets. One that was sent to a
+ * whole process group or service reaches the program twice that way, and llama-server takes the
+ * second for an order to quit hard. Only the program can tell, so its handlers go behind a filter.
+ */
+#include <dlfcn.h>
+#include <signal.h>
+#include <time.h>
+
+#include "controls.h"
+
+enum { TWIN_MILLISECONDS = 2000 };
+
+static struct sigaction wanted[NSIG];
+/* When each last reached its handler, in milliseconds: negative if it was passed on. */
+static _Atomic int64_t delivered[NSIG];
+
+static bool is_twin(int number, const siginfo_t *info) {
+    struct timespec clock;
+    clock_gettime(CLOCK_MONOTONIC, &clock);
+    const int64_t now = clock.tv_sec * INT64_C(1000) + clock.tv_nsec / 1000000;
+    const bool passed_on =
+        info->si_code == SI_QUEUE && info->si_value.sival_int == PLUGIN_SIGNAL_MARK;
+    const int64_t last = atomic_exchange(&delivered[number], passed_on ? -now : now);
+    const int64_t other_way = passed_on ? last : -last;
+    if (other_way <= 0 || now - other_way > TWIN_MILLISECONDS) return false;
+    delivered[number] = 0;
+    return true;
+}
+
+static void filter(int number, siginfo_t *info, void *context) {
+    if (is_twin(number, info)) return;
+    if (wanted[number].sa_flags & SA_SIGINFO) {
+        wanted[number].sa_sigaction(number, info, context);
+    } else {
+        wanted[number].sa_handler(number);
+    }
+}
+
+static bool is_passed_on(int number) {
+    static const int numbers[] = {PLUGIN_SIGNALS};
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
+        if (number == numbers[i]) return true;
+    }
+    return false;
+}
+
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc's are reserved
+__attribute__((visibility("default"))) int sigaction(int number, const struct sigaction *action,
+                                                     struct sigaction *old) {
+    static _Atomic(__typeof__(&sigaction)) original;
+    if (!original) original = (__typeof__(&sigaction))dlsym(RTLD_NEXT, "sigaction");
+    if (!is_passed_on(number)) return original(number, action, old);
+
+    const struct sigaction before = wanted[number];
+    struct sigaction filtered;
+    if (action && action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN &&
+        action->sa_sigaction != filter) {
+        filtered = wanted[number] = *action;
+        filtered.sa_sigaction = filter;
+        filtered.sa_flags |= SA_SIGINFO;
+        action = &filtered;
+    }
+    const int result = original(number, action, old);
+    if (result == 0 && old && old->sa_sigaction == filter) *old = before;
+    return result;
+}

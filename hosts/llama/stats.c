@@ -1,0 +1,119 @@
+#include "stats.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { DEFAULT_LOG_SECONDS = 30, BEING_FREED = -1 };
+
+cache_bytes *stats_own_bytes(plugin_stats *stats) {
+    const pid_t own = getpid();
+    for (int i = 0; i < stats->processes_used; i++) {
+        if (stats->processes[i].id == own) return &stats->processes[i].held;
+    }
+    stats_forget_ended(stats);
+    for (int i = 0; i < STATS_PROCESSES; i++) {
+        pid_t unused = 0;
+        if (!atomic_compare_exchange_strong(&stats->processes[i].id, &unused, own)) continue;
+        for (int used = stats->processes_used; used <= i;) {
+            if (atomic_compare_exchange_weak(&stats->processes_used, &used, i + 1)) break;
+        }
+        return &stats->processes[i].held;
+    }
+    return NULL;
+}
+
+void stats_forget_ended(plugin_stats *stats) {
+    for (int i = 0; i < stats->processes_used; i++) {
+        struct stats_process *process = &stats->processes[i];
+        pid_t id = process->id;
+        if (id <= 0 || kill(id, 0) == 0 || errno != ESRCH ||
+            !atomic_compare_exchange_strong(&process->id, &id, BEING_FREED))
+            continue;
+        process->held.resident = process->held.archived = process->held.index = 0;
+        process->id = 0;
+    }
+}
+
+void stats_sum_held(const plugin_stats *stats, cache_bytes *sum) {
+    uint64_t resident = 0, archived = 0, index = 0;
+    for (int i = 0; i < stats->processes_used; i++) {
+        resident += stats->processes[i].held.resident;
+        archived += stats->processes[i].held.archived;
+        index += stats->processes[i].held.index;
+    }
+    sum->resident = resident;
+    sum->archived = archived;
+    sum->index = index;
+}
+
+void stats_restart(plugin_stats *stats) {
+    stats->bytes_read = stats->bytes_dense = stats->bytes_summarized = 0;
+    stats->decode_steps = stats->sparse_steps = stats->prompt_queries = stats->evictions = 0;
+    stats->rows_recalled = stats->attention_nodes = stats->forwarded_nodes = 0;
+    stats->attention_nanoseconds = stats->prompt_tokens = stats->decode_tokens = 0;
+    stats->certified_bound = 0;
+    for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) stats->fallbacks[i] = 0;
+}
+
+static double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+const char *stats_log_open(stats_log *log) {
+    const char *text = getenv("KVSKIM_LOG_SECONDS");
+    *log = (stats_log){.interval = DEFAULT_LOG_SECONDS, .logged_at = seconds_now()};
+    if (!text || !*text) return NULL;
+    char *end;
+    log->interval = strtod(text, &end);
+    return *end || !isfinite(log->interval) || log->interval < 0
+               ? "KVSKIM_LOG_SECONDS must be a number of seconds, or 0 for no line until exit"
+               : NULL;
+}
+
+static uint64_t nodes_run(const plugin_stats *stats) {
+    return stats->attention_nodes + stats->forwarded_nodes;
+}
+
+void stats_log_tick(stats_log *log, const char *policy, const plugin_stats *stats) {
+    if (!log->interval || seconds_now() - log->logged_at < log->interval ||
+        nodes_run(stats) == log->logged_nodes)
+        return;
+    log->logged_at = seconds_now();
+    log->logged_nodes = nodes_run(stats);
+    stats_log_line(policy, stats);
+}
+
+void stats_log_line(const char *policy, const plugin_stats *stats) {
+    /* In one write, so that the host's own log cannot cut into it. */
+    char figures[640] = "";
+    FILE *line = nodes_run(stats) ? fmemopen(figures, sizeof figures, "w") : NULL;
+    if (!line) return;
+    fprintf(line, "%" PRIu64 " prompt and %" PRIu64 " decode tokens, %.1f s in attention",
+            stats->prompt_tokens, stats->decode_tokens,
+            (double)stats->attention_nanoseconds * 1e-9);
+    if (stats->bytes_dense)
+        fprintf(line, ", decode read %.0f%% of the cache",
+                100 * (double)stats->bytes_read / (double)stats->bytes_dense);
+    fprintf(line, ", %.1f MB resident",
+            (double)(stats->latest.resident + stats->latest.index) * 1e-6);
+    if (stats->latest.archived)
+        fprintf(line, ", %.1f MB archived", (double)stats->latest.archived * 1e-6);
+    const char *before = "; dense steps:";
+    for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) {
+        if (!stats->fallbacks[i]) continue;
+        fprintf(line, "%s %" PRIu64 " %s", before, stats->fallbacks[i], kvs_fallback_name(i));
+        before = ",";
+    }
+    if (stats->forwarded_nodes)
+        fprintf(line, "; %" PRIu64 " attention nodes left to ggml", stats->forwarded_nodes);
+    fclose(line);
+    fprintf(stderr, "kvskim: %s: %s\n", policy, figures);
+}

@@ -1,0 +1,62 @@
+/* The plug-in's counters, and the log line made from them. The kvskim program builds this too. */
+#ifndef KVSKIM_STATS_H
+#define KVSKIM_STATS_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <sys/types.h>
+
+#include "kvskim.h"
+
+/* Resident: the cache up to its last written cell, less what is only in the archive, and the stores
+ * of kept rows. */
+typedef struct cache_bytes {
+    _Atomic uint64_t resident, archived, index;
+} cache_bytes;
+
+enum { STATS_PROCESSES = 256 };
+
+/* Under `kvskim exec` several processes count in one of these, as a router's servers do. */
+typedef struct plugin_stats {
+    _Atomic uint64_t loads;                 /* of the plug-in */
+    _Atomic uint64_t host_graphs;           /* graphs that the host ran while it had the device */
+    _Atomic uint64_t attention_nodes;       /* run by our kernels */
+    _Atomic uint64_t attention_nanoseconds; /* that those took */
+    _Atomic uint64_t forwarded_nodes;       /* attention that ggml's CPU backend ran for us */
+    _Atomic uint64_t prompt_tokens, decode_tokens;
+
+    _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
+    _Atomic uint64_t decode_steps, sparse_steps, prompt_queries, evictions, rows_recalled;
+    _Atomic uint64_t fallbacks[KVS_FALLBACK_SLOTS];
+    _Atomic double certified_bound;
+
+    /* The sum over processes when a cache last changed. It outlives them, for a report at exit. */
+    cache_bytes latest;
+    _Atomic int processes_used;
+    struct stats_process {
+        _Atomic pid_t id; /* 0 if it is free */
+        cache_bytes held;
+    } processes[STATS_PROCESSES];
+} plugin_stats;
+
+/* Where the calling process counts what it holds. NULL if too many do. */
+cache_bytes *stats_own_bytes(plugin_stats *stats);
+/* A process that was killed cannot take its bytes off itself. */
+void stats_forget_ended(plugin_stats *stats);
+void stats_sum_held(const plugin_stats *stats, cache_bytes *sum);
+/* Zeroes the counts of work, and keeps the sizes. */
+void stats_restart(plugin_stats *stats);
+
+typedef struct stats_log {
+    double interval, logged_at; /* in seconds */
+    uint64_t logged_nodes;
+} stats_log;
+
+/* Reads KVSKIM_LOG_SECONDS. Returns NULL, or what is wrong with it. */
+const char *stats_log_open(stats_log *log);
+/* Prints the line if the interval has passed and attention has run since the last one. */
+void stats_log_tick(stats_log *log, const char *policy, const plugin_stats *stats);
+/* Prints it unless no attention ever ran. */
+void stats_log_line(const char *policy, const plugin_stats *stats);
+
+#endif
