@@ -7,6 +7,7 @@ from ._arrays import FLOAT32, ROW_AXES, Array, BorrowedRows, SameArray, borrow, 
 from ._context import context, int32
 from ._counters import Tally
 from ._cuda_layer import attend_causal
+from ._eager import eager
 from ._errors import ArgumentError
 from ._native import Batch, View, library
 
@@ -48,6 +49,7 @@ class Queries:
         self.result = np.empty((tokens, heads, view.value_width), np.float32).swapaxes(0, 1)
 
 
+@eager
 def attend(
     queries: SameArray,
     keys: Array,

@@ -8,6 +8,7 @@ from . import _gpu
 from ._arrays import check_storage
 from ._context import context, free_with, int32
 from ._counters import Counters, Tally
+from ._eager import eager
 from ._errors import ArgumentError, UnsupportedError
 from ._native import BF16, F16, CudaBatch, CudaBuffers, View, library
 from ._policy import parse
@@ -98,6 +99,7 @@ class CudaLayer:
             counters=None if self._counters is None else self._counters.data_ptr(),
         )
 
+    @eager
     def update(self, slots: Tensor) -> None:
         """Reports rows that were written, those that were there at the start included.
 
@@ -134,6 +136,7 @@ class CudaLayer:
             context().call(library().kvs_cuda_size_buffers, self._policy, view, batch, sizes)
         return int(sizes.scratch_bytes)
 
+    @eager
     def attend(
         self,
         queries: Tensor,

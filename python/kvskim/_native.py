@@ -2,12 +2,26 @@
 
 import ctypes
 import functools
-from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_size_t, c_uint64, c_void_p
+import os
+import sys
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
 from pathlib import Path
 from typing import Any
 
 F32, F16, BF16 = range(3)
 FALLBACK_SLOTS = 16
+_SET = ctypes.c_uint8(1)
+PREFILL = ctypes.addressof(_SET)  # Batch.prefill for one sequence
 
 
 class Sized(ctypes.Structure):
@@ -35,7 +49,9 @@ class Counters(Sized):
 
 class PolicyInfo(Sized):
     _fields_ = _fields(
-        (c_char_p, "archive"), (c_int32, "lossy evicts window_queries sums_attention recalls")
+        (c_char_p, "archive"),
+        (c_int32, "lossy evicts window_queries sums_attention recalls"),
+        (c_int64, "whole_tokens"),
     )
 
 
@@ -59,6 +75,7 @@ class Batch(Sized):
         (c_int32, "sequences table_width query_heads mask_type bidirectional"),
         (c_float, "scale softcap"),
         (c_int32, "sliding_window"),
+        (c_void_p, "prefill"),
     )
 
 
@@ -142,3 +159,12 @@ def load(path: Path) -> ctypes.CDLL:
 def library() -> ctypes.CDLL:
     """Loaded at first use, so that it joins the OpenMP runtime that PyTorch has brought by then."""
     return load(Path(__file__).with_name("libkvskim.so"))
+
+
+def _load_before_fork() -> None:
+    """Only once loaded can the library end PyTorch's OpenMP threads, which a child would await."""
+    if "torch" in sys.modules:
+        library()
+
+
+os.register_at_fork(before=_load_before_fork)

@@ -46,3 +46,13 @@ def describe(text: str) -> Policy:
             recalls=bool(info.recalls),
             scored_queries=sys.maxsize if info.sums_attention else info.window_queries,
         )
+
+
+def named_or_default(text: str | None) -> Policy:
+    """With no text, the policy in KVSKIM_POLICY, or else dense."""
+    if text is not None:
+        return describe(text)
+    try:
+        return describe(os.environ.get("KVSKIM_POLICY", "").strip() or "dense")
+    except ArgumentError as error:
+        raise ArgumentError(f"KVSKIM_POLICY: {error}") from None

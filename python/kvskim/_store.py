@@ -6,9 +6,10 @@ from ._arrays import FLOAT32, Array, BorrowedRows, SameArray, borrow, like
 from ._attend import Queries
 from ._context import context, free_with, int32
 from ._counters import Counters, Tally, memory_of
+from ._eager import eager
 from ._errors import ArgumentError, UnsupportedError
-from ._native import Ranking, StoreInfo, library
-from ._policy import parsed
+from ._native import PREFILL, Ranking, StoreInfo, library
+from ._policy import named_or_default, parsed
 from ._rows import Rows, copy_rows
 
 
@@ -17,11 +18,15 @@ class Store:
 
     For each layer in turn, `append` and then `attend`. Call `evict` for each layer when a prompt
     has ended, and later whenever `eviction_due` says so. Arrays are [heads, tokens, width].
+    With no policy, it is that in KVSKIM_POLICY, or else dense.
     """
 
-    def __init__(self, policy: str = "auto", *, layers: int, threads: int | None = None) -> None:
+    @eager
+    def __init__(
+        self, policy: str | None = None, *, layers: int, threads: int | None = None
+    ) -> None:
         handle = ctypes.c_void_p()
-        with parsed(policy) as own:
+        with parsed(named_or_default(policy).text) as own:
             context(threads).call(library().kvs_store_create, own, int32("layers", layers), handle)
         self._own(handle, layers, threads)
 
@@ -55,12 +60,14 @@ class Store:
             raise ArgumentError(f"layer {layer} has no rows; append them first")
         return info
 
+    @eager
     def append(self, layer: int, keys: Array, values: Array) -> None:
         """Copies in new tokens' rows, which can be float32, float16 or bfloat16."""
         rows = BorrowedRows(keys, values)
         view, number = rows.view, int32("layer", layer)
         self._call(library().kvs_store_append, number, view, None, view.block_tokens)
 
+    @eager
     def attend(
         self,
         layer: int,
@@ -70,11 +77,17 @@ class Store:
         softcap: float | None = None,
         sliding_window: int | None = None,
         sinks: "Array | None" = None,
+        drafts: bool = False,
     ) -> SameArray:
-        """Attention for the tokens that were appended last. Queries and the result are float32."""
+        """Attention for the tokens that were appended last. Queries and the result are float32.
+
+        Several queries are a prompt, and exact, unless `drafts` lets the policy take them as steps.
+        """
         with self._lock:
             view = self._describe_filled(layer).rows.contents
             call = Queries(queries, view, scale, softcap, sliding_window, sinks)
+            if queries.shape[1] > 1 and not drafts:
+                call.batch.prefill = PREFILL
             result = call.result.ctypes.data
             self._call(library().kvs_store_attend, layer, call.batch, result, None, counted=True)
         return like(queries, call.result)
@@ -82,6 +95,7 @@ class Store:
     def eviction_due(self, layer: int) -> bool:
         return bool(self._describe(layer).eviction_due)
 
+    @eager
     def evict(self, layer: int, scores: "Array | None" = None) -> None:
         """Cuts a layer to its budget, by the policy's scores or by float32 scores[heads, rows]."""
         with self._lock:
@@ -104,11 +118,13 @@ class Store:
         """Forgets all but the first tokens. Evicted rows come back only from an archive."""
         self._call(library().kvs_store_truncate, int32("tokens", tokens))
 
+    @eager
     def rows(self, layer: int) -> Rows:
         """A copy of the rows that the layer keeps."""
         with self._lock:
             return copy_rows(self._describe_filled(layer))
 
+    @eager
     def counters(self) -> Counters:
         return self._tally.report(memory_of(self._describe_all()))
 

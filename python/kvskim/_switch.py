@@ -8,7 +8,7 @@ from ._errors import UnsupportedError
 from ._scorer import Scorer
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from torch.nn import Module
 
 OLDEST, NEWEST = (5, 23), (5, 27)
 
@@ -24,11 +24,11 @@ def _check_version() -> None:
         )
 
 
-def enable(model: "PreTrainedModel", policy: str = "auto", *, scorer: Scorer | None = None) -> None:
+def enable(model: "Module", policy: str | None = None, *, scorer: Scorer | None = None) -> None:
     """Makes a loaded model attend through kvskim, in place of any earlier policy.
 
-    Under a policy that evicts, `scorer` can rank the rows: it returns scores[KV heads, rows], and
-    the highest are kept.
+    With no policy, it is that in KVSKIM_POLICY, or else dense. Under a policy that evicts, `scorer`
+    can rank the rows: it returns scores[KV heads, rows], and the highest are kept.
     """
     _check_version()
     from ._transformers.model import attach
@@ -36,7 +36,7 @@ def enable(model: "PreTrainedModel", policy: str = "auto", *, scorer: Scorer | N
     attach(model, policy, scorer)
 
 
-def disable(model: "PreTrainedModel") -> None:
+def disable(model: "Module") -> None:
     """Gives the model its own attention and cache back, if it was enabled."""
     _check_version()
     from ._transformers.model import detach
@@ -44,10 +44,9 @@ def disable(model: "PreTrainedModel") -> None:
     detach(model)
 
 
-def counters(model: "PreTrainedModel") -> Counters:
+def counters(model: "Module") -> Counters:
     """The counts since `enable`, and the bytes of the cache as the latest forward pass left it."""
     _check_version()
     from ._transformers.model import settings_of
 
-    settings = settings_of(model)
-    return settings.tally.report(settings.memory)
+    return settings_of(model).counters()

@@ -5,6 +5,7 @@ from pathlib import Path
 import kvskim._cuda_layer
 import kvskim._gpu
 import kvskim._native
+import kvskim._progress
 import pytest
 import torch
 import transformers
@@ -27,6 +28,14 @@ SHAPE = {
     "initializer_range": 0.2,  # large enough for attention to matter
 }
 MIXED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 12,
+    "layer_types": 2 * MIXED["layer_types"],
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+}
 FAMILIES = {
     "llama": {},
     "qwen2": {"use_sliding_window": True, **MIXED},
@@ -34,6 +43,7 @@ FAMILIES = {
     "mistral": {"sliding_window": 12},
     "gemma2": {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 4, **MIXED},
     "gemma3_text": MIXED,
+    "gemma4_text": {"global_head_dim": 32, **SHARING},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 1, **MIXED},  # has sinks
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -90,6 +100,14 @@ def generate(model, ids, new=12, cache=None, **options):
 
 def assert_same(got, expected):
     torch.testing.assert_close(got, expected, atol=2e-4, rtol=0)
+
+
+@pytest.fixture(autouse=True)
+def own_settings_and_log(monkeypatch):
+    monkeypatch.delenv("KVSKIM_POLICY", raising=False)
+    monkeypatch.setenv("KVSKIM_LOG_SECONDS", "0")
+    yield
+    kvskim._progress.finish_all()
 
 
 @pytest.fixture(scope="session")

@@ -24,9 +24,11 @@ def cached_keys(model, ids):
 
 def positions_of(kept, every):
     """It does not say which rows it kept, so they are found among all by their numbers."""
-    distance, positions = torch.cdist(kept, every, p=1).min(-1)
-    assert not distance.any()
-    return positions
+    positions = []
+    for own, rows in zip(kept.numpy(), every.numpy(), strict=True):
+        places = {row.tobytes(): position for position, row in enumerate(rows)}
+        positions.append([places[row.tobytes()] for row in own])
+    return torch.tensor(positions)
 
 
 def main(name, tokens, ratio, output):

@@ -3,7 +3,9 @@
 import copy
 import ctypes
 import gc
+import os
 import pickle
+import sys
 import threading
 import time
 import tracemalloc
@@ -240,6 +242,39 @@ def test_own_scores_choose_the_rows_of_uneven_heads():
     del store
     gc.collect()
     assert np.array_equal(original.rows(0).keys, KEYS)
+
+
+def test_several_queries_are_exact_unless_they_are_drafts():
+    queries, keys = 3 * normal(2, 4, 16), normal(2, 600, 16, seed=1)
+    store = kvskim.Store("skim,gamma=0.5", layers=1)
+    store.append(0, keys, keys)
+    assert_close(store.attend(0, queries / 3), oracle(queries / 3, keys, keys))
+    assert store.counters()["decode_steps"] == 0
+    store.attend(0, queries, drafts=True)
+    assert store.counters()["sparse_steps"] == 4
+
+
+FORKING = """
+import os, signal, numpy, kvskim, torch
+rows = numpy.random.default_rng(0).standard_normal((4, 600, 32), "float32")
+expected = torch.nn.functional.scaled_dot_product_attention(
+    *3 * [torch.tensor(rows)[None]], is_causal=True
+)[0].numpy()
+
+def attends():
+    return numpy.allclose(kvskim.attend(rows, rows, rows, threads=2), expected, atol=1e-4)
+
+for started_by in ("PyTorch", "kvskim"):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(not attends())
+    assert os.waitpid(child, 0)[1] == 0, f"after threads of {started_by}"
+    assert attends()
+"""
+
+
+def test_a_child_of_fork_attends_whoever_had_started_threads():
+    run(sys.executable, "-c", FORKING, env=os.environ | {"OMP_NUM_THREADS": "2"})
 
 
 def test_each_store_counts_its_own_work():

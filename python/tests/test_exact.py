@@ -51,7 +51,7 @@ def test_half_precision_is_as_close_to_f32_as_stock_is(family, dtype):
         {"prefill_chunk_size": 29},
     ],
 )
-@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma4_text", "lfm2"])
 def test_other_ways_to_generate(family, options):
     stock, ours = pair(family)
     ids = left_padded()
@@ -66,10 +66,10 @@ def test_sampling_draws_the_same_tokens():
     assert_same(*map(sample, pair()))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma4_text"])
 def test_speculative_decoding(family):
     stock, ours = pair(family)
-    assistant = tiny(family, num_hidden_layers=1)
+    assistant = tiny("llama" if family == "gemma4_text" else family, num_hidden_layers=1)
     kvskim.enable(assistant, "dense")
     ids = tokens(10).repeat(1, 30)
     expected = generate(stock, ids, 30)[0]
@@ -87,7 +87,7 @@ def test_a_second_turn_with_padding_in_the_middle(family):
     assert_same(*map(two_turns, pair(family)))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma4_text"])
 def test_crop(family):
     stock, ours = pair(family)
     ids, cache = tokens(400), DynamicCache()
@@ -154,6 +154,27 @@ def test_a_pass_without_a_cache():
     assert_same(got[ids != 0], expected[ids != 0])
 
 
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("last", [0, 1, 25])
+def test_layers_that_share_rows_may_ask_for_only_the_last_tokens(last, use_cache):
+    ids = left_padded()
+    ids[1, -3:] = 0
+    real = (ids != 0)[:, -last:]
+    got, expected = (
+        model(ids, attention_mask=ids != 0, logits_to_keep=last, use_cache=use_cache).logits[real]
+        for model in reversed(pair("gemma4_text"))
+    )
+    assert_same(got, expected)
+
+
+def test_states_outside_the_cache_start_afresh_with_each_new_cache():
+    blocks = {"block_types": ["recurrent", "attention"], "attention_window_size": 12}
+    stock, ours = pair("recurrent_gemma", lru_width=64, w_init_variance_scale=1.0, **blocks)
+    for ids in (tokens(30), tokens(1), tokens(1, batch=2)):
+        assert_same(ours(ids).logits, stock(ids).logits)
+    assert_same(generate(ours, tokens(30)), generate(stock, tokens(30)))
+
+
 def test_disable_restores_the_model_and_a_copy_is_its_own():
     model = tiny()
     names, expected = set(vars(model)) | set(vars(model.model)), generate(model, tokens(60))
@@ -177,6 +198,7 @@ def test_threads_share_a_model():
     assert_same(results, [generate(stock, ids) for ids in prompts])
 
 
+@pytest.mark.once
 def test_a_pipeline_on_real_weights(real_model, tokenizer):
     write = pipeline("text-generation", real_model, tokenizer=tokenizer)
     expected = write(LETTERS[:3000], max_new_tokens=20, do_sample=False)

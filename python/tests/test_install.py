@@ -33,15 +33,14 @@ def clone(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("source", ["git", "wheel"])
-def test_it_works_with_the_checkout_gone(source, clone, tmp_path):
+def test_a_wheel_from_a_git_url_works_with_the_checkout_gone(clone, tmp_path):
     pip, target = [sys.executable, "-m", "pip"], tmp_path / "installed"
-    given = f"git+{clone.as_uri()}"
-    if source == "wheel":
-        options = ["--no-deps", "--no-cache-dir", "-Ccmake.define.KVSKIM_CUDA=OFF"]
-        run(*pip, "wheel", *options, "-w", tmp_path, clone)
-        (given,) = tmp_path.glob("kvskim-*-py3-none-*.whl")
-    run(*pip, "install", "--no-deps", "--no-cache-dir", "--target", target, given)
+    # The other tests run on the optimised build, which takes several times as long.
+    quickly = ["-Ccmake.define.KVSKIM_CUDA=OFF", "-Ccmake.define.CMAKE_C_FLAGS_RELEASE=-O0"]
+    options = ["--no-deps", "--no-cache-dir"]
+    run(*pip, "wheel", *options, *quickly, "-w", tmp_path, f"git+{clone.as_uri()}")
+    (wheel,) = tmp_path.glob("kvskim-*-py3-none-*.whl")
+    run(*pip, "install", *options, "--target", target, wheel)
     shutil.rmtree(clone)
     environment = os.environ | {"PYTHONPATH": str(target)}
     path, version = run(sys.executable, "-c", PROGRAM, cwd=tmp_path, env=environment).split()

@@ -34,7 +34,7 @@ def layers(ids):
     """Every layer's keys and last queries, by which to tell a tie."""
     seen, model = [], AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
     kvskim.enable(model, "knorm,budget=1", scorer=lambda own: seen.append(own) or own.positions)
-    feed(model, ids, DynamicCache())
+    feed(model, ids, DynamicCache(), logits_to_keep=1)
     return seen
 
 
@@ -57,7 +57,7 @@ def test_the_same_rows_are_kept_but_for_ties(policy, real_model, ids, theirs, la
     settings = f",window={WINDOW},pool={POOL}" if policy in ("snapkv", "pyramidkv") else ""
     kvskim.enable(real_model, f"{policy},keep={1 - RATIO}{settings}")
     cache = DynamicCache()
-    feed(real_model, ids, cache)
+    feed(real_model, ids, cache, logits_to_keep=1)
     assert len(layers) == len(theirs[policy]) == 30
     for layer, their_rows in zip(layers, theirs[policy], strict=True):
         our_rows = cache.rows(layer.index).positions

@@ -2,6 +2,9 @@
 
 import copy
 import os
+import re
+import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import kvskim
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, assert_same, feed, generate, run, tiny, tokens, with_cache
+from conftest import ROOT, assert_same, feed, generate, tiny, tokens, with_cache
 from transformers import DynamicCache
 
 EVICTING = ["graphkv", "snapkv", "pyramidkv", "cake", "h2o", "knorm", "keydiff", "streaming"]
@@ -64,6 +67,13 @@ def test_positions_follow_the_rows_into_a_second_turn():
     assert visible.sum() == 30 and cache.get_seq_length() == 110
 
 
+@pytest.mark.parametrize("name", ["snapkv", "cake", "h2o", "knorm"])
+def test_shared_rows_are_evicted_only_once_every_layer_has_read_the_prompt(name):
+    model, cache = enabled(f"{name},budget=40", "gemma4_text"), DynamicCache()
+    assert_same(feed(model, tokens(150), cache), feed(tiny("gemma4_text"), tokens(150), None))
+    assert kvskim.counters(model)["evictions"] == 2 and cache.rows(1).keys.shape[1] < 80
+
+
 @pytest.mark.parametrize("chunk", [32, 149])
 def test_a_prompt_in_chunks_is_judged_whole(chunk):
     model, whole, chunked = enabled("snapkv,budget=48"), DynamicCache(), DynamicCache()
@@ -72,7 +82,7 @@ def test_a_prompt_in_chunks_is_judged_whole(chunk):
     assert kept(chunked) == kept(whole)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma4_text", "lfm2"])
 def test_memory_stays_flat_while_generating(family):
     model, cache = enabled("graphkv,budget=40", family), DynamicCache()
     generate(model, tokens(200), 400, cache=cache)
@@ -199,10 +209,23 @@ def test_a_scorer_is_called_again_while_generating():
     assert cache.rows(1).positions.tolist() == [[*range(10)]] * 2
 
 
-@pytest.mark.once
-@pytest.mark.parametrize("example", ["two_lines.py", "own_scorer.py"])
-def test_the_examples(example, tmp_path):
-    printed = run(sys.executable, ROOT / "examples" / example, cwd=tmp_path)
+def assert_answers_in_less_memory(printed):
     answer, memory = printed.strip().rsplit("\n", 1)
     assert "Margaret" in answer
     assert 5 < float(memory.split()[0]) < 25, "the whole cache takes 60 MB"
+
+
+@pytest.mark.once
+def test_the_first_example_answers_and_logs_its_totals_at_exit(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "two_lines.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert_answers_in_less_memory(result.stdout)
+    totals = r"kvskim: snapkv,\S+: \d{4} prompt and \d+ decode tokens, (\S+) s in attention, .*"
+    assert float(re.fullmatch(totals, result.stderr.splitlines()[-1])[1]) > 0
+
+
+@pytest.mark.once
+def test_the_example_of_a_scorer(capsys):
+    runpy.run_path(str(ROOT / "examples" / "own_scorer.py"))
+    assert_answers_in_less_memory(capsys.readouterr().out)

@@ -75,6 +75,9 @@ def filled_by(model):
         (lambda m: m(tokens(5), torch.zeros(1, 1, 5, 5)), "4D"),
         (lambda m: m(tokens(4), None, torch.tensor([[0, 1, 0, 1]]), use_cache=False), "packed"),
         (lambda m: m(tokens(5), labels=tokens(5)).loss.backward(), "no gradients"),
+        (lambda m: m.generate_batch([[5, 6]]), "generate_batch"),
+        (lambda m: m.generate(tokens(5), cache_implementation="paged"), "continuous batching"),
+        (lambda m: m(tokens(5), return_shared_kv_states=True), "an assistant could share"),
         (lambda m: m.train()(tokens(5)), "dropout"),
     ],
 )

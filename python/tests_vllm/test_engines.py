@@ -8,25 +8,18 @@ import kvskim._gpu
 import kvskim._native
 import pytest
 import torch
-from conftest import ROOT, VOCABULARY, save_tiny
+from conftest import ROOT, VOCABULARY, counters_of, save_tiny, started
 from kvskim._counters import Tally
-from vllm import LLM, SamplingParams
-from vllm.platforms import current_platform
+from vllm import SamplingParams
 
-NEW_TOKENS = 24
+NEW_TOKENS, CHUNK = 24, 160
+DRAFTING = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1}
 WINDOWED = {
     "sliding_window": 150,
     "layer_types": ["sliding_attention", "full_attention"],
     "attn_logit_softcapping": 1.5,
     "query_pre_attn_scalar": 4,
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def several_engines_in_one_process():
-    """Each engine would scan all modules again, and trip over those that n-gram drafting loads."""
-    current_platform.register_triton_kernel_overrides()
-    current_platform.register_triton_kernel_overrides = lambda: None
 
 
 def prompts():
@@ -36,24 +29,23 @@ def prompts():
     return [torch.randint(3, VOCABULARY, (n,), generator=generator).tolist() for n in lengths]
 
 
-def run(folder, given, dtype="float32", **options):
+def run(folder, given, dtype="float32", new=NEW_TOKENS, **options):
     """The replies, and the counters."""
-    engine = LLM(
-        str(folder),
+    sampling = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, logprobs=0)
+    with started(
+        folder,
         skip_tokenizer_init=True,
         dtype=dtype,
-        enforce_eager=True,
         max_model_len=1024,
-        max_num_batched_tokens=160,
+        max_num_batched_tokens=CHUNK,
         max_num_seqs=8,
         kv_cache_memory_bytes=2**22,
         **options,
-    )
-    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0)
-    replies = engine.generate([{"prompt_token_ids": ids} for ids in given], sampling)
-    (counters,) = engine.collective_rpc(lambda worker: worker._layers.counters())
-    engine.llm_engine.engine_core.shutdown()
-    return replies, counters
+    ) as engine:
+        replies = []
+        for together in given:
+            replies += engine.generate([{"prompt_token_ids": ids} for ids in together], sampling)
+        return replies, counters_of(engine)
 
 
 @torch.no_grad()
@@ -63,7 +55,7 @@ def worst_error(model, replies):
     for reply in replies:
         (own,) = reply.outputs
         ids = torch.tensor([[*reply.prompt_token_ids, *own.token_ids]])
-        expected = model(ids).logits[0, -NEW_TOKENS - 1 : -1].log_softmax(-1)
+        expected = model(ids).logits[0, -len(own.token_ids) - 1 : -1].log_softmax(-1)
         for token, got, wanted in zip(own.token_ids, own.logprobs, expected, strict=True):
             errors.append(abs(got[token].logprob - wanted[token]))
     return float(torch.stack(errors).max())
@@ -72,27 +64,34 @@ def worst_error(model, replies):
 def test_sliding_windows_and_a_soft_cap(plug_in, tmp_path):
     model = save_tiny(tmp_path, "gemma2", **WINDOWED)
     plug_in("dense")
-    replies, counters = run(tmp_path, prompts())
+    replies, counters = run(tmp_path, [prompts()])
     assert worst_error(model, replies) < 1e-3
     assert counters["decode_steps"] >= 2 * 5 * (NEW_TOKENS - 1)
 
 
-def test_layers_that_take_turns_with_blocks_share_an_index(plug_in, tmp_path, monkeypatch):
+def test_layers_that_take_turns_with_blocks_share_an_index(plug_in, tmp_path):
     save_tiny(tmp_path, "gemma2", **WINDOWED)
-    monkeypatch.setenv("KVSKIM_CHECK_INDEX", "1")
     plug_in("moira,gamma=0.5")
-    _, counters = run(tmp_path, prompts())
+    _, counters = run(tmp_path, [prompts()])
     assert counters["sparse_steps"]
     assert 0.9 * 2**22 < counters["bytes_resident"] <= 2**22
 
 
-@pytest.mark.parametrize(("policy", "exact"), [("dense", True), ("skim,gamma=0.5", False)])
-def test_speculative_drafts(plug_in, tmp_path, monkeypatch, policy, exact):
+@pytest.mark.parametrize("drafting", [None, dict(DRAFTING)])
+def test_a_prompts_short_last_chunk_is_exact(plug_in, tmp_path, drafting):
     model = save_tiny(tmp_path, "llama", initializer_range=0.4)
-    monkeypatch.setenv("KVSKIM_CHECK_INDEX", "1")
+    plug_in("skim,gamma=0.5")
+    one_by_one = [[prompts()[-1][last : 3 * CHUNK + 2 * last]] for last in (1, 2, 8)]
+    replies, counters = run(tmp_path, one_by_one, new=1, speculative_config=drafting)
+    assert worst_error(model, replies) < 1e-3
+    assert (counters["decode_steps"], counters["prompt_queries"]) == (0, 2 * (1 + 2 + 8))
+
+
+@pytest.mark.parametrize(("policy", "exact"), [("dense", True), ("skim,gamma=0.5", False)])
+def test_speculative_drafts(plug_in, tmp_path, policy, exact):
+    model = save_tiny(tmp_path, "llama", initializer_range=0.4)
     plug_in(policy)
-    drafting = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1}
-    replies, counters = run(tmp_path, prompts()[-1:], speculative_config=drafting)
+    replies, counters = run(tmp_path, [prompts()[-1:]], speculative_config=dict(DRAFTING))
     assert (worst_error(model, replies) < 1e-3) == exact
     # Most drafts are wrong, so there are more queries than tokens.
     assert counters["prompt_queries" if exact else "sparse_steps"] > 2 * 2 * NEW_TOKENS
@@ -128,7 +127,7 @@ def gpu_kernels(monkeypatch):
 def test_the_cuda_steps_on_the_shim(plug_in, tmp_path, gpu_kernels, policy):
     model = save_tiny(tmp_path, "llama")
     plug_in(policy)
-    replies, counters = run(tmp_path, prompts()[:4], dtype="float16")
+    replies, counters = run(tmp_path, [prompts()[:4]], dtype="float16")
     assert worst_error(model, replies) < 0.05
     assert counters["decode_steps"] >= 2 * 4 * (NEW_TOKENS - 1)
     assert bool(counters["sparse_steps"]) == (policy != "dense")

@@ -1,144 +1,127 @@
-"""Real servers with real weights, through the OpenAI client."""
+"""A real server with two ranks, through the OpenAI client, against one rank in this process.
+
+Ranks and batches change the order of a model's sums, and skim's cuts magnify the last bit. So this
+model has one layer, whose queries, keys and values each come from a single product.
+"""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
-from conftest import MODEL, ROOT
+import torch
+from conftest import VOCABULARY, plugged_in, save_tiny, started
 from openai import OpenAI
-from vllm_server import cache_tokens, logged_counters, serve_vllm
+from replies import NEW_TOKENS, Reply, errors, together
+from vllm import SamplingParams
+from vllm_server import logged_counters, serve_vllm
 
-LETTERS = (ROOT / "examples" / "letters.txt").read_text()
-SHARED = "The gate's code is 48213. The dog is called Pemberton.\n\n" + LETTERS[:2000]
-QUESTIONS = [
-    f"{SHARED}\n\nQuestion: {question}\nAnswer:"
-    for question in ("What is the gate's code?", "What is the dog called?", "Who is written to?")
-]
-CACHE_BYTES = 96 * 2**20
-ARGUMENTS = [
-    *(MODEL, "--dtype=float32", "--enforce-eager", "--max-model-len=768", "--block-size=64"),
-    "--max-num-batched-tokens=200",
-]
-SPARSE = "skim,gamma=0.99,drafts=0"
-
-
-@contextmanager
-def started(policy, ranks=1):
-    memory = f"--kv-cache-memory-bytes={CACHE_BYTES // ranks}"
-    settings = {
-        "KVSKIM_CHECK_INDEX": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each rank would want a NUMA node
-        "OMP_NUM_THREADS": str(2 // ranks),
-    }
-    arguments = (*ARGUMENTS, memory, f"--tensor-parallel-size={ranks}")
-    with serve_vllm(policy, *arguments, **settings) as server:
-        yield server
+SPARSE = "skim,gamma=0.9"
+WITHIN = 1e-4
+# Of each KV head's logits. The first rank's heads are all flat, and so is the mean of all eight.
+SPREADS = torch.tensor([0.1, 0.1, 0.1, 0.1, 0.1, 4, 4, 4])
+SHARED_TOKENS, OWN_TOKENS = 1024, 40  # enough pages for a head to be sampled and found flat
+OPTIONS = {
+    "dtype": "float32",
+    "max_model_len": 1152,
+    "block_size": 64,
+    "max_num_batched_tokens": 200,
+    "kv_cache_memory_bytes": 2**24,
+}
 
 
-def complete(server, prompt, tokens=12, salt="shared"):
-    """Only requests with the same salt share cached blocks."""
+@pytest.fixture(scope="module")
+def prompts():
+    ids = torch.randint(3, VOCABULARY, (4, SHARED_TOKENS), generator=torch.manual_seed(1))
+    return [ids[0].tolist() + own[:OWN_TOKENS].tolist() for own in ids[1:]]
+
+
+@pytest.fixture(scope="module")
+@torch.no_grad()
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 16, "num_key_value_heads": 8}
+    model = save_tiny(folder, "llama", **shape)
+    attention = model.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
+        outputs, inputs = projection.weight.shape
+        projection.weight[:] = torch.eye(inputs)[torch.randint(inputs, (outputs,))]
+    attention.q_proj.weight.view(len(SPREADS), -1).mul_(SPREADS[:, None])
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def one_rank(folder, prompts):
+    with plugged_in(SPARSE), started(folder, skip_tokenizer_init=True, **OPTIONS) as engine:
+        solo = [together(engine, [own], salt=f"{i}")[0] for i, own in enumerate(prompts)]
+        return SimpleNamespace(solo=solo, batched=together(engine, prompts))
+
+
+def complete(server, folder, prompt):
     with OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none") as client:
         reply = client.completions.create(
-            model=MODEL,
+            model=str(folder),
             prompt=prompt,
-            max_tokens=tokens,
+            max_tokens=NEW_TOKENS,
             temperature=0,
             logprobs=0,
-            extra_body={"ignore_eos": True, "cache_salt": salt},
+            extra_body={"ignore_eos": True, "return_tokens_as_token_ids": True},
         )
-    return reply.choices[0].logprobs
-
-
-def together(server, prompts, **options):
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        return list(pool.map(lambda prompt: complete(server, prompt, **options), prompts))
-
-
-def errors(replies, expected):
-    """In each token's log-probability. The tokens must be the same."""
-    assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
-    got, wanted = ([reply.token_logprobs for reply in own] for own in (replies, expected))
-    return np.abs(np.subtract(got, wanted))
-
-
-def metric(server, name):
-    with server.open("/metrics", None) as response:
-        return float(re.findall(rf"^vllm:{name}{{.*}} (.*)", response.read().decode(), re.M)[0])
+    own = reply.choices[0].logprobs
+    return Reply([int(token.removeprefix("token_id:")) for token in own.tokens], own.token_logprobs)
 
 
 @pytest.fixture(scope="module")
-def stock():
-    with started("") as server:
-        return together(server, QUESTIONS), cache_tokens(server), server.log.read_text()
+def two_ranks(folder, prompts):
+    """The replies, each rank's counters, and the log."""
+    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
+    arguments += ["--enforce-eager", "--skip-tokenizer-init", "--tensor-parallel-size=2"]
+    settings = {
+        "KVSKIM_LOG_SECONDS": "0",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each rank would want a NUMA node
+        "OMP_NUM_THREADS": "1",
+    }
+    with serve_vllm(SPARSE, str(folder), *arguments, **settings) as server:
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            replies = list(pool.map(lambda prompt: complete(server, folder, prompt), prompts))
+        counters = [logged_counters(server, rank) for rank in (0, 1)]
+        return SimpleNamespace(replies=replies, counters=counters, log=server.log.read_text())
 
 
-@pytest.fixture(scope="module")
-def sparse():
-    with started(SPARSE) as server:
-        yield server
+def test_a_batch_that_shares_a_prefix_equals_its_solo_runs(one_rank):
+    assert errors(one_rank.batched, one_rank.solo).max() < WITHIN
 
 
-@pytest.fixture(scope="module")
-def solo(sparse):
-    return [complete(sparse, prompt, salt=prompt[-30:]) for prompt in QUESTIONS]
+def test_two_ranks_equal_one(two_ranks, one_rank):
+    assert errors(two_ranks.replies, one_rank.solo).max() < WITHIN
+    flat, mixed = two_ranks.counters
+    assert flat["fallbacks"] == {"flat": 3 * (NEW_TOKENS - 1)}
+    assert mixed["sparse_steps"] == 3 * (NEW_TOKENS - 1)
 
 
-@pytest.fixture(scope="module")
-def assert_as_solo(stock, solo):
-    """Another batch rounds otherwise, which tips a few codes and rows. On average that moves a
-    reply by under a tenth of what the policy does. Another choice of rows would move it as much."""
-    policys_effect = errors(solo, stock[0]).mean()
-
-    def check(replies):
-        assert errors(replies, solo).mean() < policys_effect / 2
-
-    return check
-
-
-def test_without_a_policy_the_plug_in_is_inert(stock):
-    assert "kvskim: " not in stock[2]
+@pytest.mark.parametrize(("rank", "fallbacks"), [(0, "; dense steps: 33 flat"), (1, "")])
+def test_each_rank_logs_its_totals_when_its_last_request_ends(two_ranks, rank, fallbacks):
+    own = two_ranks.counters[rank]
+    pattern = rf"_TP{rank} .* kvskim: {SPARSE}: (\d+) prompt and (.*), \d+\.\d s in attention, (.*)"
+    prompt, decode, rest = re.findall(pattern, two_ranks.log)[-1]
+    assert SHARED_TOKENS + 3 * OWN_TOKENS <= int(prompt) <= 3 * (SHARED_TOKENS + OWN_TOKENS)
+    assert decode == f"{3 * (NEW_TOKENS - 1)} decode tokens"
+    assert rest == (
+        f"decode read {100 * own['bytes_read'] / own['bytes_dense']:.0f}% of the cache, "
+        f"{own['bytes_resident'] / 1e6:.1f} MB resident{fallbacks}"
+    )
 
 
-def test_dense_gives_the_tokens_of_stock(stock):
-    with started("dense") as server:
-        assert errors(together(server, QUESTIONS), stock[0]).max() < 1e-3
-        counters = logged_counters(server)
-    assert counters["decode_steps"] >= 3 * 11 * 28
-    assert counters["sparse_steps"] == 0
-    assert counters["bytes_read"] == counters["bytes_dense"]
+def test_a_busy_worker_logs_at_intervals_and_at_exit(plug_in, folder, prompts, monkeypatch, caplog):
+    def logged():
+        return re.findall(r"kvskim: dense: (\d+) prompt and 0 decode tokens, .* s in", caplog.text)
 
-
-def test_sparse_steps_answer_and_are_counted(sparse, solo):
-    assert "48213" in "".join(solo[0].tokens)
-    assert "Pemberton" in "".join(solo[1].tokens)
-    counters = logged_counters(sparse)
-    assert counters["sparse_steps"] > counters["decode_steps"] / 2
-    assert counters["bytes_read"] < counters["bytes_dense"]
-
-
-def test_requests_that_share_a_prefix_equal_their_solo_runs(sparse, assert_as_solo):
-    hits = metric(sparse, "prefix_cache_hits_total")
-    assert_as_solo(together(sparse, QUESTIONS))
-    assert metric(sparse, "prefix_cache_hits_total") > hits
-
-
-def test_the_index_comes_out_of_the_caches_budget(stock, sparse, solo):
-    assert 0.85 * stock[1] < cache_tokens(sparse) < stock[1]
-    assert 0.95 * CACHE_BYTES < logged_counters(sparse)["bytes_resident"] <= CACHE_BYTES
-
-
-def test_the_index_stays_right_through_preemption_and_reuse(sparse, assert_as_solo):
-    """A summary that differed from its rows would end the server."""
-    prompts = [LETTERS[start : start + 1500] for start in range(2000, 6000, 1000)]
-    replies = together(sparse, prompts, tokens=70)
-    assert all(len(reply.tokens) == 70 for reply in replies)
-    assert metric(sparse, "num_preemptions_total") > 0
-    assert_as_solo(together(sparse, QUESTIONS, salt="afterwards"))
-
-
-def test_two_ranks_equal_one(assert_as_solo):
-    with started(SPARSE, ranks=2) as server:
-        assert_as_solo(together(server, QUESTIONS))
-        assert all(logged_counters(server, rank)["sparse_steps"] for rank in (0, 1))
+    monkeypatch.setenv("KVSKIM_LOG_SECONDS", "1e-9")
+    plug_in("dense")
+    with started(folder, skip_tokenizer_init=True, **OPTIONS) as engine:
+        engine.llm_engine.add_request("0", {"prompt_token_ids": prompts[0]}, SamplingParams())
+        for _ in range(3):
+            engine.llm_engine.step()
+        assert logged() == ["400", "600"]
+    assert logged() == ["400", "600", "600"]

@@ -25,6 +25,12 @@ def test_a_misspelt_policy(plug_in):
         plug_in("miora")
 
 
+def test_a_wrong_interval_for_the_log(plug_in, monkeypatch):
+    monkeypatch.setenv("KVSKIM_LOG_SECONDS", "-3")
+    with pytest.raises(ArgumentError, match="KVSKIM_LOG_SECONDS is '-3'"):
+        plug_in("dense")
+
+
 @pytest.mark.parametrize("version", ["0.31.0", "0.33.0", "0.320.0", "dev"])
 def test_an_untested_version(plug_in, monkeypatch, version):
     monkeypatch.setattr(vllm, "__version__", version)

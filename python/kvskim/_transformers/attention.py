@@ -1,5 +1,6 @@
 """The attention and mask functions that transformers calls."""
 
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -14,11 +15,13 @@ from .cache import StoredCache
 from .gpu_rows import attend_prompt
 from .latent import attend_latent, is_latent, value_width
 from .mask import Mask, make_mask
+from .untraced import untraced
 
 # transformers does not pass the cache to attention.
 current_cache: ContextVar[StoredCache | None] = ContextVar("current_cache", default=None)
 
 
+@untraced
 def mask_function(*, batch_size: int, **named: Any) -> Mask:
     """Models make their masks before any layer runs, so a refusal here costs the cache nothing."""
     cache = current_cache.get()
@@ -56,16 +59,21 @@ def _attend_uncached(
 def _attend_batch(
     attend_one: Callable[..., torch.Tensor], mask: Mask, width: int, *inputs: torch.Tensor
 ) -> torch.Tensor:
-    """Takes queries, keys and values. Returns [batch, tokens, heads, width], zero for padding."""
+    """Takes queries, keys and values. Returns [batch, tokens, heads, width], zero for padding.
+
+    The queries may be only those of the last tokens.
+    """
     batch_size, heads, tokens, _ = inputs[0].shape
     if batch_size == 1 and not mask.unpadded:
         return attend_one(0, *(rows[0] for rows in inputs)).transpose(0, 1)[None]
     result = inputs[0].new_zeros(batch_size, tokens, heads, width)
     for number in range(batch_size):
         real = mask.unpadded.get(number, slice(None))
-        own = [rows[number][:, real] for rows in inputs]
-        if own[0].shape[1]:
-            result[number, real] = attend_one(number, *own).transpose(0, 1)
+        asking = real if isinstance(real, slice) else real[-tokens:]
+        queries = inputs[0][number][:, asking]
+        if queries.shape[1]:
+            own = (rows[number][:, real] for rows in inputs[1:])
+            result[number, asking] = attend_one(number, queries, *own).transpose(0, 1)
     return result
 
 
@@ -81,6 +89,7 @@ def _check_call(module: torch.nn.Module, mask: object, named: dict[str, Any]) ->
         raise UnsupportedError("kvskim cannot serve a model that adds a bias to its attention")
 
 
+@untraced
 def attention(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -93,7 +102,7 @@ def attention(
     **named: Any,
 ) -> tuple[torch.Tensor, None]:
     _check_call(module, attention_mask, named)
-    on_gpu = _gpu.holds(key)
+    started, on_gpu = time.perf_counter(), _gpu.holds(key)
     if on_gpu and is_latent(module):
         raise UnsupportedError("MLA rows do not run on a GPU")
     options: dict[str, Any] = {
@@ -104,17 +113,20 @@ def attention(
     }
     attend_one, width = partial(_attend_uncached, **options), value.shape[-1]
     if (cache := current_cache.get()) is not None:
-        stored = partial(cache.attend, cache.start_layer(key, value, attention_mask), **options)
+        lends = getattr(module, "store_full_length_kv", False)
+        stored = partial(cache.start_layer(key, value, attention_mask, lends), **options)
         if is_latent(module):
             alone = None if attention_mask.seen else attend_one
             stored = partial(attend_latent, module, stored, alone, cache.needed_queries)
             width = value_width(module)
         attend_one = stored
-    elif key.shape[2] != query.shape[2]:
+    elif key.shape[2] != attention_mask.tokens:
         raise UnsupportedError("this model has kvskim's attention but not its cache: enable it too")
     inputs = (query if on_gpu else query.float(), key, value)
     packed = [rows if rows.stride(-1) == 1 else rows.contiguous() for rows in inputs]
     result = _attend_batch(attend_one, attention_mask, width, *packed).to(query.dtype)
     if any(rows.requires_grad for rows in inputs):
         result = _NoGradient.apply(result, *inputs)
+    if cache is not None and not on_gpu:
+        cache.add_seconds(time.perf_counter() - started)
     return result, None

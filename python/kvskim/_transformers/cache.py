@@ -2,8 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -15,10 +16,12 @@ from .._counters import memory_of
 from .._errors import ArgumentError, UnsupportedError
 from .._native import StoreInfo
 from .._rows import Rows
+from . import log
 from .gpu_sequence import GpuSequence
 from .mask import Mask
 from .sequence import SCORER_QUERIES, Sequence
 from .settings import Settings
+from .untraced import untraced
 
 _ATTENDING = {"full_attention", "sliding_attention"}
 _WITHOUT_ROWS = {"conv", "linear_attention", "dummy"}
@@ -72,8 +75,13 @@ class StoredCache(DynamicCache):
     _closed: str | None = None  # how
     refused_early = False  # this pass failed before any layer ran
     speculating = False  # the latest tokens may yet be cropped, so they must not evict any
+    awaits_prompt = False  # the next pass is a prompt, however short
     _mid_prompt = False
     _in_pass = False
+    _drafting = False  # several tokens in this pass are drafts
+    _new_tokens = (0, 0)  # of this pass, in all sequences: prompt and decode
+    # This pass's rows that later layers will attend too, and the model's number for their layer.
+    _lent: tuple[tuple[int, torch.Tensor, torch.Tensor], ...] = ()
     _offered: tuple[int, torch.Tensor, torch.Tensor] | None = None
     _settings: Settings
 
@@ -122,7 +130,7 @@ class StoredCache(DynamicCache):
     # ---- A forward pass ----
 
     @contextmanager
-    def forward_pass(self) -> Iterator[None]:
+    def forward_pass(self, generating: bool) -> Iterator[None]:
         """A pass that fails or is interrupted takes its tokens back."""
         if self._in_pass:
             raise UnsupportedError("this cache is in use; give each thread a copy.deepcopy of it")
@@ -130,17 +138,25 @@ class StoredCache(DynamicCache):
             self._evict_if_due()
         seen = self._seen
         self._in_pass, self.refused_early = True, False
+        self._drafting, self._new_tokens = generating and self.speculating, (0, 0)
         try:
             yield
             self._check_attended()
+            if self._lent and not self.speculating:
+                self._evict_if_due()
         except BaseException:
             if not self.refused_early:
                 self._undo_pass(seen)
             raise
         finally:
-            self._in_pass, self._offered = False, None
+            self._in_pass, self._offered, self._lent = False, None, ()
+            self.awaits_prompt = False
             self._settings.take_counts()
         self._note_memory()
+        self._settings.progress.add_pass(*self._new_tokens)
+
+    def add_seconds(self, seconds: float) -> None:
+        self._settings.progress.attention_seconds += seconds
 
     def _undo_pass(self, seen: int) -> None:
         has_states = len(self._stored) < len(self.layers)  # which cannot be taken back
@@ -172,6 +188,7 @@ class StoredCache(DynamicCache):
         self._evict_if_due()
         self._note_memory()
 
+    @untraced
     def update(
         self,
         key_states: torch.Tensor,
@@ -187,13 +204,18 @@ class StoredCache(DynamicCache):
         self._offered = layer_idx, key_states, value_states
         return key_states, value_states
 
-    def start_layer(self, keys: torch.Tensor, values: torch.Tensor, mask: Mask) -> int:
-        """Returns the model's number for the layer that is about to attend these rows."""
+    def start_layer(
+        self, keys: torch.Tensor, values: torch.Tensor, mask: Mask, lends: bool
+    ) -> Callable[..., torch.Tensor]:
+        """Returns what attends these rows for one sequence. `lends` if later layers share them."""
         offered, self._offered = self._offered, None
+        for index, lent_keys, lent_values in () if offered else self._lent:
+            if lent_keys is keys and lent_values is values:
+                return partial(self._attend_shared, index)
         if not offered or offered[1] is not keys or offered[2] is not values:
             raise UnsupportedError(
                 "kvskim cannot serve a model that changes its keys after caching them, "
-                "or whose layers share them"
+                "or that attends keys which are not in its cache"
             )
         if offered[0] not in self._stored:
             raise ArgumentError("this cache belongs to another model")
@@ -201,7 +223,9 @@ class StoredCache(DynamicCache):
         if layer.number == 0:
             self._start_tokens(keys.shape[0], mask, GpuSequence if _gpu.holds(keys) else Sequence)
         layer.seen += keys.shape[2]
-        return offered[0]
+        if lends:
+            self._lent += (offered,)
+        return partial(self._attend, offered[0])
 
     def check_batch(self, batch_size: int, mask: Mask) -> None:
         if self._seen and batch_size != len(self._sequences):
@@ -216,12 +240,28 @@ class StoredCache(DynamicCache):
         self.check_batch(batch_size, mask)
         if not self._seen:
             self._sequences = [kind(self._policy, len(self._stored)) for _ in range(batch_size)]
+        prefill = self.awaits_prompt or self._mid_prompt or (mask.tokens > 1 and not self._drafting)
+        if prefill:
+            self._tell_of_lost_rows()
+        tokens = batch_size * mask.tokens
         for number, sequence in enumerate(self._sequences):
-            sequence.join(self._settings)
+            sequence.join(self._settings, prefill)
             if number in mask.unpadded:
-                sequence.padding += ((~mask.unpadded[number]).nonzero()[:, 0] + self._seen).tolist()
+                padding = ((~mask.unpadded[number]).nonzero()[:, 0] + self._seen).tolist()
+                sequence.padding += padding
+                tokens -= len(padding)
+        self._new_tokens = (tokens, 0) if prefill else (0, tokens)
 
-    def attend(
+    def _tell_of_lost_rows(self) -> None:
+        settings = self._settings
+        if settings.told_of_lost_rows or not settings.policy.evicts:
+            return
+        layers = (layer for sequence in self._sequences for layer in sequence.describe())
+        if any(layer.evicted_at and not layer.bytes_archived for layer in layers):
+            settings.told_of_lost_rows = True
+            log.turn_after_eviction(settings.policy)
+
+    def _attend(
         self,
         index: int,
         number: int,
@@ -230,12 +270,27 @@ class StoredCache(DynamicCache):
         values: torch.Tensor,
         **options: Any,
     ) -> torch.Tensor:
-        """For sequence `number`. As each layer evicts at once, the full cache never exists."""
+        """For sequence `number`. As each layer evicts at once, the full cache never exists.
+
+        From the first layer that lends its rows, eviction waits for the end of the pass.
+        """
         sequence, layer = self._sequences[number], self._stored[index].number
         result = sequence.attend(layer, queries, keys, values, options, bool(self._settings.scorer))
-        if not self.speculating and not self._mid_prompt:
+        if not (self.speculating or self._mid_prompt or self._lent):
             sequence.evict_if_due(layer, index, self._settings)
         return result
+
+    def _attend_shared(
+        self,
+        index: int,
+        number: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        **options: Any,
+    ) -> torch.Tensor:
+        layer = self._stored[index].number
+        return self._sequences[number].attend_shared(layer, queries, keys, values, options)
 
     def _evict_if_due(self) -> None:
         for sequence in () if self._mid_prompt else self._sequences:

@@ -83,8 +83,8 @@ class GpuRows:
         self._write(keys, values)
         self.tokens += keys.shape[1]
 
-    def attend(self, queries: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-        if queries.shape[1] > 1:
+    def attend(self, queries: torch.Tensor, options: dict[str, Any], prompt: bool) -> torch.Tensor:
+        if prompt:
             return attend_prompt(queries, *self.held(), self._kept, options)
         whole = self._used // _PAGE * _PAGE
         if whole > self._indexed:

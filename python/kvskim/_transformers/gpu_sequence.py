@@ -79,17 +79,29 @@ class GpuSequence(Sequence):
     ) -> torch.Tensor:
         if layer not in self._layers:
             self._layers[layer] = self._open_layer(keys, values, options["sliding_window"])
-        rows, tally = self._layers[layer], self.store._tally
-        rows.append(keys, values)
-        rows.layer._counters = None if self._policy.evicts else tally.on_device(keys.device)
-        result = rows.attend(queries, options)
-        if queries.shape[1] > 1:
-            tally.add(Counters(prompt_queries=queries.shape[1]))
-        elif self._policy.evicts:
-            tally.add(self._count_step(rows))
+        self._layers[layer].append(keys, values)
+        result = self.attend_shared(layer, queries, keys, values, options)
         if self._policy.evicts:
             needed = max(self._policy.scored_queries, SCORER_QUERIES)
             self._unstored.setdefault(layer, _Unstored(options)).add(queries, needed)
+        return result
+
+    def attend_shared(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        options: dict[str, Any],
+    ) -> torch.Tensor:
+        rows, tally, evicts = self._layers[layer], self.store._tally, self._policy.evicts
+        rows.layer._counters = None if evicts else tally.on_device(keys.device)
+        prompt = queries.shape[1] > 1 or (self.prefill and not evicts)
+        result = rows.attend(queries, options, prompt)
+        if prompt:
+            tally.add(Counters(prompt_queries=queries.shape[1]))
+        elif evicts:
+            tally.add(self._count_step(rows))
         return result
 
     @staticmethod

@@ -17,8 +17,10 @@ class _NotATensorError(UnsupportedError, AttributeError):
 class Mask:
     """Causal, with padding and perhaps a sliding window. It reaches attention as a mask would."""
 
-    def __init__(self, real: torch.Tensor | None, seen: int, sliding_window: int | None) -> None:
-        self.seen, self.sliding_window = seen, sliding_window
+    def __init__(
+        self, real: torch.Tensor | None, seen: int, tokens: int, sliding_window: int | None
+    ) -> None:
+        self.seen, self.tokens, self.sliding_window = seen, tokens, sliding_window
         # For each sequence with any: the earlier positions that are hidden, and the new tokens
         # that are not.
         self.hidden: dict[int, list[int]] = {}
@@ -27,6 +29,14 @@ class Mask:
             self.hidden[sequence] = (~row[:seen]).nonzero()[:, 0].tolist()
             if not row[seen:].all():
                 self.unpadded[sequence] = row[seen:]
+
+    def __getitem__(self, index: object) -> "Mask":
+        """Layers that share rows may drop all but the last queries, which needs no other mask."""
+        match index:
+            case (_, _, slice(stop=None, step=None) as queries, _):
+                if index == (slice(None), slice(None), queries, slice(None)):
+                    return self
+        raise UnsupportedError(f"kvskim cannot serve a model that indexes its mask with {index}")
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _NotATensorError(f"kvskim cannot serve a model that computes with its mask ({name})")
@@ -79,4 +89,4 @@ def make_mask(
             f"attention_mask has shape {list(attention_mask.shape)}; with {seen} cached and "
             f"{q_length} new tokens it must be {[batch_size, seen + q_length]}"
         )
-    return Mask(attention_mask, seen, window)
+    return Mask(attention_mask, seen, q_length, window)

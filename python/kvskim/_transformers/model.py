@@ -1,101 +1,33 @@
 """Puts kvskim's attention and cache into one model, and takes them out again."""
 
-import inspect
-import logging
+import copy
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from typing import Any
 
-import torch
+from torch.nn import Module
 from transformers import (
     AttentionInterface,
     AttentionMaskInterface,
-    Cache,
-    DynamicCache,
-    GenerationConfig,
+    PreTrainedConfig,
     PreTrainedModel,
 )
 
 from .._errors import ArgumentError, UnsupportedError
-from .._policy import describe
+from .._policy import named_or_default
 from .._scorer import Scorer
-from .attention import attention, current_cache, mask_function
-from .cache import StoredCache, check_layers
+from . import log, wrappers
+from .attention import attention, mask_function
+from .cache import check_layers
 from .latent import check_latent, is_latent
 from .settings import Settings
 
 NAME = "kvskim"
 _ATTRIBUTE = "_kvskim"
-_log = logging.getLogger(NAME)
 
 AttentionInterface.register(NAME, attention)
 AttentionMaskInterface.register(NAME, mask_function)
-
-
-def _find_cache(*values: object) -> Cache | None:
-    """By type, since versions of transformers name the argument differently."""
-    return next((value for value in values if isinstance(value, Cache)), None)
-
-
-def _forward(settings: Settings, original: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
-    def option(name: str) -> Any:
-        return getattr(settings.config, name, None) if named.get(name) is None else named[name]
-
-    if option("output_attentions"):
-        raise UnsupportedError("kvskim never forms attention weights, so cannot output them")
-    cache = _find_cache(*given, *named.values())
-    if cache is None and option("use_cache"):
-        name = "cache" if "cache" in inspect.signature(original).parameters else "past_key_values"
-        cache = named[name] = DynamicCache()
-    stored = None if cache is None else StoredCache.adopt(cache, settings)
-    token = current_cache.set(stored)
-    try:
-        with nullcontext() if stored is None else stored.forward_pass():
-            return original(*given, **named)
-    finally:
-        current_cache.reset(token)
-
-
-def _prepare_cache(
-    settings: Settings,
-    original: Callable[..., Any],
-    generation_config: GenerationConfig,
-    model_kwargs: dict[str, Any],
-    *others: Any,
-    **named: Any,
-) -> None:
-    if generation_config.use_cache is False:
-        raise UnsupportedError("kvskim works on the cache, so generate needs use_cache=True")
-    if generation_config.cache_implementation not in (None, "dynamic"):
-        raise UnsupportedError(
-            f"kvskim has its own cache, so cache_implementation must be None, "
-            f"not '{generation_config.cache_implementation}'"
-        )
-    original(generation_config, model_kwargs, *others, **named)
-    if (cache := _find_cache(*model_kwargs.values())) is not None:
-        StoredCache.adopt(cache, settings).speculating = bool(generation_config.is_assistant)
-
-
-def _prefill(
-    settings: Settings,
-    original: Callable[..., Any],
-    input_ids: torch.Tensor,
-    generation_config: GenerationConfig,
-    model_kwargs: dict[str, Any],
-    **named: Any,
-) -> Any:
-    cache = _find_cache(*model_kwargs.values())
-    chunked = generation_config.prefill_chunk_size
-    with cache.chunked_prompt() if chunked and isinstance(cache, StoredCache) else nullcontext():
-        return original(input_ids, generation_config, model_kwargs, **named)
-
-
-def _expand_kv(
-    settings: Settings, original: Callable[..., Any], content: torch.Tensor, branch: torch.Tensor
-) -> Any:
-    return original(content, branch) if current_cache.get() is None else (content, branch)
 
 
 @dataclass
@@ -109,15 +41,36 @@ class _Attachment:
         """A partial follows the model through copy.deepcopy, where a closure would not."""
         original = getattr(owner, name)
         self.wrapped.append((owner, name, vars(owner).get(name)))
-        setattr(owner, name, update_wrapper(partial(wrapper, self.settings, original), original))
+        setattr(
+            owner, name, update_wrapper(partial(wrapper, self.settings, owner, original), original)
+        )
+
+
+def _unwrap(given: object) -> PreTrainedModel:
+    """PEFT, torch.compile and DistributedDataParallel each hold the model as a submodule."""
+    for module in given.modules() if isinstance(given, Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise ArgumentError(
+        f"the model is a {type(given).__name__}, not a transformers model; "
+        "for a pipeline, pass its .model"
+    )
+
+
+def _copy_configs(model: PreTrainedModel) -> None:
+    """The choice of attention lives in the config, which other models may share."""
+    copies: dict[int, Any] = {}
+    owners = [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, PreTrainedConfig)
+    ]
+    for module, name, config in owners:
+        setattr(module, name, copy.deepcopy(config, copies))
 
 
 def _decoder_of(model: PreTrainedModel) -> PreTrainedModel:
-    if not isinstance(model, PreTrainedModel):
-        raise ArgumentError(
-            f"the model is a {type(model).__name__}, not a transformers model; "
-            "for a pipeline, pass its .model"
-        )
     decoder = model.get_decoder()
     return decoder if isinstance(decoder, PreTrainedModel) else model
 
@@ -135,9 +88,10 @@ def _check_model(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
     check_layers(decoder.config)
 
 
-def attach(model: PreTrainedModel, policy_text: str, scorer: Scorer | None) -> None:
+def attach(given: Module, policy_text: str | None, scorer: Scorer | None) -> None:
+    model = _unwrap(given)
     decoder = _decoder_of(model)
-    policy = describe(policy_text)
+    policy = named_or_default(policy_text)
     if scorer is not None and not (callable(scorer) and policy.evicts and not policy.recalls):
         raise ArgumentError("a scorer is a function, for a policy that evicts, such as 'knorm'")
     _check_model(model, decoder)
@@ -146,31 +100,31 @@ def attach(model: PreTrainedModel, policy_text: str, scorer: Scorer | None) -> N
         check_latent(module)
     if policy.recalls and not latent_layers:
         raise UnsupportedError(f"vestige needs an MLA cache, and {type(model).__name__} has none")
-    detach(model)
     settings = Settings(policy, scorer, decoder.config)
-    attachment = _Attachment(settings, decoder.config._attn_implementation)
+    detach(model)
+    _copy_configs(model)
+    settings.config = decoder.config
+    own_attention = decoder.config._attn_implementation
+    if own_attention == NAME:  # it was built from an enabled model's config
+        own_attention = decoder.get_correct_attn_implementation(None)
+    attachment = _Attachment(settings, own_attention)
     decoder.set_attn_implementation(NAME)
-    attachment.wrap(decoder, "forward", _forward)
-    attachment.wrap(model, "_prepare_cache_for_generation", _prepare_cache)
-    attachment.wrap(model, "_prefill", _prefill)
+    attachment.wrap(decoder, "forward", wrappers.forward)
+    attachment.wrap(model, "generate", wrappers.generate)
+    attachment.wrap(model, "_prepare_cache_for_generation", wrappers.prepare_cache)
+    attachment.wrap(model, "_prefill", wrappers.prefill)
+    attachment.wrap(model, "init_continuous_batching", wrappers.continuous_batching)
     for module in latent_layers:
-        attachment.wrap(module, "expand_kv", _expand_kv)
+        attachment.wrap(module, "expand_kv", wrappers.expand_kv)
     setattr(model, _ATTRIBUTE, attachment)
     if policy.lossy:
-        _log.warning(
-            "kvskim: active with policy %s. Treat this policy as lossy: "
-            "check it on your model with `kvskim eval`.",
-            policy.text,
-        )
+        log.lossy(policy)
     if policy.recalls and hasattr(decoder, "rotary_emb"):
-        _log.warning(
-            "kvskim: this model rotates its MLA rows, and vestige's salience signal "
-            "is not known to hold for such models."
-        )
+        log.rotary_vestige()
 
 
-def detach(model: PreTrainedModel) -> None:
-    decoder = _decoder_of(model)
+def detach(given: Module) -> None:
+    model = _unwrap(given)
     attachment: _Attachment | None = vars(model).pop(_ATTRIBUTE, None)
     if not attachment:
         return
@@ -178,11 +132,12 @@ def detach(model: PreTrainedModel) -> None:
         delattr(owner, name)
         if own is not None:
             setattr(owner, name, own)
-    decoder.set_attn_implementation(attachment.own_attention)
+    _decoder_of(model).set_attn_implementation(attachment.own_attention)
+    attachment.settings.progress.finish()
 
 
-def settings_of(model: PreTrainedModel) -> Settings:
-    attachment: _Attachment | None = getattr(model, _ATTRIBUTE, None)
+def settings_of(model: Module) -> Settings:
+    attachment: _Attachment | None = getattr(_unwrap(model), _ATTRIBUTE, None)
     if not attachment:
         raise ArgumentError("kvskim is not enabled for this model")
     return attachment.settings

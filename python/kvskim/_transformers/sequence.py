@@ -11,8 +11,8 @@ from .._native import StoreInfo
 from .._rows import Rows
 from .._scorer import ScorerInput
 from .._store import Store
+from . import step
 from .settings import Settings
-from .step import append_and_attend
 
 SCORER_QUERIES = 64
 
@@ -21,6 +21,7 @@ class Sequence:
     def __init__(self, policy: str, layers: int) -> None:
         self.store = Store(policy, layers=layers)
         self.padding: list[int] = []  # positions in the batch, rising
+        self.prefill = False  # the running pass brings prompt tokens
         # By layer, for a scorer in Python: the latest queries, and their scale.
         self._queries: dict[int, tuple[torch.Tensor, float]] = {}
 
@@ -33,7 +34,8 @@ class Sequence:
     def rows(self, layer: int) -> Rows:
         return self.store.rows(layer)
 
-    def join(self, settings: Settings) -> None:
+    def join(self, settings: Settings, prefill: bool) -> None:
+        self.prefill = prefill
         self.store._tally = settings.tally
         self.store._threads = torch.get_num_threads()
 
@@ -46,14 +48,36 @@ class Sequence:
         options: dict[str, Any],
         scored: bool,
     ) -> torch.Tensor:
-        own = context(self.store._threads)
-        result = append_and_attend(own, self.store, layer, queries, keys, values, **options)
+        step.append(context(self.store._threads), self.store, layer, keys, values)
+        result = self._attend_stored(layer, queries, keys, values, options)
         if scored:
             latest = queries[:, -SCORER_QUERIES:].detach()
             earlier = self._queries[layer][0] if layer in self._queries else latest[:, :0]
             latest = torch.cat((earlier, latest), 1)
             self._queries[layer] = latest[:, -SCORER_QUERIES:], options["scale"]
         return result
+
+    def attend_shared(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        options: dict[str, Any],
+    ) -> torch.Tensor:
+        """For a later layer of the model, whose rows `layer` already holds."""
+        return self._attend_stored(layer, queries, keys, values, options)
+
+    def _attend_stored(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        options: dict[str, Any],
+    ) -> torch.Tensor:
+        own, widths = context(self.store._threads), (keys.shape[2], values.shape[2])
+        return step.attend(own, self.store, layer, queries, widths, self.prefill, **options)
 
     def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
         """`layer` is the store's number, and `index` the model's."""

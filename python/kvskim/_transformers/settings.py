@@ -4,9 +4,11 @@ import torch
 from transformers import PreTrainedConfig
 
 from .._context import context
-from .._counters import Tally
+from .._counters import Counters, Tally
 from .._policy import Policy
+from .._progress import Progress
 from .._scorer import Scorer
+from . import log
 
 
 @dataclass
@@ -18,6 +20,13 @@ class Settings:
     config: PreTrainedConfig  # the decoder's
     tally: Tally = field(default_factory=Tally)
     memory: tuple[int, int] = (0, 0)
+    told_of_lost_rows: bool = False
+
+    def __post_init__(self) -> None:
+        self.progress = Progress(self.policy.text, self.counters, log.totals)
 
     def take_counts(self) -> None:
         self.tally.take(context(torch.get_num_threads()))
+
+    def counters(self) -> Counters:
+        return self.tally.report(self.memory)

@@ -10,7 +10,7 @@ import torch
 
 from .._context import Context
 from .._errors import ArgumentError
-from .._native import BF16, F16, F32, Batch, View, library
+from .._native import BF16, F16, F32, PREFILL, Batch, View, library
 from .._store import Store
 
 _TYPES = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
@@ -38,24 +38,34 @@ def _view(keys: torch.Tensor, values: torch.Tensor) -> View:
     return view
 
 
-def append_and_attend(
+def append(
+    context: Context, store: Store, layer: int, keys: torch.Tensor, values: torch.Tensor
+) -> None:
+    view = _view(keys, values)
+    with store._lock:
+        context.call(
+            library().kvs_store_append, store._handle, layer, view, None, view.block_tokens
+        )
+
+
+def attend(
     context: Context,
     store: Store,
     layer: int,
     queries: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
+    widths: tuple[int, int],
+    prefill: bool,
     *,
     scale: float,
     softcap: float | None,
     sliding_window: int | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Queries and sinks are float32, and every last axis is contiguous. The counts stay in the
-    context."""
-    view, batch = _view(keys, values), Batch()
-    (heads, tokens, width), strides = queries.shape, queries.stride()
-    if width != view.key_width or (sinks is not None and sinks.numel() != heads):
+    """`widths` are those of the layer's keys and values. Queries and sinks are float32, and every
+    last axis is contiguous. The counts stay in the context."""
+    (heads, tokens, width), strides, batch = queries.shape, queries.stride(), Batch()
+    key_width, size = widths
+    if width != key_width or (sinks is not None and sinks.numel() != heads):
         raise ArgumentError("the model's queries do not fit its keys or its sinks")
     batch.queries, batch.query_counts = queries.data_ptr(), pointer(c_int32(tokens))
     batch.query_head_stride, batch.query_stride = 4 * strides[0], 4 * strides[1]
@@ -63,10 +73,11 @@ def append_and_attend(
     batch.softcap, batch.sliding_window = softcap or 0, sliding_window or 0
     if sinks is not None:
         batch.sinks = sinks.data_ptr()
-    size = view.value_width
+    if prefill:
+        batch.prefill = PREFILL
     result = queries.new_empty_strided((heads, tokens, size), (size, heads * size, 1))
-    own = library()
     with store._lock:
-        context.call(own.kvs_store_append, store._handle, layer, view, None, view.block_tokens)
-        context.call(own.kvs_store_attend, store._handle, layer, batch, result.data_ptr(), None)
+        context.call(
+            library().kvs_store_attend, store._handle, layer, batch, result.data_ptr(), None
+        )
     return result

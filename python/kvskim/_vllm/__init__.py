@@ -4,7 +4,7 @@ import os
 
 
 def register() -> None:
-    if policy := os.environ.get("KVSKIM_POLICY", "").strip():
+    if os.environ.get("KVSKIM_POLICY", "").strip():
         from .config import adopt_configs
 
-        adopt_configs(policy)
+        adopt_configs()

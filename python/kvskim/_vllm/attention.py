@@ -44,10 +44,19 @@ class Builder(Mixin):
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
+        self._speculates = self.vllm_config.speculative_config is not None
         self.supports_draft_decode_metadata_update = False
 
     def renumber_blocks(self, prompts: Any) -> Tensor | None:
         return None
+
+    def _prefill(self, batch: Any, counts: Tensor) -> Tensor | None:
+        """vLLM's own flag misses a preempted request that reads its reply again."""
+        flags = None if batch.is_prefilling is None else batch.is_prefilling[: len(counts)]
+        if self._speculates:
+            return flags
+        several = counts > 1
+        return several if flags is None else several | flags
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -62,7 +71,8 @@ class Builder(Mixin):
             step = Step(lengths, table, sequences)
         else:
             counts = batch.query_start_loc[: sequences + 1].diff()
-            step = Step(lengths, table, int(batch.query_start_loc_cpu[sequences]), counts)
+            queries = int(batch.query_start_loc_cpu[sequences])
+            step = Step(lengths, table, queries, counts, self._prefill(batch, counts))
         if not prompts:
             return Metadata(step, None)
         rest = _after(batch, sequences, step.queries)

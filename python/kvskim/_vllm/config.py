@@ -5,8 +5,9 @@ from typing import Any
 import vllm
 from vllm.platforms import current_platform
 
-from .._errors import ArgumentError, UnsupportedError
-from .._policy import describe
+from .._errors import UnsupportedError
+from .._policy import named_or_default
+from .._progress import log_interval
 
 TESTED_VERSION = "0.32"
 PAGE_TOKENS = 64
@@ -27,15 +28,12 @@ def _check_host() -> None:
         )
 
 
-def _standard_text(text: str) -> str:
-    try:
-        policy = describe(text)
-    except ArgumentError as error:
-        raise ArgumentError(f"KVSKIM_POLICY: {error}") from None
+def _policy_text() -> str:
+    policy = named_or_default(None)
     if policy.evicts:
         raise UnsupportedError(
             f"KVSKIM_POLICY: {policy.text} chooses rows once for each sequence, and vLLM tells "
-            "attention nothing of sequences. Use auto, dense, skim, moira or quest"
+            "attention nothing of sequences. Use dense, auto, skim, moira or quest"
         )
     return policy.text
 
@@ -77,10 +75,11 @@ def _use_flash_attention(attention: Any) -> None:
     attention.backend = AttentionBackendEnum.FLASH_ATTN
 
 
-def adopt_configs(text: str) -> None:
+def adopt_configs() -> None:
     """Joins the step in which the platform settles each configuration."""
     _check_host()
-    policy = _standard_text(text)
+    policy = _policy_text()
+    log_interval()
     settle = current_platform.check_and_update_config
 
     def adopt(config: Any) -> None:

@@ -4,6 +4,7 @@ That backend packs each block by instruction set, and single rows cannot be read
 cache holds plain rows, as on a GPU, and a prompt's blocks are packed into a copy.
 """
 
+import time
 from typing import Any
 
 import torch
@@ -30,6 +31,12 @@ class Builder(attention.Builder, stock.CPUAttentionMetadataBuilder):
 
 class Attention(attention.Attention, stock.CPUAttentionBackendImpl):
     layer = Layer
+
+    def forward(self, *arguments: Any, **named: Any) -> Tensor:
+        started = time.perf_counter()
+        output = super().forward(*arguments, **named)
+        self.layers.progress.attention_seconds += time.perf_counter() - started
+        return output
 
     def window_tokens(self) -> int:
         return max(int(self.sliding_window), 0)

@@ -43,6 +43,7 @@ def _batch_of(step: Step) -> Batch:
         lengths=_int32s(step.lengths),
         query_counts=_int32s(step.query_counts),
         block_table=_int32s(step.block_table),
+        prefill=None if step.prefill is None else step.prefill.data_ptr(),
         sequences=step.block_table.shape[0],
         table_width=step.block_table.shape[1],
     )
@@ -116,7 +117,10 @@ class Layer:
         self._context.call(library().kvs_attend, *arguments)
 
     def rehearse(self, queries: Tensor, tokens: int) -> int:
-        table = torch.zeros(1, -(-tokens // self._view.block_tokens), dtype=torch.int32)
+        # Through every block, since the index counts only the summaries that were built.
+        blocks, block_tokens = self._view.blocks, self._view.block_tokens
+        tokens = max(tokens, blocks * block_tokens)
+        table = torch.arange(-(-tokens // block_tokens), dtype=torch.int32)[None] % blocks
         step, out = Step(table.new_tensor([tokens]), table, 1), torch.empty_like(queries)
         self.step(queries, step, out, scale=1, softcap=0, sliding_window=0, sinks=None)
         return 0  # it grows with the batch, and vLLM budgets none for its own CPU kernels either

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._counters import Counters, Tally
+from .._progress import Progress
 
 _TRIAL_BLOCKS = 16
 
@@ -21,6 +22,7 @@ class Step:
     block_table: Tensor
     queries: int
     query_counts: Tensor | None = None  # None: one each
+    prefill: Tensor | None = None  # bool: the queries are prompt tokens, and not steps or drafts
 
 
 class Layer(Protocol):
@@ -39,9 +41,10 @@ Maker = Callable[[str, Tensor, Tally], Layer]
 
 
 class Layers:
-    def __init__(self, policy: str) -> None:
+    def __init__(self, policy: str, log: Callable[[str], None]) -> None:
         self.policy = policy
         self._tally = Tally()
+        self.progress = Progress(policy, self.counters, log)
         self._by_memory: WeakValueDictionary[object, Layer] = WeakValueDictionary()
 
     def over(self, cache: Tensor, make: Maker) -> Layer:

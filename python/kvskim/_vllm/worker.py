@@ -8,6 +8,7 @@ from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.utils import compute_iteration_details
 
 from .._errors import UnsupportedError
 from .config import POLICY_KEY
@@ -29,7 +30,7 @@ class Worker(StockWorker):
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         register_backend(_BACKEND, f"{__package__}.{_MODULE}.Backend")
-        self._layers = Layers(self.vllm_config.additional_config[POLICY_KEY])
+        self._layers = Layers(self.vllm_config.additional_config[POLICY_KEY], _logger.info)
         self._logged_at = 0.0
 
     def _modules(self) -> dict[str, Any]:
@@ -64,10 +65,20 @@ class Worker(StockWorker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         output = super().execute_model(scheduler_output)
+        if scheduler_output.total_num_scheduled_tokens:
+            work = compute_iteration_details(scheduler_output)
+            self._layers.progress.add_pass(work.num_ctx_tokens, work.num_generation_tokens)
         now = time.monotonic()
         # vLLM sends one empty step when its last request has ended.
         idle = not scheduler_output.total_num_scheduled_tokens and scheduler_output.finished_req_ids
         if idle or now - self._logged_at >= envs.VLLM_LOG_STATS_INTERVAL:
             self._logged_at = now
             _logger.info("kvskim: rank %d: %s", self.rank, json.dumps(self._layers.counters()))
+        if idle:  # `vllm serve` kills its workers when it stops, often before they can log
+            self._layers.progress.finish()
         return output
+
+    def shutdown(self) -> None:
+        # A worker in a process of its own ends without running atexit's functions.
+        self._layers.progress.finish()
+        super().shutdown()

@@ -1,0 +1,34 @@
+"""Greedy replies with the log-probability of each token, and their differences."""
+
+from typing import NamedTuple
+
+import numpy as np
+from vllm import SamplingParams
+
+NEW_TOKENS = 12
+
+
+class Reply(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+    text: str = ""
+
+
+def together(engine, prompts, tokens=NEW_TOKENS, salt="shared"):
+    """Prompts are texts or lists of tokens. Only those with the same salt share cached blocks."""
+    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
+    kind = "prompt" if isinstance(prompts[0], str) else "prompt_token_ids"
+    replies = []
+    for request in engine.generate([{kind: own, "cache_salt": salt} for own in prompts], sampling):
+        (own,) = request.outputs
+        places = zip(own.token_ids, own.logprobs, strict=True)
+        logprobs = [place[token].logprob for token, place in places]
+        replies.append(Reply(list(own.token_ids), logprobs, own.text))
+    return replies
+
+
+def errors(replies, expected):
+    """In each token's log-probability. The tokens must be the same."""
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
+    got, wanted = ([reply.logprobs for reply in own] for own in (replies, expected))
+    return np.abs(np.subtract(got, wanted))
