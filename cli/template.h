@@ -8,9 +8,9 @@
 extern "C" {
 #endif
 
-/* Sets *text to one user message and the start of the reply, with thinking off, or on failure to
- * the cause. The caller frees it. With fixed_date, a template that tells the date always tells the
- * same one. */
+/* Sets *text to one user message and the start of the reply, with thinking off if it can be, or on
+ * failure to the cause. The caller frees it. With fixed_date, a template that tells the date always
+ * tells the same one. */
 bool template_apply(const struct llama_model *model, const char *message, bool fixed_date,
                     char **text);
 

@@ -1,6 +1,6 @@
 /* Everything that llama.cpp does to its cache, on a model named on the command line.
  *
- * Each scenario runs on stock llama.cpp, under `dense`, and with the cache in an archive;
+ * Each scenario runs on stock llama.cpp, under `dense`, and through a store that keeps every row;
  * their logits must agree. Then it runs under policies that always leave rows out.
  * KVSKIM_CHECK_INDEX is on, so a write that the plug-in missed makes llama_decode fail. */
 #include <math.h>
@@ -141,11 +141,11 @@ static void check_scenario(setup chosen, void (*scenario)(session *)) {
     /* Stock rounds queries to the cache's type, and sums f16 values in f16. */
     if (!(from_stock < 1e-3)) fail_msg("logits differ from stock's by %g", from_stock);
 
-    const uint64_t short_before = plugin->stats->fallbacks[KVS_FALLBACK_SHORT];
+    const uint64_t stored_before = plugin->stats->fallbacks[KVS_FALLBACK_SHORT];
     const double from_dense = difference(run_under("dense", chosen, scenario, 1),
                                          run_under("knorm,archive=.", chosen, scenario, 1));
-    if (!(from_dense < 1e-6)) fail_msg("an archive's logits differ from dense's by %g", from_dense);
-    assert_true(plugin->stats->fallbacks[KVS_FALLBACK_SHORT] > short_before);
+    if (!(from_dense < 1e-6)) fail_msg("a store's logits differ from dense's by %g", from_dense);
+    assert_true(plugin->stats->fallbacks[KVS_FALLBACK_SHORT] > stored_before);
 
     if (is_latent) {
         const uint64_t overflows = plugin->stats->fallbacks[KVS_FALLBACK_OVERFLOW];
@@ -158,7 +158,7 @@ static void check_scenario(setup chosen, void (*scenario)(session *)) {
 
     /* Random weights give flat attention, so these read every row that they have coded. */
     static const char *const coded[] = {"skim,gamma=0.999999",
-                                        "knorm,budget=64,recall=skim,gamma=0.999999,archive=."};
+                                        "knorm,budget=64,recall=skim,gamma=0.999999"};
     for (int i = 0; i < 2; i++) {
         const double skimmed = difference(run_under("dense", chosen, scenario, 1),
                                           run_under(coded[i], chosen, scenario, 1));

@@ -2,11 +2,12 @@ import json
 import shutil
 import subprocess
 import time
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
 import random_model as models
-from conftest import BUILD, KVSKIM, LETTERS, document_with_fact, refusal, run
+from conftest import BUILD, KVSKIM, LETTERS, ROOT, document_with_fact, refusal, run
 
 NEWEST_ONLY = "quest,budget=1"  # reads the first page and the newest, whatever the query
 FACT = "The lighthouse keeper is called Ottoline."
@@ -16,6 +17,9 @@ CASE = {
     "answers": ["Otto", "Ottoline"],
 }
 LINE = json.dumps(CASE)
+# A tokenizer of single bytes needs this length, and would take minutes over the built-in novel.
+TINY_PROSE = ["-l", "6144", "--contexts", "1", "--tasks", "prose", "-t", "1"]
+TINY_PROSE += ["--text", ROOT / "examples" / "letters.txt"]
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +97,29 @@ def test_a_policy_that_skipped_nothing_gets_no_pass_but_the_length_that_it_needs
 
 def test_only_cases_in_which_the_policy_skipped_rows_count(model, folder, tmp_path):
     short = json.dumps({**CASE, "context": FACT})
-    report = evaluate(model, folder, "-p", "skim", *own_cases(tmp_path, f"{short}\n{LINE}"))
+    unanswered = json.dumps({**CASE, "context": LETTERS[:2400]})
+    cases = own_cases(tmp_path, f"{short}\n{LINE}\n{unanswered}")
+    report = evaluate(model, folder, "-p", "skim", *cases)
     (skim,) = report["policies"]
-    assert [case["policies"][0]["right"] for case in report["cases"]] == [True, True]
+    assert [case["dense"]["right"] for case in report["cases"]] == [True, True, False]
+    assert f"in 1 context of {report['contexts'][1]['tokens']} tokens" in skim["covers"]
     assert (skim["verdict"], skim["kept"]["count"]) == ("too-few-cases", 1)
     assert "nothing in 1 more case" in skim["reasons"][-1] and "Add at least 199" in skim["next"]
     assert "only your own cases" in skim["covers"]
+
+
+def test_a_sliding_window_does_not_hide_why_nothing_was_skipped(tmp_path):
+    model = tmp_path / "sliding.gguf"
+    shape = replace(models.SHAPES["tiny-sliding"], window=100, vocabulary=260, tokenizer=True)
+    models.write(shape, model)
+    (skim,) = evaluate(model, tmp_path, "-p", "skim", *TINY_PROSE)["policies"]
+    assert skim["verdict"] == "not-exercised" and '"flat"' in skim["reasons"][0]
+
+
+def test_steps_that_pass_the_budget_evict_there(tiny, tmp_path):
+    tokens = evaluate(tiny, tmp_path, "-p", "dense", *TINY_PROSE)["contexts"][0]["tokens"]
+    (knorm,) = evaluate(tiny, tmp_path, "-p", f"knorm,budget={tokens + 9}", *TINY_PROSE)["policies"]
+    assert knorm["stats"]["decode_steps"] - knorm["stats"]["sparse_steps"] == 2 * 10
 
 
 def test_an_oracle_with_no_samples_has_no_figures(tiny, tmp_path):
@@ -111,7 +132,7 @@ def test_an_oracle_with_no_samples_has_no_figures(tiny, tmp_path):
 
 @pytest.mark.sanitize
 def test_times_and_memory_are_reported_unless_left_out(tiny, tmp_path):
-    options = [tiny, tmp_path, "-p", "moira", "-l", "2048", "--contexts", "1", "--tasks", "prose"]
+    options = [tiny, tmp_path, "-p", "moira", *TINY_PROSE]
     report = evaluate(*options, "--html", tmp_path / "page.html", timed=True)
     assert "polyline" in Page((tmp_path / "page.html").read_text()).tags
     (moira,) = report["policies"]
@@ -129,7 +150,7 @@ def test_saved_work_is_reused_only_when_nothing_has_changed(tiny, tmp_path):
 
     def is_new(model, *options, **more):
         before = set(kept.iterdir())
-        prose = ["-p", "moira", "-l", "2048", "--contexts", "1", "--tasks", "prose", "-t", "1"]
+        prose = ["-p", "moira", *TINY_PROSE]
         evaluate(model, kept, *prose, *options, **more)
         return {path.suffix for path in set(kept.iterdir()) - before} == {".state", ".jsonl"}
 
@@ -159,8 +180,9 @@ def test_cases_that_dense_gets_wrong_are_listed_and_not_counted(gate_run):
 
 
 def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path):
+    fact = "The lighthouse keeper's boat is purple."  # far from both pages that the policy reads
     case = {
-        "context": document_with_fact("The lighthouse keeper's boat is purple.", 1800),
+        "context": f"{LETTERS[:900]}\n\n{fact}\n\n{LETTERS[900:1800]}",
         "question": "What colour is the lighthouse keeper's boat?",
         "answers": ["purple"],
     }
@@ -168,8 +190,9 @@ def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path
     known = evaluate(model, folder, *options)
     after = evaluate(model, folder, *options, "--order", "after")
     for report in (known, after):
-        assert report["policies"][0]["verdict"] == "too-few-cases"
-        assert report["policies"][0]["stats"]["sparse_steps"] > 0
+        (policy,) = report["policies"]
+        assert policy["stats"]["sparse_steps"] > 0 and policy["kept"]["count"] == 1
+    assert after["policies"][0]["answer_kl"]["mean"] > 1
     assert after["cases"][0]["dense"]["right"] and not after["cases"][0]["policies"][0]["right"]
     assert after["dense"]["stats"]["decode_steps"] > 3 * known["dense"]["stats"]["decode_steps"]
 
@@ -183,9 +206,9 @@ def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_
             for i, policy in enumerate(report["policies"])
         ]
 
-    evicting = "graphkv,base=h2o,budget=400"
+    evicting, more = "graphkv,base=h2o,budget=400", "needle-prose,multi-query,multi-key,prose"
     few = results("few", "-p", "moira", "-p", evicting, "--tasks", "multi-key,prose")
-    assert results("all", "-p", evicting, "-p", "moira") == few[::-1]
+    assert results("more", "-p", evicting, "-p", "moira", "--tasks", more) == few[::-1]
     assert all(kl["mean"] > 0 and cases for kl, cases in few)
 
 

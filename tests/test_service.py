@@ -7,6 +7,7 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from conftest import KVSKIM, LLAMA, refusal, wait_for
@@ -63,12 +64,12 @@ def test_with_no_policy_named_a_long_context_is_exact_and_nothing_warns(command,
 @pytest.mark.parametrize("policy", ["skim", "snapkv,budget=64,archive={folder}"])
 def test_options_for_a_gpu_change_nothing(command, stats, tmp_path, policy):
     results = []
-    for options in ([], ["-ngl", "0"], ["-ngl", "1"], ["-nkvo"], ["-ngl", "0", "-fa", "on"]):
-        with serve(command(policy.format(folder=tmp_path), *options)) as server:
+    for options in ("", "-ngl 0", "-ngl 1", "-nkvo", "-ngl 0 -fa on", "-sm row"):
+        with serve(command(policy.format(folder=tmp_path), *options.split())) as server:
             tokens = complete(server, 1000, 17)
         assert stats()["sparse_steps"] == 16 * LAYERS, options
         results.append((tokens, stats()["bytes_read"], stats()["bytes_archived"]))
-    assert results == results[:1] * 5
+    assert results == results[:1] * 6
 
 
 @pytest.mark.parametrize(
@@ -118,13 +119,20 @@ def test_an_archive_saves_memory_with_the_servers_default_options(command, stats
         assert server.memory().resident - before < 8 * 4000 * TOKEN_BYTES / 4
 
 
-@pytest.mark.parametrize("policy", ["graphkv", "h2o", "knorm,archive={folder}"])
-def test_nothing_is_copied_until_rows_are_evicted(command, stats, tmp_path, policy):
-    with serve(command(policy.format(folder=tmp_path))) as server:
+def test_a_short_request_leaves_the_long_ones_paged_out(command, stats, archive):
+    with serve(command(f"graphkv,budget=512,archive={archive}", "-np", "2")) as server:
+        complete(server, 6000, 8, id_slot=0)
+        complete(server, 100, 8, seed=1, id_slot=1)
+    assert stats()["bytes_archived"] > 6000 * TOKEN_BYTES > 4 * stats()["bytes_resident"]
+
+
+@pytest.mark.parametrize("policy", ["graphkv", "h2o", "knorm"])
+def test_nothing_is_copied_until_rows_are_evicted(command, stats, policy):
+    with serve(command(policy)) as server:
         complete(server, 785, 20)
     assert stats()["bytes_resident"] < 1.03 * 805 * TOKEN_BYTES
     assert stats()["fallbacks"] == {"short": 19 * LAYERS}
-    with serve(command(policy.format(folder=tmp_path))) as server:
+    with serve(command(policy)) as server:
         complete(server, 2040, 20)
     assert stats()["evictions"] == LAYERS and stats()["fallbacks"] == {"short": 9 * LAYERS}
 
@@ -155,7 +163,8 @@ def test_a_signal_stops_the_server_cleanly_however_it_is_sent(command, whom):
         parent, child = server.process.pid, server.child()
         order = {"exec": [parent], "group": [-parent], "the server first": [child, parent]}
         for process in order.get(whom, [parent, child]):
-            os.kill(process, signal.SIGTERM)
+            with suppress(ProcessLookupError):  # the first may have ended both already
+                os.kill(process, signal.SIGTERM)
             time.sleep(0.001)  # or the two could be merged into one
         assert server.process.wait(30) == 0
         assert "second interrupt" not in server.log.read_text()

@@ -105,6 +105,7 @@ SPLIT = ["Q8_0/b-Q8_0-00001-of-00002.gguf", "Q8_0/b-Q8_0-00002-of-00002.gguf"]
         ("a/b", ["z-Q4_K_M.gguf", *SIDE_FILES], ["z-Q4_K_M.gguf"]),
         ("a/b", ["z.gguf", "b.imatrix.gguf", *SIDE_FILES], ["z.gguf"]),
         ("a/b", ["b-MTP-Q8_0.gguf", "b-MTP-Q4_0.gguf"], ["b-MTP-Q8_0.gguf"]),
+        ("a/b", ["b-Q4_0.gguf", "b-eagle3-Q8_0.gguf", "MTP/b-Q8_0.gguf"], ["b-Q4_0.gguf"]),
         ("a/b", ["b-IQ1_M.gguf", *SPLIT], SPLIT),
         ("a/b", ["b-BF16.gguf", "b-F16.gguf", "b-Q4_0_4_4.gguf"], ["b-F16.gguf"]),
         ("a/b:q4_k_m", ["b-UD-Q4_K_M.gguf", "b-Q4_K_M.gguf", *SPLIT], ["b-Q4_K_M.gguf"]),
@@ -118,6 +119,8 @@ def test_the_model_itself_is_fetched_with_all_its_parts(hub, name, files, fetche
 
 def test_a_ready_gguf_is_preferred_to_converting(hub):
     hub["a/b"] = ["model.safetensors", "b-00001-of-00002.gguf"]
+    assert fetch_model.fetch("a/b") == "a/b"
+    hub["a/b-GGUF"] = ["b-IQ1_M.gguf", "b-mtp-Q8_0.gguf"]
     assert fetch_model.fetch("a/b") == "a/b"
     hub["a/b-GGUF"] = ["b-f16.gguf"]
     assert fetch_model.fetch("a/b") == "a/b-GGUF/b-f16.gguf"

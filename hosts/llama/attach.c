@@ -42,10 +42,12 @@ static void *original(const char *name) {
     return function ? function : dlsym(dlopen("libllama.so.0", RTLD_LAZY | RTLD_NOLOAD), name);
 }
 
-/* -ngl and -nkvo keep things off a GPU, and the plug-in loads only where there is none. Here they
- * would just take layers and their cache from our device, which is the same CPU and memory. */
+/* -ngl, -sm and -nkvo share things out among GPUs, and the plug-in loads only where there is none.
+ * Here they would just take layers and their cache from our device, which is the same CPU. */
 static struct llama_model_params with_all_layers(struct llama_model_params parameters) {
-    if (plugin) parameters.n_gpu_layers = -1;
+    if (!plugin) return parameters;
+    parameters.n_gpu_layers = -1;
+    parameters.split_mode = LLAMA_SPLIT_MODE_LAYER;
     return parameters;
 }
 

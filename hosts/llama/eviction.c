@@ -33,6 +33,12 @@ static kvs_status attend_cache(const stream_call *call, kvs_fallback fallback) {
                       call->lse);
 }
 
+/* Up to this length a store would only be a second copy of every row. With an archive it is the one
+ * copy in memory, and a sequence without it would keep every slot from being paged out. */
+static int64_t tokens_without_store(void) {
+    return settings_info()->archive ? -1 : settings_info()->whole_tokens;
+}
+
 /* ---- Once for each run in a graph ---- */
 
 /* All layers at once, since under cake each one's budget depends on the others. */
@@ -40,8 +46,7 @@ static kvs_status choose_rows(kvs_context *context, cache_buffer *buffer, run *p
     const kvs_policy_info *policy = settings_info();
     sequence *own = planned->sequence;
     const int tokens = planned->first_token;
-    /* A store would only be a second copy of every row. */
-    if (tokens <= policy->whole_tokens) {
+    if (own->tokens - 1 <= tokens_without_store()) {
         planned->fallback = KVS_FALLBACK_SHORT;
         return KVS_OK;
     }
@@ -126,8 +131,8 @@ static kvs_status attend_and_note(stream_call call, int32_t queries, const run *
     const bool recording = wanted && wanted->recording && call.cache->layer < KVS_MAX_LAYERS;
     /* Notes hold two windows, so queries before that are gone by the first eviction. */
     const bool too_early =
-        !wanted && !sums && planned->first_token + queries + 2 * window <= policy->whole_tokens;
-    if ((!window && !sums) || too_early || !(!is_decode(&call, 0) || recording || policy->evicts))
+        !wanted && !sums && planned->first_token + queries + 2 * window <= tokens_without_store();
+    if ((!window && !sums) || too_early || (is_decode(&call, 0) && !recording && !policy->evicts))
         return attend_cache(&call, planned->fallback);
 
     float *own_lse = NULL;

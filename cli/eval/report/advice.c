@@ -3,27 +3,24 @@
 #include <math.h>
 #include <stdlib.h>
 
-static int longest_context(const suite *run) {
-    int longest = 0;
-    for (int i = 0; i < run->count; i++)
-        longest = (int)fmax(longest, run->contexts[i].tokens.count);
-    return longest;
-}
-
 static const char *plural(int count) { return count == 1 ? "" : "s"; }
 
 static char *coverage(const finding *self) {
     const evidence found = self->found;
-    const int longest = longest_context(&self->job->suite);
-    if (found.own_only)
-        return format_text(
-            "This covers only your own cases, with no test of prose, look-alike keys "
-            "or copying: %d counted, in %d context%s of up to %d tokens.",
-            found.cases, found.contexts, plural(found.contexts), longest);
-    return format_text("This covers %d counted case%s, %d of them multi-key or copying, in %d "
-                       "context%s of up to %d tokens.",
-                       found.cases, plural(found.cases), found.hard_cases, found.contexts,
-                       plural(found.contexts), longest);
+    char *where = !found.contexts ? format_text("%s", "")
+                  : found.contexts == 1
+                      ? format_text(", in 1 context of %d tokens", self->longest)
+                      : format_text(", in %d contexts of %d to %d tokens", found.contexts,
+                                    self->shortest, self->longest);
+    char *text =
+        found.own_only
+            ? format_text("This covers only your own cases, with no test of prose, "
+                          "look-alike keys or copying: %d counted%s.",
+                          found.cases, where)
+            : format_text("This covers %d counted case%s, %d of them multi-key or copying%s.",
+                          found.cases, plural(found.cases), found.hard_cases, where);
+    free(where);
+    return text;
 }
 
 static char *ask_for_length(const finding *self, int64_t whole_tokens) {
@@ -38,19 +35,23 @@ static char *ask_for_length(const finding *self, int64_t whole_tokens) {
     return format_text("Run again with --length %lld or more.", (long long)length);
 }
 
-static kvs_fallback commonest_fallback(const cJSON *fallbacks) {
-    int commonest = KVS_FALLBACK_SHORT;
+/* A sliding window's steps are short at any length, so that is the cause only if nothing else is.
+ */
+static kvs_fallback main_fallback(const cJSON *fallbacks) {
+    int cause = KVS_FALLBACK_SHORT;
+    double most = 0;
     for (int i = 0; i < cJSON_GetArraySize(fallbacks); i++) {
-        if (cJSON_GetArrayItem(fallbacks, i)->valuedouble >
-            cJSON_GetArrayItem(fallbacks, commonest)->valuedouble)
-            commonest = i;
+        const double steps = cJSON_GetArrayItem(fallbacks, i)->valuedouble;
+        if (i == KVS_FALLBACK_SHORT || steps <= most) continue;
+        cause = i;
+        most = steps;
     }
-    return (kvs_fallback)commonest;
+    return (kvs_fallback)cause;
 }
 
 static char *explain_idle(const finding *self, cJSON *reasons) {
     const kvs_policy_info info = describe_policy(self->policy);
-    const kvs_fallback cause = commonest_fallback(self->fallbacks);
+    const kvs_fallback cause = main_fallback(self->fallbacks);
     if (!info.lossy) {
         add_text(reasons, format_text("It is exact, so there is nothing to judge."));
         return format_text("Use it at any length.");
@@ -94,7 +95,7 @@ static char *next_step(const finding *self, verdict given, cJSON *reasons) {
     if (self->speed <= 1 && !describe_policy(self->policy).evicts)
         return format_text("It was no faster than dense at this length, so dense is the better "
                            "choice.");
-    return format_text("Name it with -p or KVSKIM_POLICY, for this model at about this length.");
+    return format_text("Name it with -p or KVSKIM_POLICY, for this model at those lengths.");
 }
 
 static void add_sentence(cJSON *object, const char *name, char *text) {

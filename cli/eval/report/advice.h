@@ -9,6 +9,7 @@ typedef struct finding {
     const evaluation *job;
     const char *policy;
     evidence found;
+    int shortest, longest;  /* tokens, of the contexts with a case that counts */
     int idle_cases;         /* that would count, had the policy skipped anything in them */
     const cJSON *fallbacks; /* steps, by kvs_fallback */
     double speed;           /* over dense, or NAN */

@@ -20,7 +20,7 @@ typedef struct tally {
     task_tally by_task[TASKS];
     series kl, loss, same_top;     /* on prose */
     series answer_kl, above_stock; /* on the counted answers' tokens */
-    int contexts, idle_cases;
+    int contexts, shortest, longest, idle_cases;
     cJSON *work;
 } tally;
 
@@ -90,6 +90,9 @@ static void tally_context(tally *self, const evaluation *job, int context, int r
     bool counts = false;
     for (int i = 0; i < job->suite.contexts[context].count; i++)
         counts |= tally_case(self, job, context, i, runner);
+    const int tokens = job->suite.contexts[context].tokens.count;
+    if (counts && (!self->contexts || tokens < self->shortest)) self->shortest = tokens;
+    if (counts && tokens > self->longest) self->longest = tokens;
     self->contexts += counts;
     const cJSON *prose = prose_result(job, context, runner);
     add_work(self, TASK_PROSE, prose);
@@ -188,6 +191,8 @@ static cJSON *summarize_runner(const evaluation *job, int runner) {
     add_verdict(object, &(finding){.job = job,
                                    .policy = job->runners[runner == STOCK ? DENSE : runner],
                                    .found = found,
+                                   .shortest = all.shortest,
+                                   .longest = all.longest,
                                    .idle_cases = all.idle_cases,
                                    .fallbacks = member(all.work, "fallbacks"),
                                    .speed = ms_per_token(job, DENSE) / ms_per_token(job, runner)});

@@ -1,6 +1,5 @@
 #include "match.h"
 
-#include <ctype.h>
 #include <locale.h>
 #include <string.h>
 #include <wchar.h>
@@ -16,39 +15,48 @@ static wchar_t character_at(const char *text) {
     return bytes == (size_t)-2 ? 0 : bytes == (size_t)-1 ? L' ' : found;
 }
 
+static const char *step_back(const char *text, const char *at) {
+    while (at > text && (*--at & 0xC0) == 0x80) continue;
+    return at;
+}
+
 static wchar_t character_before(const char *text, const char *at) {
-    if (at == text) return L' ';
-    while (--at > text && (*at & 0xC0) == 0x80) continue;
-    return character_at(at);
+    return at == text ? L' ' : character_at(step_back(text, at));
 }
 
 /* Scripts that put no spaces round a word, such as Chinese and Thai, give no way to tell. */
 static bool is_in_word(wchar_t character) {
-    enum { ACCENTS = 0x300, GREEK = 0x370, THAI = 0xE00, MORE_LATIN = 0x1E00, SYMBOLS = 0x2000 };
-    if (character >= ACCENTS && character < GREEK) return true;
-    return (character < THAI || (character >= MORE_LATIN && character < SYMBOLS)) &&
-           iswalnum(character);
+    /* Latin to Sinhala; Georgian; Ethiopic; more Latin and Greek. */
+    static const wchar_t spaced[][2] = {
+        {0, 0xDFF}, {0x10A0, 0x10FF}, {0x1200, 0x139F}, {0x1E00, 0x1FFF}};
+    if (character >= 0x300 && character <= 0x36F) return true; /* combining accents */
+    for (size_t i = 0; i < sizeof spaced / sizeof *spaced; i++) {
+        if (character >= spaced[i][0] && character <= spaced[i][1]) return iswalnum(character);
+    }
+    return false;
 }
 
-static bool is_digit(char byte) { return isdigit((unsigned char)byte); }
-
-/* Between two digits, as in 1,250, 2.5, 1/2, 12:30 and 3-5. */
-static bool joins_digits(char byte) { return byte && strchr(".,/:-'", byte); }
+/* Between two digits, as in 1,250, 2.5, 1/2, 12:30 and 3-5: also dashes and unbreakable spaces. */
+static bool joins_digits(wchar_t character) {
+    return character && wcschr(L".,/:'-\u2013\u2212\u00A0\u2009\u202F", character);
+}
 
 static bool starts_whole(const char *reply, const char *at) {
-    if (is_in_word(character_before(reply, at)) && is_in_word(character_at(at))) return false;
-    if (!is_digit(*at) || at == reply || !joins_digits(at[-1])) return true;
+    const wchar_t first = character_at(at), last = character_before(reply, at);
+    if (is_in_word(last) && is_in_word(first)) return false;
+    if (!iswdigit(first) || !joins_digits(last)) return true;
     /* A sign or a bare point is part of the number too, unless it ends a word. */
-    const wchar_t before = character_before(reply, at - 1);
-    return !iswdigit(before) && (iswalnum(before) || !strchr("-.", at[-1]));
+    const wchar_t before = character_before(reply, step_back(reply, at));
+    return !iswdigit(before) && (iswalnum(before) || !wcschr(L".-\u2212", last));
 }
 
 static bool ends_whole(const char *reply, const char *end, bool ended) {
-    const wchar_t next = character_at(end);
+    const wchar_t last = character_before(reply, end), next = character_at(end);
     if (!next) return ended;
-    if (is_in_word(character_before(reply, end)) && is_in_word(next)) return false;
-    if (!is_digit(end[-1]) || !joins_digits(*end)) return true;
-    return end[1] ? !is_digit(end[1]) : ended;
+    if (is_in_word(last) && is_in_word(next)) return false;
+    if (!iswdigit(last) || !joins_digits(next)) return true;
+    const wchar_t after = character_at(end + mbrlen(end, MB_CUR_MAX, &(mbstate_t){0}));
+    return after ? !iswdigit(after) : ended;
 }
 
 bool holds_whole(const char *reply, const char *answer, bool ended) {
