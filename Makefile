@@ -7,34 +7,45 @@ PREFIX ?= /usr/local
 LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity test-backend-ops test-llama-archs
 QUESTION := What is the first name of the sister that these letters are written to? Answer in one sentence.
 CTEST := OMP_WAIT_POLICY=passive ctest -j2 --output-on-failure --test-dir
+PYTEST := KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/python.sh dev)/python" -m pytest
+SIDE_BY_SIDE = $(if $(findstring jobserver,$(MAKEFLAGS)),,-j2)
 export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
 # The environments are installed without bytecode, and importing PyTorch from source is slow.
 unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
-.PHONY: run test test-c test-transformers test-vllm test-sanitize test-emulated gpu-check lint build model install \
+.PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check lint build model install \
 	bench-llama bench-vllm bench-replay bench-eviction bench-transformers bench-vestige eval-vestige \
-	clean package packages shimmed-library program llama-programs tested-program test-models
+	clean package packages shimmed-library program llama-programs tested-programs test-models \
+	environments
 
 define needs
 echo "make $@: the first time takes about $(1) on two cores and up to $(2) of disk in" \
 	"$${KVSKIM_CACHE:-~/.cache}. It needs root, or sudo, only if system packages are missing." >&2
 endef
 
+define link-llama-programs
+folder=$$(scripts/llama.sh build $(LLAMA_PROGRAMS)) && for program in $(LLAMA_PROGRAMS); do \
+	if [ -x "$$folder/$$program" ]; then ln -sf "$$folder/$$program" build/bin/; fi; done
+endef
+
 run:
 	$(call needs,10 minutes,7 GB)
-	$(MAKE) --no-print-directory -j2 program model >/dev/null
+	$(MAKE) --no-print-directory $(SIDE_BY_SIDE) program model >/dev/null
 	echo "Asking about examples/letters.txt: $(QUESTION)" >&2
-	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt -p moira --compare \
+	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt -p skim --compare \
 		"$(QUESTION)"
 
 test:
 	$(call needs,25 minutes,8 GB)
 	scripts/packages.sh build test
-	$(MAKE) --no-print-directory -j2 tested-program test-models >/dev/null
-	$(MAKE) --no-print-directory llama-programs
+	$(MAKE) --no-print-directory $(SIDE_BY_SIDE) tested-programs test-models >/dev/null
 	$(CTEST) build
-	KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/python.sh dev)/python" -m pytest
+	$(PYTEST)
+
+# A whole evaluation of skim, which must pass the quality gate, and of moira, which must fail it.
+test-gate: program test-models
+	$(PYTEST) -m gate
 
 # The library alone, with its GPU kernels run on the CPU: no download, and about a minute.
 test-c: shimmed-library
@@ -49,13 +60,12 @@ test-transformers: package shimmed-library
 test-vllm: package shimmed-library
 	"$$(scripts/vllm.sh)/python" -m pytest python/tests_vllm
 
-test-sanitize: llama-programs
-	scripts/packages.sh test
+test-sanitize:
+	scripts/packages.sh build test
 	scripts/build.sh build/sanitize -DKVSKIM_TESTS=ON -DKVSKIM_SANITIZE=ON -DKVSKIM_CUDA=OFF \
-		-DCMAKE_BUILD_TYPE=RelWithDebInfo
+		-DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="-O1 -g1"
 	$(CTEST) build/sanitize
-	KVSKIM_BUILD=build/sanitize KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" \
-		"$$(scripts/python.sh dev)/python" -m pytest -m sanitize
+	KVSKIM_BUILD=build/sanitize $(PYTEST) -m sanitize
 	cmake -S . -B build/threads -G Ninja --log-level=WARNING -DKVSKIM_TESTS=ON -DKVSKIM_CUDA=OFF \
 		-DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="-O1 -g1 -fsanitize=thread" \
 		-DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON
@@ -129,13 +139,18 @@ shimmed-library:
 program: packages
 	scripts/build.sh build
 
-tested-program:
+tested-programs:
 	scripts/build.sh build -DKVSKIM_TESTS=ON
+	$(link-llama-programs)
 
 test-models:
 	scripts/model.sh $(DEFAULT_MODEL)
 	scripts/python.sh dev
 
+# All that the tests and the linters download.
+environments: test-models
+	for name in transformers transformers-oldest kvpress nvcc; do scripts/python.sh $$name || exit; done
+	scripts/vllm.sh
+
 llama-programs: program
-	folder=$$(scripts/llama.sh build $(LLAMA_PROGRAMS)) && for program in $(LLAMA_PROGRAMS); do \
-		if [ -x "$$folder/$$program" ]; then ln -sf "$$folder/$$program" build/bin/; fi; done
+	$(link-llama-programs)

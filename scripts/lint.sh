@@ -12,8 +12,7 @@ clang-format --dry-run --Werror "${c_files[@]}"
 "$python/ruff" check .
 "$("$scripts/python.sh" transformers)/mypy"
 
-"$scripts/build.sh" build/strict -DKVSKIM_TESTS=ON -DKVSKIM_CUDA=OFF \
-    -DCMAKE_C_FLAGS=-Werror -DCMAKE_CXX_FLAGS=-Werror
+KVSKIM_STRICT=1 "$scripts/build.sh" build/strict -DKVSKIM_TESTS=ON -DKVSKIM_CUDA=OFF
 printf '%s\n' "${c_files[@]}" | grep -E '\.(c|cpp|cu)$' | grep -vE '/(neon|dotprod)\.c$' |
     xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build/strict
 printf '%s\n' src/kernels/{neon,dotprod}.c | xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- \

@@ -27,11 +27,14 @@ fetch() {
 build() {
     lock llama-build
     if [[ ! -f $built/configured ]]; then
+        # A copy, since the build outlives this checkout.
+        mkdir -p "$built" && cp "$scripts/../cmake/quick_llama.cmake" "$built"
         quietly llama-configure cmake -S "$source" -B "$built" -G Ninja \
             -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_NATIVE=ON \
             -DCMAKE_BUILD_WITH_INSTALL_RPATH=ON -DCMAKE_INSTALL_RPATH='$ORIGIN' \
             -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
-            -DLLAMA_OPENSSL=OFF
+            -DLLAMA_OPENSSL=OFF \
+            ${KVSKIM_QUICK_LLAMA:+"-DCMAKE_PROJECT_llama.cpp_INCLUDE=$built/quick_llama.cmake"}
         touch "$built/configured"
     fi
     say "building llama.cpp: $* (follow it in $cache/llama-build.log)"
@@ -49,6 +52,7 @@ else
 fi
 # The build is for this very CPU, and the cache may have been filled on another.
 built=$home/build-$(grep -m1 -E '^(flags|Features)' /proc/cpuinfo | sha256sum | cut -c1-8)
+built+=${KVSKIM_QUICK_LLAMA:+-quick}
 
 command=$1
 shift
