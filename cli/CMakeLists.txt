@@ -16,7 +16,7 @@ add_library(kvskim_commands STATIC
 target_include_directories(kvskim_commands PUBLIC . eval/report eval/run eval/tasks PRIVATE ../src)
 target_include_directories(kvskim_commands SYSTEM PRIVATE
   ${KVSKIM_LLAMA_SOURCE} ${KVSKIM_LLAMA_SOURCE}/common ${KVSKIM_LLAMA_SOURCE}/vendor)
-target_compile_features(kvskim_commands PRIVATE cxx_std_17)
+set_target_properties(kvskim_commands PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
 target_link_libraries(kvskim_commands PUBLIC
   llama_libraries ${KVSKIM_LLAMA_LIBRARIES}/libllama-common.so ${CJSON_LIBRARY} OpenMP::OpenMP_C m)
 set(prose ${CMAKE_CURRENT_SOURCE_DIR}/eval/tasks/frankenstein.txt)

@@ -147,11 +147,11 @@ def test_times_and_memory_are_reported_unless_left_out(tiny, tmp_path):
 def test_saved_work_is_reused_only_when_nothing_has_changed(tiny, tmp_path):
     kept = tmp_path / "kept"
     kept.mkdir(0o755)
+    cases = own_cases(tmp_path, json.dumps({**CASE, "context": FACT}))
 
     def is_new(model, *options, **more):
         before = set(kept.iterdir())
-        prose = ["-p", "moira", *TINY_PROSE]
-        evaluate(model, kept, *prose, *options, **more)
+        evaluate(model, kept, "-p", "moira", "-t", "1", *cases, *options, **more)
         return {path.suffix for path in set(kept.iterdir()) - before} == {".state", ".jsonl"}
 
     for seed in (0, 1):

@@ -125,10 +125,9 @@ uint64_t settings_version(void) { return version; }
 void settings_count_fallbacks(kvs_fallback reason, uint64_t steps) {
     static const char *const causes[KVS_FALLBACK_SLOTS] = {
         [KVS_FALLBACK_NO_PAGES] = "their pages carry ALiBi's bias, or other requests' rows",
-        [KVS_FALLBACK_NO_INDEX] =
-            "the cache is f32, is not on our device, or is of a kind that auto does not skim",
-        [KVS_FALLBACK_NO_STORE] = "a layer has a full sliding window, ALiBi, an f32 cache or "
-                                  "another layer's rows, or the context has just been shifted"};
+        [KVS_FALLBACK_NO_INDEX] = "the cache is f32, on another device, or unsuited to auto",
+        [KVS_FALLBACK_NO_STORE] = ("a layer has a full sliding window, ALiBi, an f32 cache or "
+                                   "another layer's rows, or the context has just been shifted")};
     static atomic_bool said[KVS_FALLBACK_SLOTS];
     if (!steps) return;
     controls.stats->fallbacks[reason] += steps;
