@@ -126,7 +126,8 @@ def attention(
     packed = [rows if rows.stride(-1) == 1 else rows.contiguous() for rows in inputs]
     result = _attend_batch(attend_one, attention_mask, width, *packed).to(query.dtype)
     if any(rows.requires_grad for rows in inputs):
-        result = _NoGradient.apply(result, *inputs)
+        refuse_gradients: Callable[..., torch.Tensor] = _NoGradient.apply
+        result = refuse_gradients(result, *inputs)
     if cache is not None and not on_gpu:
         cache.add_seconds(time.perf_counter() - started)
     return result, None
