@@ -58,6 +58,12 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set_source_files_properties(src/kernels/dotprod.c PROPERTIES COMPILE_OPTIONS
     -march=armv8.2-a+dotprod)
 endif()
+# The address sanitizer watches these accesses anyway, and checking each twice more makes the
+# unrolled kernels very slow to compile and to run.
+if(KVSKIM_SANITIZE)
+  set_property(SOURCE src/kernels/avx2.c src/kernels/avx512.c APPEND PROPERTY COMPILE_OPTIONS
+    -fno-sanitize=alignment,null,object-size,pointer-overflow)
+endif()
 target_include_directories(kvskim_objects PUBLIC include src)
 target_compile_definitions(kvskim_objects PRIVATE _POSIX_C_SOURCE=200809L)
 set_source_files_properties(src/core/system.c PROPERTIES COMPILE_DEFINITIONS _GNU_SOURCE)

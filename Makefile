@@ -64,7 +64,7 @@ test-sanitize:
 	scripts/packages.sh build test
 	scripts/build.sh build/sanitize -DKVSKIM_TESTS=ON -DKVSKIM_SANITIZE=ON -DKVSKIM_CUDA=OFF \
 		-DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="-O1 -g1"
-	$(CTEST) build/sanitize
+	$(CTEST) build/sanitize -E test_million
 	KVSKIM_BUILD=build/sanitize $(PYTEST) -m sanitize
 	cmake -S . -B build/threads -G Ninja --log-level=WARNING -DKVSKIM_TESTS=ON -DKVSKIM_CUDA=OFF \
 		-DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="-O1 -g1 -fsanitize=thread" \

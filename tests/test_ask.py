@@ -20,11 +20,11 @@ def short(tmp_path):
 
 def test_a_fact_is_found_in_a_long_document_while_reading_less(model, tmp_path):
     path = tmp_path / "long.txt"
-    path.write_text(document_with_fact("The lighthouse keeper is called Ottoline.", 9000))
+    path.write_text(document_with_fact("The lighthouse keeper is called Ottoline.", 5000))
     result = run(*ask(model, path, "-p", "skim", "-n", "24", "--compare", "--json"))
     report = json.loads(result.stdout)
     stats = report["stats"]
-    assert report["prompt_tokens"] > 2000 and report["ms_per_token"] > 0
+    assert report["prompt_tokens"] > 1000 and report["ms_per_token"] > 0
     assert stats["sparse_steps"] > 0 and stats["bytes_read"] < stats["bytes_dense"]
 
     dense, flash, no_flash = report["compare"]

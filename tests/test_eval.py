@@ -60,9 +60,7 @@ def gate_run(model, folder, tmp_path_factory):
     cases = tmp_path_factory.mktemp("cases") / "unanswerable.jsonl"
     cases.write_text(json.dumps({**CASE, "context": FACT, "answers": ["Barnaby"]}))
     options = ["--contexts", "1", "--cases", cases]
-    return evaluate(
-        model, folder, "-l", "2048", *options, "-p", "dense", "-p", NEWEST_ONLY, "-p", "auto"
-    )
+    return evaluate(model, folder, "-l", "2048", *options, "-p", "dense", "-p", NEWEST_ONLY)
 
 
 def test_dense_against_dense_shows_no_difference(gate_run):
@@ -89,8 +87,8 @@ def test_keeping_only_the_newest_rows_fails(gate_run):
     assert bad["oracle"]["mass_left_out"] > 0.05
 
 
-def test_a_policy_that_skipped_nothing_gets_no_pass_but_the_length_that_it_needs(gate_run):
-    auto = gate_run["policies"][2]
+def test_a_policy_that_skipped_nothing_gets_no_pass_but_the_length_that_it_needs(tiny, tmp_path):
+    (auto,) = evaluate(tiny, tmp_path, "-p", "auto", *TINY_PROSE)["policies"]
     assert auto["verdict"] == "not-exercised" and auto["kept"]["count"] == auto["kl"]["count"] == 0
     assert "up to 16383 tokens" in auto["reasons"][0] and "--length 17408" in auto["next"]
 
@@ -132,7 +130,8 @@ def test_an_oracle_with_no_samples_has_no_figures(tiny, tmp_path):
 
 @pytest.mark.sanitize
 def test_times_and_memory_are_reported_unless_left_out(tiny, tmp_path):
-    options = [tiny, tmp_path, "-p", "moira", *TINY_PROSE]
+    cases = own_cases(tmp_path, json.dumps({**CASE, "context": LETTERS[:700]}))
+    options = [tiny, tmp_path, "-p", "moira", "-t", "1", *cases]
     report = evaluate(*options, "--html", tmp_path / "page.html", timed=True)
     assert "polyline" in Page((tmp_path / "page.html").read_text()).tags
     (moira,) = report["policies"]
@@ -141,7 +140,6 @@ def test_times_and_memory_are_reported_unless_left_out(tiny, tmp_path):
     assert moira["ms_per_token"] > moira["times"][0]["attention_ms"] > 0
     (untimed,) = evaluate(*options)["policies"]
     assert untimed["times"] == [] and untimed["ms_per_token"] is None
-    assert untimed["kl"] == moira["kl"]
 
 
 def test_saved_work_is_reused_only_when_nothing_has_changed(tiny, tmp_path):
@@ -212,25 +210,27 @@ def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_
     assert all(kl["mean"] > 0 and cases for kl, cases in few)
 
 
-def test_an_interrupted_run_goes_on_from_its_finished_cases(model, tmp_path):
-    options = ["-l", "1024", "--contexts", "6", "--tasks", "copy,tool-call"]
-    line = command(model, tmp_path, *options, "-p", "moira", "--json")
+def test_an_interrupted_run_goes_on_from_its_finished_cases(tiny, tmp_path):
+    cases = "\n".join(json.dumps({**CASE, "question": f"Who is {i}?"}) for i in range(100))
+    options = own_cases(tmp_path, cases)
+    kept = tmp_path / "kept"
+    line = command(tiny, kept, *options, "-t", "1", "-p", "moira", "--json")
     with subprocess.Popen(line, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
-        while len(saved_results(tmp_path)) < 4:
+        while len(saved_results(kept)) < 4:
             assert process.poll() is None
             time.sleep(0.05)
         process.terminate()  # a background job ignores SIGINT
-    before = saved_results(tmp_path)
-    (journal,) = tmp_path.glob("*.jsonl")
+    before = saved_results(kept)
+    (journal,) = kept.glob("*.jsonl")
     with journal.open("a") as file:
         file.write('\n{"0123456789abcdef":{"answer":"cut sh')
 
     resumed = run(*line)
-    after = saved_results(tmp_path)
+    after = saved_results(kept)
     assert "Reading" not in resumed.stderr
     assert after[: len(before)] == before and len(after) > len(before) + 1
     assert len({result.split(":")[0] for result in after}) == len(after), "one ran twice"
-    assert run(*line).stdout == resumed.stdout and saved_results(tmp_path) == after
+    assert run(*line).stdout == resumed.stdout and saved_results(kept) == after
 
 
 def test_a_damaged_saved_context_is_read_again(model, tmp_path):

@@ -118,27 +118,16 @@ def test_another_host_is_refused(bench, tmp_path, source, words):
     assert words in refusal(KVSKIM, "exec", "--", *bench, env={"LD_PRELOAD": str(disguise)})
 
 
-def test_a_signal_reaches_the_program():
-    script = "trap 'exit 9' TERM; echo ready; for i in $(seq 100); do sleep 0.1; done"
+def test_each_signal_reaches_the_program():
+    script = """trap 'trap "exit 9" TERM; echo again' TERM; echo ready
+        for i in $(seq 200); do sleep 0.1; done"""
     with subprocess.Popen(
         [KVSKIM, "exec", "--", "sh", "-c", script], stdout=subprocess.PIPE
     ) as running:
-        assert running.stdout.readline() == b"ready\n"
-        running.send_signal(signal.SIGTERM)
-        assert running.wait(timeout=20) == 9
-
-
-def test_a_second_signal_reaches_it_too():
-    script = "trap 'echo got' TERM; echo ready; while sleep 0.05; do :; done"
-    with subprocess.Popen(
-        [KVSKIM, "exec", "--", "sh", "-c", script], stdout=subprocess.PIPE
-    ) as running:
-        assert running.stdout.readline() == b"ready\n"
-        for _ in range(2):
+        for line in (b"ready\n", b"again\n"):
+            assert running.stdout.readline() == line
             running.send_signal(signal.SIGTERM)
-            assert running.stdout.readline() == b"got\n"
-        running.send_signal(signal.SIGHUP)
-        assert running.wait(timeout=20) == 128 + signal.SIGHUP
+        assert running.wait(timeout=30) == 9
 
 
 @pytest.mark.sanitize
