@@ -26,6 +26,8 @@ fetch() {
 
 build() {
     lock llama-build
+    # No other folder builds these files, and a miss costs ccache a pass of the preprocessor.
+    [[ -z ${KVSKIM_QUICK_LLAMA:-} ]] || export CCACHE_DISABLE=1
     if [[ ! -f $built/configured ]]; then
         # A copy, since the build outlives this checkout.
         mkdir -p "$built" && cp "$scripts/../cmake/quick_llama.cmake" "$built"

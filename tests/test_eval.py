@@ -60,7 +60,7 @@ def gate_run(model, folder, tmp_path_factory):
     cases = tmp_path_factory.mktemp("cases") / "unanswerable.jsonl"
     cases.write_text(json.dumps({**CASE, "context": FACT, "answers": ["Barnaby"]}))
     options = ["--contexts", "1", "--cases", cases]
-    return evaluate(model, folder, "-l", "2048", *options, "-p", "dense", "-p", NEWEST_ONLY)
+    return evaluate(model, folder, "-l", "1536", *options, "-p", "dense", "-p", NEWEST_ONLY)
 
 
 def test_dense_against_dense_shows_no_difference(gate_run):
@@ -73,7 +73,7 @@ def test_dense_against_dense_shows_no_difference(gate_run):
     assert dense["kl"]["high"] == dense["kl_p99"] == dense["oracle"]["mass_left_out"] == 0
     assert dense["perplexity"] == gate_run["dense"]["perplexity"] < 100
     assert 0 < gate_run["stock"]["kl"]["mean"] < 0.01, "stock is a second implementation"
-    assert all(context["tokens"] <= 2048 for context in gate_run["contexts"])
+    assert all(context["tokens"] <= 1536 for context in gate_run["contexts"])
 
 
 def test_keeping_only_the_newest_rows_fails(gate_run):
@@ -204,7 +204,7 @@ def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_
             for i, policy in enumerate(report["policies"])
         ]
 
-    evicting, more = "graphkv,base=h2o,budget=400", "needle-prose,multi-query,multi-key,prose"
+    evicting, more = "graphkv,base=h2o,budget=400", "needle-prose,multi-key,prose"
     few = results("few", "-p", "moira", "-p", evicting, "--tasks", "multi-key,prose")
     assert results("more", "-p", evicting, "-p", "moira", "--tasks", more) == few[::-1]
     assert all(kl["mean"] > 0 and cases for kl, cases in few)

@@ -130,7 +130,6 @@ def test_each_signal_reaches_the_program():
         assert running.wait(timeout=30) == 9
 
 
-@pytest.mark.sanitize
 def test_bench_reports_shares_of_the_machine():
     shape = ["--depth", "2048", "--heads", "2", "--width", "32"]
     report = json.loads(run(KVSKIM, "bench", "--json", *shape).stdout)

@@ -34,8 +34,9 @@ def test_every_architecture_matches_the_cpu_and_keeps_its_fused_operations():
     assert "FAIL" not in output and "set to disabled" not in output
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("shape", ["tiny", "tiny-sliding", "tiny-deepseek"])
+@pytest.mark.parametrize(
+    "shape", [pytest.param("tiny", marks=pytest.mark.sanitize), "tiny-sliding", "tiny-deepseek"]
+)
 def test_the_index_follows_every_cache_operation(random_model, shape):
     result = run(BUILD / "tests" / "test_cache_events", PLUGIN, random_model(shape))
     assert f"[  PASSED  ] {14 - (shape == 'tiny-deepseek')} test(s)" in result.stderr

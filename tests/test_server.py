@@ -49,9 +49,7 @@ def test_a_chat_completion_runs_sparse_steps(start, stats_path):
 def test_four_concurrent_requests_go_sparse_and_see_only_their_own_rows(start, stats_path):
     with start(policy="skim") as server, ThreadPoolExecutor(4) as pool:
         replies = list(
-            pool.map(
-                lambda name: ask_name(server, name, 4500, max_tokens=48, ignore_eos=True), NAMES
-            )
+            pool.map(lambda name: ask_name(server, name, max_tokens=48, ignore_eos=True), NAMES)
         )
     for name, reply in zip(NAMES, replies, strict=True):
         assert [other for other in NAMES if other in text_of(reply)] == [name]

@@ -33,7 +33,8 @@ def clone(tmp_path):
     return folder
 
 
-def test_a_wheel_from_a_git_url_works_with_the_checkout_gone(clone, tmp_path):
+def test_a_wheel_from_a_git_url_works_with_the_checkout_gone(clone, tmp_path, monkeypatch):
+    monkeypatch.delenv("KVSKIM_STRICT", raising=False)  # at -O0, GCC warns that it cannot unroll
     pip, target = [sys.executable, "-m", "pip"], tmp_path / "installed"
     # The other tests run on the optimised build, which takes several times as long.
     quickly = ["-Ccmake.define.KVSKIM_CUDA=OFF", "-Ccmake.define.CMAKE_C_FLAGS_RELEASE=-O0"]
