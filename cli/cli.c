@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "core/system.h"
@@ -133,12 +132,6 @@ char *library_path(const char *name) {
     free(program);
     if (access(path, R_OK)) fail("cannot read %s: %s; run make build", path, strerror(errno));
     return path;
-}
-
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
 static int compare_doubles(const void *a, const void *b) {

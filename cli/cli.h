@@ -7,6 +7,7 @@
 #include <stddef.h>
 #include <stdio.h>
 
+#include "clock.h"
 #include "json.h"
 #include "kvskim.h"
 
@@ -44,7 +45,6 @@ int default_threads(void);
 char *program_path(void);
 /* The path of a file in the lib folder that this program was installed with. */
 char *library_path(const char *name);
-double seconds_now(void);
 void sort_numbers(double *values, int count);
 /* Sorts them. */
 double median(double *values, int count);

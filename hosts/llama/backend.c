@@ -1,7 +1,7 @@
 /* Runs the nodes that the scheduler gave us: attention here, the rest on ggml's CPU backend. */
 #include <stdlib.h>
-#include <time.h>
 
+#include "clock.h"
 #include "plugin.h"
 
 typedef struct backend_state {
@@ -28,12 +28,6 @@ static enum ggml_status forward(backend_state *state, struct ggml_tensor *node) 
     ggml_graph_clear(state->one_node);
     ggml_graph_add_node(state->one_node, node);
     return ggml_backend_graph_compute(state->cpu, state->one_node);
-}
-
-static uint64_t nanoseconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
 }
 
 static enum ggml_status run_attention(backend_state *state, const struct ggml_tensor *node) {

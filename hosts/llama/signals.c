@@ -4,8 +4,8 @@
  */
 #include <dlfcn.h>
 #include <signal.h>
-#include <time.h>
 
+#include "clock.h"
 #include "controls.h"
 
 enum { TWIN_MILLISECONDS = 2000 };
@@ -15,9 +15,7 @@ static struct sigaction wanted[NSIG];
 static _Atomic int64_t delivered[NSIG];
 
 static bool is_twin(int number, const siginfo_t *info) {
-    struct timespec clock;
-    clock_gettime(CLOCK_MONOTONIC, &clock);
-    const int64_t now = clock.tv_sec * INT64_C(1000) + clock.tv_nsec / 1000000;
+    const int64_t now = (int64_t)(nanoseconds_now() / 1000000);
     const bool passed_on =
         info->si_code == SI_QUEUE && info->si_value.sival_int == PLUGIN_SIGNAL_MARK;
     const int64_t last = atomic_exchange(&delivered[number], passed_on ? -now : now);

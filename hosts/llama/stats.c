@@ -6,8 +6,9 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "clock.h"
 
 enum { DEFAULT_LOG_SECONDS = 30, BEING_FREED = -1 };
 
@@ -59,12 +60,6 @@ void stats_restart(plugin_stats *stats) {
     stats->attention_nanoseconds = stats->prompt_tokens = stats->decode_tokens = 0;
     stats->certified_bound = 0;
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) stats->fallbacks[i] = 0;
-}
-
-static double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
 const char *stats_log_open(stats_log *log) {
