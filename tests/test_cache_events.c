@@ -27,6 +27,7 @@ static struct llama_model *stock_model, *plugin_model;
 typedef struct setup {
     enum ggml_type cache_type;
     bool separate_streams;
+    bool shifts; /* llama.cpp cannot shift a sliding window's ring, so the cache is a full one */
 } setup;
 
 typedef struct session {
@@ -86,8 +87,6 @@ static void step(session *run) {
     decode(run);
 }
 
-static void context_shift(session *run);
-
 static session run_scenario(struct llama_model *model, setup chosen, void (*scenario)(session *),
                             uint64_t others_seed) {
     struct llama_context_params parameters = llama_context_default_params();
@@ -96,7 +95,7 @@ static session run_scenario(struct llama_model *model, setup chosen, void (*scen
     parameters.kv_unified = !chosen.separate_streams;
     parameters.n_threads = parameters.n_threads_batch = 2;
     parameters.type_k = parameters.type_v = chosen.cache_type;
-    parameters.swa_full = scenario == context_shift; /* llama.cpp cannot shift a ring */
+    parameters.swa_full = chosen.shifts;
     session run = {.context = llama_init_from_model(model, parameters),
                    .batch = llama_batch_init(BATCH, 0, 1),
                    .vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model)),
@@ -135,7 +134,7 @@ static session run_under(const char *policy, setup chosen, void (*scenario)(sess
 
 static void check_scenario(setup chosen, void (*scenario)(session *)) {
     /* llama.cpp aborts, with or without the plug-in, if it must shift a quantised MLA cache. */
-    if (is_latent && scenario == context_shift && chosen.cache_type == GGML_TYPE_Q8_0) skip();
+    if (is_latent && chosen.shifts && chosen.cache_type == GGML_TYPE_Q8_0) skip();
     const double from_stock = difference(run_scenario(stock_model, chosen, scenario, 1),
                                          run_under("dense", chosen, scenario, 1));
     /* Stock rounds queries to the cache's type, and sums f16 values in f16. */
@@ -271,7 +270,7 @@ static void rollbacks_and_new_prompts_choose_as_if_nothing_had_been_evicted(void
     (void)state;
     static const char *const policies[] = {"graphkv,budget=64,archive=.",
                                            "pyramidkv,keep=0.3,heads=adaptive"};
-    const setup plain = {GGML_TYPE_F16, false};
+    const setup plain = {.cache_type = GGML_TYPE_F16};
     for (size_t i = 0; i < sizeof policies / sizeof *policies; i++) {
         assert_true(difference(run_under(policies[i], plain, detours, 1),
                                run_under(policies[i], plain, detours, 2)) == 0);
@@ -292,10 +291,96 @@ static void restored_then_generated(session *run) {
 
 static void a_restored_cache_is_evicted_once_there_are_queries(void **state) {
     (void)state;
-    free(run_under("snapkv,budget=64", (setup){GGML_TYPE_F16, false}, restored_then_generated, 1)
+    free(run_under("snapkv,budget=64", (setup){.cache_type = GGML_TYPE_F16},
+                   restored_then_generated, 1)
              .logits);
-    free(run_under("h2o,budget=64", (setup){GGML_TYPE_F16, false}, restored_then_generated, 1)
-             .logits);
+    free(
+        run_under("h2o,budget=64", (setup){.cache_type = GGML_TYPE_F16}, restored_then_generated, 1)
+            .logits);
+}
+
+/* ---- The same request, wherever its cells lie. others_seed is the placement. ---- */
+
+enum { ALONE, SHIFTED, INTERLEAVED };
+
+static void neighbours(session *run, int count) {
+    if (run->others_seed == INTERLEAVED) prompt(run, 2, count, 3);
+}
+
+/* Among neighbours, its later tokens fill the hole that one of them leaves before its first. */
+static void placed_prompt(session *run, int sequence) {
+    if (run->others_seed != ALONE) prompt(run, 3, 101, 3);
+    for (int chunk = 0; chunk < 20; chunk++) {
+        if (chunk == 12 && run->others_seed == INTERLEAVED)
+            assert_true(llama_memory_seq_rm(run->memory, 3, -1, -1));
+        prompt(run, sequence, 25, 0);
+        neighbours(run, 7);
+    }
+}
+
+static void placed_turns(session *run) {
+    placed_prompt(run, 0);
+    for (int i = 0; i < 70; i++) {
+        unseen_step(run, 0);
+        neighbours(run, 1);
+    }
+    step(run);
+    assert_true(llama_memory_seq_rm(run->memory, 0, 530, -1));
+    neighbours(run, 20);
+    prompt(run, 0, 80, 7);
+    step(run);
+}
+
+static void placed_prefix(session *run) {
+    placed_prompt(run, 1);
+    llama_memory_seq_cp(run->memory, 1, 0, -1, -1);
+    for (int chunk = 0; chunk < 4; chunk++) {
+        if (run->others_seed == INTERLEAVED) prompt(run, 1, 9, 3);
+        prompt(run, 0, 30, 7);
+    }
+    step(run);
+}
+
+static void placed_shift(session *run) {
+    placed_prompt(run, 0);
+    assert_true(llama_memory_seq_rm(run->memory, 0, 4, 104));
+    llama_memory_seq_add(run->memory, 0, 104, -1, -100);
+    neighbours(run, 30);
+    generate(run, 10, 0);
+    step(run);
+}
+
+static void placed_restore(session *run) {
+    placed_prompt(run, 0);
+    const size_t size = llama_state_seq_get_size(run->context, 0);
+    uint8_t *saved = malloc(size);
+    assert_int_equal(llama_state_seq_get_data(run->context, saved, size, 0), size);
+    assert_true(llama_memory_seq_rm(run->memory, 0, -1, -1));
+    neighbours(run, 30);
+    assert_int_equal(llama_state_seq_set_data(run->context, saved, size, 0), size);
+    free(saved);
+    generate(run, 10, 0);
+    step(run);
+}
+
+static void a_request_gets_the_same_wherever_its_cells_lie(void **state) {
+    (void)state;
+    static const char *const policies[] = {"quest,keep=0.5", "moira,gamma=0.5", "skim,gamma=0.3",
+                                           "snapkv,budget=64"};
+    static void (*const scenarios[])(session *) = {placed_turns, placed_prefix, placed_shift,
+                                                   placed_restore};
+    for (int i = 0; i < 16; i++) {
+        const char *policy = policies[i % 4];
+        const setup chosen = {GGML_TYPE_F16, false, scenarios[i / 4] == placed_shift};
+        for (int placement = SHIFTED; placement <= INTERLEAVED; placement++) {
+            const uint64_t sparse = plugin->stats->sparse_steps;
+            const double moved = difference(run_under(policy, chosen, scenarios[i / 4], ALONE),
+                                            run_under(policy, chosen, scenarios[i / 4], placement));
+            if (!(moved < 1e-9))
+                fail_msg("%s, scenario %d, placement %d: %g", policy, i / 4, placement, moved);
+            assert_true(plugin->stats->sparse_steps > sparse);
+        }
+    }
 }
 
 #define SCENARIO(name, scenario, ...)                                                              \
@@ -304,22 +389,23 @@ static void a_restored_cache_is_evicted_once_there_are_queries(void **state) {
         check_scenario((setup){__VA_ARGS__}, scenario);                                            \
     }
 
-SCENARIO(rollback_and_clear, rollback, GGML_TYPE_F16, false)
-SCENARIO(shared_prefix, prefix_reuse, GGML_TYPE_F16, false)
-SCENARIO(copied_stream, prefix_reuse, GGML_TYPE_F16, true)
-SCENARIO(shift, context_shift, GGML_TYPE_F16, false)
-SCENARIO(shift_quantised, context_shift, GGML_TYPE_Q8_0, false)
-SCENARIO(shift_streams, context_shift, GGML_TYPE_F16, true)
-SCENARIO(restore, save_and_restore, GGML_TYPE_F16, false)
-SCENARIO(restore_streams, save_and_restore, GGML_TYPE_Q8_0, true)
-SCENARIO(many_turns, long_conversation, GGML_TYPE_F16, false)
-SCENARIO(mixed, mixed_batches, GGML_TYPE_F16, false)
-SCENARIO(mixed_streams, mixed_batches, GGML_TYPE_BF16, true)
+SCENARIO(rollback_and_clear, rollback, GGML_TYPE_F16, false, false)
+SCENARIO(shared_prefix, prefix_reuse, GGML_TYPE_F16, false, false)
+SCENARIO(copied_stream, prefix_reuse, GGML_TYPE_F16, true, false)
+SCENARIO(shift, context_shift, GGML_TYPE_F16, false, true)
+SCENARIO(shift_quantised, context_shift, GGML_TYPE_Q8_0, false, true)
+SCENARIO(shift_streams, context_shift, GGML_TYPE_F16, true, true)
+SCENARIO(restore, save_and_restore, GGML_TYPE_F16, false, false)
+SCENARIO(restore_streams, save_and_restore, GGML_TYPE_Q8_0, true, false)
+SCENARIO(many_turns, long_conversation, GGML_TYPE_F16, false, false)
+SCENARIO(mixed, mixed_batches, GGML_TYPE_F16, false, false)
+SCENARIO(mixed_streams, mixed_batches, GGML_TYPE_BF16, true, false)
 
 static void each_row_of_a_mixed_batch_is_classified(void **state) {
     (void)state;
     const uint64_t steps = plugin->stats->decode_steps, prompts = plugin->stats->prompt_queries;
-    free(run_under("snapkv,budget=64", (setup){GGML_TYPE_F16, false}, mixed_batches, 1).logits);
+    free(run_under("snapkv,budget=64", (setup){.cache_type = GGML_TYPE_F16}, mixed_batches, 1)
+             .logits);
     const uint64_t layers = llama_model_n_layer(plugin_model);
     assert_int_equal(plugin->stats->decode_steps - steps, layers * 3 * 3);
     assert_int_equal(plugin->stats->prompt_queries - prompts, layers * (3 * PROMPT + 3 * 70));
@@ -364,6 +450,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(many_turns),
         cmocka_unit_test(mixed),
         cmocka_unit_test(mixed_streams),
+        cmocka_unit_test(a_request_gets_the_same_wherever_its_cells_lie),
         cmocka_unit_test(rollbacks_and_new_prompts_choose_as_if_nothing_had_been_evicted),
         cmocka_unit_test(a_restored_cache_is_evicted_once_there_are_queries),
         cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};

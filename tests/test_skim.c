@@ -151,6 +151,25 @@ static void one_key_is_found_in_a_page_of_others(void **state) {
     scene_free(self);
 }
 
+/* The other rows alone would be flat, and the key is no longer than theirs. */
+static void a_dominant_key_in_any_page_spares_the_other_rows(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){.key_type = KVS_F16, .value_type = KVS_F16, .lengths = {ROWS}});
+    int32_t rows_read;
+    self->batch.rows_read = &rows_read;
+    scale_queries(self, 0.85F);
+    assert_int_equal(scene_attend(self, "skim").fallbacks[KVS_FALLBACK_FLAT], 1);
+    for (int position = 7; position < ROWS; position += PAGE) {
+        plant_needle(self, position, 0, 4.5F);
+        kvs_index_invalidate(self->context, self->index, position, 1);
+        scene_attend(self, "skim");
+        if (rows_read > ROWS / 8) fail_msg("page %d: %d rows", position / PAGE, rows_read);
+        scene_redraw(self, 0, position);
+        kvs_index_invalidate(self->context, self->index, position, 1);
+    }
+    scene_free(self);
+}
+
 static void unread_rows_count_as_their_pages_mean(void **state) {
     (void)state;
     scene *self = scene_new((shape){.value_width = ROWS, .group = 5, .lengths = {ROWS}});
@@ -445,6 +464,7 @@ int main(void) {
         cmocka_unit_test(every_tier_weighs_rows_as_their_codes_say),
         cmocka_unit_test(it_leaves_out_about_the_mass_that_gamma_allows),
         cmocka_unit_test(one_key_is_found_in_a_page_of_others),
+        cmocka_unit_test(a_dominant_key_in_any_page_spares_the_other_rows),
         cmocka_unit_test(unread_rows_count_as_their_pages_mean),
         cmocka_unit_test(a_flat_head_reads_every_row_and_few_codes),
         cmocka_unit_test(a_head_chooses_alone_as_it_does_among_others),
