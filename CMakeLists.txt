@@ -33,21 +33,15 @@ if(KVSKIM_SANITIZE)
 endif()
 find_package(OpenMP COMPONENTS C)
 
+# What the plug-in and the program share with the library. It uses only the public header.
+add_library(kvskim_common STATIC src/common/system.c src/common/window.c)
+target_include_directories(kvskim_common PUBLIC include src)
+target_compile_definitions(kvskim_common PRIVATE _GNU_SOURCE)
+
 # The objects are a target of their own so that tests can reach past the public header.
-add_library(kvskim_objects OBJECT
-  src/attend/attend.c src/attend/call.c src/attend/decode.c src/attend/merge.c src/attend/panels.c
-  src/attend/prompt.c src/attend/ragged.c src/attend/skimmed.c src/attend/sweep.c src/attend/tiles.c
-  src/attend/uneven.c src/attend/visibility.c
-  src/core/context.c src/core/memory.c src/core/system.c src/core/tasks.c
-  src/keep/budgets.c src/keep/graph.c src/keep/keep.c src/keep/key_scores.c src/keep/ranks.c
-  src/keep/salience.c src/keep/window_scores.c
-  src/kernels/dispatch.c src/kernels/ref.c
-  src/policy/policy.c
-  src/recall/basis.c src/recall/calibration.c src/recall/certify.c src/recall/encode.c
-  src/recall/index.c src/recall/moira.c src/recall/quest.c src/recall/recall.c src/recall/sketch.c
-  src/recall/skim.c
-  src/store/archive.c src/store/evict.c src/store/rows.c src/store/skim_step.c src/store/step.c
-  src/store/store.c src/store/vestige.c src/store/vestige_step.c src/store/window.c)
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
+list(FILTER sources EXCLUDE REGEX "/src/((common|cuda)/[^/]*|api/cuda|kernels/(avx2|avx512|neon|dotprod))\\.c$")
+add_library(kvskim_objects OBJECT ${sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(kvskim_objects PRIVATE src/kernels/avx2.c src/kernels/avx512.c)
   set_source_files_properties(src/kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
@@ -66,8 +60,7 @@ if(KVSKIM_SANITIZE)
 endif()
 target_include_directories(kvskim_objects PUBLIC include src)
 target_compile_definitions(kvskim_objects PRIVATE _POSIX_C_SOURCE=200809L)
-set_source_files_properties(src/core/system.c PROPERTIES COMPILE_DEFINITIONS _GNU_SOURCE)
-target_link_libraries(kvskim_objects PUBLIC m $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_C>)
+target_link_libraries(kvskim_objects PUBLIC kvskim_common m $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_C>)
 
 include(cmake/cuda.cmake)
 

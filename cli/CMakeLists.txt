@@ -2,23 +2,15 @@ find_library(CJSON_LIBRARY cjson REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS C)
 
 # All but main, so that tests can link it.
+file(GLOB sources CONFIGURE_DEPENDS */*.c */*/*.c)
 add_library(kvskim_commands STATIC
-  ask.c ask_report.c bench.c bench_cache.c bench_eviction.c bench_latent.c bench_skim.c chat.c
-  cli.c engine.c exec.c files.c machine.c progress.c stats_json.c template.cpp transpose.c
-  ../hosts/llama/stats.c ../src/core/system.c
-  eval/eval.c
-  eval/run/fingerprint.c eval/run/judge.c eval/run/logits.c eval/run/match.c eval/run/prose.c
-  eval/run/reply.c eval/run/run.c eval/run/session.c eval/run/store.c eval/run/timing.c
-  eval/report/advice.c eval/report/charts.c eval/report/gate.c eval/report/page.c
-  eval/report/series.c eval/report/summary.c eval/report/tables.c
-  eval/tasks/code.c eval/tasks/generators.c eval/tasks/haystack.c eval/tasks/names.c
-  eval/tasks/needles.c eval/tasks/questions.c eval/tasks/suite.c eval/tasks/words.c)
-target_include_directories(kvskim_commands PUBLIC . eval/report eval/run eval/tasks PRIVATE ../src)
+  chat.c cli.c engine.c files.c progress.c stats_json.c template.cpp ../hosts/llama/stats.c ${sources})
+target_include_directories(kvskim_commands PUBLIC . eval/report eval/run eval/tasks)
 target_include_directories(kvskim_commands SYSTEM PRIVATE
   ${KVSKIM_LLAMA_SOURCE} ${KVSKIM_LLAMA_SOURCE}/common ${KVSKIM_LLAMA_SOURCE}/vendor)
 set_target_properties(kvskim_commands PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
 target_link_libraries(kvskim_commands PUBLIC
-  llama_libraries ${KVSKIM_LLAMA_LIBRARIES}/libllama-common.so ${CJSON_LIBRARY} OpenMP::OpenMP_C m)
+  kvskim_common llama_libraries ${KVSKIM_LLAMA_LIBRARIES}/libllama-common.so ${CJSON_LIBRARY} OpenMP::OpenMP_C m)
 set(prose ${CMAKE_CURRENT_SOURCE_DIR}/eval/tasks/frankenstein.txt)
 set_source_files_properties(eval/tasks/generators.c PROPERTIES
   COMPILE_DEFINITIONS "PROSE_FILE=\"${prose}\"" OBJECT_DEPENDS ${prose})
@@ -29,7 +21,7 @@ add_dependencies(kvskim_program ggml-kvskim kvskim-attach)
 set_target_properties(kvskim_program PROPERTIES
   OUTPUT_NAME kvskim INSTALL_RPATH "$ORIGIN/../lib/kvskim/llama;$ORIGIN/../lib")
 # The peak is of fused multiply-adds, which ISO C mode would split in two.
-set_source_files_properties(machine.c PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")
+set_source_files_properties(bench/machine.c PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")
 
 # The installed program gets its own copy of llama.cpp's libraries, so it needs no cache folder.
 install(TARGETS kvskim_program DESTINATION bin)

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "core/system.h"
+#include "common/system.h"
 #include "kvskim.h"
 #include "progress.h"
 

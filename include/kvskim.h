@@ -156,6 +156,10 @@ typedef struct kvs_view {
     kvs_type key_type, value_type;
     int32_t key_width, value_width;
     int32_t blocks, block_tokens, heads;
+    /* [blocks][block_tokens], or NULL. With it, slot s is token slot_map[s] of block 0, and block
+     * strides are not read. A cache that holds single tokens anywhere can so give each sequence
+     * blocks of its own tokens. Report a changed entry to the index like a changed row. */
+    const int32_t *slot_map;
 } kvs_view;
 
 /* ---- Row index: summaries of one view's pages, and the order its rows were written in ---- */

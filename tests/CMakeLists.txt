@@ -30,7 +30,7 @@ set_tests_properties(evicting_store PROPERTIES PASS_REGULAR_EXPRESSION
   "read +4000 tokens: found 7.0, 2048 kB.*evicted +4000 tokens: found 7.0, 131 kB.*generated +9000 tokens: found 7.0, 1.. kB")
 
 if(KVSKIM_LLAMA_SOURCE)
-  add_executable(test_scoring test_scoring.c ../hosts/llama/oracle.c)
+  add_executable(test_scoring test_scoring.c)
   target_link_libraries(test_scoring PRIVATE test_scene kvskim_commands)
   add_test(NAME test_scoring COMMAND test_scoring)
 

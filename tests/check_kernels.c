@@ -37,7 +37,7 @@ static void check(scene *self) {
 
 static void every_length_around_a_tile(void **state) {
     (void)state;
-    for (int length = 0; length <= 2 * KVS_TILE + 1; length++) {
+    for (int length = 0; length <= 2 * KVS_PAGE + 1; length++) {
         const kvs_type type = (kvs_type)(length % KVS_TYPES);
         const shape wanted = {.key_type = type,
                               .value_type = type,
@@ -282,7 +282,7 @@ static void attention_mass(void **state) {
     }
 }
 
-static void assert_summary(const scene *self, kvs_summary kind, const uint16_t *summary) {
+static void assert_summary(const scene *self, kvs_statistic kind, const uint16_t *summary) {
     const int rows = self->positions, width = self->view.key_width;
     for (int column = 0; column < width; column++) {
         double sum = 0, squares = 0, high = -INFINITY, low = INFINITY;
@@ -307,20 +307,20 @@ static void page_summaries(void **state) {
     (void)state;
     for (int i = 0; i < 6 * KVS_TYPES; i++) {
         const kvs_type type = (kvs_type)(i % KVS_TYPES);
-        const kvs_summary kind = (kvs_summary)(i % 2);
-        const int count = i < 2 * KVS_TYPES ? KVS_TILE : i,
+        const kvs_statistic kind = (kvs_statistic)(i % 2);
+        const int count = i < 2 * KVS_TYPES ? KVS_PAGE : i,
                   width = kvs_is_quantised(type) ? 96 : 43;
         scene *self = open_scene(
             (shape){.key_type = type, .key_width = width, .lengths = {count}, .seed = i}, 1);
-        const uint8_t *at[KVS_TILE];
+        const uint8_t *at[KVS_PAGE];
         for (int row = 0; row < count; row++)
             at[row] = (const uint8_t *)self->view.keys + row * self->view.key_token_stride;
-        const kvs_rows rows = {.at = at, .count = count, .width = width, .type = type};
+        const kvs_rows rows = {.at = at, .count = count, .dim = width, .type = type};
         uint16_t summary[2 * 96];
-        assert_true(tier->summarize(&rows, kind, summary));
+        assert_true(tier->of_type[type].summarize(&rows, kind, summary));
         assert_summary(self, kind, summary);
         scene_fill_key(self, 0, count / 2, 0, i % 3 ? NAN : 1e9F);
-        assert_false(tier->summarize(&rows, kind, summary));
+        assert_false(tier->of_type[type].summarize(&rows, kind, summary));
         scene_free(self);
     }
 }

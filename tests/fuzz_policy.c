@@ -2,9 +2,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "api/policy.h"
 #include "conversation.h"
 #include "mutate.h"
-#include "policy/policy.h"
 #include "random.h"
 
 static const char *const words[] = {",",

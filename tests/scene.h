@@ -10,7 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "kernels/codes.h" /* first, or its parameters would shadow the type `shape` */
+#include "kernels/kernels.h" /* first, or its parameters would shadow the type `shape` */
 #include "kvskim.h"
 
 #define REQUIRE(condition) ((condition) ? (void)0 : fail_at(__FILE__, __LINE__, #condition))

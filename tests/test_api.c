@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "attend/ragged.h"
+#include "attend/lists.h"
 #include "scene_asserts.h"
 
 static void policies_parse_to_one_spelling(void **state) {
@@ -328,41 +328,29 @@ static void the_callers_parallel_for_runs_the_work(void **state) {
     scene_free(self);
 }
 
-static void lay_out_ragged(kvs_arena *arena, void *job) {
-    kvs_ragged *ragged = job;
-    kvs_ragged_take(arena, ragged->call, ragged);
-}
-
-static void threads_get_equal_shares_of_uneven_lists(void **state) {
+static void threads_get_equal_shares_of_rows_that_cluster(void **state) {
     (void)state;
-    enum { THREADS = 4, LISTS = 3, HEADS = 2, SPANS = 100 };
-    scene *self = scene_new((shape){.key_width = 8, .heads = HEADS, .lengths = {SPANS * PAGE}});
+    enum { THREADS = 4, PAGES = 101, CHOSEN_FROM = 70 };
+    scene *self = scene_new((shape){.key_width = 8, .heads = 2, .lengths = {PAGES * PAGE}});
     kvs_context_set_threads(self->context, THREADS);
     kvs_call call;
-    kvs_ragged ragged = {.call = &call};
     assert_int_equal(kvs_call_open(self->context, &self->view, &self->batch, &call), KVS_OK);
-    assert_int_equal(
-        kvs_arena_lay_out(self->context, &self->context->decode_scratch, lay_out_ragged, &ragged),
-        KVS_OK);
-
-    const kvs_block block = {
-        .length = SPANS * PAGE, .queries = 1, .first_position = SPANS * PAGE - 1, .heads = HEADS};
-    kvs_span spans[SPANS];
-    uint8_t chosen[HEADS][SPANS];
-    float results[LISTS][HEADS * 10] = {0};
-    for (int i = 0; i < SPANS; i++) {
-        spans[i] = kvs_span_of_page(&call, &block, i);
-        chosen[0][i] = i < 70;
-        chosen[1][i] = i < 10;
+    const kvs_queries query = kvs_queries_of(&call, 0, 1, 0, 1, 0, 2);
+    kvs_pages pages = {.view = &call.view, .count = PAGES, .rows = PAGES * PAGE};
+    kvs_split_decode(&call, PAGES, true, &pages);
+    assert_int_equal(pages.splits * pages.groups, THREADS);
+    int dealt[PAGES] = {0};
+    for (int number = 0; number < THREADS; number++) {
+        const kvs_list list = kvs_list_of(&pages, &query, number);
+        int chosen = 0;
+        for (int i = 0; i < list.count; i++) {
+            dealt[kvs_page_of(&list, i)]++;
+            chosen += kvs_page_of(&list, i) >= CHOSEN_FROM;
+        }
+        assert_in_range(chosen, (PAGES - CHOSEN_FROM) / THREADS,
+                        (PAGES - CHOSEN_FROM) / THREADS + 1);
     }
-    const kvs_list lists[LISTS] = {{block, 1, spans, NULL, 0, results[0]},
-                                   {block, SPANS, spans, *chosen, SPANS, results[1]},
-                                   {block, 3, spans, NULL, 0, results[2]}};
-    const uint64_t rows = (1 * HEADS + 80 + 3 * HEADS) * (uint64_t)PAGE,
-                   span = (uint64_t)HEADS * PAGE;
-    assert_int_equal(kvs_ragged_attend(&ragged, lists, LISTS), rows);
-    for (int i = 0; i < THREADS; i++)
-        assert_in_range(ragged.shares[i].rows_read, rows / THREADS - span, rows / THREADS + span);
+    for (int page = 0; page < PAGES; page++) assert_int_equal(dealt[page], 1);
     scene_free(self);
 }
 
@@ -380,6 +368,6 @@ int main(void) {
         cmocka_unit_test(a_growing_sequence_allocates_nothing),
         cmocka_unit_test(a_prompts_scratch_does_not_grow_with_the_context),
         cmocka_unit_test(the_callers_parallel_for_runs_the_work),
-        cmocka_unit_test(threads_get_equal_shares_of_uneven_lists)};
+        cmocka_unit_test(threads_get_equal_shares_of_rows_that_cluster)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -8,8 +8,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/context.h"
 #include "conversation.h"
-#include "core/context.h"
 
 #ifdef __SANITIZE_ADDRESS__
 enum { TURNS = 5 }; /* the time is quadratic in it */

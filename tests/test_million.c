@@ -3,8 +3,8 @@
 #include <math.h>
 #include <time.h>
 
+#include "base/context.h"
 #include "conversation.h"
-#include "core/context.h"
 
 enum { PIECE = 4096, MILLION = 1 << 20, QUERIES = 12, STEPS = 9 };
 
@@ -16,8 +16,9 @@ static double seconds_since(clock_t start) { return (double)(clock() - start) / 
 
 static double bytes_held(const stored *self) {
     const kvs_context *context = self->context;
-    return (double)(stored_info(self, 0).bytes_resident + context->decode_scratch.capacity +
-                    context->prompt_scratch.capacity + context->keep_scratch.capacity);
+    return (double)(stored_info(self, 0).bytes_resident + context->plan_scratch.capacity +
+                    context->step_scratch.capacity + context->mass_scratch.capacity +
+                    context->keep_scratch.capacity);
 }
 
 static void append(stored *self, int first, int count) {

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cut.h"
 #include "random.h"
-#include "recall/recall.h"
 #include "scene_asserts.h"
 
 enum { MOST_PAGES = 64, MOST_HEADS = 3, WIDTH = 32 };
@@ -183,14 +183,24 @@ static void quest_reads_the_highest_bounds_within_its_budget(void **state) {
     scene_free(self);
 }
 
+static void cut(const float *weights, int count, double allowance, bool by_count, uint8_t *chosen) {
+    uint32_t *keys = calloc(count, sizeof *keys);
+    for (int i = 0; i < count; i++) keys[i] = kvs_sort_key(weights[i]);
+    if (by_count) {
+        kvs_top_k(keys, count, count - (int)allowance);
+    } else {
+        kvs_top_p(keys, count, allowance);
+    }
+    for (int i = 0; i < count; i++) chosen[i] = keys[i] == KVS_KEPT;
+    free(keys);
+}
+
 static void the_cut_matches_a_worked_example(void **state) {
     (void)state;
     /* With 0.6 in the fixed pages, covering 0.95 takes the three heaviest of these. */
     float weights[] = {0.02F, 0.25F, 0.01F, 0.04F, 0.08F};
     uint8_t chosen[5];
-    kvs_drop_lightest(
-        &(kvs_choice){.pages = 5, .weights = weights, .chosen = chosen, .undecided = (int[5]){0}},
-        0.05, false);
+    cut(weights, 5, 0.05, false, chosen);
     assert_memory_equal(chosen, ((uint8_t[]){0, 1, 0, 1, 1}), 5);
 }
 
@@ -213,10 +223,7 @@ static void the_cut_drops_the_lightest_and_no_more_than_allowed(void **state) {
             total += by_count ? 1 : weights[i];
         }
         const double allowance = total * (1 + random_signed(&random)) / 2;
-        kvs_drop_lightest(
-            &(kvs_choice){
-                .pages = count, .weights = weights, .chosen = chosen, .undecided = (int[COUNT]){0}},
-            allowance, by_count);
+        cut(weights, count, allowance, by_count, chosen);
         double dropped = 0, heaviest_dropped = 0, lightest_kept = INFINITY;
         for (int i = 0; i < count; i++) {
             if (chosen[i]) lightest_kept = fmin(lightest_kept, weights[i]);
@@ -226,6 +233,34 @@ static void the_cut_drops_the_lightest_and_no_more_than_allowed(void **state) {
         assert_true(heaviest_dropped <= lightest_kept);
         assert_true(dropped <= allowance);
         assert_true(dropped + (by_count ? 1 : lightest_kept) > allowance);
+    }
+}
+
+static void histograms_of_any_split_cut_within_a_bin_of_the_allowance(void **state) {
+    (void)state;
+    enum { PAGES = 70, COUNT = PAGES * PAGE };
+    for (uint64_t seed = 0; seed < 60; seed++) {
+        uint64_t random = seed;
+        static float weights[COUNT];
+        double total = 0, dropped = 0, with_next_bin = 0, above;
+        for (int i = 0; i < COUNT; i++)
+            total += weights[i] = i % 9 ? expf((float)(1 + seed % 12) * random_signed(&random)) : 0;
+        const kvs_bins bins = {(float)(total * (0.2 + 0.19 * random_signed(&random))), COUNT};
+        const int split = random_below(&random, PAGES);
+        const kvs_kernels *tier = kvs_tiers[seed % 2 && kvs_tiers[1] && kvs_tiers[1]->runs_here()];
+        kvs_histogram sum, other;
+        kvs_tally(tier, bins, weights, split, PAGE, &sum);
+        kvs_tally(tier, bins, weights + split * PAGE, PAGES - split, PAGE, &other);
+        for (int bin = 0; bin < KVS_BINS; bin++) sum.masses[bin] += other.masses[bin];
+        const float limit = kvs_histogram_limit(bins, &sum, &above);
+        int kept = 0;
+        for (int i = 0; i < COUNT; i++) {
+            dropped += weights[i] < limit ? weights[i] : 0;
+            with_next_bin += weights[i] <= limit * 1.125F ? weights[i] : 0;
+            kept += weights[i] >= limit;
+        }
+        assert_true(dropped <= bins.allowance * (1 + 1e-5) && with_next_bin > bins.allowance);
+        assert_true(fabs(above / kept - 1) < 0.07);
     }
 }
 
@@ -404,6 +439,7 @@ int main(void) {
         cmocka_unit_test(quest_reads_the_highest_bounds_within_its_budget),
         cmocka_unit_test(the_cut_matches_a_worked_example),
         cmocka_unit_test(the_cut_drops_the_lightest_and_no_more_than_allowed),
+        cmocka_unit_test(histograms_of_any_split_cut_within_a_bin_of_the_allowance),
         cmocka_unit_test(each_head_gets_the_pages_that_it_needs),
         cmocka_unit_test(nothing_is_dropped_when_everything_fits),
         cmocka_unit_test(a_tiny_budget_still_reads_the_first_and_newest_pages),

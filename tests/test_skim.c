@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cache/index.h"
 #include "kernels/half.h"
 #include "random.h"
-#include "recall/index.h"
 #include "revealed.h"
 #include "stored.h"
 
@@ -25,14 +25,13 @@ static double decoded_key(const kvs_code_shape *codes, const uint8_t *entry, int
     const uint16_t *halves = (const uint16_t *)entry;
     int shift;
     const uint8_t byte = entry[kvs_code_place(codes, row, column, &shift)];
-    *step = kvs_from_half(halves[codes->width + column]);
+    *step = kvs_from_half(halves[codes->dim + column]);
     return kvs_from_half(halves[column]) + *step * (byte >> shift & KVS_MOST_CODE);
 }
 
 /* Checks page 1 of the first sequence against its keys, and returns the sum of its weights. */
-static double check_weights(const scene *self, const uint8_t *entry, const float *query,
-                            uint64_t rows, const float *weights) {
-    const kvs_code_shape *codes = &self->index->codes;
+static double check_weights(const scene *self, const kvs_code_shape *codes, const uint8_t *entry,
+                            const float *query, uint64_t rows, const float *weights) {
     const int size = kvs_min(self->view.block_tokens, PAGE);
     double sum = 0;
     for (int row = 0; row < codes->rows; row++) {
@@ -45,13 +44,13 @@ static double check_weights(const scene *self, const uint8_t *entry, const float
             exact += query[i] * key;
             peak = fmax(peak, fabs(query[i] * step));
         }
-        const double logit = log((double)weights[row]), rounding = peak * sqrt(codes->width) / 8;
+        const double logit = log((double)weights[row]), rounding = peak * sqrt(codes->dim) / 8;
         if (!(rows >> row & 1)) {
             assert_true(weights[row] == 0);
         } else if (!codes->certified) {
             assert_true(logit >= estimate - rounding && logit <= estimate + rounding + 0.06);
         } else {
-            assert_true(logit >= exact && logit <= estimate + peak * codes->width);
+            assert_true(logit >= exact && logit <= estimate + peak * codes->dim);
         }
         sum += weights[row];
     }
@@ -68,20 +67,19 @@ static void every_tier_weighs_rows_as_their_codes_say(void **state) {
                                         .block_tokens = blocks[seed % 3],
                                         .lengths = {4 * PAGE},
                                         .seed = seed});
+        const char *builder = kvs_kernels_name(seed / 2 % 3);
+        if (builder) kvs_context_set_kernels(self->context, builder);
         scene_attend(self, seed % 2 ? "skim" : "skim,certify=0.1");
-        const int size = kvs_min(self->view.block_tokens, PAGE),
-                  slot = (int)scene_slot(self, 0, size);
-        const uint8_t *entry =
-            kvs_index_entry(self->index, 0,
-                            kvs_index_page(self->index, slot / self->view.block_tokens,
-                                           slot % self->view.block_tokens));
-        const kvs_code_shape *codes = &self->index->codes;
+        const int size = kvs_min(self->view.block_tokens, PAGE);
+        const uint8_t *entry = kvs_index_entry(
+            self->index, 0, kvs_index_page(self->index, (int)scene_slot(self, 0, size)));
+        const kvs_code_shape coded = kvs_code_shape_of(&self->view, seed % 2 == 0), *codes = &coded;
         const uint64_t rows =
             kvs_low_bits(size) & (seed % 4 ? UINT64_MAX : random_next(&self->random));
         /* Numbers of one sign and size come nearest to overflowing a 16-bit sum. */
         float queries[KVS_QUAD * MOST_KEY_WIDTH] = {0}, weights[KVS_QUAD][PAGE], mass[KVS_QUAD];
         for (int i = 0; i < lanes * width; i++)
-            queries[i / width * codes->width + i % width] =
+            queries[i / width * codes->dim + i % width] =
                 0.3F * (i < width ? 1 : random_signed(&self->random));
         for (const kvs_kernels *const *tier = kvs_tiers; *tier; tier++) {
             if (!(*tier)->runs_here()) continue;
@@ -89,8 +87,8 @@ static void every_tier_weighs_rows_as_their_codes_say(void **state) {
                                             queries, (float[KVS_QUAD]){0}, 0},
                                 &(kvs_weights){weights[0], PAGE, lanes, 1, codes->rows}, mass);
             for (int lane = 0; lane < lanes; lane++) {
-                const double sum = check_weights(self, entry, queries + (size_t)lane * codes->width,
-                                                 rows, weights[lane]);
+                const double sum = check_weights(
+                    self, codes, entry, queries + (size_t)lane * codes->dim, rows, weights[lane]);
                 assert_true(!codes->certified ? fabs(mass[lane] / sum - 1) < 1e-5
                                               : mass[lane] < sum);
             }

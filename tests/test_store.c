@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "core/context.h"
+#include "base/context.h"
 #include "random.h"
 #include "stored.h"
 

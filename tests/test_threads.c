@@ -5,8 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/context.h"
 #include "conversation.h"
-#include "core/context.h"
 
 enum { CALLERS = 3, WORKERS = 3 };
 

@@ -4,12 +4,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/store.h"
 #include "numbers.h"
 #include "random.h"
-#include "store/store.h"
+#include "select/vestige.h"
 #include "stored.h"
 
 enum { MOST_WIDTH = 160, CALIBRATION_STEPS = 13 };
+
+static const kvs_vestige *state_of(const stored *self) { return self->store->layers[0].state; }
 
 static bool has(const uint64_t *bits, int token) { return bits[token / 64] >> token % 64 & 1; }
 
@@ -108,7 +111,7 @@ static void salience_equals_a_direct_dft(void **state) {
         double squares[CLOSED] = {0};
         for (int i = 0; i < 2 * branch; i++)
             add_high_pass(self, i % 2 * BLOCK, BLOCK, 32 + i / 2, squares);
-        const float *salience = self->store->layers[0].vestige.salience;
+        const float *salience = state_of(self)->salience;
         for (int token = 0; token < CLOSED; token++)
             assert_true(fabs(salience[token] - sqrt(squares[token])) < 1e-4);
         stored_free(self);
@@ -117,7 +120,7 @@ static void salience_equals_a_direct_dft(void **state) {
 
 static void assert_keeps_the_most_salient(const stored *self, int wanted) {
     const kvs_store_info info = stored_info(self, 0);
-    const float *salience = self->store->layers[0].vestige.salience;
+    const float *salience = state_of(self)->salience;
     for (int token = 0; token < info.closed; token++) {
         int above = 0;
         for (int other = 0; other < info.closed; other++)
@@ -259,7 +262,7 @@ static tally misses_of(const char *policy, hardship kind, int tier) {
         stored_feed(self, 1);
         count_misses(self, &sum);
     }
-    assert_true(self->store->layers[0].vestige.calibrated);
+    assert_true(state_of(self)->calibrated);
     assert_int_equal(take_counters(self).fallbacks[KVS_FALLBACK_OVERFLOW], 0);
     stored_free(self);
     return sum;
@@ -294,7 +297,7 @@ static void draw_structured(stored *self) {
 
 /* Whether the trigger's bound on the head's best archived row reaches that row's logit. */
 static bool covers_best_row(const stored *self, int head) {
-    const kvs_vestige *state = &self->store->layers[0].vestige;
+    const kvs_vestige *state = state_of(self);
     int best = -1;
     double top = -INFINITY, bound = 0, gap = 0, residual = 0;
     for (int token = 0; token < state->closed; token++) {
@@ -335,14 +338,14 @@ static void calibration_is_gradual_and_reaches_its_nominal_rate(void **state) {
         take_counters(self);
         uint64_t provisional = 0, covered = 0;
         for (int step = 0; step < CALIBRATION_STEPS; step++) {
-            assert_false(self->store->layers[0].vestige.calibrated);
+            assert_false(state_of(self)->calibrated);
             draw_structured(self);
             stored_feed(self, 1);
             const kvs_counters counters = take_counters(self);
             assert_true(counters.bytes_summarized <= counters.bytes_dense);
             provisional += counters.rows_recalled;
         }
-        assert_true(self->store->layers[0].vestige.calibrated);
+        assert_true(state_of(self)->calibrated);
         for (int step = 0; step < STEPS; step++) {
             draw_structured(self);
             stored_feed(self, 1);

@@ -244,7 +244,7 @@ int eval_main(int argc, char **argv) {
     for (int i = 0; i < eval.policy_count; i++) job.runners[FIRST_POLICY + i] = eval.policies[i];
     session running;
     session_open(&running, model, plugin, eval.policies, eval.policy_count);
-    job.store = store_open(eval.folder, &running.model, plugin->notes);
+    job.store = store_open(eval.folder, &running.model, &running.audit.observes);
     fprintf(stderr, "Contexts and finished cases are kept in %s.\n", job.store.folder);
     evaluation_run(&job, &running);
     session_free(&running);

@@ -17,12 +17,12 @@ add_custom_command(OUTPUT built_for.h COMMAND write_identity > built_for.h DEPEN
 
 # Not linked to ggml: its symbols must come from the host, whose identity the plug-in then checks.
 add_library(ggml-kvskim MODULE
-  archive.c attention.c audit.c backend.c buffer.c cache.c device.c eviction.c notes.c oracle.c
-  sequences.c settings.c stats.c ${PROJECT_SOURCE_DIR}/src/core/system.c
+  archive.c attention.c backend.c buffer.c cache.c cells.c device.c eviction.c observed.c plan.c
+  sequences.c settings.c stats.c
   ${CMAKE_CURRENT_BINARY_DIR}/built_for.h)
-target_include_directories(ggml-kvskim PRIVATE ${CMAKE_CURRENT_BINARY_DIR} ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(ggml-kvskim PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(ggml-kvskim SYSTEM PRIVATE ${KVSKIM_LLAMA_SOURCE}/ggml/src)
-target_link_libraries(ggml-kvskim PRIVATE llama_headers m)
+target_link_libraries(ggml-kvskim PRIVATE llama_headers kvskim_common m)
 set_target_properties(ggml-kvskim PROPERTIES INSTALL_RPATH $ORIGIN)
 
 add_library(kvskim-attach MODULE attach.c signals.c)

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "core/system.h"
+#include "common/system.h"
 #include "plugin.h"
 
 /* After one idle graph, another slot's prompt may still be being read, in graphs of its own. */

@@ -1,4 +1,4 @@
-/* Turns a FLASH_ATTN_EXT node into calls of kvs_attend, one for each stream.
+/* Turns a FLASH_ATTN_EXT node into calls of the library: one, unless the policy evicts.
  *
  * ggml lists dimensions fastest first: Q, K and V are [width, tokens, heads, streams], the mask is
  * [cells, queries, 1, streams], and the result is [width, heads, queries, streams]. */
@@ -86,7 +86,8 @@ void attention_check_model(const struct ggml_tensor *node) {
 
 /* The cache that the keys are a plain view of, and the stream of it that they start in. An f32
  * cache reaches us as a temporary copy, and has none. */
-static cache_tensor *cache_behind(const struct ggml_tensor *k, int *first_stream) {
+static cache_tensor *cache_behind(const struct ggml_tensor *node, int *first_stream) {
+    const struct ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
     cache_tensor *cache = cache_of(k);
     if (!cache || !cache->index) return NULL;
     const size_t stream_bytes = cache->cell_bytes * cache->cells;
@@ -94,13 +95,14 @@ static cache_tensor *cache_behind(const struct ggml_tensor *k, int *first_stream
     const size_t row_end = (k->ne[HEADS] - 1) * k->nb[HEADS] + ggml_row_size(k->type, k->ne[0]);
     if (k->nb[TOKENS] != cache->cell_bytes || k->ne[TOKENS] > cache->cells ||
         offset % stream_bytes + row_end > cache->cell_bytes ||
-        (k->ne[STREAMS] > 1 && k->nb[STREAMS] != stream_bytes))
+        (k->ne[STREAMS] > 1 && k->nb[STREAMS] != stream_bytes) ||
+        (cache->streams > 1 && v->nb[STREAMS] != cache->cells * v->nb[TOKENS]))
         return NULL;
     *first_stream = (int)(offset / stream_bytes);
     return cache;
 }
 
-/* Each stream is a block. With a cache the view covers all of it, as the index does. */
+/* Each stream is a block. With a cache the view covers all of it. */
 static kvs_view view_of(const struct ggml_tensor *node, const cache_tensor *cache,
                         int first_stream) {
     const struct ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
@@ -134,22 +136,6 @@ static void fill_slopes(float max_bias, int heads, float *slopes) {
     }
 }
 
-/* One node can hold several requests' decode tokens and another's prompt. A backend is not told
- * which is which, but a query continues the one before it exactly when it sees that one's cell. */
-static int split_into_sequences(const kvs_batch *batch, int queries, int cells,
-                                const cache_tensor *cache, const int64_t *slots, int32_t *counts) {
-    int sequences = 1;
-    counts[0] = 1;
-    for (int query = 1; query < queries; query++) {
-        const ggml_fp16_t *mask =
-            (const ggml_fp16_t *)((const uint8_t *)batch->mask + query * batch->mask_stride);
-        const int64_t cell = slots[query - 1] % cache->cells;
-        if (cell < cells && ggml_fp16_to_fp32(mask[cell]) == -INFINITY) counts[sequences++] = 0;
-        counts[sequences - 1]++;
-    }
-    return sequences;
-}
-
 /* Read at a graph's first attention, since the list's memory is reused later in the graph. */
 static void note_outputs(attention *state, const struct ggml_tensor *node, size_t queries) {
     const struct ggml_tensor *outputs = buffer_outputs_of(node);
@@ -162,112 +148,163 @@ static void note_outputs(attention *state, const struct ggml_tensor *node, size_
     }
 }
 
-/* The host samples from every decode token and every draft. So a sequence with a query whose logits
- * it does not take is a prompt, however the batch was cut. */
-static void mark_prompts(const attention *state, size_t first_query, const kvs_batch *batch) {
-    const uint8_t *unwanted = state->unwanted + first_query;
-    for (int i = 0; i < batch->sequences; unwanted += batch->query_counts[i++])
-        state->prefill[i] = memchr(unwanted, 1, batch->query_counts[i]) != NULL;
+/* A node's queries, numbered through its streams. */
+typedef struct node_call {
+    const struct ggml_tensor *node;
+    sequence_call common; /* with the view of the cells */
+    int first_stream;
+    bool by_mask; /* some queries in a cache had no pages */
+} node_call;
+
+static sequence_call call_from(const node_call *all, int query, int32_t queries) {
+    const struct ggml_tensor *q = all->node->src[QUERIES];
+    sequence_call call = all->common;
+    call.batch.queries =
+        (const float *)((const uint8_t *)q->data + query / q->ne[TOKENS] * q->nb[STREAMS] +
+                        query % q->ne[TOKENS] * q->nb[TOKENS]);
+    call.out += (size_t)query * call.batch.query_heads * call.view->value_width;
+    call.queries = queries;
+    return call;
 }
 
-/* Every layer sees the same tokens, so a graph's first counts them. */
-static void count_work(attention *state) {
-    const kvs_counters counters = settings_collect(state->context);
-    if (!state->new_graph) return;
-    state->new_graph = false;
-    controls.stats->prompt_tokens += counters.prompt_queries;
-    controls.stats->decode_tokens += counters.decode_steps;
+static kvs_status serve(sequence_call call) {
+    return controls.hook && call.cache ? controls.hook(controls.user, call, attend_sequence)
+                                       : attend_sequence(call);
 }
 
-stream_call stream_part(const stream_call *call, int first, const int32_t *count) {
-    stream_call part = *call;
-    kvs_batch *batch = &part.batch;
-    batch->queries = (const float *)((const uint8_t *)batch->queries + first * batch->query_stride);
-    batch->mask = (const uint8_t *)batch->mask + first * batch->mask_stride;
-    batch->sequences = 1;
-    batch->query_counts = count;
-    if (batch->rows_read) batch->rows_read += (size_t)first * call->view->heads;
-    if (part.lse) part.lse += (size_t)first * batch->query_heads;
-    part.out += (size_t)first * batch->query_heads * call->view->value_width;
-    part.first_query += first;
-    return part;
+/* Exactly, for queries of one stream that we cannot follow. */
+static kvs_status attend_by_mask(node_call *all, int query, int32_t queries,
+                                 const uint8_t *unwanted) {
+    const struct ggml_tensor *mask = all->node->src[MASK];
+    const int64_t per_stream = all->node->src[QUERIES]->ne[TOKENS], stream = query / per_stream;
+    const int32_t cells = (int32_t)all->node->src[KEYS]->ne[TOKENS],
+                  block = all->first_stream + (int32_t)stream;
+    const uint8_t prefill = unwanted && memchr(unwanted + query, 1, queries);
+    sequence_call call = call_from(all, query, queries);
+    kvs_batch *batch = &call.batch;
+    batch->query_counts = &queries;
+    batch->lengths = &cells;
+    batch->block_table = &block;
+    batch->table_width = batch->bidirectional = 1;
+    batch->prefill = &prefill;
+    if (mask) {
+        batch->mask_stride = mask->nb[TOKENS];
+        batch->mask = (const uint8_t *)mask->data + stream % mask->ne[STREAMS] * mask->nb[STREAMS] +
+                      query % per_stream * mask->nb[TOKENS];
+    }
+    all->by_mask |= call.cache != NULL;
+    return serve(call);
+}
+
+/* How many runs from `first` can share a batch, and so a fork. They have one sliding window. */
+static int count_batchable(const node_call *all, const graph_plan *plan, int first,
+                           int32_t *window) {
+    const struct ggml_tensor *q = all->node->src[QUERIES];
+    const bool alone = settings_info()->evicts || controls.hook ||
+                       (q->ne[STREAMS] > 1 && q->nb[STREAMS] != q->ne[TOKENS] * q->nb[TOKENS]);
+    int end = first, longest = 0;
+    for (*window = 0; end < (alone ? first + 1 : plan->run_count) && plan->runs[end].sequence;
+         end++) {
+        const int own = plan->runs[end].window, shared = *window ? *window : own;
+        if (!own && plan->lengths[end] > longest) longest = plan->lengths[end];
+        if ((own && own != shared) || (shared && longest > shared)) break;
+        *window = shared;
+    }
+    return end - first;
+}
+
+static kvs_status attend_runs(node_call *all, const uint8_t *unwanted) {
+    cache_buffer *buffer = all->common.cache->buffer;
+    graph_plan *plan = &buffer->plan;
+    const bool planned = plan->mask == all->node->src[MASK] &&
+                         plan->first_stream == all->first_stream && !all->common.batch.alibi_slopes;
+    kvs_view pages = *all->common.view;
+    pages.slot_map = buffer->tracker.table.slot_map;
+    pages.blocks = buffer->tracker.table.page_count;
+    pages.block_tokens = PAGE_CELLS;
+    kvs_status status = KVS_OK;
+    for (int i = 0; !status && i < plan->run_count;) {
+        run *own = &plan->runs[i];
+        if (!planned || !own->sequence) {
+            status = attend_by_mask(all, own->first_query, own->queries, unwanted);
+            i++;
+            continue;
+        }
+        sequence_call call = call_from(all, own->first_query, own->queries);
+        kvs_batch *batch = &call.batch;
+        batch->sequences = count_batchable(all, plan, i, &batch->sliding_window);
+        batch->query_counts = plan->query_counts + i;
+        batch->lengths = plan->lengths + i;
+        batch->block_table = plan->tables + (size_t)i * plan->table_width;
+        batch->table_width = plan->table_width;
+        batch->prefill = plan->prefill + i;
+        call.view = &pages;
+        call.run = own;
+        call.first_token = own->first_token;
+        call.went_back = own->went_back && !own->begun;
+        call.observes = eviction_observes(own);
+        call.observed = own->sequence->observed;
+        status = serve(call);
+        i += batch->sequences;
+    }
+    if (status) tracker_forget(&buffer->tracker), plan->mask = NULL;
+    return status;
+}
+
+static kvs_status attend_node(const attention *state, node_call *all) {
+    const struct ggml_tensor *q = all->node->src[QUERIES], *mask = all->node->src[MASK];
+    const int queries = (int)q->ne[TOKENS], streams = (int)q->ne[STREAMS];
+    const size_t total = (size_t)queries * streams;
+    const uint8_t *unwanted = state->graph_queries == total ? state->unwanted : NULL;
+    const cache_tensor *cache = all->common.cache;
+    const graph_plan *plan = cache ? &cache->buffer->plan : NULL;
+    if (plan && mask && plan->host_graph == state->graph && plan->slot_count == total &&
+        cache->graph == cache->buffer->tracker.table.graph) {
+        if (!plan->mask)
+            plan_graph(cache->buffer, mask, (int)all->node->src[KEYS]->ne[TOKENS],
+                       all->first_stream, streams, unwanted);
+        return attend_runs(all, unwanted);
+    }
+    kvs_status status = KVS_OK;
+    for (int stream = 0; !status && stream < streams; stream++)
+        status = attend_by_mask(all, stream * queries, queries, unwanted);
+    return status;
 }
 
 enum ggml_status attention_run(attention *state, const struct ggml_tensor *node) {
-    const struct ggml_tensor *q = node->src[QUERIES], *k = node->src[KEYS], *mask = node->src[MASK];
-    const int queries = (int)q->ne[TOKENS], streams = (int)q->ne[STREAMS],
-              cells = (int)k->ne[TOKENS];
-    if ((size_t)queries > state->capacity) {
-        state->capacity = queries;
-        state->sequences = reallocate(state->sequences, 3 * state->capacity, sizeof(int32_t));
-        state->prefill = reallocate(state->prefill, state->capacity, 1);
-    }
-    if (state->new_graph) note_outputs(state, node, (size_t)queries * streams);
-    int32_t *counts = state->sequences, *lengths = counts + queries, *blocks = lengths + queries;
-
-    int first_stream = 0;
-    cache_tensor *cache = cache_behind(k, &first_stream);
-    const bool knows_cells = cache && mask && cache->new_count == (size_t)queries * streams;
-    const bool audited = controls.audit && cache && mask;
-    const kvs_view view = view_of(node, cache, first_stream);
+    const struct ggml_tensor *q = node->src[QUERIES];
+    if (state->new_graph) note_outputs(state, node, (size_t)(q->ne[TOKENS] * q->ne[STREAMS]));
+    node_call all = {.node = node};
+    cache_tensor *cache = cache_behind(node, &all.first_stream);
+    const kvs_view view = view_of(node, cache, all.first_stream);
     const parameters given = parameters_of(node);
     float slopes[KVS_MAX_QUERY_HEADS];
     if (given.max_bias > 0) fill_slopes(given.max_bias, (int)q->ne[HEADS], slopes);
-    kvs_batch batch = {.size = sizeof batch,
-                       .query_stride = q->nb[TOKENS],
-                       .query_head_stride = q->nb[HEADS],
-                       .lengths = lengths,
-                       .query_counts = counts,
-                       .block_table = blocks,
-                       .table_width = 1,
-                       .mask_stride = mask ? mask->nb[TOKENS] : 0,
-                       .mask_type = KVS_F16,
-                       .alibi_slopes = given.max_bias > 0 ? slopes : NULL,
-                       .sinks = node->src[SINKS] ? node->src[SINKS]->data : NULL,
-                       .query_heads = (int32_t)q->ne[HEADS],
-                       .bidirectional = 1,
-                       .scale = given.scale,
-                       .softcap = given.softcap};
-
+    const kvs_batch batch = {.size = sizeof batch,
+                             .query_stride = q->nb[TOKENS],
+                             .query_head_stride = q->nb[HEADS],
+                             .mask_type = KVS_F16,
+                             .alibi_slopes = given.max_bias > 0 ? slopes : NULL,
+                             .sinks = node->src[SINKS] ? node->src[SINKS]->data : NULL,
+                             .sequences = 1,
+                             .query_heads = (int32_t)q->ne[HEADS],
+                             .scale = given.scale,
+                             .softcap = given.softcap};
+    all.common = (sequence_call){
+        state->context, &view, batch, .out = node->data, .layer = cache ? cache->layer : 0,
+        .cache = cache};
     if (cache) cache->view = view;
-    for (int stream = 0; stream < streams; stream++) {
-        batch.queries = (const float *)((const uint8_t *)q->data + stream * q->nb[STREAMS]);
-        if (mask)
-            batch.mask =
-                (const uint8_t *)mask->data + stream % mask->ne[STREAMS] * mask->nb[STREAMS];
-        counts[0] = queries;
-        batch.sequences = 1;
-        if (audited) {
-            batch.sequences = queries;
-            batch.query_counts = NULL;
-        } else if (knows_cells) {
-            batch.sequences = split_into_sequences(
-                &batch, queries, cells, cache, cache->new_slots + (size_t)stream * queries, counts);
-        }
-        if (!audited && state->graph_queries == (size_t)queries * streams) {
-            mark_prompts(state, (size_t)stream * queries, &batch);
-            batch.prefill = state->prefill;
-        }
-        for (int i = 0; i < batch.sequences; i++) {
-            lengths[i] = cells;
-            blocks[i] = first_stream + stream;
-        }
-        const stream_call call = {
-            .context = state->context,
-            .cache = cache,
-            .view = &view,
-            .batch = batch,
-            .stepwise = audited,
-            .mask = knows_cells ? mask : NULL,
-            .first_query = (size_t)stream * queries,
-            .out = (float *)((uint8_t *)node->data + stream * node->nb[STREAMS])};
-        if (audited ? audit_stream(call) : attend_stream(&call)) {
-            say("attention failed: %s", kvs_context_error(state->context));
-            return GGML_STATUS_FAILED;
-        }
+    if (attend_node(state, &all)) {
+        say("attention failed: %s", kvs_context_error(state->context));
+        return GGML_STATUS_FAILED;
     }
     if (cache) cache_note_index_size(cache);
     if (cache) eviction_end_node(cache);
-    count_work(state);
+    const kvs_counters counters = settings_collect(state->context, all.by_mask);
+    if (state->new_graph) { /* every layer sees the same tokens, so a graph's first counts them */
+        controls.stats->prompt_tokens += counters.prompt_queries;
+        controls.stats->decode_tokens += counters.decode_steps;
+    }
+    state->new_graph = false;
     return GGML_STATUS_SUCCESS;
 }

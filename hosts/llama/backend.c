@@ -48,11 +48,9 @@ static enum ggml_status run_node(backend_state *state, struct ggml_tensor *node)
                 ggml_type_name(node->src[1]->type), ggml_type_name(node->src[2]->type));
     }
     cache_tensor *cache = cache_of(node);
-    if (!cache) return forward(state, node);
-    enum ggml_status status = cache_prepare_node(cache, node);
-    if (status == GGML_STATUS_SUCCESS) status = forward(state, node);
-    if (status == GGML_STATUS_SUCCESS) cache_note_node(cache, node);
-    return status;
+    const enum ggml_status status =
+        cache ? cache_note_node(cache, node, state->attention.graph) : GGML_STATUS_SUCCESS;
+    return status == GGML_STATUS_SUCCESS ? forward(state, node) : status;
 }
 
 static enum ggml_status graph_compute(ggml_backend_t backend, struct ggml_cgraph *graph) {
@@ -70,9 +68,11 @@ static enum ggml_status graph_compute(ggml_backend_t backend, struct ggml_cgraph
 /* llama.cpp calls this before each graph, whether or not any of the graph is ours. */
 void backend_set_threads(ggml_backend_t backend, int threads) {
     enum { PATIENCE = 3 };
+    static _Atomic uint64_t graphs;
     backend_state *state = backend->context;
     state->threads = threads < 1 ? 1 : threads > KVS_MAX_THREADS ? KVS_MAX_THREADS : threads;
     kvs_context_set_threads(state->attention.context, state->threads);
+    state->attention.graph = ++graphs;
     state->attention.new_graph = true;
     settings_begin_graph();
     if (state->graphs_without_attention < 0 || ++state->graphs_without_attention < PATIENCE) return;
@@ -90,8 +90,6 @@ static void free_backend(ggml_backend_t backend) {
     ggml_free(state->graph_memory);
     ggml_backend_free(state->cpu);
     kvs_context_free(state->attention.context);
-    free(state->attention.sequences);
-    free(state->attention.prefill);
     free(state->attention.unwanted);
     free(state);
 }

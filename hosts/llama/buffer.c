@@ -3,7 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "core/system.h"
+#include "common/system.h"
 #include "plugin.h"
 
 static void recount(cache_buffer *buffer, size_t resident, size_t archived, size_t index) {
@@ -29,6 +29,7 @@ const struct ggml_tensor *buffer_outputs_of(const struct ggml_tensor *node) {
 static void forget_contents(cache_buffer *map) {
     for (cache_tensor *cache = map->caches; cache; cache = cache->next) cache_note_cleared(cache);
     tracker_forget(&map->tracker);
+    map->plan.mask = NULL;
     map->bytes_written = map->bytes_kept = 0;
     recount(map, 0, 0, map->bytes_index);
 }
@@ -42,6 +43,7 @@ static void free_buffer(ggml_backend_buffer_t buffer) {
     }
     kvs_context_free(map->context);
     tracker_free(&map->tracker);
+    plan_free(&map->plan);
     kvs_unmap(map->memory, map->bytes);
     if (map->archive.file >= 0) close(map->archive.file);
     free(map);
@@ -82,32 +84,35 @@ static enum ggml_status init_tensor(ggml_backend_buffer_t buffer, struct ggml_te
     return GGML_STATUS_SUCCESS;
 }
 
-static void *about_to_write(const struct ggml_tensor *tensor, size_t offset, size_t size) {
+static void *about_to_write(const struct ggml_tensor *tensor, const void *source, size_t offset,
+                            size_t size) {
     uint8_t *at = (uint8_t *)tensor->data + offset;
     cache_tensor *cache = cache_of(tensor);
     if (!cache) return at;
     archive_wake(cache->buffer);
     if (!archive_prepare_write(cache->buffer, at, size)) _Exit(EXIT_FAILURE);
-    cache_note_replaced(cache, at, size);
+    cache_note_replaced(cache, at, source, size);
     return at;
 }
 
 static void memset_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, uint8_t value,
                           size_t offset, size_t size) {
     (void)buffer;
-    memset(about_to_write(tensor, offset, size), value, size);
+    memset(about_to_write(tensor, NULL, offset, size), value, size);
 }
 
 static void set_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, const void *data,
                        size_t offset, size_t size) {
     (void)buffer;
-    memcpy(about_to_write(tensor, offset, size), data, size);
+    memcpy(about_to_write(tensor, data, offset, size), data, size);
 }
 
 static void get_tensor(ggml_backend_buffer_t buffer, const struct ggml_tensor *tensor, void *data,
                        size_t offset, size_t size) {
+    const uint8_t *at = (const uint8_t *)tensor->data + offset;
     archive_wake(buffer->context);
-    memcpy(data, (const uint8_t *)tensor->data + offset, size);
+    if (cache_of(tensor)) cache_note_saved(cache_of(tensor), at, size);
+    memcpy(data, at, size);
 }
 
 static void clear(ggml_backend_buffer_t buffer, uint8_t value) {

@@ -34,24 +34,23 @@ cache_tensor *cache_create(const struct ggml_tensor *tensor, cache_buffer *buffe
                             .streams = (int)tensor->ne[2],
                             .cells_used = calloc(tensor->ne[2], sizeof(int)),
                             .buffer = buffer};
-    if (!cache->cells_used ||
-        (holds_keys(tensor) &&
-         (buffer->layer_count == KVS_MAX_LAYERS ||
-          kvs_index_create(buffer->context, cache->streams, cache->cells, &cache->index)))) {
+    cell_table *table = &buffer->tracker.table;
+    if (holds_keys(tensor) && !table->slots) cells_open(table, cache->streams * cache->cells);
+    const cache_tensor *first = buffer->layer_count ? buffer->layers[0] : cache;
+    const bool tracked = holds_keys(tensor) && cache->cells == first->cells &&
+                         cache->streams == first->streams && cache->layer < KVS_MAX_LAYERS &&
+                         buffer->layer_count < KVS_MAX_LAYERS;
+    if (!cache->cells_used || (tracked && kvs_index_create(buffer->context, table->page_count,
+                                                           PAGE_CELLS, &cache->index))) {
         cache_free(cache);
         return NULL;
     }
-    if (cache->index) {
-        tracker_cover(&buffer->tracker, (size_t)cache->streams * cache->cells);
-        cache->rank = buffer->layer_count++;
-        buffer->layers[cache->rank] = cache;
-    }
+    if (tracked) buffer->layers[cache->number = buffer->layer_count++] = cache;
     return cache;
 }
 
 void cache_free(cache_tensor *cache) {
     kvs_index_free(cache->index);
-    free(cache->new_slots);
     free(cache->cells_used);
     free(cache);
 }
@@ -71,22 +70,48 @@ static int64_t slots_of(const cache_tensor *cache, const void *data, size_t byte
     return (int64_t)(offset / cache->cell_bytes);
 }
 
-void cache_note_replaced(cache_tensor *cache, const void *data, size_t bytes) {
+/* The tracker hears of saves and restores from one tensor: the last keys, which depend most on the
+ * context. llama.cpp takes the tensors in turn, so any other one marks a break. */
+static cell_table *table_that_follows(const cache_tensor *cache) {
+    cache_buffer *buffer = cache->buffer;
+    if (cache->index && cache->number == buffer->layer_count - 1) return &buffer->tracker.table;
+    buffer->tracker.table.last_position = -1;
+    return NULL;
+}
+
+void cache_note_saved(cache_tensor *cache, const void *data, size_t bytes) {
+    cell_table *table = table_that_follows(cache);
     int64_t end;
-    for (int64_t slot = slots_of(cache, data, bytes, &end); slot < end; slot++) {
+    for (int64_t slot = slots_of(cache, data, bytes, &end); table && slot < end; slot++)
+        cells_note_saved(table, (int)slot, cache->data + slot * cache->cell_bytes,
+                         cache->cell_bytes);
+}
+
+void cache_note_replaced(cache_tensor *cache, const void *data, const void *source, size_t bytes) {
+    cell_table *table = table_that_follows(cache);
+    int64_t end;
+    const int64_t first = slots_of(cache, data, bytes, &end);
+    const bool whole = source && bytes == (end - first) * cache->cell_bytes;
+    for (int64_t slot = first; slot < end; slot++) {
         note_used(cache, slot);
-        if (!cache->index) continue;
-        kvs_index_update(cache->buffer->context, cache->index, &slot, 1);
-        tracker_note_written(&cache->buffer->tracker, slot);
+        if (!table) continue;
+        const uint8_t *row =
+            whole ? (const uint8_t *)source + (slot - first) * cache->cell_bytes : NULL;
+        const size_t from = ((uintptr_t)row - (uintptr_t)cache->data) / cache->cell_bytes;
+        cells_note_restored(table, (int)slot, row && from < (size_t)table->slots ? (int)from : -1,
+                            row, cache->cell_bytes);
     }
     buffer_count_bytes(cache->buffer);
 }
 
+static void forget_summaries(const cache_tensor *cache) {
+    const size_t slots = (size_t)cache->buffer->tracker.table.page_count * PAGE_CELLS;
+    if (cache->index) kvs_index_invalidate(cache->buffer->context, cache->index, 0, slots);
+}
+
 void cache_note_cleared(cache_tensor *cache) {
     memset(cache->cells_used, 0, cache->streams * sizeof *cache->cells_used);
-    if (cache->index)
-        kvs_index_invalidate(cache->buffer->context, cache->index, 0,
-                             (size_t)cache->streams * cache->cells);
+    forget_summaries(cache);
 }
 
 /* Whether the node stores whole cells, listed by slot. */
@@ -107,51 +132,47 @@ static bool prepare_slots(const cache_tensor *cache, const int64_t *slots, size_
     return true;
 }
 
-enum ggml_status cache_prepare_node(cache_tensor *cache, const struct ggml_tensor *node) {
-    cache_buffer *buffer = cache->buffer;
-    if (!appends_tokens(cache, node)) {
-        tracker_forget(&buffer->tracker);
-        archive_wake(buffer);
-        return archive_prepare_write(buffer, node->data, ggml_nbytes(node)) ? GGML_STATUS_SUCCESS
-                                                                            : GGML_STATUS_FAILED;
-    }
-    const int64_t *slots = node->src[1]->data;
-    const size_t count = node->src[1]->ne[0];
-    /* A graph writes each layer's keys once. */
-    if (cache->index && cache->graph == buffer->tracker.graph) {
-        if (!archive_begin_graph(buffer, count)) return GGML_STATUS_FAILED;
-        tracker_begin_graph(&buffer->tracker, slots, count);
-    }
-    cache->graph = buffer->tracker.graph;
-    return prepare_slots(cache, slots, count) ? GGML_STATUS_SUCCESS : GGML_STATUS_FAILED;
+/* A context shift, or something we do not know: the same tokens, with other keys. */
+static bool note_rewrite(cache_tensor *cache, const struct ggml_tensor *node) {
+    int64_t end;
+    const int64_t first = slots_of(cache, node->data, ggml_nbytes(node), &end);
+    for (int64_t slot = end - 1; slot >= first; slot -= slot % cache->cells + 1)
+        note_used(cache, slot);
+    forget_summaries(cache);
+    tracker_forget(&cache->buffer->tracker);
+    cache->buffer->plan.mask = NULL;
+    archive_wake(cache->buffer);
+    return archive_prepare_write(cache->buffer, node->data, ggml_nbytes(node));
 }
 
-void cache_note_node(cache_tensor *cache, const struct ggml_tensor *node) {
-    if (!appends_tokens(cache, node)) {
-        /* A context shift, or something we do not know: the same tokens, with other keys. */
-        int64_t end;
-        const int64_t first = slots_of(cache, node->data, ggml_nbytes(node), &end);
-        for (int64_t slot = end - 1; slot >= first; slot -= slot % cache->cells + 1)
-            note_used(cache, slot);
-        if (cache->index)
-            kvs_index_invalidate(cache->buffer->context, cache->index, first, end - first);
-        buffer_count_bytes(cache->buffer);
-        return;
+static bool note_tokens(cache_tensor *cache, const int64_t *slots, size_t count, uint64_t graph) {
+    cache_buffer *buffer = cache->buffer;
+    graph_plan *plan = &buffer->plan;
+    /* A graph writes each layer's keys once, and all to the same slots. */
+    if (cache->index &&
+        (cache->graph == buffer->tracker.table.graph || graph != plan->host_graph ||
+         count != plan->slot_count || memcmp(slots, plan->slots, count * sizeof *slots) != 0)) {
+        if (!archive_begin_graph(buffer, count)) return false;
+        tracker_begin_graph(&buffer->tracker, slots, count);
+        /* A copy, since the graph reuses the list's memory before its last attention. */
+        plan->slots =
+            memcpy(reallocate(plan->slots, count, sizeof *slots), slots, count * sizeof *slots);
+        plan->slot_count = count;
+        plan->host_graph = graph;
+        plan->mask = NULL;
     }
-    const int64_t *slots = node->src[1]->data;
-    const size_t count = node->src[1]->ne[0];
+    cache->graph = buffer->tracker.table.graph;
     for (size_t i = 0; i < count; i++) note_used(cache, slots[i]);
-    buffer_count_bytes(cache->buffer);
-    if (!cache->index) return;
-    kvs_index_update(cache->buffer->context, cache->index, slots, count);
+    return prepare_slots(cache, slots, count);
+}
 
-    /* Later layers may share this cache, by when the graph has reused the list's memory. */
-    if (count > cache->new_capacity) {
-        cache->new_slots = reallocate(cache->new_slots, count, sizeof *slots);
-        cache->new_capacity = count;
-    }
-    memcpy(cache->new_slots, slots, count * sizeof *slots);
-    cache->new_count = count;
+enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *node,
+                                 uint64_t graph) {
+    const bool ready = appends_tokens(cache, node)
+                           ? note_tokens(cache, node->src[1]->data, node->src[1]->ne[0], graph)
+                           : note_rewrite(cache, node);
+    buffer_count_bytes(cache->buffer);
+    return ready ? GGML_STATUS_SUCCESS : GGML_STATUS_FAILED;
 }
 
 void cache_note_index_size(cache_tensor *cache) {

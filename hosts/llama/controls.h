@@ -18,56 +18,47 @@ enum { PLUGIN_SIGNAL_MARK = 0x6B7673 };
 #define PLUGIN_BYPASS_CAUSES                                                                       \
     "flash attention is off, the model has none, or -ngl keeps layers from our device"
 
-/* Sums over steps and KV heads. A share is of the step's attention mass, averaged over the group.
- */
-typedef struct oracle_sums {
-    double heads;
-    double rows_seen, rows_read;
-    double fewest_rows, fewest_page_rows; /* that hold as much mass as the rows read */
-    double mass_left_out, most_left_out;
-} oracle_sums;
-
-/* What `kvskim eval` learns of each head. */
-typedef struct plugin_audit {
-    int layers;
-    struct audited_layer {
-        int heads;
-        double rows_seen, rows_read[KVS_MAX_KV_HEADS];
-    } * by_layer;
-    /* The oracle costs several dense steps, so it sees only this query of a batch, and every
-     * AUDIT_INTERVAL-th after it. */
-    int first_sample;
-    oracle_sums oracle;
-    bool evicted; /* after a step, so that taking steps back may not undo them */
-} plugin_audit;
-
-enum { AUDIT_INTERVAL = 32 };
-
 /* What one layer's prompt tells a scorer. It is one flat block from malloc, which starts with its
  * size in bytes. */
-typedef struct layer_notes layer_notes;
+typedef struct observation observation;
 
-/* A restored cache has rows but no queries, so `kvskim eval` keeps a context's notes itself. */
-typedef struct plugin_notes {
-    int window_queries; /* the most that any of its policies needs */
-    bool sums_attention;
-    /* While recording, the plug-in writes by_layer. After that, a sequence that goes back to
-     * `tokens` tokens starts from copies of them. */
-    bool recording;
-    int tokens;
-    layer_notes *by_layer[KVS_MAX_LAYERS];
-} plugin_notes;
+static inline size_t observation_bytes(const observation *self) {
+    return self ? *(const size_t *)self : 0;
+}
+
+/* One sequence's queries in one layer. Under a policy that does not evict, and with no hook, the
+ * batch holds the following sequences too. */
+typedef struct sequence_call {
+    kvs_context *context;
+    const kvs_view *view;
+    /* Causal over the sequence's own pages, or with a mask over the cache's cells. Without
+     * query_counts, each query is a sequence of the batch, and so a decode step. */
+    kvs_batch batch;
+    int32_t queries;
+    float *out, *lse;
+    int layer;
+
+    /* Unless there is a mask: */
+    int first_token;
+    bool went_back; /* the sequence had more tokens, or is new; said once in a graph */
+    const kvs_policy_info *observes; /* what to take for a scorer, or NULL */
+    observation **observed;          /* the sequence's, by layer */
+
+    struct cache_tensor *cache;
+    struct run *run;
+} sequence_call;
+
+typedef kvs_status sequence_server(sequence_call call);
 
 typedef struct plugin_controls {
     plugin_stats *stats; /* a cache counts its bytes in the one that was set when it was made */
     /* In this process: times that the host took the device, and that the device took attention. */
     _Atomic uint64_t backends, attention_claims;
-    /* While this is set, each token of a batch is a decode step of its own. That gives the result
-     * of feeding them one by one, and reads the weights once. */
-    plugin_audit *audit;
-    plugin_notes *notes; /* while this is set, notes are taken under every policy */
-    bool quiet;          /* no start-up line */
-    bool logs;           /* the counters' line, unless a kvskim command reports them itself */
+    /* If set, it gets each call in a cache, and passes it to `serve` with any changes. */
+    kvs_status (*hook)(void *user, sequence_call call, sequence_server *serve);
+    void *user;
+    bool quiet; /* no start-up line */
+    bool logs;  /* the counters' line, unless a kvskim command reports them itself */
     /* Call it between graphs. Returns false if the text is no policy. */
     bool (*set_policy)(const char *text);
 } plugin_controls;

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "built_for.h"
-#include "core/system.h"
+#include "common/system.h"
 #include "identity.h"
 #include "plugin.h"
 

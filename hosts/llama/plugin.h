@@ -17,6 +17,8 @@ _Noreturn void refuse(const char *format, ...) __attribute__((format(printf, 1, 
  */
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
 
+uint64_t fnv_hash(const void *bytes, size_t count);
+
 void settings_load(void);
 const kvs_policy *settings_policy(void);
 const kvs_policy_info *settings_info(void);
@@ -27,8 +29,9 @@ uint64_t settings_version(void);
 /* A context with the environment's settings, or NULL. */
 kvs_context *settings_new_context(void);
 void settings_count_fallbacks(kvs_fallback reason, uint64_t steps);
-/* Moves the context's counts to controls.stats, and returns them. */
-kvs_counters settings_collect(kvs_context *context);
+/* Moves the context's counts to controls.stats, and returns them. With `by_mask`, steps that had no
+ * index are counted as having no pages. */
+kvs_counters settings_collect(kvs_context *context, bool by_mask);
 /* Call it once for each graph. */
 void settings_begin_graph(void);
 
@@ -43,14 +46,12 @@ typedef struct cache_tensor {
     int cells, streams; /* cells in each stream */
     int *cells_used;    /* [streams] one past the last that was written */
 
-    /* For keys only. */
-    int rank;       /* among its buffer's layers */
-    uint64_t graph; /* that last wrote to it */
-    kvs_view view;  /* as attention last saw it; no heads before that */
-    kvs_index *index;
+    /* For keys only, and only if the buffer's tracker covers their cells. */
+    kvs_index *index;   /* of the tracker's pages */
     size_t index_bytes; /* as its buffer last counted them */
-    int64_t *new_slots; /* of the latest SET_ROWS: one for each query that follows it */
-    size_t new_count, new_capacity;
+    int number;         /* among its buffer's layers */
+    uint64_t graph;     /* that last wrote to it */
+    kvs_view view;      /* of its cells, as attention last saw it; no heads before that */
 } cache_tensor;
 
 /* The K or V cache tensor that this tensor is, or is a view of, or NULL. */
@@ -60,14 +61,36 @@ cache_tensor *cache_of(const struct ggml_tensor *tensor);
 
 cache_tensor *cache_create(const struct ggml_tensor *tensor, struct cache_buffer *buffer);
 void cache_free(cache_tensor *cache);
-/* Bytes that now hold other tokens, as after a restore. */
-void cache_note_replaced(cache_tensor *cache, const void *data, size_t bytes);
+/* Bytes that are about to be saved, or to get other tokens from `source`, which may be NULL. */
+void cache_note_saved(cache_tensor *cache, const void *data, size_t bytes);
+void cache_note_replaced(cache_tensor *cache, const void *data, const void *source, size_t bytes);
 void cache_note_cleared(cache_tensor *cache);
-/* A node that writes to the cache is about to run. */
-enum ggml_status cache_prepare_node(cache_tensor *cache, const struct ggml_tensor *node);
-/* It has run. */
-void cache_note_node(cache_tensor *cache, const struct ggml_tensor *node);
+/* A node that writes to the cache is about to run, in the host's graph of this number. */
+enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *node,
+                                 uint64_t graph);
 void cache_note_index_size(cache_tensor *cache);
+
+/* ---- plan.c ---- */
+
+typedef struct graph_plan {
+    uint64_t host_graph;
+    int64_t *slots; /* that the graph writes: one for each query */
+    size_t slot_count;
+
+    const struct ggml_tensor *mask; /* that the runs are of; NULL until one has been read */
+    int first_stream;
+    run *runs;
+    int run_count;
+    /* A kvs_batch's arrays, with a sequence for each run. The first three lie in `numbers`. */
+    int32_t *query_counts, *lengths, *tables, *numbers;
+    uint8_t *prefill;
+    int table_width;
+} graph_plan;
+
+/* `unwanted` has a 1 for each query whose logits the host does not take, or is NULL. */
+void plan_graph(struct cache_buffer *buffer, const struct ggml_tensor *mask, int cells,
+                int first_stream, int streams, const uint8_t *unwanted);
+void plan_free(graph_plan *plan);
 
 /* ---- buffer.c ---- */
 
@@ -90,7 +113,9 @@ typedef struct cache_buffer {
     int layer_count;
     cache_archive archive;
     tracker tracker;
-    size_t bytes_written, bytes_kept, bytes_index; /* in cells; in stores and notes; in indexes */
+    graph_plan plan;
+    size_t bytes_written, bytes_kept,
+        bytes_index; /* in cells; in stores and observations; in indexes */
     plugin_stats *stats;
     cache_bytes *process_bytes, counted; /* its process's sum, and its own part of that */
     /* In a graph's buffer: the queries whose logits the host wants, or NULL if it does not say. */
@@ -117,9 +142,7 @@ bool archive_begin_graph(cache_buffer *buffer, size_t tokens);
 
 typedef struct attention {
     kvs_context *context;
-    int32_t *sequences; /* scratch: query counts, lengths and blocks */
-    uint8_t *prefill;   /* scratch: for each of those sequences */
-    size_t capacity;
+    uint64_t graph;    /* no other backend's has this number */
     bool new_graph;    /* none of its attention has run yet */
     uint8_t *unwanted; /* [graph_queries] 1 where the host takes no logits */
     size_t graph_queries;
@@ -132,33 +155,14 @@ bool attention_knows_inputs(const struct ggml_tensor *node);
 void attention_check_model(const struct ggml_tensor *node);
 enum ggml_status attention_run(attention *state, const struct ggml_tensor *node);
 
-/* One stream's part of a node. */
-typedef struct stream_call {
-    kvs_context *context;
-    cache_tensor *cache; /* NULL if the keys are no plain view of one */
-    const kvs_view *view;
-    kvs_batch batch;
-    bool stepwise; /* its "sequences" are one sequence's tokens, each a decode step */
-    /* The node's mask, or NULL unless we know the cell of each query. */
-    const struct ggml_tensor *mask;
-    size_t first_query; /* in the node */
-    float *out, *lse;
-} stream_call;
-
-/* The same call from query `first` on, as one sequence of *count queries, or of one if NULL. */
-stream_call stream_part(const stream_call *call, int first, const int32_t *count);
-
 /* ---- eviction.c ---- */
 
-/* Attends under any policy: from a store of kept rows, or else from the cache. */
-kvs_status attend_stream(const stream_call *call);
-/* Call it after a node's last stream. */
+/* What to observe of a run, or NULL. */
+const kvs_policy_info *eviction_observes(const run *own);
+/* Attends under any policy: from a store of kept rows, or else in the cache. */
+sequence_server attend_sequence;
+/* Call it after a node's last call. */
 void eviction_end_node(cache_tensor *cache);
-
-/* ---- audit.c ---- */
-
-/* attend_stream for a stepwise call, which adds what it saw to controls.audit. */
-kvs_status audit_stream(stream_call call);
 
 /* ---- backend.c ---- */
 

@@ -3,67 +3,55 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "notes.h"
+#include "observed.h"
 #include "plugin.h"
 
-enum { HIDDEN = 0xFC00, MAGNITUDE = 0x7FFF }; /* f16's -infinity, and all but its sign */
-/* A sequence that has stood still this long has ended, or will next get a prompt. */
-enum { IDLE_GRAPHS = 64 };
+/* A sequence that has stood still this long has ended, or will next get a prompt. Only a sliding
+ * window's is needed then, to know where its pages begin. */
+enum { IDLE_GRAPHS = 64, IDLE_WINDOW_GRAPHS = 1 << 16 };
 
 void sequence_drop_store(sequence *self) {
     kvs_store_free(self->store);
     self->store = NULL;
 }
 
-static void drop_notes(sequence *self) {
-    for (int i = 0; i < self->layers; i++) {
-        free(self->notes[i]);
-        self->notes[i] = NULL;
+/* Its tokens are no longer a prefix of what they were. */
+static void unsettle(sequence *self, int tokens) {
+    sequence_drop_store(self);
+    for (int i = 0; i < KVS_MAX_LAYERS; i++) {
+        if (self->observed[i]) free(self->observed[i]);
+        self->observed[i] = NULL;
     }
+    self->settled_at = tokens + SETTLING_TOKENS;
 }
 
 static void unlink_sequence(sequence **link) {
     sequence *gone = *link;
     *link = gone->next;
-    sequence_drop_store(gone);
-    drop_notes(gone);
+    unsettle(gone, 0);
     free(gone->slots);
     free(gone);
 }
 
-void tracker_cover(tracker *self, size_t slots) {
-    if (slots <= self->slots) return;
-    self->stamps = reallocate(self->stamps, slots, sizeof *self->stamps);
-    memset(self->stamps, 0, slots * sizeof *self->stamps);
-    self->slots = slots;
-}
-
 void tracker_forget(tracker *self) {
     while (self->sequences) unlink_sequence(&self->sequences);
-    for (size_t i = 0; i < self->run_capacity; i++) self->runs[i].sequence = NULL;
 }
 
 void tracker_free(tracker *self) {
     tracker_forget(self);
-    free(self->runs);
-    free(self->stamps);
+    cells_free(&self->table);
+    free(self->expected);
 }
 
-void tracker_note_written(tracker *self, int64_t slot) { self->stamps[slot] = ++self->clock; }
-
 void tracker_begin_graph(tracker *self, const int64_t *slots, size_t count) {
-    self->graph++;
-    for (size_t i = 0; i < count; i++) tracker_note_written(self, slots[i]);
-    if (count > self->run_capacity) {
-        self->runs = reallocate(self->runs, count, sizeof *self->runs);
-        memset(self->runs, 0, count * sizeof *self->runs);
-        self->run_capacity = count;
-    }
+    const cell *cells = self->table.cells;
+    cells_begin_graph(&self->table, slots, count);
     for (sequence **link = &self->sequences; *link;) {
         const sequence *old = *link;
-        const bool overwritten = self->stamps[old->slots[0]] > old->stamp &&
-                                 self->stamps[old->slots[old->tokens - 1]] > old->stamp;
-        if (overwritten || self->graph - old->graph > IDLE_GRAPHS) {
+        const bool overwritten = cells[old->slots[old->hidden]].stamp > old->stamp &&
+                                 cells[old->slots[old->tokens - 1]].stamp > old->stamp;
+        if (overwritten ||
+            self->table.graph - old->graph > (old->hidden ? IDLE_WINDOW_GRAPHS : IDLE_GRAPHS)) {
             unlink_sequence(link);
         } else {
             link = &(*link)->next;
@@ -71,39 +59,43 @@ void tracker_begin_graph(tracker *self, const int64_t *slots, size_t count) {
     }
 }
 
-/* How many cells a query sees besides its own. -1 if any is newer or carries a bias. */
-static int count_older(const tracker *self, const run_shape *shape, const uint16_t *mask,
-                       int64_t own_slot) {
-    const uint64_t *stamps = self->stamps + shape->first_slot, own = self->stamps[own_slot];
-    const int64_t own_cell = own_slot - shape->first_slot;
-    if (own_cell < 0 || own_cell >= shape->cells || mask[own_cell] == HIDDEN) return -1;
+/* ---- The first query ---- */
+
+/* How many cells it sees besides its own. -1 if any is newer or carries a bias. */
+static int count_older(const tracker *self, const run *next) {
+    const cell *cells = self->table.cells + next->first_slot;
+    const int64_t own = next->slots[0] - next->first_slot;
+    if (own < 0 || own >= next->cells || next->mask[own]) return -1;
     int seen = 0;
-    for (int cell = 0; cell < shape->cells; cell++) {
-        if (mask[cell] == HIDDEN) continue;
-        if (mask[cell] & MAGNITUDE || stamps[cell] > own) return -1;
+    for (int i = 0; i < next->cells; i++) {
+        if (next->mask[i] == MASK_HIDDEN) continue;
+        if (next->mask[i] || cells[i].stamp > cells[own].stamp) return -1;
         seen++;
     }
     return seen - 1;
 }
 
-static bool is_seen(const tracker *self, const run_shape *shape, const sequence *known, int token) {
-    const int64_t slot = known->slots[token], cell = slot - shape->first_slot;
-    return cell >= 0 && cell < shape->cells && shape->first_mask[cell] != HIDDEN &&
-           self->stamps[slot] <= known->stamp && slot != shape->slots[0];
+static bool is_seen(const tracker *self, const run *next, const sequence *known, int token) {
+    const int slot = known->slots[token], at = slot - next->first_slot;
+    return token >= known->lost && at >= 0 && at < next->cells && next->mask[at] != MASK_HIDDEN &&
+           self->table.cells[slot].stamp <= known->stamp;
 }
 
-/* A sequence that has all the older cells, and if possible no others. */
-static sequence *find(const tracker *self, const run_shape *shape, int older) {
-    sequence *found = NULL;
+/* A sequence that has all the older cells: one that the query continues, or else one to cut back.
+ */
+static sequence *find(const tracker *self, const run *next, int older, bool continues) {
     for (sequence *known = self->sequences; known && older; known = known->next) {
         if (known->tokens < older) continue;
+        if (continues ? !is_seen(self, next, known, known->tokens - 1)
+                      : known->graph == self->table.graph)
+            continue;
         int seen = 0;
         for (int token = 0; token < known->tokens; token++)
-            seen += is_seen(self, shape, known, token);
-        if (seen == older && seen == known->tokens) return known;
-        if (seen == older && known->graph != self->graph) found = known;
+            seen += is_seen(self, next, known, token);
+        if (seen == older && (known->graph != self->table.graph || seen == known->tokens))
+            return known;
     }
-    return found;
+    return NULL;
 }
 
 static void reserve(sequence *self, int tokens) {
@@ -112,71 +104,113 @@ static void reserve(sequence *self, int tokens) {
     self->slots = reallocate(self->slots, self->capacity, sizeof *self->slots);
 }
 
-static int by_stamp(const void *a, const void *b, void *stamps) {
-    const uint64_t first = ((const uint64_t *)stamps)[*(const int64_t *)a];
-    const uint64_t second = ((const uint64_t *)stamps)[*(const int64_t *)b];
+static int by_stamp(const void *a, const void *b, void *cells) {
+    const uint64_t first = ((const cell *)cells)[*(const int32_t *)a].stamp;
+    const uint64_t second = ((const cell *)cells)[*(const int32_t *)b].stamp;
     return (first > second) - (first < second);
 }
 
-static sequence *start(tracker *self, const run_shape *shape, int older, int layers) {
-    const size_t bytes = sizeof(sequence) + layers * sizeof(layer_notes *);
-    sequence *made = memset(reallocate(NULL, bytes, 1), 0, bytes);
-    made->layers = layers;
+static void number_cells(tracker *self, const sequence *own, int first) {
+    for (int token = first; token < own->tokens; token++)
+        self->table.cells[own->slots[token]].position = (own->forgotten + token) % KVS_MAX_LENGTH;
+}
+
+static sequence *start(tracker *self, const run *next, int older) {
+    sequence *made = memset(reallocate(NULL, 1, sizeof *made), 0, sizeof *made);
     made->next = self->sequences;
     self->sequences = made;
     reserve(made, older + 1);
-    for (int cell = 0; cell < shape->cells; cell++) {
-        if (shape->first_mask[cell] != HIDDEN)
-            made->slots[made->tokens++] = shape->first_slot + cell;
+    for (int i = 0; i < next->cells; i++) {
+        if (next->mask[i] != MASK_HIDDEN) made->slots[made->tokens++] = next->first_slot + i;
     }
-    qsort_r(made->slots, made->tokens, sizeof *made->slots, by_stamp, self->stamps);
+    qsort_r(made->slots, made->tokens, sizeof *made->slots, by_stamp, self->table.cells);
     made->tokens--; /* the query's own cell */
+    number_cells(self, made, 0);
     return made;
 }
 
-static void unsettle(sequence *self, int tokens) {
-    sequence_drop_store(self);
-    self->settled_at = tokens + SETTLING_TOKENS;
+/* Keeps the tokens that the query sees. Behind a sliding window it also keeps a few pages that it
+ * does not see, so that the pages stay as they are, through a rollback too. */
+static void cut_back(tracker *self, const run *next, sequence *known, int older, int window) {
+    int first = 0, end = known->tokens;
+    while (!is_seen(self, next, known, first)) first++;
+    while (!is_seen(self, next, known, end - 1)) end--;
+    const bool slides = window == older + 1 && (first == known->hidden + 1 ||
+                                                (end < known->tokens && first <= known->hidden));
+    if (end - first == older && (!first || slides)) {
+        const int gone = first >= 3 * PAGE_CELLS ? (first / PAGE_CELLS - 2) * PAGE_CELLS : 0;
+        for (int token = known->lost; token < first; token++) {
+            if (self->table.cells[known->slots[token]].stamp > known->stamp)
+                known->lost = token + 1;
+        }
+        known->lost = known->lost > gone ? known->lost - gone : 0;
+        if (gone) memmove(known->slots, known->slots + gone, (end - gone) * sizeof *known->slots);
+        known->forgotten = (known->forgotten + gone) % KVS_MAX_LENGTH;
+        known->hidden = first - gone;
+        known->tokens = end - gone;
+        if (known->settled_at > end + SETTLING_TOKENS) known->settled_at = 0;
+        if (end < known->least_tokens) sequence_drop_store(known);
+        for (int i = 0; i < KVS_MAX_LAYERS; i++) observation_truncate(known->observed[i], end);
+        return;
+    }
+    known->tokens = known->hidden = known->lost = known->forgotten = 0;
+    for (int token = first; token < end; token++) {
+        if (is_seen(self, next, known, token)) known->slots[known->tokens++] = known->slots[token];
+    }
+    number_cells(self, known, 0);
+    unsettle(known, older);
 }
 
-/* Keeps the tokens that the run sees. */
-static void cut_back(const tracker *self, const run_shape *shape, sequence *known) {
-    int kept = 0;
-    bool gaps = false;
-    for (int token = 0; token < known->tokens; token++) {
-        if (!is_seen(self, shape, known, token)) continue;
-        gaps |= token != kept;
-        known->slots[kept++] = known->slots[token];
-    }
-    known->tokens = kept;
-    if (gaps) {
-        drop_notes(known);
-        unsettle(known, kept);
-    } else if (known->settled_at > kept + SETTLING_TOKENS) {
-        known->settled_at = 0;
-    }
-    if (kept < known->least_tokens) sequence_drop_store(known);
-    for (int i = 0; i < known->layers; i++) notes_truncate(known->notes[i], kept);
+/* ---- The others ---- */
+
+static const uint16_t *mask_of(const run *next, int query) {
+    return (const uint16_t *)((const uint8_t *)next->mask + query * next->mask_stride);
 }
 
-sequence *tracker_follow(tracker *self, const run_shape *shape, int layers, bool *went_back) {
-    const int64_t last_slot = shape->slots[shape->queries - 1];
-    const int older = count_older(self, shape, shape->first_mask, shape->slots[0]);
-    if (older < 0) return NULL;
-    sequence *found = find(self, shape, older);
-    *went_back = !found || found->tokens != older;
-    if (!found) found = start(self, shape, older, layers);
-    if (found->tokens != older) cut_back(self, shape, found);
+static int count_visible(const uint16_t *mask, int cells) {
+    int count = 0;
+#pragma omp simd reduction(+ : count)
+    for (int i = 0; i < cells; i++) count += mask[i] != MASK_HIDDEN;
+    return count;
+}
 
+/* Whether each later query sees one token more, and once it sees `window`, an old one less. Moves
+ * the sequence's window along. */
+static bool is_causal(tracker *self, const run *next, sequence *own, int window) {
+    if (next->queries == 1) return true;
+    const size_t bytes = next->cells * sizeof *next->mask;
+    uint16_t *expected = self->expected =
+        memcpy(reallocate(self->expected, bytes, 1), next->mask, bytes);
+    for (int query = 1; query < next->queries; query++) {
+        const int64_t added = next->slots[query] - next->first_slot;
+        if (added < 0 || added >= next->cells || expected[added] != MASK_HIDDEN) return false;
+        expected[added] = 0;
+        if (next->first_token + query - own->hidden == window)
+            expected[own->slots[own->hidden++] - next->first_slot] = MASK_HIDDEN;
+        if (memcmp(expected, mask_of(next, query), bytes) != 0) return false;
+    }
+    return true;
+}
+
+void tracker_follow(tracker *self, run *next) {
+    const int older = count_older(self, next);
+    if (older < 0) return;
+    const int window = count_visible(mask_of(next, next->queries - 1), next->cells);
+    sequence *own = find(self, next, older, true);
+    if (!own) own = find(self, next, older, false);
+    next->went_back = !own || own->tokens != older;
+    if (!own) own = start(self, next, older);
+    if (own->tokens != older || own->hidden) cut_back(self, next, own, older, window);
+
+    next->first_token = own->tokens;
+    reserve(own, own->tokens + next->queries);
+    for (int i = 0; i < next->queries; i++) own->slots[own->tokens++] = (int32_t)next->slots[i];
+    number_cells(self, own, next->first_token);
+    const bool causal = window > 0 && is_causal(self, next, own, window);
     /* A second run in one graph has rows that later layers have yet to write. */
-    const int tokens = older + shape->queries;
-    if (found->graph == self->graph ||
-        (shape->queries > 1 && count_older(self, shape, shape->last_mask, last_slot) != tokens - 1))
-        unsettle(found, tokens);
-    reserve(found, tokens);
-    memcpy(found->slots + older, shape->slots, shape->queries * sizeof *found->slots);
-    found->tokens = tokens;
-    found->stamp = self->stamps[last_slot];
-    found->graph = self->graph;
-    return found;
+    if (!causal || own->hidden || own->graph == self->table.graph) unsettle(own, own->tokens);
+    own->stamp = self->table.cells[next->slots[next->queries - 1]].stamp;
+    own->graph = self->table.graph;
+    next->sequence = causal ? own : NULL;
+    next->window = own->hidden ? window : 0;
 }

@@ -43,6 +43,13 @@ void *reallocate(void *memory, size_t count, size_t size) {
     return moved;
 }
 
+uint64_t fnv_hash(const void *bytes, size_t count) {
+    uint64_t hash = UINT64_C(0xCBF29CE484222325);
+    for (size_t i = 0; i < count; i++)
+        hash = (hash ^ ((const uint8_t *)bytes)[i]) * UINT64_C(0x100000001B3);
+    return hash;
+}
+
 kvs_context *settings_new_context(void) {
     const char *check = getenv("KVSKIM_CHECK_INDEX"), *kernels = getenv("KVSKIM_KERNELS");
     const kvs_context_options options = {.size = sizeof options,
@@ -56,9 +63,7 @@ kvs_context *settings_new_context(void) {
 
 static void adopt(kvs_context *context, kvs_policy *parsed) {
     const char *text = kvs_policy_text(parsed), *archive = strstr(text, ",archive=");
-    version = 0;
-    for (const char *at = text; *at; at++) /* FNV-1a */
-        version = (version ^ (uint8_t)*at) * UINT64_C(0x100000001B3);
+    version = fnv_hash(text, strlen(text));
     kvs_policy_free(policy);
     kvs_policy_free(store_policy);
     policy = parsed;
@@ -124,7 +129,7 @@ uint64_t settings_version(void) { return version; }
 /* The other reasons come and go with the tokens. These mean that the policy cannot apply. */
 void settings_count_fallbacks(kvs_fallback reason, uint64_t steps) {
     static const char *const causes[KVS_FALLBACK_SLOTS] = {
-        [KVS_FALLBACK_NO_PAGES] = "their pages carry ALiBi's bias, or other requests' rows",
+        [KVS_FALLBACK_NO_PAGES] = "their mask carries ALiBi's bias, or is not plainly causal",
         [KVS_FALLBACK_NO_INDEX] = "the cache is f32, on another device, or unsuited to auto",
         [KVS_FALLBACK_NO_STORE] = ("a layer has a full sliding window, ALiBi, an f32 cache or "
                                    "another layer's rows, or the context has just been shifted")};
@@ -136,7 +141,7 @@ void settings_count_fallbacks(kvs_fallback reason, uint64_t steps) {
             causes[reason]);
 }
 
-kvs_counters settings_collect(kvs_context *context) {
+kvs_counters settings_collect(kvs_context *context, bool by_mask) {
     plugin_stats *stats = controls.stats;
     kvs_counters counters = {.size = sizeof counters};
     kvs_context_take_counters(context, &counters);
@@ -153,6 +158,7 @@ kvs_counters settings_collect(kvs_context *context) {
             break;
     }
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++)
-        settings_count_fallbacks((kvs_fallback)i, counters.fallbacks[i]);
+        settings_count_fallbacks(by_mask && i == KVS_FALLBACK_NO_INDEX ? KVS_FALLBACK_NO_PAGES : i,
+                                 counters.fallbacks[i]);
     return counters;
 }

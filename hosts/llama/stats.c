@@ -58,6 +58,7 @@ void stats_restart(plugin_stats *stats) {
     stats->decode_steps = stats->sparse_steps = stats->prompt_queries = stats->evictions = 0;
     stats->rows_recalled = stats->attention_nodes = stats->forwarded_nodes = 0;
     stats->attention_nanoseconds = stats->prompt_tokens = stats->decode_tokens = 0;
+    stats->late_evictions = 0;
     stats->certified_bound = 0;
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) stats->fallbacks[i] = 0;
 }

@@ -3,21 +3,6 @@
 
 #include <math.h>
 
-kvs_status kvs_check_view(kvs_context *context, const kvs_view *view) {
-    KVS_REQUIRE(view->keys && view->values, "view->keys or view->values is NULL");
-    KVS_REQUIRE_RANGE((int)view->key_type, 0, KVS_TYPES - 1);
-    KVS_REQUIRE_RANGE((int)view->value_type, 0, KVS_TYPES - 1);
-    KVS_REQUIRE_RANGE(view->key_width, 1, KVS_MAX_WIDTH);
-    KVS_REQUIRE_RANGE(view->value_width, 1, KVS_MAX_WIDTH);
-    KVS_REQUIRE_RANGE(view->heads, 1, KVS_MAX_KV_HEADS);
-    KVS_REQUIRE_RANGE(view->block_tokens, 1, KVS_MAX_LENGTH);
-    KVS_REQUIRE_RANGE(view->blocks, 1, KVS_MAX_LENGTH / view->block_tokens);
-    KVS_REQUIRE(!(kvs_is_quantised(view->key_type) && view->key_width % KVS_CHUNK) &&
-                    !(kvs_is_quantised(view->value_type) && view->value_width % KVS_CHUNK),
-                "the width of quantised rows must be a multiple of %d", KVS_CHUNK);
-    return KVS_OK;
-}
-
 static kvs_status check_blocks(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
                                int sequence) {
     const int length = batch->lengths[sequence], blocks = kvs_divide_up(length, view->block_tokens);

@@ -1,77 +1,101 @@
 #include "attend/tiles.h"
 
-/* Moves rows from the span to the tile until one of them runs out. */
-static void take_rows(const kvs_view *view, kvs_span *span, int limit, kvs_tile *tile) {
-    const size_t key_stride = view->key_token_stride, value_stride = view->value_token_stride;
-    const uint8_t *keys = (const uint8_t *)view->keys + span->block * view->key_block_stride +
-                          span->token * key_stride;
-    const uint8_t *values = (const uint8_t *)view->values + span->block * view->value_block_stride +
-                            span->token * value_stride;
-    const int position = span->position;
-    uint64_t visible = span->visible;
-    int rows = tile->rows;
-    for (; visible && rows < limit; visible &= visible - 1, rows++) {
-        const int i = __builtin_ctzll(visible);
-        tile->positions[rows] = position + i;
-        tile->at[KVS_KEYS][rows] = keys + i * key_stride;
-        tile->at[KVS_VALUES][rows] = values + i * value_stride;
+#include <string.h>
+
+void kvs_cursor_open(kvs_cursor *cursor, const kvs_call *call, const kvs_list *list) {
+    const kvs_pages *pages = list->pages;
+    *cursor = (kvs_cursor){.call = call,
+                           .list = list,
+                           .masks = pages->masks ? kvs_masks(pages, list->split, 0) : NULL,
+                           .capacity = kvs_split_capacity(pages),
+                           .head = list->queries.first_head - 1,
+                           .heads.count = list->queries.heads};
+    for (int i = 0; i < list->queries.heads; i++)
+        cursor->heads.numbers[i] = (uint8_t)(list->queries.first_head + i);
+}
+
+/* Which heads read which of the item's rows at this point of the cursor's way. */
+static uint64_t apply_masks(kvs_cursor *cursor, const uint64_t *masks, uint64_t rows) {
+    const kvs_queries *run = &cursor->list->queries;
+    kvs_heads *heads = &cursor->heads;
+    if (cursor->head >= run->first_head) {
+        const uint64_t own = masks[cursor->head * cursor->capacity];
+        heads->count = 1;
+        heads->numbers[0] = (uint8_t)cursor->head;
+        return own == rows ? 0 : own;
     }
-    span->visible = visible;
+    heads->count = 0;
+    for (int head = run->first_head; head < run->first_head + run->heads; head++) {
+        heads->numbers[heads->count] = (uint8_t)head;
+        heads->count += masks[head * cursor->capacity] == rows;
+    }
+    return heads->count ? rows : 0;
+}
+
+static bool has_pending(kvs_cursor *cursor) {
+    const kvs_list *list = cursor->list;
+    const int last_head = list->queries.first_head + list->queries.heads - 1;
+    while (!cursor->pending.rows) {
+        if (cursor->next < list->count) {
+            const int i = cursor->next++;
+            cursor->pending = kvs_item_of(cursor->call, list, i);
+            if (cursor->masks)
+                cursor->pending.rows = apply_masks(cursor, cursor->masks + i, cursor->pending.rows);
+        } else if (cursor->masks && cursor->head < last_head) {
+            cursor->head++;
+            cursor->next = 0;
+        } else {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Moves rows from the item to the tile until one of them runs out. */
+static void take_rows(const kvs_view *shared, kvs_item *item, int limit, kvs_tile *tile) {
+    const kvs_view view = *shared; /* so that the stores below cannot seem to change it */
+    const kvs_place place = kvs_place_of(&view, item->slot);
+    const int position = item->position;
+    uint64_t left = item->rows;
+    int rows = tile->rows;
+    for (; left && rows < limit; left &= left - 1, rows++) {
+        const int i = __builtin_ctzll(left);
+        tile->positions[rows] = position + i;
+        tile->at[KVS_KEYS][rows] = kvs_row_at(&view, place, KVS_KEYS, i);
+        tile->at[KVS_VALUES][rows] = kvs_row_at(&view, place, KVS_VALUES, i);
+    }
+    item->rows = left;
     tile->rows = rows;
-    tile->plain &= span->plain;
+    tile->plain &= item->plain;
 }
 
 /* A tile of many heads gets fewer rows, so that it and the next sit easily in the L2 cache. */
-static int tile_limit(const kvs_view *view, const kvs_block *block) {
+static int tile_limit(const kvs_view *view, int heads) {
     enum { MOST_KEY_BYTES = 72 << 10, LEAST_ROWS = 16 };
-    const size_t token_bytes = block->heads * kvs_row_bytes(view->key_type, view->key_width);
-    int rows = KVS_TILE;
+    const size_t token_bytes = heads * kvs_row_bytes(view->key_type, view->key_width);
+    int rows = KVS_PAGE;
     while (rows > LEAST_ROWS && rows * token_bytes > MOST_KEY_BYTES) rows /= 2;
     return rows;
 }
 
-/* Packs spans together, so that rows scattered among another sequence's still fill their tiles. */
-static void fill_for_every_head(const kvs_call *call, const kvs_block *block,
-                                kvs_tile_source *source, kvs_tile *tile) {
-    for (; tile->heads < block->heads; tile->heads++)
-        tile->head_list[tile->heads] = (uint8_t)(block->first_head + tile->heads);
-    const int limit = tile_limit(&call->view, block);
-    while (tile->rows < limit) {
-        if (source->pending.visible) {
-            take_rows(&call->view, &source->pending, limit, tile);
-        } else if (source->next == source->end) {
-            break;
-        } else {
-            const int i = source->next++;
-            source->pending = source->spans ? source->spans[i] : kvs_span_of_page(call, block, i);
-        }
-    }
+static bool same_heads(const kvs_heads *a, const kvs_heads *b) {
+    return a->count == b->count && a->numbers[0] == b->numbers[0] &&
+           (a->count == 1 || !memcmp(a->numbers, b->numbers, a->count));
 }
 
-static void fill_for_chosen_heads(const kvs_call *call, const kvs_block *block,
-                                  kvs_tile_source *source, kvs_tile *tile) {
-    for (; !tile->heads && source->next < source->end; source->next++) {
-        for (int head = block->first_head; head < block->first_head + block->heads; head++) {
-            if (source->chosen[head * source->chosen_stride + source->next])
-                tile->head_list[tile->heads++] = (uint8_t)head;
-        }
-        kvs_span span = source->spans[source->next];
-        if (tile->heads) take_rows(&call->view, &span, KVS_TILE, tile);
-    }
-}
-
-bool kvs_next_tile(const kvs_call *call, const kvs_block *block, kvs_tile_source *source,
-                   kvs_tile *tile) {
-    tile->rows = tile->heads = 0;
+/* Packs items together, so that scattered rows still fill their tiles. */
+bool kvs_next_tile(kvs_cursor *cursor, kvs_tile *tile) {
+    const kvs_view *view = cursor->list->pages->view;
+    if (!has_pending(cursor)) return false;
+    tile->heads = cursor->heads;
+    tile->rows = 0;
     tile->plain = true;
     tile->streamed = false;
-    if (source->chosen) {
-        fill_for_chosen_heads(call, block, source, tile);
-    } else {
-        fill_for_every_head(call, block, source, tile);
-    }
-    if (!tile->rows) return false;
-    for (int i = tile->rows; i < KVS_TILE; i++) {
+    const int limit = tile_limit(view, tile->heads.count);
+    do {
+        take_rows(view, &cursor->pending, limit, tile);
+    } while (tile->rows < limit && has_pending(cursor) && same_heads(&tile->heads, &cursor->heads));
+    for (int i = tile->rows; i < KVS_PAGE; i++) {
         tile->at[KVS_KEYS][i] = tile->at[KVS_KEYS][i - 1];
         tile->at[KVS_VALUES][i] = tile->at[KVS_VALUES][i - 1];
     }
@@ -91,8 +115,9 @@ static bool is_run(const kvs_view *view, const kvs_tile *tile, kvs_side side, in
 }
 
 static bool is_streamable(const kvs_view *view, const kvs_tile *tile) {
-    return tile->heads > 1 && tile->heads == view->heads &&
-           is_run(view, tile, KVS_KEYS, tile->heads) && is_run(view, tile, KVS_VALUES, tile->heads);
+    return tile->heads.count > 1 && tile->heads.count == view->heads &&
+           is_run(view, tile, KVS_KEYS, tile->heads.count) &&
+           is_run(view, tile, KVS_VALUES, tile->heads.count);
 }
 
 /* Where a token's heads lie side by side, one head's rows are scattered, but a whole tile is not.
@@ -100,24 +125,25 @@ static bool is_streamable(const kvs_view *view, const kvs_tile *tile) {
 void kvs_tile_plan_prefetch(const kvs_view *view, const kvs_tile *tile, kvs_tile *next) {
     if (!is_streamable(view, tile) || !is_streamable(view, next)) return;
     for (kvs_side side = KVS_KEYS; !tile->streamed && side <= KVS_VALUES; side++)
-        kvs_prefetch_bytes(tile->at[side][0], row_bytes(view, side) * tile->rows * tile->heads);
+        kvs_prefetch_bytes(tile->at[side][0],
+                           row_bytes(view, side) * tile->rows * tile->heads.count);
     next->streamed = next != tile;
 }
 
-kvs_rows kvs_tile_rows(const kvs_view *view, const kvs_tile *tile, const kvs_tile *next, int number,
+kvs_rows kvs_tile_rows(const kvs_view *view, const kvs_tile *tile, const kvs_tile *next, int i,
                        kvs_side side) {
-    const bool keys = side == KVS_KEYS, last = number + 1 == tile->heads;
+    const bool keys = side == KVS_KEYS, last = i + 1 == tile->heads.count;
     const size_t head_stride = keys ? view->key_head_stride : view->value_head_stride;
     const kvs_tile *ahead = last ? next : tile;
     kvs_rows rows = {.at = tile->at[side],
-                     .offset = tile->head_list[number] * head_stride,
+                     .offset = tile->heads.numbers[i] * head_stride,
                      .count = tile->rows,
-                     .width = keys ? view->key_width : view->value_width,
+                     .dim = keys ? view->key_width : view->value_width,
                      .type = keys ? view->key_type : view->value_type,
                      .ahead = ahead->at[side],
-                     .ahead_offset = ahead->head_list[last ? 0 : number + 1] * head_stride};
+                     .ahead_offset = ahead->heads.numbers[last ? 0 : i + 1] * head_stride};
     if (next->streamed) {
-        rows.stream = next->at[side][0] + row_bytes(view, side) * number * tile->rows;
+        rows.stream = next->at[side][0] + row_bytes(view, side) * i * tile->rows;
     } else if (is_run(view, ahead, side, 1)) {
         rows.stream = rows.ahead[0] + rows.ahead_offset;
     }

@@ -1,38 +1,45 @@
-/* Turns spans into tiles: the addresses of up to KVS_TILE visible rows. */
+/* Turns a work list into tiles: the addresses of up to KVS_PAGE rows, and the heads that read them.
+ */
 #ifndef KVS_TILES_H
 #define KVS_TILES_H
 
-#include "attend/call.h"
+#include "attend/lists.h"
 
-typedef enum kvs_side { KVS_KEYS, KVS_VALUES } kvs_side;
+typedef struct kvs_heads {
+    int count;
+    uint8_t numbers[KVS_MAX_KV_HEADS];
+} kvs_heads;
 
 typedef struct kvs_tile {
-    int rows, heads;
+    int rows;
     bool plain;
     bool streamed; /* prefetched whole, in address order, while the tile before it ran */
-    int positions[KVS_TILE];
-    const uint8_t *at[2][KVS_TILE];      /* by side, for head 0; the last row fills the rest */
-    uint8_t head_list[KVS_MAX_KV_HEADS]; /* the KV heads that read this tile */
+    int positions[KVS_PAGE];
+    const uint8_t *at[2][KVS_PAGE]; /* by side, for head 0; the last row fills the rest */
+    kvs_heads heads;
 } kvs_tile;
 
-/* Entries `next` up to `end` of a list of spans, or of the sequence's pages if spans is NULL. */
-typedef struct kvs_tile_source {
-    int next, end;
-    const kvs_span *spans;
-    /* Head h reads span i if chosen[h * chosen_stride + i]. NULL: every head reads every span. */
-    const uint8_t *chosen;
-    size_t chosen_stride;
-    kvs_span pending; /* rows that did not fit the last tile; starts empty */
-} kvs_tile_source;
+/* First come the items that heads read whole, each once for all of those heads, since their rows
+ * often lie side by side. Then each head in turn gathers its other rows. */
+typedef struct kvs_cursor {
+    const kvs_call *call;
+    const kvs_list *list;
+    const uint64_t *masks;
+    size_t capacity;
+    int next;
+    int head;         /* the one that gathers, or below the list's first */
+    kvs_item pending; /* rows that are not yet in a tile */
+    kvs_heads heads;  /* that read them */
+} kvs_cursor;
 
+void kvs_cursor_open(kvs_cursor *cursor, const kvs_call *call, const kvs_list *list);
 /* Returns false when no rows are left. */
-bool kvs_next_tile(const kvs_call *call, const kvs_block *block, kvs_tile_source *source,
-                   kvs_tile *tile);
+bool kvs_next_tile(kvs_cursor *cursor, kvs_tile *tile);
 
 /* Decides how `next` is prefetched while `tile` runs. After the last tile, next is tile. */
 void kvs_tile_plan_prefetch(const kvs_view *view, const kvs_tile *tile, kvs_tile *next);
-/* One side of the tile's head_list[number], with what to prefetch while reading it. */
-kvs_rows kvs_tile_rows(const kvs_view *view, const kvs_tile *tile, const kvs_tile *next, int number,
+/* One side of the tile's heads.numbers[i], with what to prefetch while reading it. */
+kvs_rows kvs_tile_rows(const kvs_view *view, const kvs_tile *tile, const kvs_tile *next, int i,
                        kvs_side side);
 
 #endif

@@ -2,12 +2,15 @@
 #include <stdlib.h>
 
 #include "attend/call.h"
+#include "cache/resident.h"
 #include "kernels/half.h"
 
-int kvs_pages(const kvs_call *call, int length) {
-    const int tokens = call->view.block_tokens;
-    return length / tokens * kvs_divide_up(tokens, KVS_TILE) +
-           kvs_divide_up(length % tokens, KVS_TILE);
+kvs_queries kvs_queries_of(const kvs_call *call, int sequence, int end, int later, int count,
+                           int first_head, int heads) {
+    const int length =
+        call->head_lengths ? call->head_lengths[first_head] : call->batch.lengths[sequence];
+    return (kvs_queries){sequence,   length, end - later - count, count, length - later - count,
+                         first_head, heads};
 }
 
 static const uint8_t *mask_entry(const kvs_batch *batch, int query, int position) {
@@ -15,73 +18,56 @@ static const uint8_t *mask_entry(const kvs_batch *batch, int query, int position
            kvs_row_bytes(batch->mask_type, position);
 }
 
-static void see_by_mask(const kvs_call *call, const kvs_block *block, int rows, kvs_span *span) {
+static void see_by_mask(const kvs_call *call, const kvs_queries *run, int rows, kvs_item *item) {
     const kvs_batch *batch = &call->batch;
-    const uint8_t *entries = mask_entry(batch, block->first_query, span->position);
-    const size_t page_bytes = kvs_row_bytes(batch->mask_type, KVS_TILE);
+    const uint8_t *entries = mask_entry(batch, run->first, item->position);
+    const size_t page_bytes = kvs_row_bytes(batch->mask_type, KVS_PAGE);
     uint64_t seen_by_all = UINT64_MAX;
     bool biased = false;
-    for (int i = 0; i < block->queries; i++, entries += batch->mask_stride) {
+    for (int i = 0; i < run->count; i++, entries += batch->mask_stride) {
         /* Each query's entries are a stream of their own: too many for the hardware to follow. */
         kvs_prefetch(entries + page_bytes);
         kvs_prefetch(entries + page_bytes + KVS_CACHE_LINE);
         const uint64_t seen = call->kernels->scan_mask(entries, batch->mask_type, rows, &biased);
-        span->visible |= seen;
+        item->rows |= seen;
         seen_by_all &= seen;
     }
-    span->plain = !biased && seen_by_all == span->visible;
+    item->plain = !biased && seen_by_all == item->rows;
 }
 
-int kvs_tokens_before(const int32_t *tokens, int count, int token) {
-    int low = 0;
-    while (low < count) {
-        const int middle = low + (count - low) / 2;
-        if (tokens[middle] < token) {
-            low = middle + 1;
-        } else {
-            count = middle;
-        }
-    }
-    return low;
-}
-
-/* The position of the oldest row in the sliding window of the block's query number `query`. */
-static int window_start(const kvs_call *call, const kvs_block *block, int query) {
-    const int own = block->first_position + query, window = call->batch.sliding_window;
+int kvs_window_start(const kvs_call *call, const kvs_queries *run, int query) {
+    const int own = run->first_position + query, window = call->batch.sliding_window;
     if (!window || own < 0) return 0;
     if (!call->head_tokens) return kvs_max(own - window + 1, 0);
-    const int32_t *tokens = call->head_tokens + (size_t)block->first_head * call->view.block_tokens;
+    const int32_t *tokens = call->head_tokens + (size_t)run->first_head * call->view.block_tokens;
     return kvs_tokens_before(tokens, own, tokens[own] - window + 1);
 }
 
-static void see_by_position(const kvs_call *call, const kvs_block *block, int rows,
-                            kvs_span *span) {
+static void see_by_position(const kvs_call *call, const kvs_queries *run, int rows,
+                            kvs_item *item) {
     const kvs_batch *batch = &call->batch;
-    const int first_sees = batch->bidirectional ? rows : block->first_position + 1 - span->position;
-    const int last_sees = kvs_min(rows, first_sees + block->queries - 1);
-    span->visible = kvs_low_bits(kvs_max(last_sees, 0));
-    span->plain = first_sees >= last_sees && !batch->alibi_slopes;
-    if (!batch->sliding_window || !span->visible) return;
-    const int first_misses = kvs_max(window_start(call, block, 0) - span->position, 0);
-    span->visible &= ~kvs_low_bits(first_misses);
-    span->plain &= window_start(call, block, block->queries - 1) - span->position <= first_misses;
+    const int first_sees = batch->bidirectional ? rows : run->first_position + 1 - item->position;
+    const int last_sees = kvs_min(rows, first_sees + run->count - 1);
+    item->rows = kvs_low_bits(kvs_max(last_sees, 0));
+    item->plain = first_sees >= last_sees && !batch->alibi_slopes;
+    if (!batch->sliding_window || !item->rows) return;
+    const int first_misses = kvs_max(kvs_window_start(call, run, 0) - item->position, 0);
+    item->rows &= ~kvs_low_bits(first_misses);
+    item->plain =
+        item->plain && kvs_window_start(call, run, run->count - 1) - item->position <= first_misses;
 }
 
-kvs_span kvs_span_of_page(const kvs_call *call, const kvs_block *block, int page) {
+kvs_item kvs_item_of_page(const kvs_call *call, const kvs_queries *run, int page) {
     const kvs_batch *batch = &call->batch;
-    const int tokens = call->view.block_tokens, block_pages = kvs_divide_up(tokens, KVS_TILE);
-    const int entry = page / block_pages;
-    kvs_span span = {.token = page % block_pages * KVS_TILE, .block = block->sequence};
-    span.position = entry * tokens + span.token;
-    if (batch->block_table)
-        span.block = batch->block_table[(size_t)block->sequence * batch->table_width + entry];
-    const int rows = kvs_min(kvs_min(KVS_TILE, tokens - span.token), block->length - span.position);
-    if (batch->mask) {
-        see_by_mask(call, block, rows, &span);
-    } else {
-        see_by_position(call, block, rows, &span);
-    }
-    return span;
+    const int tokens = call->view.block_tokens, block_pages = kvs_divide_up(tokens, KVS_PAGE);
+    const int entry = page / block_pages, token = page % block_pages * KVS_PAGE;
+    const int block = batch->block_table
+                          ? batch->block_table[(size_t)run->sequence * batch->table_width + entry]
+                          : run->sequence;
+    kvs_item item = {.position = entry * tokens + token, .slot = block * tokens + token};
+    const int rows = kvs_min(kvs_min(KVS_PAGE, tokens - token), run->length - item.position);
+    (batch->mask ? see_by_mask : see_by_position)(call, run, rows, &item);
+    return item;
 }
 
 static float mask_value(const uint8_t *entries, kvs_type type, size_t position) {
@@ -94,17 +80,17 @@ static float mask_value(const uint8_t *entries, kvs_type type, size_t position) 
     return type == KVS_F16 ? kvs_from_half(bits) : kvs_float_from_bits((uint32_t)bits << 16);
 }
 
-bool kvs_query_bias(const kvs_call *call, const kvs_block *block, int query, const int *positions,
+bool kvs_query_bias(const kvs_call *call, const kvs_queries *run, int query, const int *positions,
                     int count, float *bias) {
     const kvs_batch *batch = &call->batch;
     if (batch->mask) {
-        const uint8_t *entries = mask_entry(batch, block->first_query + query, 0);
+        const uint8_t *entries = mask_entry(batch, run->first + query, 0);
         for (int i = 0; i < count; i++)
             bias[i] = mask_value(entries, batch->mask_type, positions[i]);
     } else {
-        const int start = window_start(call, block, query);
+        const int start = kvs_window_start(call, run, query);
         for (int i = 0; i < count; i++) {
-            const int distance = block->first_position + query - positions[i];
+            const int distance = run->first_position + query - positions[i];
             bias[i] = batch->alibi_slopes ? -(float)abs(distance) : 0;
             if ((distance < 0 && !batch->bidirectional) || positions[i] < start)
                 bias[i] = -INFINITY;

@@ -1,7 +1,7 @@
 /* How a budget is spread over layers. No budget is below the protected rows, or below one row. */
 #include <math.h>
 
-#include "keep/keep.h"
+#include "keep/scoring.h"
 
 /* 0.29 * 100 is just short of 29. */
 static int whole_rows(double rows) { return (int)fmin(rows * (1 + 1e-12), KVS_MAX_LENGTH); }

@@ -2,72 +2,72 @@
 #include <math.h>
 #include <string.h>
 
-#include "keep/keep.h"
+#include "keep/scoring.h"
 
 /* Short keys tend to draw attention. */
 static void score_norms(void *argument, int task, int worker) {
-    const kvs_keeping *job = argument;
+    const kvs_scoring *job = argument;
     const int head = task / kvs_head_tasks(job), start = task % kvs_head_tasks(job) * KVS_TASK_ROWS;
     const int end = kvs_min(start + KVS_TASK_ROWS, job->lengths[head]);
-    const int width = job->rows->key_width;
+    const int dim = job->rows->key_width;
     float *keys = job->workers[worker].keys, *scores = job->scores + head * job->stride;
-    for (int first = start; first < end; first += KVS_TILE) {
-        const int rows = kvs_widen_keys(job, head, first, end, keys);
+    for (int first = start; first < end; first += KVS_PAGE) {
+        const int rows = kvs_dequantise_keys(job, head, first, end, keys);
         for (int i = 0; i < rows; i++) {
-            const float *key = keys + i * kvs_padded(width);
-            scores[first + i] = 1 / sqrtf(kvs_dot(key, key, width));
+            const float *key = keys + i * kvs_padded(dim);
+            scores[first + i] = 1 / sqrtf(kvs_dot(key, key, dim));
         }
     }
 }
 
-static void knorm(kvs_keeping *job) {
+static void knorm(kvs_scoring *job) {
     kvs_run_tasks(job->context, job->rows->heads * kvs_head_tasks(job), score_norms, job);
 }
 
 /* (1 - cosine) / 2 from the head's mean direction, so that unusual keys stay. */
 static void score_differences(void *argument, int head, int worker) {
-    const kvs_keeping *job = argument;
-    const int width = job->rows->key_width, length = job->lengths[head];
+    const kvs_scoring *job = argument;
+    const int dim = job->rows->key_width, length = job->lengths[head];
     float *keys = job->workers[worker].keys, *mean = job->workers[worker].panels;
     float *scores = job->scores + head * job->stride, *inverses = job->spare + head * job->stride;
-    memset(mean, 0, width * sizeof *mean);
-    for (int first = 0; first < length; first += KVS_TILE) {
-        const int rows = kvs_widen_keys(job, head, first, length, keys);
+    memset(mean, 0, dim * sizeof *mean);
+    for (int first = 0; first < length; first += KVS_PAGE) {
+        const int rows = kvs_dequantise_keys(job, head, first, length, keys);
         for (int i = 0; i < rows; i++) {
-            const float *key = keys + i * kvs_padded(width);
-            const float inverse = inverses[first + i] = kvs_inverse_norm(key, width);
+            const float *key = keys + i * kvs_padded(dim);
+            const float inverse = inverses[first + i] = kvs_inverse_norm(key, dim);
             if (inverse == 0) continue;
 #pragma omp simd
-            for (int column = 0; column < width; column++) mean[column] += key[column] * inverse;
+            for (int column = 0; column < dim; column++) mean[column] += key[column] * inverse;
         }
     }
-    const float mean_inverse = kvs_inverse_norm(mean, width);
-    for (int first = 0; first < length; first += KVS_TILE) {
-        const int rows = kvs_widen_keys(job, head, first, length, keys);
+    const float mean_inverse = kvs_inverse_norm(mean, dim);
+    for (int first = 0; first < length; first += KVS_PAGE) {
+        const int rows = kvs_dequantise_keys(job, head, first, length, keys);
         for (int i = 0; i < rows; i++) {
-            const float dot = kvs_dot(keys + i * kvs_padded(width), mean, width);
+            const float dot = kvs_dot(keys + i * kvs_padded(dim), mean, dim);
             scores[first + i] = fmaxf((1 - dot * inverses[first + i] * mean_inverse) / 2, 0);
         }
     }
 }
 
-static void keydiff(kvs_keeping *job) {
+static void keydiff(kvs_scoring *job) {
     kvs_run_tasks(job->context, job->rows->heads, score_differences, job);
 }
 
 /* Later rows win ties. */
-static void streaming(kvs_keeping *job) {
+static void streaming(kvs_scoring *job) {
     for (size_t i = 0; i < job->rows->heads * job->stride; i++) job->scores[i] = 1;
 }
 
-void kvs_saved_scores(kvs_keeping *job) {
+void kvs_saved_scores(kvs_scoring *job) {
     for (int head = 0; head < job->rows->heads; head++)
         memcpy(job->scores + head * job->stride,
                job->saved + (size_t)head * job->rows->block_tokens,
                job->lengths[head] * sizeof *job->scores);
 }
 
-const kvs_scorer kvs_knorm = {.score = knorm, .key_passes = 1};
-const kvs_scorer kvs_keydiff = {.score = keydiff, .key_passes = 2};
-const kvs_scorer kvs_streaming = {.score = streaming};
-const kvs_scorer kvs_h2o = {.score = kvs_saved_scores, .sums_attention = true};
+const kvs_keeper kvs_keep_knorm = {KVS_KEEPS_TOP(knorm), .key_passes = 1};
+const kvs_keeper kvs_keep_keydiff = {KVS_KEEPS_TOP(keydiff), .key_passes = 2};
+const kvs_keeper kvs_keep_streaming = {KVS_KEEPS_TOP(streaming)};
+const kvs_keeper kvs_keep_h2o = {KVS_KEEPS_TOP(kvs_saved_scores), .sums_attention = true};

@@ -22,9 +22,9 @@ void kvs_salience_take(kvs_arena *arena, kvs_salience *job) {
     job->workers = kvs_tile_scratch_take(arena, job->context, branch);
 }
 
-/* waves[KVS_TILE][WAVES] at the tokens from `first`. */
+/* waves[KVS_PAGE][WAVES] at the tokens from `first`. */
 static void fill_waves(const kvs_salience *job, int first, float *waves) {
-    for (int token = first; token < first + KVS_TILE; token++) {
+    for (int token = first; token < first + KVS_PAGE; token++) {
         for (size_t bin = 0, step = 0; bin < BINS; bin++, waves += 2) {
             memcpy(waves, job->circle + 2 * step, 2 * sizeof *waves);
             step += token;
@@ -40,12 +40,12 @@ static void fit_tile(const kvs_salience *job, const float *waves, const float *r
     static const float ones[] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     const size_t channels = channels_of(job), stride = kvs_padded(branch_of(job->rows));
     for (size_t first = 0; first < (size_t)branch_of(job->rows); first += channels) {
-        float columns[KVS_TILE * sizeof ones / sizeof *ones];
-        for (size_t row = 0; row < KVS_TILE; row++)
+        float columns[KVS_PAGE * sizeof ones / sizeof *ones];
+        for (size_t row = 0; row < KVS_PAGE; row++)
             memcpy(columns + row * channels, rows + row * stride + first, channels * sizeof *rows);
         for (size_t wave = 0; wave < WAVES; wave += KVS_STRIP)
-            job->context->kernels->product(waves + wave, 1, WAVES, columns, KVS_TILE, (int)channels,
-                                           ones, trend + first * WAVES + wave * channels);
+            job->context->kernels->gemm(waves + wave, 1, WAVES, columns, KVS_PAGE, (int)channels,
+                                        ones, trend + first * WAVES + wave * channels);
     }
 }
 
@@ -54,19 +54,19 @@ static void score_tile(const kvs_salience *job, float *waves, float *rows, float
     const int channels = channels_of(job), branch = branch_of(job->rows);
     const size_t stride = kvs_padded(branch);
     /* The inverse transform counts every bin but the first twice, for its mirror image. */
-    for (int i = 0; i < KVS_TILE * WAVES; i++)
+    for (int i = 0; i < KVS_PAGE * WAVES; i++)
         waves[i] *= (i % WAVES ? 2.0F : 1) / (float)job->block;
     for (int first = 0; first < branch; first += channels) {
-        float smooth[KVS_TILE * KVS_PANEL_LANES];
+        float smooth[KVS_PAGE * KVS_PANEL_LANES];
         const kvs_panel panel = {.numbers = trend + (size_t)first * WAVES, .lanes = channels};
-        kvs_panel_multiply(job->context->kernels, &panel, WAVES, waves, WAVES, KVS_TILE, smooth);
-        for (int row = 0; row < KVS_TILE; row++) {
+        kvs_panel_multiply(job->context->kernels, &panel, WAVES, waves, WAVES, KVS_PAGE, smooth);
+        for (int row = 0; row < KVS_PAGE; row++) {
 #pragma omp simd
             for (int i = 0; i < channels; i++)
                 rows[row * stride + first + i] -= smooth[row * channels + i];
         }
     }
-    for (int row = 0; row < KVS_TILE; row++, rows += stride)
+    for (int row = 0; row < KVS_PAGE; row++, rows += stride)
         scores[row] = sqrtf(kvs_dot(rows, rows, branch));
 }
 
@@ -79,9 +79,9 @@ static void score_block(void *argument, int block, int worker) {
     const int start = block * job->block;
     memset(trend, 0, trend_floats * sizeof *trend);
     for (int pass = 0; pass < 2; pass++) {
-        for (int token = 0; token < job->block; token += KVS_TILE) {
-            kvs_widen_slots(job->context->kernels, job->rows, 0, all->first + start + token,
-                            KVS_TILE, job->rows->value_width, rows);
+        for (int token = 0; token < job->block; token += KVS_PAGE) {
+            kvs_dequantise_slots(job->context->kernels, job->rows, 0, all->first + start + token,
+                                 KVS_PAGE, job->rows->value_width, rows);
             fill_waves(job, token, waves);
             if (pass == 0) {
                 fit_tile(job, waves, rows, trend);

@@ -2,12 +2,13 @@
 #ifndef KVS_SALIENCE_H
 #define KVS_SALIENCE_H
 
-#include "attend/panels.h"
+#include "cache/view.h"
+#include "kernels/panels.h"
 
 typedef struct kvs_salience {
     const kvs_context *context;
     const kvs_view *rows;
-    int block; /* tokens, a multiple of KVS_TILE */
+    int block; /* tokens, a multiple of KVS_PAGE */
 
     float *circle; /* [block][2] cosine and sine of each step of one turn */
     float *trends; /* [threads][waves][padded branch] */

@@ -6,55 +6,55 @@
 #include <math.h>
 #include <string.h>
 
-#include "keep/keep.h"
+#include "keep/scoring.h"
 
 enum { MOST_PANEL_LANES = 32 };
 /* CAKE's weight of a row's variance over the queries, beside its mean. */
 static const float variance_weight = 200;
 
-typedef struct scoring {
-    kvs_keeping *keeping;
+typedef struct pass {
+    kvs_scoring *scoring;
     bool with_variance;
-    int group;
+    int group, queries;
     int head_lanes; /* one query head's queries, padded to whole panels */
-} scoring;
+} pass;
 
 /* Sums over one query head's queries, for each row of a tile. */
 typedef struct tile_sums {
-    float weights[KVS_TILE], squares[KVS_TILE];
+    float weights[KVS_PAGE], squares[KVS_PAGE];
     float entropy;
 } tile_sums;
 
-static void fill_panels(const scoring *job, int head, const kvs_keep_worker *scratch) {
-    const kvs_window *window = &job->keeping->window;
-    const size_t width = job->keeping->rows->key_width, lanes = kvs_panel_lanes(job->keeping);
+static void fill_panels(const pass *job, int head, const kvs_scoring_worker *scratch) {
+    const kvs_window *window = job->scoring->window;
+    const size_t dim = job->scoring->rows->key_width, lanes = kvs_panel_lanes(job->scoring);
     for (int lane = 0; lane < job->group * job->head_lanes; lane++) {
         const int query = lane % job->head_lanes;
         const int query_head = head * job->group + lane / job->head_lanes;
-        float *column = scratch->panels + lane / lanes * lanes * width + lane % lanes;
-        if (query < window->count) {
+        float *column = scratch->panels + lane / lanes * lanes * dim + lane % lanes;
+        if (query < job->queries) {
             const float *numbers =
-                window->queries[query] + query_head * window->head_stride / sizeof(float);
-            for (size_t i = 0; i < width; i++) column[i * lanes] = window->scale * numbers[i];
-            scratch->lanes[lane] = window->lse[query][query_head];
+                kvs_window_queries(window, window->first + query) + query_head * dim;
+            for (size_t i = 0; i < dim; i++) column[i * lanes] = window->scale * numbers[i];
+            scratch->lanes[lane] = kvs_window_lse(window, window->first + query)[query_head];
         } else {
-            for (size_t i = 0; i < width; i++) column[i * lanes] = 0;
+            for (size_t i = 0; i < dim; i++) column[i * lanes] = 0;
             scratch->lanes[lane] = FLT_MAX; /* which gives every row a weight of 0 */
         }
     }
 }
 
-static void add_panel(const scoring *job, const kvs_keep_worker *scratch, int first_lane, int rows,
+static void add_panel(const pass *job, const kvs_scoring_worker *scratch, int first_lane, int rows,
                       tile_sums *sums) {
-    const kvs_keeping *keeping = job->keeping;
-    const kvs_kernels *kernels = keeping->context->kernels;
-    const int lanes = kvs_panel_lanes(keeping), padded_rows = kvs_round_up(rows, KVS_STRIP);
+    const kvs_scoring *scoring = job->scoring;
+    const kvs_kernels *kernels = scoring->context->kernels;
+    const int lanes = kvs_panel_lanes(scoring), padded_rows = kvs_round_up(rows, KVS_STRIP);
     const size_t count = (size_t)padded_rows * lanes;
     float *weights = scratch->dots, *logits = weights + count;
     float lse[MOST_PANEL_LANES], unused[2][MOST_PANEL_LANES] = {0};
-    kvs_multiply_keys(keeping, scratch->keys, rows,
-                      scratch->panels + (size_t)first_lane * keeping->rows->key_width, weights);
-    if (keeping->window.softcap > 0) kernels->softcap(weights, count, keeping->window.softcap);
+    kvs_multiply_keys(scoring, scratch->keys, rows,
+                      scratch->panels + (size_t)first_lane * scoring->rows->key_width, weights);
+    if (scoring->window->softcap > 0) kernels->softcap(weights, count, scoring->window->softcap);
     if (job->with_variance) memcpy(logits, weights, count * sizeof *logits);
     memcpy(lse, scratch->lanes + first_lane, lanes * sizeof *lse);
     kernels->softmax(weights, padded_rows, lanes, lse, unused[0], unused[1]);
@@ -77,22 +77,22 @@ static void add_panel(const scoring *job, const kvs_keep_worker *scratch, int fi
 
 /* Leaves the scores in `spare`, unpooled, and the task's entropy and variance in task_sums. */
 static void score_rows(void *argument, int task, int worker) {
-    const scoring *job = argument;
-    const kvs_keeping *keeping = job->keeping;
-    const kvs_keep_worker *scratch = &keeping->workers[worker];
-    const int head = task / kvs_head_tasks(keeping);
-    const int start = task % kvs_head_tasks(keeping) * KVS_TASK_ROWS;
-    const int end = kvs_min(start + KVS_TASK_ROWS, kvs_candidates_end(keeping, head));
-    const float queries = (float)keeping->window.count;
+    const pass *job = argument;
+    const kvs_scoring *scoring = job->scoring;
+    const kvs_scoring_worker *scratch = &scoring->workers[worker];
+    const int head = task / kvs_head_tasks(scoring);
+    const int start = task % kvs_head_tasks(scoring) * KVS_TASK_ROWS;
+    const int end = kvs_min(start + KVS_TASK_ROWS, kvs_candidates_end(scoring, head));
+    const float queries = (float)job->queries;
     double entropy = 0, variances = 0;
     if (start < end) fill_panels(job, head, scratch);
-    for (int first = start; first < end; first += KVS_TILE) {
-        const int rows = kvs_widen_keys(keeping, head, first, end, scratch->keys);
-        float *scores = keeping->spare + head * keeping->stride + first;
+    for (int first = start; first < end; first += KVS_PAGE) {
+        const int rows = kvs_dequantise_keys(scoring, head, first, end, scratch->keys);
+        float *scores = scoring->spare + head * scoring->stride + first;
         memset(scores, 0, rows * sizeof *scores);
         for (int member = 0; member < job->group; member++) {
             tile_sums sums = {0};
-            for (int lane = 0; lane < job->head_lanes; lane += kvs_panel_lanes(keeping))
+            for (int lane = 0; lane < job->head_lanes; lane += kvs_panel_lanes(scoring))
                 add_panel(job, scratch, member * job->head_lanes + lane, rows, &sums);
             entropy += sums.entropy;
             for (int row = 0; row < rows; row++) {
@@ -104,14 +104,14 @@ static void score_rows(void *argument, int task, int worker) {
             }
         }
     }
-    keeping->task_sums[(size_t)2 * task] = entropy;
-    keeping->task_sums[(size_t)2 * task + 1] = variances;
+    scoring->task_sums[(size_t)2 * task] = entropy;
+    scoring->task_sums[(size_t)2 * task + 1] = variances;
 }
 
 /* The mean over `pool` rows, with zeros past the ends. */
 static void pool_head(void *argument, int head, int worker) {
     (void)worker;
-    const kvs_keeping *job = argument;
+    const kvs_scoring *job = argument;
     const int end = kvs_candidates_end(job, head), reach = (int)job->settings->pool / 2;
     const float *raw = job->spare + head * job->stride, share = 1 / (float)job->settings->pool;
     float *pooled = job->scores + head * job->stride;
@@ -123,27 +123,29 @@ static void pool_head(void *argument, int head, int worker) {
     }
 }
 
-static void score(kvs_keeping *keeping, bool with_variance) {
-    const int heads = keeping->rows->heads, tasks = heads * kvs_head_tasks(keeping);
-    scoring job = {.keeping = keeping,
-                   .with_variance = with_variance,
-                   .group = keeping->window.heads / heads,
-                   .head_lanes = kvs_round_up(keeping->window.count, kvs_panel_lanes(keeping))};
-    kvs_run_tasks(keeping->context, tasks, score_rows, &job);
-    kvs_run_tasks(keeping->context, heads, pool_head, keeping);
+static void score(kvs_scoring *scoring, bool with_variance) {
+    const int heads = scoring->rows->heads, tasks = heads * kvs_head_tasks(scoring);
+    const int queries = scoring->window->end - scoring->window->first;
+    pass job = {.scoring = scoring,
+                .with_variance = with_variance,
+                .group = scoring->window->heads / heads,
+                .queries = queries,
+                .head_lanes = kvs_round_up(queries, kvs_panel_lanes(scoring))};
+    kvs_run_tasks(scoring->context, tasks, score_rows, &job);
+    kvs_run_tasks(scoring->context, heads, pool_head, scoring);
     double entropy = 0, variance = 0;
     for (size_t task = 0; task < (size_t)tasks; task++) {
-        entropy += keeping->task_sums[2 * task];
-        variance += keeping->task_sums[2 * task + 1];
+        entropy += scoring->task_sums[2 * task];
+        variance += scoring->task_sums[2 * task + 1];
     }
-    keeping->preference = entropy * variance;
+    scoring->preference = entropy * variance;
 }
 
-static void snapkv(kvs_keeping *job) { score(job, false); }
-static void cake(kvs_keeping *job) { score(job, true); }
+static void snapkv(kvs_scoring *job) { score(job, false); }
+static void cake(kvs_scoring *job) { score(job, true); }
 
-const kvs_scorer kvs_snapkv = {.score = snapkv, .key_passes = 1, .least_queries = 1};
-const kvs_scorer kvs_pyramidkv = {
-    .score = snapkv, .key_passes = 1, .least_queries = 1, .layers = KVS_LAYERS_PYRAMID};
-const kvs_scorer kvs_cake = {
-    .score = cake, .key_passes = 1, .least_queries = 2, .layers = KVS_LAYERS_CAKE};
+const kvs_keeper kvs_keep_snapkv = {KVS_KEEPS_TOP(snapkv), .key_passes = 1, .least_queries = 1};
+const kvs_keeper kvs_keep_pyramidkv = {KVS_KEEPS_TOP(snapkv), .key_passes = 1, .least_queries = 1,
+                                       .layers = KVS_LAYERS_PYRAMID};
+const kvs_keeper kvs_keep_cake = {KVS_KEEPS_TOP(cake), .key_passes = 1, .least_queries = 2,
+                                  .layers = KVS_LAYERS_CAKE};

@@ -6,7 +6,7 @@
 #include "kernels/kernels.h"
 
 typedef __m256 vec;
-enum { VECTOR = 8, SCORE_ROWS = 2, BLEND_VECTORS = 2, PRODUCT_ROWS = 4 };
+enum { VECTOR = 8, QK_ROWS = 2, PV_VECTORS = 2, GEMM_ROWS = 4 };
 
 KVS_INLINE vec splat(float x) { return _mm256_set1_ps(x); }
 KVS_INLINE vec load(const float *at) { return _mm256_loadu_ps(at); }

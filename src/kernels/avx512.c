@@ -5,7 +5,7 @@
 #include "kernels/kernels.h"
 
 typedef __m512 vec;
-enum { VECTOR = 16, SCORE_ROWS = 4, BLEND_VECTORS = 4, PRODUCT_ROWS = 8 };
+enum { VECTOR = 16, QK_ROWS = 4, PV_VECTORS = 4, GEMM_ROWS = 8 };
 
 KVS_INLINE vec splat(float x) { return _mm512_set1_ps(x); }
 KVS_INLINE vec load(const float *at) { return _mm512_loadu_ps(at); }

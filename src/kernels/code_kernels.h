@@ -12,21 +12,21 @@ typedef struct page_terms {
     float units[KVS_QUAD], offsets[KVS_QUAD], slacks[KVS_QUAD];
 } page_terms;
 
-/* Takes the page's steps into the queries, and rounds those to [chunks][KVS_QUAD][KVS_CHUNK]
+/* Takes the page's scales into the queries, and rounds those to [chunks][KVS_QUAD][KVS_CHUNK]
  * bytes. */
 KVS_INLINE void round_queries(bool certified, int lanes, const kvs_scan *scan, const uint8_t *entry,
                               page_terms *terms, int8_t *rounded) {
-    const size_t width = scan->shape->width;
-    const uint8_t *steps = entry + kvs_row_bytes(KVS_F16, (int)width);
+    const size_t dim = scan->shape->dim;
+    const uint8_t *scales = entry + kvs_row_bytes(KVS_F16, (int)dim);
     vec offsets[KVS_QUAD] = {0}, peaks[KVS_QUAD] = {0}, squares[KVS_QUAD] = {0};
-    for (size_t column = 0; column < width; column += VECTOR) {
-        const vec base = load_stored(KVS_F16, entry, column / VECTOR);
-        const vec step = load_stored(KVS_F16, steps, column / VECTOR);
+    for (size_t column = 0; column < dim; column += VECTOR) {
+        const vec zero = load_stored(KVS_F16, entry, column / VECTOR);
+        const vec scale = load_stored(KVS_F16, scales, column / VECTOR);
         FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-            const vec query = load(scan->queries + lane * width + column), stepped = query * step;
-            offsets[lane] = fused(query, base, offsets[lane]);
-            peaks[lane] = larger(magnitude(stepped), peaks[lane]);
-            squares[lane] = fused(stepped, stepped, squares[lane]);
+            const vec query = load(scan->queries + lane * dim + column), scaled = query * scale;
+            offsets[lane] = fused(query, zero, offsets[lane]);
+            peaks[lane] = larger(magnitude(scaled), peaks[lane]);
+            squares[lane] = fused(scaled, scaled, squares[lane]);
         }
     }
     vec peak = larger(fold_largest(peaks), splat(least_peak)), slack = splat(0);
@@ -43,14 +43,14 @@ KVS_INLINE void round_queries(bool certified, int lanes, const kvs_scan *scan, c
     store_quad(terms->units, unit);
     store_quad(terms->slacks, slack);
     store_quad(terms->offsets, across_quads(fold_floats(offsets)) + slack);
-    for (size_t column = 0; column < width; column += KVS_CHUNK) {
+    for (size_t column = 0; column < dim; column += KVS_CHUNK) {
         FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-            vec stepped[CHUNK_VECTORS];
+            vec scaled[CHUNK_VECTORS];
             FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i++)
-                stepped[i] = load(scan->queries + lane * width + column + i * VECTOR) *
-                             load_stored(KVS_F16, steps, column / VECTOR + i) *
-                             splat(factors[lane]);
-            store_bytes(rounded + column * KVS_QUAD + (size_t)lane * KVS_CHUNK, stepped);
+                scaled[i] = load(scan->queries + lane * dim + column + i * VECTOR) *
+                            load_stored(KVS_F16, scales, column / VECTOR + i) *
+                            splat(factors[lane]);
+            store_bytes(rounded + column * KVS_QUAD + (size_t)lane * KVS_CHUNK, scaled);
         }
     }
 }
@@ -73,23 +73,23 @@ KVS_INLINE void multiply_chunk(int lanes, const uint8_t *codes, const int8_t *ro
     }
 }
 
-/* dots[lane][KVS_TILE / VECTOR], from the strip's first row on. */
-KVS_INLINE void multiply_strip(int lanes, size_t width, const uint8_t *codes, const int8_t *rounded,
+/* dots[lane][KVS_PAGE / VECTOR], from the strip's first row on. */
+KVS_INLINE void multiply_strip(int lanes, size_t dim, const uint8_t *codes, const int8_t *rounded,
                                ints *dots) {
-    for (size_t column = 0; column < width; column += KVS_CHUNK) {
+    for (size_t column = 0; column < dim; column += KVS_CHUNK) {
         integers sums[KVS_QUAD][STRIP_VECTORS] = {0};
         multiply_chunk(lanes, codes + column / 2 * KVS_CODE_STRIP, rounded + column * KVS_QUAD,
                        sums);
         FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
             FOR_UNROLLED (int i = 0; i < STRIP_VECTORS; i++) {
-                ints *dot = &dots[lane * KVS_TILE / VECTOR + i];
+                ints *dot = &dots[lane * KVS_PAGE / VECTOR + i];
                 *dot = (ints)finish_byte_products(sums[lane][i]) + (column ? *dot : (ints){0});
             }
         }
     }
 }
 
-/* A float's bits are linear in its log between powers of two, so this is exp by its chords. */
+/* Schraudolph's exp: a float's bits are nearly linear in its log. It errs upwards only. */
 static const float bits_per_nat = 0x1p23F * 1.44269504F, bits_of_one = 127 * 0x1p23F;
 
 KVS_INLINE vec weight_from_bits(vec bits) {
@@ -104,7 +104,7 @@ KVS_INLINE vec weigh_page(bool plain, const kvs_scan *scan, int page, const page
                           int lane, const ints *dots, float *weights) {
     const vec unit = splat(terms->units[lane]), offset = splat(terms->offsets[lane]);
     const vec shift = splat(bits_of_one - bits_per_nat * scan->references[lane]);
-    const int rows = plain ? KVS_TILE : scan->shape->rows;
+    const int rows = plain ? KVS_PAGE : scan->shape->rows;
     vec sum = splat(0);
     for (int row = 0; row < rows; row += VECTOR) {
         vec logit = fused(to_floats(dots[row / VECTOR]), unit, offset);
@@ -120,26 +120,26 @@ KVS_INLINE vec weigh_page(bool plain, const kvs_scan *scan, int page, const page
 KVS_INLINE void scan_pages(bool certified, int lanes, const kvs_scan *scan,
                            const kvs_weights *weights, float *mass) {
     const kvs_code_shape shape = *scan->shape;
-    const size_t strip_bytes = (size_t)shape.width / 2 * KVS_CODE_STRIP;
+    const size_t strip_bytes = (size_t)shape.dim / 2 * KVS_CODE_STRIP;
     const size_t ahead_bytes =
         kvs_round_up((int)shape.bytes / (shape.rows / KVS_CODE_STRIP), KVS_CACHE_LINE);
     vec total = splat(0);
     for (int page = 0; page < weights->pages; page++) {
         _Alignas(vec) int8_t rounded[KVS_QUAD * KVS_MAX_WIDTH];
-        ints dots[KVS_QUAD * KVS_TILE / VECTOR];
+        ints dots[KVS_QUAD * KVS_PAGE / VECTOR];
         page_terms terms;
         round_queries(certified, lanes, scan, scan->entries[page], &terms, rounded);
         for (int strip = 0; strip < shape.rows / KVS_CODE_STRIP; strip++) {
             kvs_prefetch_bytes(scan->entries[page + KVS_SCAN_AHEAD] + strip * ahead_bytes,
                                ahead_bytes);
-            multiply_strip(lanes, shape.width,
+            multiply_strip(lanes, shape.dim,
                            scan->entries[page] + shape.codes_at + strip * strip_bytes, rounded,
                            dots + (size_t)strip * STRIP_VECTORS);
         }
         const bool plain = scan->rows[page] == UINT64_MAX && scan->softcap == 0;
         vec sums[KVS_QUAD] = {0};
         FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-            const ints *own = dots + lane * KVS_TILE / VECTOR;
+            const ints *own = dots + lane * KVS_PAGE / VECTOR;
             float *out = weights->at + lane * weights->lane_stride + (size_t)page * shape.rows;
             sums[lane] = plain ? weigh_page(true, scan, page, &terms, lane, own, out)
                                : weigh_page(false, scan, page, &terms, lane, own, out);
@@ -151,6 +151,8 @@ KVS_INLINE void scan_pages(bool certified, int lanes, const kvs_scan *scan,
 }
 
 static void scan_codes(const kvs_scan *scan, const kvs_weights *weights, float *mass) {
+    assert(weights->lanes > 0 && weights->lanes <= KVS_QUAD &&
+           weights->page_rows == scan->shape->rows);
     if (scan->shape->certified) {
         WITH_LANES(true, weights->lanes, scan_pages, scan, weights, mass);
     } else {
@@ -178,6 +180,7 @@ static void mix(const kvs_weights *weights, const float *factors, bool adds, flo
 }
 
 static float sum_below(const float *weights, size_t count, float limit) {
+    assert(count % KVS_CODE_STRIP == 0);
     vec sums[KVS_QUAD] = {0};
     size_t done = 0;
     for (; done + (size_t)KVS_QUAD * VECTOR <= count; done += (size_t)KVS_QUAD * VECTOR) {

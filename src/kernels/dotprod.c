@@ -1,5 +1,5 @@
 /* NEON with Armv8.2's dot product, which scans skim's codes in a quarter of the instructions. */
-#include "core/system.h"
+#include "common/system.h"
 #include "kernels/neon.h"
 
 /* Codes are below 16, so they may be taken as signed. */

@@ -1,4 +1,4 @@
-/* `score` and `blend` for quantised rows, over the vector operations of the including tier.
+/* `qk` and `pv` for quantised rows, over the vector operations of the including tier.
  *
  * Turning codes into floats takes longer than reading twice the bytes, so the codes stay integers,
  * and the queries and weights are rounded to 16 bits to meet them. That adds an error of about
@@ -38,22 +38,22 @@ KVS_INLINE void prefetch_piece(const kvs_rows *rows, size_t done, int first, int
     }
 }
 
-/* ---- score: each quad of a vector works on a row of its own ---- */
+/* ---- QK: each quad of a vector works on a row of its own ---- */
 
 /* Replaces a query with its shorts, then a float that says what one step of them stands for.
  * Part p of a chunk is its eight numbers 16 * (p % 2) + p / 2, + 2, + 4 and so on, because that is
  * how they fall out of the stored bytes. */
-static void prepare_query(kvs_type key_type, int width, float *query) {
-    if (!kvs_is_quantised(key_type)) return;
+static void round_query(int dim, float *query) {
+    assert(dim % KVS_CHUNK == 0);
     float peak = least_peak, not_finite = 0;
 #pragma omp simd reduction(max : peak) reduction(+ : not_finite)
-    for (int i = 0; i < width; i++) {
+    for (int i = 0; i < dim; i++) {
         peak = fabsf(query[i]) > peak ? fabsf(query[i]) : peak;
         not_finite += query[i] * 0;
     }
     /* Adding `rounder` leaves the nearest integer in a float's low bits. */
     const float factor = largest_short / peak, rounder = 0x1.8p23F;
-    for (int first = 0; first < width; first += KVS_CHUNK) {
+    for (int first = 0; first < dim; first += KVS_CHUNK) {
         int16_t parts[CHUNK_PARTS][QUAD_SHORTS];
         FOR_UNROLLED (int half = 0; half < 2; half++) {
             FOR_UNROLLED (int i = 0; i < 2 * QUAD_SHORTS; i++)
@@ -62,7 +62,7 @@ static void prepare_query(kvs_type key_type, int width, float *query) {
         }
         memcpy(query + first / 2, parts, sizeof parts);
     }
-    query[width / 2] = peak / largest_short + not_finite;
+    query[dim / 2] = peak / largest_short + not_finite;
 }
 
 KVS_INLINE void load_parts(kvs_type type, const uint8_t *const row[QUADS], size_t byte,
@@ -81,22 +81,20 @@ KVS_INLINE void load_parts(kvs_type type, const uint8_t *const row[QUADS], size_
     }
 }
 
-KVS_INLINE void score_codes(kvs_type type, int lanes, const kvs_rows *given, const float *queries,
-                            float *scores) {
-    enum { SETS = BLEND_VECTORS / 2 }; /* of QUADS rows, that share each load of a query */
+KVS_INLINE void qk_codes(kvs_type type, int lanes, const kvs_rows *given, const float *queries,
+                         float *scores) {
+    enum { SETS = PV_VECTORS / 2 }; /* of QUADS rows, that share each load of a query */
     const kvs_rows rows = *given;
-    const size_t width = rows.width;
+    const size_t dim = rows.dim;
     float steps[KVS_QUAD] = {0};
-    FOR_UNROLLED (int lane = 0; lane < lanes; lane++)
-        steps[lane] = queries[lane * width + width / 2];
+    FOR_UNROLLED (int lane = 0; lane < lanes; lane++) steps[lane] = queries[lane * dim + dim / 2];
 
     for (int first = 0; first < kvs_round_up(rows.count, KVS_STRIP); first += SETS * QUADS) {
         vec dots[SETS][KVS_QUAD] = {0}, scales[SETS];
         size_t byte = rows.offset;
-        for (size_t column = 0; column < width;
-             column += KVS_CHUNK, byte += kvs_chunk_bytes(type)) {
+        for (size_t column = 0; column < dim; column += KVS_CHUNK, byte += kvs_chunk_bytes(type)) {
             const size_t inside = byte - rows.offset;
-            prefetch_piece(&rows, first * kvs_row_bytes(type, rows.width) + inside * SETS * QUADS,
+            prefetch_piece(&rows, first * kvs_row_bytes(type, rows.dim) + inside * SETS * QUADS,
                            first, SETS * QUADS, inside, kvs_chunk_bytes(type));
             shorts parts[SETS][CHUNK_PARTS];
             FOR_UNROLLED (int set = 0; set < SETS; set++) {
@@ -104,7 +102,7 @@ KVS_INLINE void score_codes(kvs_type type, int lanes, const kvs_rows *given, con
                 scales[set] = row_scales(rows.at + first + set * QUADS, byte);
             }
             FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-                const int16_t *query = (const int16_t *)(queries + lane * width) + column;
+                const int16_t *query = (const int16_t *)(queries + lane * dim) + column;
                 FOR_UNROLLED (int set = 0; set < SETS; set++) {
                     integers sum = multiply_pairs((integers)parts[set][0], splat_shorts(query));
                     FOR_UNROLLED (size_t i = 1; i < CHUNK_PARTS; i++)
@@ -119,10 +117,10 @@ KVS_INLINE void score_codes(kvs_type type, int lanes, const kvs_rows *given, con
     }
 }
 
-/* ---- blend: rows r and r + QUADS go through each multiply as a pair ---- */
+/* ---- PV: rows r and r + QUADS go through each multiply as a pair ---- */
 
 typedef struct paired_weights {
-    _Alignas(vec) int32_t pairs[KVS_TILE / 2][KVS_QUAD];
+    _Alignas(vec) int32_t pairs[KVS_PAGE / 2][KVS_QUAD];
     float steps[KVS_QUAD];
 } paired_weights;
 
@@ -130,7 +128,7 @@ typedef struct paired_weights {
 KVS_INLINE void round_weights(const kvs_rows *rows, size_t byte, const float *weights,
                               paired_weights *out) {
     const int vectors = kvs_round_up(rows->count, KVS_STRIP) / QUADS;
-    vec scaled[KVS_TILE / QUADS], peak = splat(least_peak), poison = splat(0);
+    vec scaled[KVS_PAGE / QUADS], peak = splat(least_peak), poison = splat(0);
     for (int i = 0; i < vectors; i++) {
         scaled[i] = load(weights + i * VECTOR) * row_scales(rows->at + i * QUADS, byte);
         peak = larger(magnitude(scaled[i]), peak);
@@ -148,13 +146,13 @@ KVS_INLINE void round_weights(const kvs_rows *rows, size_t byte, const float *we
     }
 }
 
-/* Blends `spans` vectors of codes, each two vectors of columns, from `part` of a chunk on. */
-KVS_INLINE void blend_spans(kvs_type type, int lanes, int spans, size_t part, int column,
-                            const kvs_rows *rows, const paired_weights *weights,
-                            const float *rescale, float *sums) {
+/* PV for `spans` vectors of codes, each two vectors of columns, from `part` of a chunk on. */
+KVS_INLINE void pv_spans(kvs_type type, int lanes, int spans, size_t part, int column,
+                         const kvs_rows *rows, const paired_weights *weights, const float *rescale,
+                         float *sums) {
     const size_t inside = (size_t)(column / KVS_CHUNK) * kvs_chunk_bytes(type);
     const size_t byte = rows->offset + inside, bytes = spans * kvs_chunk_bytes(type);
-    integers added[KVS_QUAD][BLEND_VECTORS / 2][2] = {0};
+    integers added[KVS_QUAD][PV_VECTORS / 2][2] = {0};
     for (int first = 0; first < rows->count; first += 2 * QUADS) {
         for (int i = 0; i < QUADS; i++) {
             if (part == 0)
@@ -174,7 +172,7 @@ KVS_INLINE void blend_spans(kvs_type type, int lanes, int spans, size_t part, in
         }
     }
     FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-        float *sum = sums + (size_t)lane * rows->width + column;
+        float *sum = sums + (size_t)lane * rows->dim + column;
         FOR_UNROLLED (int i = 0; i < 2 * spans; i++, sum += VECTOR) {
             const vec ordered = to_floats((ints)in_column_order(added[lane][i / 2], i % 2));
             store(sum, fused(load(sum), splat(rescale[lane]),
@@ -183,20 +181,20 @@ KVS_INLINE void blend_spans(kvs_type type, int lanes, int spans, size_t part, in
     }
 }
 
-KVS_INLINE void blend_codes(kvs_type type, int lanes, const kvs_rows *given, const float *weights,
-                            const float *rescale, float *sums) {
+KVS_INLINE void pv_codes(kvs_type type, int lanes, const kvs_rows *given, const float *weights,
+                         const float *rescale, float *sums) {
     const kvs_rows rows = *given;
     paired_weights rounded[2];
     size_t byte = rows.offset;
-    for (int column = 0; column < rows.width; byte += kvs_chunk_bytes(type)) {
+    for (int column = 0; column < rows.dim; byte += kvs_chunk_bytes(type)) {
         round_weights(&rows, byte, weights, &rounded[0]);
-        if (BLEND_VECTORS * VECTOR == 2 * KVS_CHUNK && column + 2 * KVS_CHUNK <= rows.width) {
+        if (PV_VECTORS * VECTOR == 2 * KVS_CHUNK && column + 2 * KVS_CHUNK <= rows.dim) {
             round_weights(&rows, byte += kvs_chunk_bytes(type), weights, &rounded[1]);
-            blend_spans(type, lanes, BLEND_VECTORS / 2, 0, column, &rows, rounded, rescale, sums);
+            pv_spans(type, lanes, PV_VECTORS / 2, 0, column, &rows, rounded, rescale, sums);
             column += 2 * KVS_CHUNK;
             continue;
         }
         FOR_UNROLLED (size_t part = 0; part < CHUNK_VECTORS / 2; part++, column += 2 * VECTOR)
-            blend_spans(type, lanes, 1, part, column, &rows, rounded, rescale, sums);
+            pv_spans(type, lanes, 1, part, column, &rows, rounded, rescale, sums);
     }
 }

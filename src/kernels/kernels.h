@@ -1,25 +1,25 @@
 /* The arithmetic that each CPU tier provides.
  *
  * Scores are laid out [row][lane], where a lane is one query head of one query. A few lanes go
- * four at a time through `score` and `blend`, which read rows as stored. Many lanes go through
- * `widen` and `product`, which convert a tile once and treat it as a matrix product. */
+ * four at a time through `qk` and `pv`, which read rows as stored. Many lanes go through
+ * `dequantise` and `gemm`, which convert a tile once and treat it as a matrix. Kernels assert
+ * their preconditions; a caller's arguments have been checked long before. */
 #ifndef KVS_KERNELS_H
 #define KVS_KERNELS_H
 
-#include <stdbool.h>
+#include <assert.h>
 
+#include "base/numbers.h"
 #include "kernels/codes.h"
 #include "kvskim.h"
 
 #define KVS_INLINE static inline __attribute__((always_inline))
 
 enum {
-    KVS_TILE = 64,         /* rows in a tile and in a page: one bit each in a uint64_t */
-    KVS_QUAD = 4,          /* lanes in a call of `score` or `blend` */
-    KVS_CHUNK = 32,        /* numbers in a quantised block; f32 scratch rows are padded to it */
-    KVS_STRIP = 8,         /* rows in a call of `product`; tiles are padded to it */
-    KVS_PANEL_VECTORS = 3, /* most vectors of lanes in a call of `product` */
-    KVS_CACHE_LINE = 64,
+    KVS_QUAD = 4,   /* lanes in a call of `qk` or `pv` */
+    KVS_CHUNK = 32, /* numbers that share a q8_0 or q4_0 scale; f32 scratch rows are padded to it */
+    KVS_STRIP = 8,  /* rows in a call of `gemm`; tiles are padded to it */
+    KVS_PANEL_VECTORS = 3, /* most vectors of lanes in a call of `gemm` */
     KVS_TYPES = KVS_Q4_0 + 1
 };
 
@@ -27,7 +27,7 @@ enum {
 typedef struct kvs_rows {
     const uint8_t *const *at;
     size_t offset;
-    int count, width;
+    int count, dim;
     kvs_type type;
     /* A kernel prefetches as many bytes as it reads: from `stream` on in address order, which is
      * the fastest way to pull memory, or if that is NULL, the rows ahead[i] + ahead_offset. */
@@ -36,34 +36,39 @@ typedef struct kvs_rows {
     size_t ahead_offset;
 } kvs_rows;
 
-typedef enum kvs_summary {
-    KVS_SUMMARY_MOMENTS, /* each channel's mean, then its variance */
-    KVS_SUMMARY_BOUNDS,  /* each channel's maximum, then its minimum */
-    KVS_SUMMARY_CODES,   /* as in codes.h, and not for `summarize` */
-    KVS_SUMMARY_CERTIFIED_CODES
-} kvs_summary;
+typedef enum kvs_statistic {
+    KVS_MOMENTS, /* each channel's mean, then its variance */
+    KVS_BOUNDS   /* each channel's maximum, then its minimum */
+} kvs_statistic;
+
+/* The kernels that read rows of one type. */
+typedef struct kvs_row_kernels {
+    /* Rewrites one query in the form that `qk` wants. NULL if that is f32. */
+    void (*prepare_query)(int dim, float *query);
+    /* scores[row][4] = rows . queries[lane][padded dim], for padded rows too; spare lanes get 0.
+     * The queries' padding is zero. */
+    void (*qk)(const kvs_rows *rows, const float *queries, int lanes, float *scores);
+    /* sums[lane][padded dim] = sums * rescale[lane] + weights[row][4] . rows, where padded rows
+     * have weight 0. */
+    void (*pv)(const kvs_rows *rows, const float *weights, const float *rescale, int lanes,
+               float *sums);
+    /* out[row][padded dim] = rows in f32, for padded rows too. */
+    void (*dequantise)(const kvs_rows *rows, float *out);
+    /* Writes 2 * dim f16 numbers; returns false if one is not finite. */
+    bool (*summarize)(const kvs_rows *rows, kvs_statistic kind, uint16_t *summary);
+} kvs_row_kernels;
 
 typedef struct kvs_kernels {
     const char *name;
     bool (*runs_here)(void);
     int vector; /* floats in a vector */
 
-    /* Rewrites one query in the form that `score` wants for these keys. NULL if that is f32. */
-    void (*prepare_query)(kvs_type key_type, int width, float *query);
-    /* scores[row][4] = rows . queries[lane][padded width], for padded rows too; spare lanes get
-     * 0. The queries' padding is zero. */
-    void (*score)(const kvs_rows *rows, const float *queries, int lanes, float *scores);
-    /* sums[lane][padded width] = sums * rescale[lane] + weights[row][4] . rows, where padded
-     * rows have weight 0. */
-    void (*blend)(const kvs_rows *rows, const float *weights, const float *rescale, int lanes,
-                  float *sums);
-    /* out[row][padded width] = rows in f32, for padded rows too. */
-    void (*widen)(const kvs_rows *rows, float *out);
+    const kvs_row_kernels *of_type; /* [KVS_TYPES] */
     /* c[i][lanes] = c * rescale[lanes] + sum over k of a[i * a_row + k * a_step] * b[k][lanes],
      * for i below KVS_STRIP. A NULL rescale overwrites c. lanes is a multiple of `vector`. */
-    void (*product)(const float *a, size_t a_row, size_t a_step, const float *b, int depth,
-                    int lanes, const float *rescale, float *c);
-    /* One step of a running softmax over scores[rows][lanes]: raises max, turns scores into
+    void (*gemm)(const float *a, size_t a_row, size_t a_step, const float *b, int depth, int lanes,
+                 const float *rescale, float *c);
+    /* One step of a online softmax over scores[rows][lanes]: raises max, turns scores into
      * exp(score - max), brings sum up to date, and gives the factor for earlier sums in rescale.
      * rows is a multiple of 4; lanes is 4 or a multiple of `vector`. */
     void (*softmax)(float *scores, int rows, int lanes, float *max, float *sum, float *rescale);
@@ -74,13 +79,15 @@ typedef struct kvs_kernels {
     unsigned (*exceeds)(const float *dots, int lanes, const float *factors, const float *slopes,
                         const float *limits);
     /* Rounds to f16. `numbers` is readable up to a multiple of `vector`. */
-    void (*narrow)(const float *numbers, int count, uint16_t *halves);
+    void (*to_f16)(const float *numbers, int count, uint16_t *halves);
     /* Returns a bit for each of up to 64 mask entries that is above -INFINITY, and sets *biased
      * if one of those is not zero. */
     uint64_t (*scan_mask)(const uint8_t *entries, kvs_type type, int count, bool *biased);
-    /* Writes 2 * width f16 numbers; returns false if one is not finite. */
-    bool (*summarize)(const kvs_rows *rows, kvs_summary kind, uint16_t *summary);
 
+    /* Writes a page's entry of key codes. False if a number is not finite or does not fit an f16.
+     */
+    bool (*encode_codes)(const kvs_code_shape *shape, const kvs_rows *keys, const kvs_rows *values,
+                         uint8_t *entry);
     /* Weighs each row by exp(estimated logit - reference), or up to 6.2% more, and writes each
      * lane's sum to mass[KVS_QUAD]. From certified codes the weights take an upper bound on the
      * logit in place of its estimate, and the mass does not. */
@@ -105,14 +112,7 @@ bool kvs_any_cpu(void);
 bool kvs_cpu_has_avx2(void);
 bool kvs_cpu_has_avx512(void);
 
-static inline int kvs_min(int a, int b) { return a < b ? a : b; }
-static inline int kvs_max(int a, int b) { return a > b ? a : b; }
-static inline int kvs_divide_up(int n, int step) { return n / step + (n % step != 0); }
-static inline int kvs_round_up(int n, int step) { return kvs_divide_up(n, step) * step; }
-static inline size_t kvs_padded(int width) { return (size_t)kvs_round_up(width, KVS_CHUNK); }
-static inline uint64_t kvs_low_bits(int count) {
-    return count >= 64 ? UINT64_MAX : (UINT64_C(1) << count) - 1;
-}
+static inline size_t kvs_padded(int dim) { return (size_t)kvs_round_up(dim, KVS_CHUNK); }
 
 /* Into the L2 cache: rows are often a power of two apart, and would crowd one L1 set.
  * A function that only prefetches must be KVS_INLINE, or GCC drops the call as having no effect. */
@@ -123,18 +123,23 @@ KVS_INLINE void kvs_prefetch_bytes(const uint8_t *at, size_t bytes) {
 }
 
 static inline size_t kvs_chunk_bytes(kvs_type type) {
-    switch (type) {
-    case KVS_F32: return KVS_CHUNK * sizeof(float);
-    case KVS_Q8_0: return sizeof(uint16_t) + KVS_CHUNK;
-    case KVS_Q4_0: return sizeof(uint16_t) + KVS_CHUNK / 2;
-    default: return KVS_CHUNK * sizeof(uint16_t);
-    }
+    static const uint8_t bytes[KVS_TYPES] = {[KVS_F32] = 4 * KVS_CHUNK,
+                                             [KVS_F16] = 2 * KVS_CHUNK,
+                                             [KVS_BF16] = 2 * KVS_CHUNK,
+                                             [KVS_Q8_0] = 2 + KVS_CHUNK,
+                                             [KVS_Q4_0] = 2 + KVS_CHUNK / 2};
+    return bytes[type];
 }
 
 static inline bool kvs_is_quantised(kvs_type type) { return type == KVS_Q8_0 || type == KVS_Q4_0; }
 
-static inline size_t kvs_row_bytes(kvs_type type, int width) {
-    return kvs_chunk_bytes(type) * (size_t)width / KVS_CHUNK;
+static inline size_t kvs_row_bytes(kvs_type type, int dim) {
+    return kvs_chunk_bytes(type) * (size_t)dim / KVS_CHUNK;
+}
+
+static inline bool kvs_rows_fit(const kvs_rows *rows, kvs_type type, int most) {
+    return rows->type == type && rows->count > 0 && rows->count <= most && rows->dim > 0 &&
+           (!kvs_is_quantised(type) || rows->dim % KVS_CHUNK == 0);
 }
 
 #endif

@@ -8,7 +8,7 @@
 #include "kernels/kernels.h"
 
 typedef float32x4_t vec;
-enum { VECTOR = 4, SCORE_ROWS = 4, BLEND_VECTORS = 4, PRODUCT_ROWS = 8 };
+enum { VECTOR = 4, QK_ROWS = 4, PV_VECTORS = 4, GEMM_ROWS = 8 };
 
 KVS_INLINE vec splat(float x) { return vdupq_n_f32(x); }
 KVS_INLINE vec load(const float *at) { return vld1q_f32(at); }

@@ -11,21 +11,22 @@ static float number_at(const uint8_t *row, kvs_type type, int column) {
     case KVS_F16: return kvs_from_half(kvs_load_u16(chunk + 2 * i));
     case KVS_BF16: return kvs_float_from_bits((uint32_t)kvs_load_u16(chunk + 2 * i) << 16);
     case KVS_Q8_0: return kvs_from_half(kvs_load_u16(chunk)) * (float)(int8_t)chunk[2 + i];
-    default: /* Q4_0 keeps its first 16 numbers in the low nibbles */
+    case KVS_Q4_0: /* its first 16 numbers are the low nibbles */
         value = (float)(i < 16 ? chunk[2 + i] & 15 : chunk[2 + i - 16] >> 4);
         return kvs_from_half(kvs_load_u16(chunk)) * (value - 8);
     }
+    return NAN;
 }
 
 static float element(const kvs_rows *rows, int row, int column) {
     return number_at(rows->at[row] + rows->offset, rows->type, column);
 }
 
-static void score(const kvs_rows *rows, const float *queries, int lanes, float *scores) {
-    const size_t stride = kvs_padded(rows->width);
+static void qk(const kvs_rows *rows, const float *queries, int lanes, float *scores) {
+    const size_t stride = kvs_padded(rows->dim);
     for (int row = 0; row < kvs_round_up(rows->count, KVS_STRIP); row++) {
         double dots[KVS_QUAD] = {0}; /* one f32 sum would round more than a vector's lanes do */
-        for (int column = 0; column < rows->width; column++) {
+        for (int column = 0; column < rows->dim; column++) {
             const double key = element(rows, row, column);
             for (int lane = 0; lane < lanes; lane++)
                 dots[lane] += key * queries[lane * stride + column];
@@ -35,10 +36,10 @@ static void score(const kvs_rows *rows, const float *queries, int lanes, float *
     }
 }
 
-static void blend(const kvs_rows *rows, const float *weights, const float *rescale, int lanes,
-                  float *sums) {
-    const size_t stride = kvs_padded(rows->width);
-    for (int column = 0; column < rows->width; column++) {
+static void pv(const kvs_rows *rows, const float *weights, const float *rescale, int lanes,
+               float *sums) {
+    const size_t stride = kvs_padded(rows->dim);
+    for (int column = 0; column < rows->dim; column++) {
         float added[KVS_QUAD] = {0};
         for (int row = 0; row < rows->count; row++) {
             const float value = element(rows, row, column);
@@ -52,15 +53,15 @@ static void blend(const kvs_rows *rows, const float *weights, const float *resca
     }
 }
 
-static void widen(const kvs_rows *rows, float *out) {
+static void dequantise(const kvs_rows *rows, float *out) {
     for (int row = 0; row < kvs_round_up(rows->count, KVS_STRIP); row++) {
-        for (int column = 0; column < (int)kvs_padded(rows->width); column++)
-            *out++ = column < rows->width ? element(rows, row, column) : 0;
+        for (int column = 0; column < (int)kvs_padded(rows->dim); column++)
+            *out++ = column < rows->dim ? element(rows, row, column) : 0;
     }
 }
 
-static void product(const float *a, size_t a_row, size_t a_step, const float *b, int depth,
-                    int lanes, const float *rescale, float *c) {
+static void gemm(const float *a, size_t a_row, size_t a_step, const float *b, int depth, int lanes,
+                 const float *rescale, float *c) {
     for (int i = 0; i < KVS_STRIP; i++) {
         for (int lane = 0; lane < lanes; lane++, c++) {
             float sum = 0;
@@ -103,7 +104,7 @@ static unsigned exceeds(const float *dots, int lanes, const float *factors, cons
     return rows;
 }
 
-static void narrow(const float *numbers, int count, uint16_t *halves) {
+static void to_f16(const float *numbers, int count, uint16_t *halves) {
     for (int i = 0; i < count; i++) halves[i] = kvs_to_half(numbers[i]);
 }
 
@@ -118,9 +119,9 @@ static uint64_t scan_mask(const uint8_t *entries, kvs_type type, int count, bool
     return visible;
 }
 
-static bool summarize(const kvs_rows *rows, kvs_summary kind, uint16_t *summary) {
+static bool summarize(const kvs_rows *rows, kvs_statistic kind, uint16_t *summary) {
     bool finite = true;
-    for (int column = 0; column < rows->width; column++) {
+    for (int column = 0; column < rows->dim; column++) {
         float sum = 0, squares = 0, high = -INFINITY, low = INFINITY;
         for (int row = 0; row < rows->count; row++) {
             const float key = element(rows, row, column);
@@ -133,11 +134,11 @@ static bool summarize(const kvs_rows *rows, kvs_summary kind, uint16_t *summary)
             const float deviation = element(rows, row, column) - mean;
             squares += deviation * deviation;
         }
-        const bool moments = kind == KVS_SUMMARY_MOMENTS;
+        const bool moments = kind == KVS_MOMENTS;
         const uint16_t first = kvs_to_half(moments ? mean : high);
         const uint16_t second = kvs_to_half(moments ? squares / (float)rows->count : low);
         summary[column] = first;
-        summary[rows->width + column] = second;
+        summary[rows->dim + column] = second;
         finite &= isfinite(sum) && isfinite(kvs_from_half(first) + kvs_from_half(second));
     }
     return finite;
@@ -154,19 +155,19 @@ static float weight_of(const kvs_scan *scan, int lane, float logit) {
 static float scan_page(const kvs_scan *scan, int page, int lane, float *weights) {
     const kvs_code_shape *shape = scan->shape;
     const uint8_t *entry = scan->entries[page];
-    const float *query = scan->queries + (size_t)lane * shape->width;
-    float stepped[KVS_MAX_WIDTH], offset = 0, squares = 0, slack = 0, mass = 0;
-    for (int i = 0; i < shape->width; i++) {
+    const float *query = scan->queries + (size_t)lane * shape->dim;
+    float scaled[KVS_MAX_WIDTH], offset = 0, squares = 0, slack = 0, mass = 0;
+    for (int i = 0; i < shape->dim; i++) {
         offset += query[i] * number_at(entry, KVS_F16, i);
-        stepped[i] = query[i] * number_at(entry, KVS_F16, shape->width + i);
-        squares += stepped[i] * stepped[i];
+        scaled[i] = query[i] * number_at(entry, KVS_F16, shape->dim + i);
+        squares += scaled[i] * scaled[i];
     }
     if (shape->certified) slack = sqrtf(squares) * kvs_errors_of(shape, entry)->residual;
     for (int row = 0; row < shape->rows; row++) {
         float dot = 0;
-        for (int i = 0, shift; i < shape->width; i++) {
+        for (int i = 0, shift; i < shape->dim; i++) {
             const uint8_t byte = entry[kvs_code_place(shape, row, i, &shift)];
-            dot += stepped[i] * (float)(byte >> shift & KVS_MOST_CODE);
+            dot += scaled[i] * (float)(byte >> shift & KVS_MOST_CODE);
         }
         weights[row] =
             scan->rows[page] >> row & 1 ? weight_of(scan, lane, offset + dot + slack) : 0;
@@ -219,19 +220,24 @@ static void sum_marked(const kvs_weights *weights, const uint64_t *rows, float *
     }
 }
 
+#define ANY_TYPE                                                                                   \
+    { NULL, qk, pv, dequantise, summarize }
+static const kvs_row_kernels of_type[KVS_TYPES] = {ANY_TYPE, ANY_TYPE, ANY_TYPE, ANY_TYPE,
+                                                   ANY_TYPE};
+
+#include "kernels/encode_kernels.h"
+
 const kvs_kernels kvs_kernels_ref = {.name = "ref",
                                      .runs_here = kvs_any_cpu,
                                      .vector = 8,
-                                     .score = score,
-                                     .blend = blend,
-                                     .widen = widen,
-                                     .product = product,
+                                     .of_type = of_type,
+                                     .gemm = gemm,
                                      .softmax = softmax,
                                      .softcap = softcap,
                                      .exceeds = exceeds,
-                                     .narrow = narrow,
+                                     .to_f16 = to_f16,
                                      .scan_mask = scan_mask,
-                                     .summarize = summarize,
+                                     .encode_codes = encode_codes,
                                      .scan_codes = scan_codes,
                                      .mix = mix,
                                      .sum_below = sum_below,

@@ -7,15 +7,6 @@
 
 enum { QUADS = VECTOR / KVS_QUAD, CHUNK_VECTORS = KVS_CHUNK / VECTOR };
 
-#define WITH_TYPE(type, body, ...)                                                                 \
-    switch (type) {                                                                                \
-    case KVS_F32: body(KVS_F32, __VA_ARGS__); break;                                               \
-    case KVS_F16: body(KVS_F16, __VA_ARGS__); break;                                               \
-    case KVS_BF16: body(KVS_BF16, __VA_ARGS__); break;                                             \
-    case KVS_Q8_0: body(KVS_Q8_0, __VA_ARGS__); break;                                             \
-    default: body(KVS_Q4_0, __VA_ARGS__);                                                          \
-    }
-
 #define WITH_LANES(type, lanes, body, ...)                                                         \
     switch (lanes) {                                                                               \
     case 1: body(type, 1, __VA_ARGS__); break;                                                     \
@@ -25,41 +16,40 @@ enum { QUADS = VECTOR / KVS_QUAD, CHUNK_VECTORS = KVS_CHUNK / VECTOR };
     }
 
 /* The vector at any multiple of VECTOR in a row, with zeros past the row's end. */
-KVS_INLINE vec load_column(kvs_type type, const uint8_t *row, int column, int width) {
+KVS_INLINE vec load_column(kvs_type type, const uint8_t *row, int column, int dim) {
     if (!kvs_is_quantised(type))
-        return load_few(type, row + kvs_row_bytes(type, column), kvs_min(width - column, VECTOR));
+        return load_few(type, row + kvs_row_bytes(type, column), kvs_min(dim - column, VECTOR));
     return load_stored(type, row + (size_t)(column / KVS_CHUNK) * kvs_chunk_bytes(type),
                        (size_t)column % KVS_CHUNK / VECTOR);
 }
 
 #include "kernels/integer_kernels.h"
 
-/* ---- score ---- */
+/* ---- QK ---- */
 
-KVS_INLINE void score_vector(int lanes, const vec keys[SCORE_ROWS], const float *queries,
-                             size_t stride, vec dots[SCORE_ROWS][KVS_QUAD]) {
+KVS_INLINE void qk_vector(int lanes, const vec keys[QK_ROWS], const float *queries, size_t stride,
+                          vec dots[QK_ROWS][KVS_QUAD]) {
     FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
         const vec query = load(queries + lane * stride);
-        FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++)
+        FOR_UNROLLED (int i = 0; i < QK_ROWS; i++)
             dots[i][lane] = fused(keys[i], query, dots[i][lane]);
     }
 }
 
-KVS_INLINE void score_rows(kvs_type type, int lanes, const kvs_rows *given, const float *queries,
-                           float *scores) {
+KVS_INLINE void qk_rows(kvs_type type, int lanes, const kvs_rows *given, const float *queries,
+                        float *scores) {
     if (kvs_is_quantised(type)) {
-        score_codes(type, lanes, given, queries, scores);
+        qk_codes(type, lanes, given, queries, scores);
         return;
     }
     const kvs_rows rows = *given;
-    const int width = rows.width, whole = width / KVS_CHUNK * KVS_CHUNK;
-    const size_t stride = kvs_padded(width), row_bytes = kvs_row_bytes(type, width);
-    const size_t chunk = kvs_chunk_bytes(type),
-                 ahead_step = rows.stream ? SCORE_ROWS * chunk : chunk;
-    for (int first = 0; first < kvs_round_up(rows.count, KVS_STRIP); first += SCORE_ROWS) {
-        const uint8_t *row[SCORE_ROWS], *ahead[SCORE_ROWS];
-        vec dots[SCORE_ROWS][KVS_QUAD], keys[SCORE_ROWS];
-        FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++) {
+    const int dim = rows.dim, whole = dim / KVS_CHUNK * KVS_CHUNK;
+    const size_t stride = kvs_padded(dim), row_bytes = kvs_row_bytes(type, dim);
+    const size_t chunk = kvs_chunk_bytes(type), ahead_step = rows.stream ? QK_ROWS * chunk : chunk;
+    for (int first = 0; first < kvs_round_up(rows.count, KVS_STRIP); first += QK_ROWS) {
+        const uint8_t *row[QK_ROWS], *ahead[QK_ROWS];
+        vec dots[QK_ROWS][KVS_QUAD], keys[QK_ROWS];
+        FOR_UNROLLED (int i = 0; i < QK_ROWS; i++) {
             row[i] = rows.at[first + i] + rows.offset;
             ahead[i] = rows.stream ? rows.stream + first * row_bytes + i * chunk
                                    : rows.ahead[first + i] + rows.ahead_offset;
@@ -68,46 +58,42 @@ KVS_INLINE void score_rows(kvs_type type, int lanes, const kvs_rows *given, cons
         size_t byte = 0, ahead_byte = 0;
         for (int column = 0; column < whole;
              column += KVS_CHUNK, byte += chunk, ahead_byte += ahead_step) {
-            FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++)
+            FOR_UNROLLED (int i = 0; i < QK_ROWS; i++)
                 kvs_prefetch_bytes(ahead[i] + ahead_byte, chunk);
             FOR_UNROLLED (size_t part = 0; part < CHUNK_VECTORS; part++) {
-                FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++)
+                FOR_UNROLLED (int i = 0; i < QK_ROWS; i++)
                     keys[i] = load_stored(type, row[i] + byte, part);
-                score_vector(lanes, keys, queries + column + part * VECTOR, stride, dots);
+                qk_vector(lanes, keys, queries + column + part * VECTOR, stride, dots);
             }
         }
-        for (int column = whole; column < width; column += VECTOR) {
-            FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++) {
+        for (int column = whole; column < dim; column += VECTOR) {
+            FOR_UNROLLED (int i = 0; i < QK_ROWS; i++) {
                 kvs_prefetch(ahead[i] + ahead_byte);
-                keys[i] = load_column(type, row[i], column, width);
+                keys[i] = load_column(type, row[i], column, dim);
             }
-            score_vector(lanes, keys, queries + column, stride, dots);
+            qk_vector(lanes, keys, queries + column, stride, dots);
         }
-        vec folded[SCORE_ROWS];
-        FOR_UNROLLED (int i = 0; i < SCORE_ROWS; i++) {
+        vec folded[QK_ROWS];
+        FOR_UNROLLED (int i = 0; i < QK_ROWS; i++) {
             if (!rows.stream) kvs_prefetch(ahead[i] + row_bytes - 1); /* rows may straddle lines */
             folded[i] = fold_floats(dots[i]);
         }
-        FOR_UNROLLED (size_t i = 0; i < SCORE_ROWS; i += QUADS)
+        FOR_UNROLLED (size_t i = 0; i < QK_ROWS; i += QUADS)
             store(scores + (first + i) * KVS_QUAD, fold_quads(folded + i));
     }
 }
 
-static void score(const kvs_rows *rows, const float *queries, int lanes, float *scores) {
-    WITH_TYPE(rows->type, WITH_LANES, lanes, score_rows, rows, queries, scores);
-}
+/* ---- PV ---- */
 
-/* ---- blend ---- */
-
-/* Blends `vectors` vectors of every row, starting at `column`, which is `part` vectors into its
+/* PV for `vectors` vectors of every row, starting at `column`, which is `part` vectors into its
  * chunk. One vector alone may run past the row's end. */
-KVS_INLINE void blend_columns(kvs_type type, int lanes, int vectors, size_t part, int column,
-                              const kvs_rows *rows, const float *weights, const float *rescale,
-                              float *sums) {
+KVS_INLINE void pv_columns(kvs_type type, int lanes, int vectors, size_t part, int column,
+                           const kvs_rows *rows, const float *weights, const float *rescale,
+                           float *sums) {
     const size_t byte = (size_t)(column / KVS_CHUNK) * kvs_chunk_bytes(type);
     const size_t span = kvs_row_bytes(type, kvs_max(vectors * VECTOR, KVS_CHUNK));
     const uint8_t *stream = rows->stream ? rows->stream + byte * rows->count : NULL;
-    vec added[KVS_QUAD][BLEND_VECTORS], values[BLEND_VECTORS];
+    vec added[KVS_QUAD][PV_VECTORS], values[PV_VECTORS];
     FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
         FOR_UNROLLED (int i = 0; i < vectors; i++) added[lane][i] = splat(0);
     }
@@ -121,7 +107,7 @@ KVS_INLINE void blend_columns(kvs_type type, int lanes, int vectors, size_t part
         }
         FOR_UNROLLED (int i = 0; i < vectors; i++) {
             const uint8_t *chunk = row + byte + (part + i) / CHUNK_VECTORS * kvs_chunk_bytes(type);
-            values[i] = vectors == 1 ? load_column(type, row, column, rows->width)
+            values[i] = vectors == 1 ? load_column(type, row, column, rows->dim)
                                      : load_stored(type, chunk, (part + i) % CHUNK_VECTORS);
         }
         FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
@@ -131,60 +117,48 @@ KVS_INLINE void blend_columns(kvs_type type, int lanes, int vectors, size_t part
         }
     }
     FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-        float *sum = sums + lane * kvs_padded(rows->width) + column;
+        float *sum = sums + lane * kvs_padded(rows->dim) + column;
         FOR_UNROLLED (int i = 0; i < vectors; i++, sum += VECTOR)
             store(sum, fused(load(sum), splat(rescale[lane]), added[lane][i]));
     }
 }
 
-KVS_INLINE void blend_rows(kvs_type type, int lanes, const kvs_rows *rows, const float *weights,
-                           const float *rescale, float *sums) {
+KVS_INLINE void pv_rows(kvs_type type, int lanes, const kvs_rows *rows, const float *weights,
+                        const float *rescale, float *sums) {
     if (kvs_is_quantised(type)) {
-        blend_codes(type, lanes, rows, weights, rescale, sums);
+        pv_codes(type, lanes, rows, weights, rescale, sums);
         return;
     }
-    enum {
-        WIDE = BLEND_VECTORS * VECTOR,
-        PASS = WIDE > (int)KVS_CHUNK ? CHUNK_VECTORS : BLEND_VECTORS
-    };
+    enum { WIDE = PV_VECTORS * VECTOR, PASS = WIDE > (int)KVS_CHUNK ? CHUNK_VECTORS : PV_VECTORS };
     int column = 0;
-    for (; WIDE > (int)KVS_CHUNK && column + WIDE <= rows->width; column += WIDE)
-        blend_columns(type, lanes, BLEND_VECTORS, 0, column, rows, weights, rescale, sums);
-    while (column + KVS_CHUNK <= rows->width) {
+    for (; WIDE > (int)KVS_CHUNK && column + WIDE <= rows->dim; column += WIDE)
+        pv_columns(type, lanes, PV_VECTORS, 0, column, rows, weights, rescale, sums);
+    while (column + KVS_CHUNK <= rows->dim) {
         FOR_UNROLLED (size_t part = 0; part < CHUNK_VECTORS; part += PASS, column += PASS * VECTOR)
-            blend_columns(type, lanes, PASS, part, column, rows, weights, rescale, sums);
+            pv_columns(type, lanes, PASS, part, column, rows, weights, rescale, sums);
     }
-    for (; column < rows->width; column += VECTOR)
-        blend_columns(type, lanes, 1, 0, column, rows, weights, rescale, sums);
+    for (; column < rows->dim; column += VECTOR)
+        pv_columns(type, lanes, 1, 0, column, rows, weights, rescale, sums);
 }
 
-static void blend(const kvs_rows *rows, const float *weights, const float *rescale, int lanes,
-                  float *sums) {
-    WITH_TYPE(rows->type, WITH_LANES, lanes, blend_rows, rows, weights, rescale, sums);
-}
+/* ---- dequantise and GEMM ---- */
 
-/* ---- widen and product ---- */
-
-KVS_INLINE void widen_rows(kvs_type type, const kvs_rows *rows, float *out) {
-    const int width = rows->width, padded = (int)kvs_padded(width);
+KVS_INLINE void dequantise_rows(kvs_type type, const kvs_rows *rows, float *out) {
+    const int dim = rows->dim, padded = (int)kvs_padded(dim);
     for (int i = 0; i < kvs_round_up(rows->count, KVS_STRIP); i++, out += padded) {
         const uint8_t *row = rows->at[i] + rows->offset, *chunk = row;
         int column = 0;
-        for (; column + KVS_CHUNK <= width; column += KVS_CHUNK, chunk += kvs_chunk_bytes(type)) {
+        for (; column + KVS_CHUNK <= dim; column += KVS_CHUNK, chunk += kvs_chunk_bytes(type)) {
             FOR_UNROLLED (size_t part = 0; part < CHUNK_VECTORS; part++)
                 store(out + column + part * VECTOR, load_stored(type, chunk, part));
         }
         for (; column < padded; column += VECTOR)
-            store(out + column, column < width ? load_column(type, row, column, width) : splat(0));
+            store(out + column, column < dim ? load_column(type, row, column, dim) : splat(0));
     }
 }
 
-static void widen(const kvs_rows *rows, float *out) {
-    WITH_TYPE(rows->type, widen_rows, rows, out);
-}
-
-KVS_INLINE void product_rows(int rows, int vectors, const float *a, size_t a_row, size_t a_step,
-                             const float *b, int depth, const float *rescale, float *c) {
+KVS_INLINE void gemm_rows(int rows, int vectors, const float *a, size_t a_row, size_t a_step,
+                          const float *b, int depth, const float *rescale, float *c) {
     vec sums[KVS_STRIP][KVS_PANEL_VECTORS], lanes[KVS_PANEL_VECTORS];
     FOR_UNROLLED (int i = 0; i < rows; i++) {
         FOR_UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
@@ -204,19 +178,18 @@ KVS_INLINE void product_rows(int rows, int vectors, const float *a, size_t a_row
     }
 }
 
-static void product(const float *a, size_t a_row, size_t a_step, const float *b, int depth,
-                    int lanes, const float *rescale, float *c) {
+static void gemm(const float *a, size_t a_row, size_t a_step, const float *b, int depth, int lanes,
+                 const float *rescale, float *c) {
+    assert(lanes > 0 && lanes % VECTOR == 0 && lanes <= KVS_PANEL_VECTORS * VECTOR);
     if (lanes == VECTOR) {
-        product_rows(KVS_STRIP, 1, a, a_row, a_step, b, depth, rescale, c);
+        gemm_rows(KVS_STRIP, 1, a, a_row, a_step, b, depth, rescale, c);
         return;
     }
-    for (size_t i = 0; i < KVS_STRIP; i += PRODUCT_ROWS) {
+    for (size_t i = 0; i < KVS_STRIP; i += GEMM_ROWS) {
         if (lanes == 2 * VECTOR)
-            product_rows(PRODUCT_ROWS, 2, a + i * a_row, a_row, a_step, b, depth, rescale,
-                         c + i * lanes);
+            gemm_rows(GEMM_ROWS, 2, a + i * a_row, a_row, a_step, b, depth, rescale, c + i * lanes);
         else
-            product_rows(PRODUCT_ROWS, 3, a + i * a_row, a_row, a_step, b, depth, rescale,
-                         c + i * lanes);
+            gemm_rows(GEMM_ROWS, 3, a + i * a_row, a_row, a_step, b, depth, rescale, c + i * lanes);
     }
 }
 
@@ -268,6 +241,7 @@ KVS_INLINE void softmax_vectors(bool quad, float *scores, size_t count, size_t s
 }
 
 static void softmax(float *scores, int rows, int lanes, float *max, float *sum, float *rescale) {
+    assert(rows % KVS_QUAD == 0 && (lanes == KVS_QUAD || lanes % VECTOR == 0));
     if (lanes == KVS_QUAD) {
         softmax_vectors(true, scores, rows / QUADS, VECTOR, max, sum, rescale);
         return;
@@ -285,6 +259,7 @@ KVS_INLINE vec capped(vec scores, float cap) {
 }
 
 static void softcap(float *scores, size_t count, float cap) {
+    assert(count % VECTOR == 0 && cap > 0);
     for (size_t i = 0; i < count; i += VECTOR) store(scores + i, capped(load(scores + i), cap));
 }
 
@@ -294,6 +269,7 @@ static void softcap(float *scores, size_t count, float cap) {
 
 static unsigned exceeds(const float *dots, int lanes, const float *factors, const float *slopes,
                         const float *limits) {
+    assert(lanes % VECTOR == 0);
     unsigned rows = 0;
     for (int lane = 0; lane < lanes; lane += VECTOR) {
         const vec slope = load(slopes + lane), limit = load(limits + lane);
@@ -306,7 +282,7 @@ static unsigned exceeds(const float *dots, int lanes, const float *factors, cons
     return rows;
 }
 
-static void narrow(const float *numbers, int count, uint16_t *halves) {
+static void to_f16(const float *numbers, int count, uint16_t *halves) {
     int done = 0;
     for (; done + VECTOR <= count; done += VECTOR)
         store_halves(halves + done, load(numbers + done));
@@ -320,7 +296,7 @@ static void narrow(const float *numbers, int count, uint16_t *halves) {
 
 KVS_INLINE void scan_entries(kvs_type type, const uint8_t *entries, int count, uint64_t *visible,
                              uint64_t *nonzero) {
-    FOR_UNROLLED (int i = 0; i < KVS_TILE; i += VECTOR) {
+    FOR_UNROLLED (int i = 0; i < KVS_PAGE; i += VECTOR) {
         if (i >= count) break;
         const vec entry = load_column(type, entries, i, count);
         *visible |= (uint64_t)differs(entry, splat(-INFINITY)) << i;
@@ -329,9 +305,10 @@ KVS_INLINE void scan_entries(kvs_type type, const uint8_t *entries, int count, u
 }
 
 static uint64_t scan_mask(const uint8_t *entries, kvs_type type, int count, bool *biased) {
+    assert(count <= KVS_PAGE && !kvs_is_quantised(type));
     uint64_t visible = 0, nonzero = 0;
-    if (type == KVS_F16 && count == KVS_TILE) {
-        scan_entries(KVS_F16, entries, KVS_TILE, &visible, &nonzero);
+    if (type == KVS_F16 && count == KVS_PAGE) {
+        scan_entries(KVS_F16, entries, KVS_PAGE, &visible, &nonzero);
     } else {
         scan_entries(type, entries, count, &visible, &nonzero);
     }
@@ -347,42 +324,68 @@ KVS_INLINE bool store_summary(uint16_t *at, vec x, int count) {
     return !differs(smaller(larger(x, splat(-65504)), splat(65504)), x);
 }
 
-KVS_INLINE void summarize_rows(kvs_type type, const kvs_rows *rows, kvs_summary kind,
-                               uint16_t *summary, bool *finite) {
+KVS_INLINE bool summarize_rows(kvs_type type, const kvs_rows *rows, kvs_statistic kind,
+                               uint16_t *summary) {
+    bool finite = true;
     const vec share = splat(1 / (float)rows->count);
-    for (int column = 0; column < rows->width; column += VECTOR) {
-        vec keys[KVS_TILE], sum = splat(0), first = splat(-INFINITY), second = splat(INFINITY);
+    for (int column = 0; column < rows->dim; column += VECTOR) {
+        vec keys[KVS_PAGE], sum = splat(0), first = splat(-INFINITY), second = splat(INFINITY);
         for (int i = 0; i < rows->count; i++) {
-            keys[i] = load_column(type, rows->at[i] + rows->offset, column, rows->width);
+            keys[i] = load_column(type, rows->at[i] + rows->offset, column, rows->dim);
             sum += keys[i];
             first = larger(first, keys[i]);
             second = smaller(second, keys[i]);
         }
-        if (kind == KVS_SUMMARY_MOMENTS) {
+        if (kind == KVS_MOMENTS) {
             first = sum * share;
             second = splat(0);
             for (int i = 0; i < rows->count; i++)
                 second = fused(keys[i] - first, keys[i] - first, second);
             second *= share;
         }
-        const int count = kvs_min(VECTOR, rows->width - column);
-        *finite &= !differs(sum, sum); /* a maximum can lose a NaN */
-        *finite &= store_summary(summary + column, first, count);
-        *finite &= store_summary(summary + rows->width + column, second, count);
+        const int count = kvs_min(VECTOR, rows->dim - column);
+        finite &= !differs(sum, sum); /* a maximum can lose a NaN */
+        finite &= store_summary(summary + column, first, count);
+        finite &= store_summary(summary + rows->dim + column, second, count);
     }
-}
-
-static bool summarize(const kvs_rows *rows, kvs_summary kind, uint16_t *summary) {
-    bool finite = true;
-    WITH_TYPE(rows->type, summarize_rows, rows, kind, summary, &finite);
     return finite;
 }
 
+/* ---- The tables ---- */
+
+#define FOR_TYPES(X) X(KVS_F32) X(KVS_F16) X(KVS_BF16) X(KVS_Q8_0) X(KVS_Q4_0)
+
+#define DEFINE_ROW_KERNELS(TYPE)                                                                   \
+    static void qk_##TYPE(const kvs_rows *rows, const float *queries, int lanes, float *scores) {  \
+        assert(kvs_rows_fit(rows, TYPE, KVS_PAGE) && lanes > 0 && lanes <= KVS_QUAD);              \
+        WITH_LANES(TYPE, lanes, qk_rows, rows, queries, scores)                                    \
+    }                                                                                              \
+    static void pv_##TYPE(const kvs_rows *rows, const float *weights, const float *rescale,        \
+                          int lanes, float *sums) {                                                \
+        assert(kvs_rows_fit(rows, TYPE, KVS_PAGE) && lanes > 0 && lanes <= KVS_QUAD);              \
+        WITH_LANES(TYPE, lanes, pv_rows, rows, weights, rescale, sums)                             \
+    }                                                                                              \
+    static void dequantise_##TYPE(const kvs_rows *rows, float *out) {                              \
+        assert(kvs_rows_fit(rows, TYPE, KVS_PAGE));                                                \
+        dequantise_rows(TYPE, rows, out);                                                          \
+    }                                                                                              \
+    static bool summarize_##TYPE(const kvs_rows *rows, kvs_statistic kind, uint16_t *summary) {    \
+        assert(kvs_rows_fit(rows, TYPE, KVS_PAGE));                                                \
+        return summarize_rows(TYPE, rows, kind, summary);                                          \
+    }
+FOR_TYPES(DEFINE_ROW_KERNELS)
+
+#define ROW_KERNELS(TYPE)                                                                          \
+    [TYPE] = {(TYPE) >= KVS_Q8_0 ? round_query : NULL, qk_##TYPE, pv_##TYPE, dequantise_##TYPE,    \
+              summarize_##TYPE},
+static const kvs_row_kernels of_type[KVS_TYPES] = {FOR_TYPES(ROW_KERNELS)};
+
+#include "kernels/encode_kernels.h"
+
 #define VECTOR_KERNELS(tier, test)                                                                 \
     {                                                                                              \
-        .name = (tier), .runs_here = (test), .vector = VECTOR, .prepare_query = prepare_query,     \
-        .score = score, .blend = blend, .widen = widen, .product = product, .softmax = softmax,    \
-        .softcap = softcap, .exceeds = exceeds, .narrow = narrow, .scan_mask = scan_mask,          \
-        .summarize = summarize, .scan_codes = scan_codes, .mix = mix, .sum_below = sum_below,      \
-        .unmark_heavy = unmark_heavy, .sum_marked = sum_marked                                     \
+        .name = (tier), .runs_here = (test), .vector = VECTOR, .of_type = of_type, .gemm = gemm,   \
+        .softmax = softmax, .softcap = softcap, .exceeds = exceeds, .to_f16 = to_f16,              \
+        .scan_mask = scan_mask, .encode_codes = encode_codes, .scan_codes = scan_codes,            \
+        .mix = mix, .sum_below = sum_below, .unmark_heavy = unmark_heavy, .sum_marked = sum_marked \
     }

@@ -7,7 +7,7 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include "core/system.h"
+#include "common/system.h"
 #include "random.h"
 
 uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes) {

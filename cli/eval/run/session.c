@@ -8,14 +8,17 @@
 void session_open(session *self, engine model, plugin_controls *plugin, char *const *policies,
                   int count) {
     *self = (session){.model = model, .plugin = plugin};
-    plugin_notes *notes = &self->notes;
+    kvs_policy_info *observes = &self->audit.observes;
     for (int i = 0; i < count; i++) {
         const kvs_policy_info info = describe_policy(policies[i]);
-        if (info.window_queries > notes->window_queries)
-            notes->window_queries = info.window_queries;
-        notes->sums_attention |= info.sums_attention;
+        if (info.window_queries > observes->window_queries)
+            observes->window_queries = info.window_queries;
+        observes->sums_attention |= info.sums_attention;
     }
-    if (notes->window_queries || notes->sums_attention) plugin->notes = notes;
+    if (kvs_context_create(NULL, &self->audit.context)) fail("out of memory");
+    kvs_context_set_threads(self->audit.context, model.options.threads);
+    plugin->hook = audit_hook;
+    plugin->user = &self->audit;
     self->audit.layers = llama_model_n_layer(model.model);
     self->audit.by_layer = allocate(self->audit.layers, sizeof *self->audit.by_layer);
 }
@@ -23,7 +26,8 @@ void session_open(session *self, engine model, plugin_controls *plugin, char *co
 void session_free(session *self) {
     session_set_context(self, NULL, (saved_context){0});
     engine_free(&self->model);
-    self->plugin->notes = NULL;
+    self->plugin->hook = NULL;
+    kvs_context_free(self->audit.context);
     free(self->audit.by_layer);
     free(self->fed.ids);
 }
@@ -38,7 +42,8 @@ static void start_empty(session *self, const eval_context *context, engine_kind 
     engine_start(&self->model, context->tokens.count + context_reserve(context));
 }
 
-static void use_policy(const session *self, const char *policy) {
+static void use_policy(session *self, const char *policy) {
+    self->audit.evicts = describe_policy(policy).evicts;
     if (!self->plugin->set_policy(policy)) exit(EXIT_FAILURE);
 }
 
@@ -49,43 +54,37 @@ void session_set_policy(session *self, const char *policy) {
 }
 
 /* Under dense, so that what is read does not depend on which policy came first. */
-static void read_exactly(const session *self, const llama_token *tokens, int count,
-                         const char *what) {
+static void read_exactly(session *self, const llama_token *tokens, int count, const char *what) {
     if (!count) return;
     use_policy(self, "dense");
     engines_read(&(const engine *){&self->model}, 1, tokens, count, what, &(double){0});
     if (self->policy) use_policy(self, self->policy);
 }
 
-static size_t bytes_of(const void *layer) {
-    size_t bytes = 0;
-    if (layer) memcpy(&bytes, layer, sizeof bytes);
-    return bytes;
-}
-
 /* Each layer's block in turn, or a size of 0 where it has none. */
-static saved_state pack_notes(plugin_notes *notes, int layers) {
+static saved_state pack_observed(audit *from, int layers) {
     char *bytes;
     saved_state packed;
     FILE *stream = open_text(&bytes, &packed.size);
     for (int i = 0; i < layers; i++) {
-        const size_t size = bytes_of(notes->by_layer[i]);
-        fwrite(size ? (const void *)notes->by_layer[i] : &size, size ? size : sizeof size, 1,
+        const size_t size = observation_bytes(from->observed[i]);
+        fwrite(size ? (const void *)from->observed[i] : &size, size ? size : sizeof size, 1,
                stream);
-        free(notes->by_layer[i]);
-        notes->by_layer[i] = NULL;
+        free(from->observed[i]);
+        from->observed[i] = NULL;
     }
     close_text(stream);
     packed.bytes = (uint8_t *)bytes;
     return packed;
 }
 
-static void unpack_notes(saved_state packed, plugin_notes *notes) {
+static void unpack_observed(saved_state packed, audit *to) {
     size_t at = 0;
     for (int i = 0; i < KVS_MAX_LAYERS; i++) {
-        const size_t size = at < packed.size ? bytes_of(packed.bytes + at) : 0;
-        free(notes->by_layer[i]);
-        notes->by_layer[i] = size ? memcpy(allocate(size, 1), packed.bytes + at, size) : NULL;
+        size_t size = 0;
+        if (at < packed.size) memcpy(&size, packed.bytes + at, sizeof size);
+        free(to->observed[i]);
+        to->observed[i] = size ? memcpy(allocate(size, 1), packed.bytes + at, size) : NULL;
         at += size ? size : sizeof size;
     }
     free(packed.bytes);
@@ -93,11 +92,11 @@ static void unpack_notes(saved_state packed, plugin_notes *notes) {
 
 saved_context session_read(session *self, const eval_context *context, const char *what) {
     start_empty(self, context, ENGINE_KVSKIM);
-    self->notes.recording = true;
+    self->audit.recording = true;
     read_exactly(self, context->tokens.ids, context->tokens.count, what);
-    self->notes.recording = false;
+    self->audit.recording = false;
     return (saved_context){.rows = engine_save(&self->model),
-                           .notes = pack_notes(&self->notes, self->audit.layers)};
+                           .observed = pack_observed(&self->audit, self->audit.layers)};
 }
 
 void session_set_context(session *self, const eval_context *context, saved_context saved) {
@@ -106,8 +105,8 @@ void session_set_context(session *self, const eval_context *context, saved_conte
     self->context = context;
     self->state = saved.rows;
     self->transposed = (saved_state){0};
-    self->notes.tokens = context ? context->tokens.count : 0;
-    unpack_notes(saved.notes, &self->notes);
+    self->audit.tokens = context ? context->tokens.count : 0;
+    unpack_observed(saved.observed, &self->audit);
 }
 
 static bool restore(session *self) {
@@ -144,9 +143,9 @@ bool session_start(session *self, engine_kind kind) {
 static void feed_steps(session *self, const llama_token *tokens, int count, int outputs) {
     self->audit.first_sample = (AUDIT_INTERVAL - self->steps % AUDIT_INTERVAL) % AUDIT_INTERVAL;
     self->steps += count;
-    self->plugin->audit = &self->audit;
+    self->audit.stepwise = true;
     engine_feed(&self->model, tokens, count, outputs);
-    self->plugin->audit = NULL;
+    self->audit.stepwise = false;
 }
 
 static void feed_many_steps(session *self, const llama_token *tokens, int count) {
@@ -186,7 +185,6 @@ void session_begin_case(session *self, const token_list *prompt, int exact) {
     stats_restart(self->plugin->stats);
     memset(self->audit.by_layer, 0, self->audit.layers * sizeof *self->audit.by_layer);
     self->audit.oracle = (oracle_sums){0};
-    self->audit.evicted = false;
 }
 
 void session_step(session *self, const llama_token *tokens, int count, int outputs) {
@@ -203,7 +201,7 @@ const float *session_logits(const session *self, int output, int outputs) {
 void session_take_back(session *self, int count) {
     const int kept = self->fed.count - count;
     /* These steps may have had a say in what is evicted, so the others are taken again. */
-    if (count && (self->audit.evicted || self->policy_info.sums_attention) &&
+    if (count && (self->plugin->stats->late_evictions || self->policy_info.sums_attention) &&
         self->model.kind == ENGINE_KVSKIM) {
         rewind_to(self, self->exact);
         feed_many_steps(self, self->fed.ids + self->exact, kept - self->exact);

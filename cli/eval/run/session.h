@@ -2,6 +2,7 @@
 #ifndef KVSKIM_SESSION_H
 #define KVSKIM_SESSION_H
 
+#include "audit.h"
 #include "store.h"
 
 typedef struct session {
@@ -12,13 +13,11 @@ typedef struct session {
     saved_state transposed; /* the same for flash attention off, if it was needed and could be */
     llama_pos first_position;
 
-    plugin_notes notes; /* the context's, if any policy scores by queries */
-
     const char *policy;
     kvs_policy_info policy_info;
     token_list fed; /* since the context */
     int exact;      /* of those, the first ones, which were read as a prompt */
-    plugin_audit audit;
+    audit audit;
     int steps;
 } session;
 

@@ -41,13 +41,13 @@ static FILE *open_private(const char *path, bool append) {
     return file < 0 ? NULL : fdopen(file, append ? "a" : "w");
 }
 
-store store_open(const char *folder, const engine *model, const plugin_notes *notes) {
+store store_open(const char *folder, const engine *model, const kvs_policy_info *observes) {
     store opened = {.folder = folder ? format_text("%s", folder) : default_folder()};
     make_folder(opened.folder);
     opened.state_key = hash_engine(model);
-    if (notes) {
-        const int wanted[] = {notes->window_queries, notes->sums_attention};
-        opened.notes_key = hash_bytes(opened.state_key, wanted, sizeof wanted);
+    if (observes->window_queries || observes->sums_attention) {
+        const int wanted[] = {observes->window_queries, observes->sums_attention};
+        opened.observed_key = hash_bytes(opened.state_key, wanted, sizeof wanted);
     }
     opened.result_key = hash_program(opened.state_key);
     return opened;
@@ -105,24 +105,24 @@ static void save_state(store *self, uint64_t key, const eval_context *context, s
 
 size_t store_context_bytes(const store *self, const eval_context *context) {
     const size_t rows = state_bytes(self, self->state_key, context);
-    if (!rows || !self->notes_key) return rows;
-    const size_t notes = state_bytes(self, self->notes_key, context);
-    return notes ? rows + notes : 0;
+    if (!rows || !self->observed_key) return rows;
+    const size_t observed = state_bytes(self, self->observed_key, context);
+    return observed ? rows + observed : 0;
 }
 
 saved_context store_load_context(const store *self, const eval_context *context) {
     saved_context saved = {0};
-    if (self->notes_key) saved.notes = load_state(self, self->notes_key, context);
-    if (!self->notes_key || saved.notes.bytes)
+    if (self->observed_key) saved.observed = load_state(self, self->observed_key, context);
+    if (!self->observed_key || saved.observed.bytes)
         saved.rows = load_state(self, self->state_key, context);
     if (saved.rows.bytes) return saved;
-    free(saved.notes.bytes);
+    free(saved.observed.bytes);
     return (saved_context){0};
 }
 
 void store_save_context(store *self, const eval_context *context, saved_context saved) {
     save_state(self, self->state_key, context, saved.rows);
-    if (self->notes_key) save_state(self, self->notes_key, context, saved.notes);
+    if (self->observed_key) save_state(self, self->observed_key, context, saved.observed);
 }
 
 static char *key_text(uint64_t key) { return format_text(KEY, key); }

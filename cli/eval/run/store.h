@@ -7,16 +7,16 @@
 
 typedef struct store {
     char *folder;
-    uint64_t state_key;  /* see hash_engine */
-    uint64_t notes_key;  /* that, and which notes the policies need; 0 if none */
-    uint64_t result_key; /* that, and this program */
+    uint64_t state_key;    /* see hash_engine */
+    uint64_t observed_key; /* that, and what the policies observe; 0 if none */
+    uint64_t result_key;   /* that, and this program */
     bool full;
 } store;
 
 /* A context that has been read. */
 typedef struct saved_context {
     saved_state rows;
-    saved_state notes; /* of its queries, for the policies that score by them */
+    saved_state observed; /* of its queries, for the policies that score by them */
 } saved_context;
 
 /* The results of one context, by key. */
@@ -25,8 +25,8 @@ typedef struct journal {
     cJSON *results;
 } journal;
 
-/* A NULL folder is the one in the user's cache. notes is NULL if no policy needs any. */
-store store_open(const char *folder, const engine *model, const plugin_notes *notes);
+/* A NULL folder is the one in the user's cache. */
+store store_open(const char *folder, const engine *model, const kvs_policy_info *observes);
 /* The size of the context's files, or 0 if one is missing. */
 size_t store_context_bytes(const store *self, const eval_context *context);
 /* Has no rows if a file is missing or damaged. */

@@ -1,0 +1,20 @@
+/* What one layer's exact attention tells a scorer: the query window, and each token's mass. */
+#ifndef KVSKIM_OBSERVED_H
+#define KVSKIM_OBSERVED_H
+
+#include "controls.h"
+
+/* Dense steps before rows are chosen without a prompt: they give the scorer some queries, and keep
+ * a sliding window from being chosen from anew at each token. */
+enum { SETTLING_TOKENS = 8 };
+
+/* Takes a call that has been attended, with its lse. Makes or moves *observed, as realloc does. */
+kvs_status observe(const sequence_call *call, observation **observed);
+/* In these two it may be NULL. */
+void observation_truncate(observation *self, int tokens);
+bool observation_suffices(const observation *self, const kvs_policy_info *policy, int tokens);
+/* kvs_store_evict, ranked by it. */
+kvs_status observation_evict(kvs_context *context, const observation *self,
+                             const kvs_policy_info *policy, kvs_store *store, int layer);
+
+#endif

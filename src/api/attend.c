@@ -1,0 +1,38 @@
+/* The public calls that attend over a host's cache. */
+#include "api/step.h"
+#include "attend/mass.h"
+
+kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index *index,
+                      const kvs_view *view, const kvs_batch *batch, float *out, float *lse) {
+    kvs_call call;
+    const kvs_status status = kvs_call_open(context, view, batch, &call);
+    if (status) return status;
+    if (!policy) policy = &kvs_dense;
+    KVS_REQUIRE(out, "out is NULL");
+    KVS_REFUSE_IF(kvs_evicts(policy), "%.80s evicts rows, so it needs a kvs_store", policy->text);
+    KVS_REQUIRE(!index || (index->blocks == call.view.blocks &&
+                           index->block_tokens == call.view.block_tokens),
+                "the index covers %d blocks of %d tokens, and the view %d of %d", index->blocks,
+                index->block_tokens, call.view.blocks, call.view.block_tokens);
+    call.out = out;
+    call.lse = lse;
+    return kvs_run_steps(&(kvs_plan){.call = &call, .policy = policy, .index = index});
+}
+
+kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
+                              const float *lse, int32_t positions, float *mass, float *squares) {
+    kvs_call call;
+    kvs_status status = kvs_call_open(context, view, batch, &call);
+    if (status) return status;
+    KVS_REQUIRE(lse && mass, "lse or mass is NULL");
+    for (int i = 0; i < call.batch.sequences; i++)
+        KVS_REQUIRE(call.batch.lengths[i] <= positions,
+                    "sequence %d has %d positions, and mass has room for %d", i,
+                    call.batch.lengths[i], positions);
+    kvs_mass_job job = {.call = &call, .lse = lse, .positions = positions};
+    job.mass = mass;
+    job.squares = squares;
+    status = kvs_mass_open(&job);
+    if (!status) kvs_mass_run(&job);
+    return status;
+}

@@ -1,0 +1,225 @@
+/* Cuts a call into steps, and sorts each one's pages into pinned ones and candidates. */
+#include <string.h>
+
+#include "api/step.h"
+
+/* How many decode steps a sequence is. With none it is a prefill chunk. */
+static int decode_steps(const kvs_plan *plan, int sequence) {
+    const kvs_call *call = plan->call;
+    const int queries = kvs_query_count(call, sequence);
+    const int most = 1 + (plan->selector ? (int)plan->policy->settings.drafts : 0);
+    return queries > most || (call->batch.prefill && call->batch.prefill[sequence]) ? 0 : queries;
+}
+
+static size_t pages_of(const kvs_plan *plan, int sequence) {
+    return kvs_page_count(&plan->call->view, plan->call->batch.lengths[sequence]) +
+           (plan->archived ? kvs_page_count(&plan->archive, plan->archived) : 0);
+}
+
+static size_t held_words(const kvs_plan *plan) { return plan->archived / KVS_PAGE + 2; }
+
+static void lay_out(kvs_arena *arena, void *argument) {
+    kvs_plan *plan = argument;
+    const kvs_call *call = plan->call;
+    size_t items = 0;
+    plan->step_count = plan->prefill_count = 0;
+    for (int sequence = 0; sequence < call->batch.sequences; sequence++) {
+        const int steps = decode_steps(plan, sequence);
+        if (!steps) plan->prefill_count += kvs_cut_prefill(call, sequence, 0, 0, &(kvs_queries){0});
+        plan->step_count += steps;
+        /* Twice, since any page may turn out pinned or a candidate. */
+        items += 2 * pages_of(plan, sequence) * kvs_max(steps, plan->selector != NULL);
+    }
+    KVS_TAKE(arena, plan->states,
+             plan->selector ? plan->step_count * plan->selector->state_bytes : 0);
+    plan->step_count += plan->prefill_count;
+    KVS_TAKE(arena, plan->steps, plan->step_count);
+    KVS_TAKE(arena, plan->items, items);
+    KVS_TAKE(arena, plan->held, plan->archived ? call->view.heads * held_words(plan) : 0);
+}
+
+static void add_item(kvs_pages *pages, kvs_item item) {
+    if (!item.rows) return;
+    pages->items[pages->count++] = item;
+    pages->rows += kvs_count_bits(item.rows);
+}
+
+/* Takes room from *items. */
+static kvs_pages no_pages(const kvs_view *view, int room, kvs_item **items) {
+    *items += room;
+    return (kvs_pages){.view = view, .items = *items - room};
+}
+
+static kvs_pages list_visible(const kvs_call *call, const kvs_queries *query, kvs_item **items) {
+    const int count = kvs_page_count(&call->view, query->length);
+    kvs_pages pages = no_pages(&call->view, count, items);
+    for (int page = 0; page < count; page++) add_item(&pages, kvs_item_of_page(call, query, page));
+    return pages;
+}
+
+/* Every row from position `first` up to `end`, in a view whose slots are its positions. */
+static kvs_pages list_range(const kvs_view *view, int first, int end, kvs_item **items) {
+    kvs_pages pages = no_pages(view, kvs_page_count(view, end), items);
+    for (int slot = 0, size; slot < end; slot += size) {
+        size = kvs_min(KVS_PAGE, view->block_tokens - slot % view->block_tokens);
+        const uint64_t rows =
+            kvs_low_bits(kvs_min(size, end - slot)) & ~kvs_low_bits(kvs_max(first - slot, 0));
+        add_item(&pages, (kvs_item){rows, slot, slot, true});
+    }
+    return pages;
+}
+
+/* A summary stands for a page only if the query sees all of it, unbiased. */
+static bool is_whole(const kvs_view *view, kvs_item item) {
+    return item.plain &&
+           (item.rows == UINT64_MAX ||
+            item.rows == kvs_low_bits(view->block_tokens - (int)item.slot % view->block_tokens));
+}
+
+static kvs_status queue_summaries(const kvs_plan *plan, const kvs_pages *pages) {
+    kvs_context *context = plan->call->context;
+    if (!plan->selector->summary) return KVS_OK;
+    const kvs_status status =
+        kvs_index_bind(context, plan->index, pages->view, plan->selector->summary);
+    for (int i = 0; !status && i < pages->count; i++) {
+        if (is_whole(pages->view, pages->items[i]))
+            kvs_index_queue(context, plan->index, pages->items[i].slot);
+    }
+    return status;
+}
+
+static bool is_short(const kvs_plan *plan, int rows) {
+    return rows <= kvs_whole_rows(plan->policy, kvs_min(KVS_PAGE, plan->call->view.block_tokens));
+}
+
+/* ---- A view: every visible row starts pinned ---- */
+
+static kvs_status list_view(const kvs_plan *plan, kvs_step *step, kvs_item **items) {
+    step->pinned = list_visible(plan->call, &step->queries, items);
+    step->dense_rows = step->pinned.rows;
+    step->fallback = KVS_FALLBACK_SHORT;
+    if (!plan->policy->selector || is_short(plan, step->dense_rows)) return KVS_OK;
+    step->fallback = plan->selector ? KVS_FALLBACK_NO_PAGES : KVS_FALLBACK_NO_INDEX;
+    if (!plan->selector) return KVS_OK;
+    step->candidates = no_pages(step->pinned.view, step->pinned.count, items);
+    return queue_summaries(plan, &step->pinned);
+}
+
+/* ---- A keeper's layer: its rows are pinned, and the archived ones start as strays ---- */
+
+static void mark_held(const kvs_plan *plan) {
+    const kvs_layer *layer = plan->layer;
+    memset(plan->held, 0, layer->rows.view.heads * held_words(plan) * sizeof *plan->held);
+    if (layer->kept)
+        memcpy(plan->held, layer->kept, plan->archived / KVS_PAGE * sizeof *plan->held);
+    for (int head = 0; !layer->kept && head < layer->rows.view.heads; head++) {
+        const int32_t *tokens = kvs_resident_at(&layer->rows, KVS_PART_POSITIONS, head, 0);
+        uint64_t *held = plan->held + head * held_words(plan);
+        for (int row = 0; row < layer->rows.lengths[head] && tokens[row] < plan->archived; row++)
+            held[tokens[row] / KVS_PAGE] |= UINT64_C(1) << tokens[row] % KVS_PAGE;
+    }
+}
+
+static kvs_status list_layer(const kvs_plan *plan, kvs_step *step, kvs_item **items) {
+    const kvs_layer *layer = plan->layer;
+    const int window = plan->call->batch.sliding_window;
+    step->dense_rows = window ? kvs_min(layer->tokens, window) : layer->tokens;
+    step->pinned = list_range(&plan->call->view, 0, plan->call->batch.lengths[0], items);
+    if (layer->kept && !kvs_has_archive(layer)) { /* the rows that it did not keep are still here */
+        kvs_pages kept = {.view = step->pinned.view, .items = step->pinned.items};
+        for (int page = 0; page < step->pinned.count; page++) {
+            if (page < layer->closed / KVS_PAGE) kept.items[page].rows = layer->kept[page];
+            add_item(&kept, kept.items[page]);
+        }
+        step->pinned = kept;
+    }
+    step->fallback = layer->kept || plan->archived ? KVS_FALLBACK_FLAT : KVS_FALLBACK_SHORT;
+    if (!plan->selector) return KVS_OK;
+    step->strays =
+        list_range(&plan->archive, layer->tokens - step->dense_rows, plan->archived, items);
+    step->candidates = no_pages(&plan->archive, step->strays.count, items);
+    step->held = plan->held;
+    step->held_words = held_words(plan);
+    mark_held(plan);
+    return queue_summaries(plan, &step->strays);
+}
+
+/* ---- Both ---- */
+
+static void take_candidates(const kvs_plan *plan, kvs_step *step) {
+    kvs_pages *from = plan->layer ? &step->strays : &step->pinned;
+    kvs_pages left = {.view = from->view, .items = from->items};
+    int oldest = -1, newest = -1;
+    if (!plan->layer) newest = from->count - 1, oldest = 0;
+    /* Under a mask, rows may lie in any order. */
+    if (plan->call->batch.mask) {
+        uint32_t most = 0, least = UINT32_MAX;
+        for (int i = 0; i < from->count; i++) {
+            const kvs_ages ages =
+                kvs_index_ages(plan->index, from->items[i].slot, from->items[i].rows);
+            if (ages.oldest > most) most = ages.oldest, oldest = i;
+            if (ages.newest <= least) least = ages.newest, newest = i;
+        }
+    }
+    for (int i = 0; i < from->count; i++) {
+        const kvs_item item = from->items[i];
+        const bool optional =
+            i != oldest && i != newest && is_whole(from->view, item) &&
+            (!plan->selector->summary || kvs_index_has_summary(plan->index, item.slot));
+        add_item(optional ? &step->candidates : &left, item);
+    }
+    *from = left;
+    if (step->candidates.count) step->fallback = KVS_FALLBACK_FLAT;
+}
+
+static kvs_status list_steps(const kvs_plan *plan) {
+    const kvs_call *call = plan->call;
+    const kvs_step blank = {.call = call,
+                            .settings = &plan->policy->settings,
+                            .index = plan->index,
+                            .layer = plan->layer,
+                            .dense_rows = -1};
+    kvs_step *prefill = plan->steps, *decode = prefill + plan->prefill_count;
+    kvs_item *items = plan->items;
+    kvs_status status = KVS_OK;
+    for (int sequence = 0, end = 0; !status && sequence < call->batch.sequences; sequence++) {
+        const int steps = decode_steps(plan, sequence);
+        kvs_step step = blank;
+        end += kvs_query_count(call, sequence);
+        for (int later = steps - 1; !status && later >= 0; later--, decode++) {
+            *decode = blank;
+            decode->queries = kvs_queries_of(call, sequence, end, later, 1, 0, call->view.heads);
+            status = (plan->layer ? list_layer : list_view)(plan, decode, &items);
+        }
+        if (steps || !kvs_query_count(call, sequence)) continue;
+        for (int i = 0; i < kvs_cut_prefill(call, sequence, end, i, &step.queries); i++) {
+            step.pinned = (kvs_pages){.view = &call->view,
+                                      .count = kvs_page_count(&call->view, step.queries.length)};
+            *prefill++ = step;
+        }
+        /* Pages are summarised as a prompt fills them, so that the first token does not wait. */
+        step.queries = kvs_queries_of(call, sequence, end, 0, 1, 0, call->view.heads);
+        if (plan->selector && !plan->layer) status = list_view(plan, &step, &items);
+    }
+    return status;
+}
+
+kvs_status kvs_plan_steps(kvs_plan *plan) {
+    kvs_context *context = plan->call->context;
+    const kvs_selector *selector = plan->policy->selector;
+    if (selector && (plan->layer ? plan->archived : plan->index != NULL) &&
+        (!selector->suits || selector->suits(&plan->call->view)))
+        plan->selector = selector;
+    kvs_status status = kvs_arena_lay_out(context, &context->plan_scratch, lay_out, plan);
+    if (!status) status = list_steps(plan);
+    if (!status && plan->index) status = kvs_index_refresh(context, plan->index);
+    for (int i = plan->prefill_count; !status && plan->selector && i < plan->step_count; i++) {
+        const size_t bytes = plan->selector->state_bytes;
+        kvs_step *step = &plan->steps[i];
+        if (step->candidates.view) take_candidates(plan, step);
+        if (bytes) step->state = memset(plan->states + (i - plan->prefill_count) * bytes, 0, bytes);
+        if (step->candidates.count && plan->selector->prepare)
+            status = plan->selector->prepare(step);
+    }
+    return status;
+}

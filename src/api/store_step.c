@@ -1,0 +1,154 @@
+/* The public calls that take a batch of a store's latest tokens: attention, and eviction. */
+#include "api/step.h"
+#include "api/store.h"
+#include "attend/mass.h"
+
+/* The call points at `longest`. */
+static kvs_status open_call(kvs_context *context, const kvs_layer *layer, const kvs_batch *batch,
+                            int32_t *longest, kvs_call *call) {
+    kvs_batch own;
+    const kvs_status status = kvs_copy_sized(context, "batch", batch, &own, sizeof own);
+    if (status) return status;
+    KVS_REQUIRE(own.sequences == 1, "batch->sequences is %d; a store holds one", own.sequences);
+    KVS_REQUIRE(layer->rows.view.heads, "the layer has no rows; append them first");
+    *longest = kvs_resident_longest(&layer->rows);
+    own.size = sizeof own;
+    own.lengths = longest;
+    own.block_table = NULL;
+    return kvs_call_open(context, &layer->rows.view, &own, call);
+}
+
+static kvs_status open_index(kvs_plan *plan, kvs_layer *layer, int blocks, int block_tokens) {
+    kvs_status status = KVS_OK;
+    if (layer->index && layer->index->blocks < blocks) kvs_forget_index(layer);
+    /* With room to grow, since a new index summarises every page again. */
+    if (!layer->index)
+        status =
+            kvs_index_create(plan->call->context, blocks + blocks / 4, block_tokens, &layer->index);
+    plan->index = layer->index;
+    return status;
+}
+
+static kvs_status check_evicting(const kvs_call *call, const kvs_policy *policy,
+                                 const kvs_layer *layer) {
+    kvs_context *context = call->context;
+    const int queries = kvs_query_count(call, 0);
+    KVS_REFUSE_IF(call->batch.mask || call->batch.alibi_slopes || call->batch.bidirectional,
+                  "a policy that evicts takes no mask, ALiBi or bidirectional batch");
+    KVS_REQUIRE(queries <= kvs_max(layer->tokens - layer->evicted_at, 1),
+                "the batch has %d queries, and %d tokens were appended since the last eviction",
+                queries, layer->tokens - layer->evicted_at);
+    KVS_REQUIRE(queries <= 1 || !layer->evicted_at || !(policy->selector || layer->kept),
+                "append a prompt's tokens in one call, to bring the rows back");
+    return policy->keeper->check ? policy->keeper->check(context, &call->view, &call->batch)
+                                 : KVS_OK;
+}
+
+static void take_lse(kvs_arena *arena, void *job) {
+    kvs_call *call = job;
+    KVS_TAKE(arena, call->lse, (size_t)kvs_query_count(call, 0) * call->batch.query_heads);
+}
+
+/* Attends the kept rows and those that are recalled, and notes what the keeper will score by. */
+static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) {
+    kvs_context *context = call->context;
+    const kvs_keeper *keeper = plan->policy->keeper;
+    const kvs_selector *selector = plan->policy->selector;
+    call->batch.prefill = NULL;
+    call->head_lengths = layer->rows.lengths;
+    call->head_tokens = kvs_resident_at(&layer->rows, KVS_PART_POSITIONS, 0, 0);
+    plan->layer = layer;
+    if (selector)
+        plan->archived = layer->kept ? layer->closed : layer->evicted_at ? layer->archived : 0;
+    if (plan->archived)
+        plan->archive = kvs_has_archive(layer) ? kvs_archive_view(&layer->sequence->archive,
+                                                                  layer->number, &layer->rows)
+                                               : call->view;
+
+    kvs_mass_job sums = {.call = call,
+                         .positions = call->view.block_tokens,
+                         .mass = kvs_resident_at(&layer->rows, KVS_PART_SCORES, 0, 0)};
+    kvs_status status = check_evicting(call, plan->policy, layer);
+    if (!status && keeper->sums_attention) status = kvs_mass_open(&sums);
+    if (!status && !call->lse)
+        status = kvs_arena_lay_out(context, &context->keep_scratch, take_lse, call);
+    if (!status) status = kvs_reserve_window(context, keeper, layer, &call->batch);
+    if (!status && plan->archived && selector->summary) {
+        const int size = plan->archive.block_tokens;
+        status = open_index(plan, layer, kvs_divide_up(plan->archived, size), size);
+    }
+    if (!status) status = kvs_run_steps(plan);
+    if (status) return status;
+    if (layer->window)
+        kvs_window_add(layer->window, &call->batch, kvs_query_count(call, 0), call->lse,
+                       layer->tokens);
+    sums.lse = call->lse;
+    if (keeper->sums_attention) kvs_mass_run(&sums);
+    return KVS_OK;
+}
+
+kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t layer,
+                            const kvs_batch *batch, float *out, float *lse) {
+    kvs_call call = {.context = context};
+    int32_t longest;
+    kvs_status status = kvs_check_layer(context, store, layer);
+    if (!status) status = open_call(context, &store->layers[layer], batch, &longest, &call);
+    if (status) return status;
+    kvs_layer *own = &store->layers[layer];
+    KVS_REQUIRE(out, "out is NULL");
+    KVS_REQUIRE(!own->attended || own->sliding_window == call.batch.sliding_window,
+                "batch->sliding_window is %d, and this layer's earlier one was %d",
+                call.batch.sliding_window, own->sliding_window);
+    call.out = out;
+    call.lse = lse;
+    kvs_plan plan = {.call = &call, .policy = &store->policy};
+    if (kvs_evicts(&store->policy)) {
+        status = attend_kept(&call, &plan, own);
+    } else {
+        if (store->policy.selector) status = open_index(&plan, own, 1, call.view.block_tokens);
+        if (!status) status = kvs_run_steps(&plan);
+    }
+    if (status) return status;
+    own->attended = true;
+    own->sliding_window = call.batch.sliding_window;
+    return KVS_OK;
+}
+
+static kvs_status check_scores(kvs_context *context, const kvs_resident *rows,
+                               const kvs_ranking *given) {
+    KVS_REQUIRE(given->head_scores >= (size_t)kvs_resident_longest(rows),
+                "ranking->head_scores is %zu, and a head has %d rows", given->head_scores,
+                kvs_resident_longest(rows));
+    for (int head = 0; head < rows->view.heads; head++) {
+        for (int row = 0; row < rows->lengths[head]; row++)
+            KVS_REQUIRE(isfinite(given->scores[head * given->head_scores + row]),
+                        "the score of row %d of head %d is not finite", row, head);
+    }
+    return KVS_OK;
+}
+
+kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer,
+                           const kvs_ranking *ranking) {
+    kvs_ranking given = {0};
+    kvs_call window;
+    int32_t longest;
+    kvs_status status = kvs_check_layer(context, store, layer);
+    if (!status && ranking)
+        status = kvs_copy_sized(context, "ranking", ranking, &given, sizeof given);
+    if (status) return status;
+    const kvs_keeper *keeper = store->policy.keeper;
+    kvs_layer *own = &store->layers[layer];
+    if (keeper->score && given.scores) status = check_scores(context, &own->rows, &given);
+    if (!status && keeper->score && given.window) {
+        KVS_REQUIRE(given.lse, "ranking->window needs ranking->lse");
+        status = open_call(context, own, given.window, &longest, &window);
+        if (status) return status;
+        const int queries = kvs_query_count(&window, 0);
+        KVS_REQUIRE(queries >= 1 && queries <= own->tokens,
+                    "ranking->window has %d queries, and the layer %d tokens", queries,
+                    own->tokens);
+        given.window = &window.batch;
+        status = kvs_reserve_window(context, keeper, own, given.window);
+    }
+    return status ? status : keeper->evict(context, keeper, own, &given);
+}

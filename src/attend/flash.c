@@ -1,0 +1,319 @@
+#include "attend/flash.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "attend/merge.h"
+
+enum { MOST_PANEL_LANES = KVS_PANEL_VECTORS * 16 };
+
+typedef struct panel {
+    int head;         /* counted from the run's first */
+    int first, lanes; /* of the head's lanes */
+    int padded;       /* lanes with padding */
+    float *queries, *sums, *max, *sum;
+} panel;
+
+/* A GEMM wins once at least three quarters of its lanes do real work. */
+static bool suits_gemm(const kvs_call *call, int lanes) {
+    return lanes > 2 * KVS_QUAD && lanes * 4 > kvs_round_up(lanes, call->kernels->vector) * 3;
+}
+
+void kvs_flash_make_room(const kvs_call *call, const kvs_queries *run, kvs_flash_room *room) {
+    const int lanes = kvs_round_up(run->count * call->group, call->kernels->vector);
+    room->queries = kvs_max(room->queries, run->count);
+    room->lanes = kvs_max(room->lanes, lanes * run->heads);
+}
+
+kvs_flash *kvs_flash_take(kvs_arena *arena, const kvs_call *call, kvs_flash_room room) {
+    const size_t key_floats = kvs_padded(call->view.key_width);
+    const size_t value_floats = kvs_padded(call->view.value_width);
+    kvs_flash *flashes, unplaced;
+    KVS_TAKE(arena, flashes, call->context->threads);
+    for (int i = 0; i < call->context->threads; i++) {
+        kvs_flash *flash = flashes ? &flashes[i] : &unplaced;
+        flash->call = call;
+        KVS_TAKE(arena, flash->queries, room.lanes * key_floats);
+        KVS_TAKE(arena, flash->sums, room.lanes * value_floats);
+        KVS_TAKE(arena, flash->max, room.lanes);
+        KVS_TAKE(arena, flash->sum, room.lanes);
+        KVS_TAKE(arena, flash->scores, (size_t)KVS_PAGE * MOST_PANEL_LANES);
+        KVS_TAKE(arena, flash->keys, KVS_PAGE * key_floats);
+        KVS_TAKE(arena, flash->values, KVS_PAGE * value_floats);
+        KVS_TAKE(arena, flash->bias, (size_t)room.queries * KVS_PAGE);
+        KVS_TAKE(arena, flash->sees_tile, room.queries);
+        KVS_TAKE(arena, flash->partial, kvs_partial_floats(call));
+    }
+    return flashes;
+}
+
+static int panel_step(const kvs_flash *flash) {
+    const int vector = flash->call->kernels->vector;
+    if (!flash->as_gemm) return KVS_QUAD;
+    /* Four vectors run faster as two and two than as three and one. */
+    return (flash->padded_lanes == 4 * vector ? 2 : KVS_PANEL_VECTORS) * vector;
+}
+
+static inline panel panel_at(const kvs_flash *flash, int head, int first) {
+    const kvs_view *view = &flash->call->view;
+    const size_t lane = (size_t)head * flash->padded_lanes + first;
+    return (panel){.head = head,
+                   .first = first,
+                   .lanes = kvs_min(panel_step(flash), flash->lanes - first),
+                   .padded = kvs_min(panel_step(flash), flash->padded_lanes - first),
+                   .queries = flash->queries + lane * kvs_padded(view->key_width),
+                   .sums = flash->sums + lane * kvs_padded(view->value_width),
+                   .max = flash->max + lane,
+                   .sum = flash->sum + lane};
+}
+
+static int query_of_lane(const kvs_flash *flash, const panel *part, int lane) {
+    return (part->first + lane) / flash->call->group;
+}
+
+static int query_head_of_lane(const kvs_flash *flash, const panel *part, int lane) {
+    const int group = flash->call->group;
+    return (flash->run.first_head + part->head) * group + (part->first + lane) % group;
+}
+
+static void start_panel(const kvs_flash *flash, const panel *part) {
+    const kvs_call *call = flash->call;
+    const int dim = call->view.key_width;
+    const float scale = call->batch.scale;
+    const kvs_row_kernels *of_keys = &call->kernels->of_type[call->view.key_type];
+    memset(part->queries, 0, part->padded * kvs_padded(dim) * sizeof(float));
+    memset(part->sums, 0, part->padded * kvs_padded(call->view.value_width) * sizeof(float));
+    for (int lane = 0; lane < part->padded; lane++) {
+        part->max[lane] = -INFINITY;
+        part->sum[lane] = 0;
+    }
+    for (int lane = 0; lane < part->lanes; lane++) {
+        const float *query = kvs_query(call, flash->run.first + query_of_lane(flash, part, lane),
+                                       query_head_of_lane(flash, part, lane));
+        if (flash->as_gemm) {
+            for (int i = 0; i < dim; i++) part->queries[i * part->padded + lane] = scale * query[i];
+        } else {
+            float *scaled = part->queries + lane * kvs_padded(dim);
+            for (int i = 0; i < dim; i++) scaled[i] = scale * query[i];
+            if (of_keys->prepare_query) of_keys->prepare_query(dim, scaled);
+        }
+    }
+}
+
+static void start(kvs_flash *flash, const kvs_queries *run) {
+    const kvs_call *call = flash->call;
+    flash->run = *run;
+    flash->lanes = run->count * call->group;
+    flash->latent = kvs_value_is_in_key(&call->view);
+    flash->as_gemm = suits_gemm(call, flash->lanes);
+    flash->padded_lanes =
+        kvs_round_up(flash->lanes, flash->as_gemm ? call->kernels->vector : KVS_QUAD);
+    for (int head = 0; head < run->heads; head++) {
+        for (int first = 0; first < flash->lanes; first += panel_step(flash)) {
+            const panel part = panel_at(flash, head, first);
+            start_panel(flash, &part);
+        }
+    }
+}
+
+static void read_bias(kvs_flash *flash, const kvs_tile *tile) {
+    if (tile->plain) return;
+    for (int query = 0; query < flash->run.count; query++)
+        flash->sees_tile[query] =
+            kvs_query_bias(flash->call, &flash->run, query, tile->positions, tile->rows,
+                           flash->bias + (size_t)query * KVS_PAGE);
+}
+
+static bool panel_sees(const kvs_flash *flash, const kvs_tile *tile, const panel *part) {
+    if (tile->plain) return true;
+    const int last = query_of_lane(flash, part, part->lanes - 1);
+    for (int query = query_of_lane(flash, part, 0); query <= last; query++) {
+        if (flash->sees_tile[query]) return true;
+    }
+    return false;
+}
+
+static void add_bias(const kvs_flash *flash, const kvs_tile *tile, const panel *part) {
+    const float *slopes = flash->call->batch.alibi_slopes;
+    for (int lane = 0; lane < part->lanes; lane++) {
+        const float slope = slopes ? slopes[query_head_of_lane(flash, part, lane)] : 1;
+        const float *bias = flash->bias + (size_t)query_of_lane(flash, part, lane) * KVS_PAGE;
+        float *score = flash->scores + lane;
+        for (int row = 0; row < tile->rows; row++, score += part->padded)
+            *score = bias[row] == -INFINITY ? -INFINITY : *score + slope * bias[row];
+    }
+}
+
+/* `gemm` reads no stored rows, so the prefetches go between its calls. */
+KVS_INLINE void prefetch_rows(const kvs_rows *rows, int first, int end) {
+    const size_t row_bytes = kvs_row_bytes(rows->type, rows->dim);
+    if (rows->stream)
+        kvs_prefetch_bytes(rows->stream + first * row_bytes, (end - first) * row_bytes);
+    for (int i = first; !rows->stream && i < end; i++) {
+        const uint8_t *row = rows->ahead[i] + rows->ahead_offset;
+        kvs_prefetch_bytes(row, row_bytes);
+        kvs_prefetch(row + row_bytes - 1); /* rows may straddle lines */
+    }
+}
+
+/* Leaves the panel's logits in flash->scores, and returns their rows, padding included. */
+static int qk_panel(const kvs_flash *flash, const kvs_tile *tile, const kvs_rows *keys,
+                    const panel *part) {
+    const kvs_kernels *kernels = flash->call->kernels;
+    const int rows = kvs_round_up(tile->rows, KVS_STRIP);
+    if (flash->as_gemm) {
+        const size_t stride = kvs_padded(keys->dim);
+        for (int row = 0; row < rows; row += KVS_STRIP) {
+            if (part->first == 0) prefetch_rows(keys, row, row + KVS_STRIP);
+            kernels->gemm(flash->keys + row * stride, stride, 1, part->queries, keys->dim,
+                          part->padded, NULL, flash->scores + (size_t)row * part->padded);
+        }
+    } else {
+        kernels->of_type[keys->type].qk(keys, part->queries, part->lanes, flash->scores);
+    }
+    const float cap = flash->call->batch.softcap;
+    if (cap > 0) kernels->softcap(flash->scores, (size_t)rows * part->padded, cap);
+    if (!tile->plain) add_bias(flash, tile, part);
+    for (int i = tile->rows * part->padded; i < rows * part->padded; i++)
+        flash->scores[i] = -INFINITY;
+    return rows;
+}
+
+static void pv_panel(const kvs_flash *flash, const kvs_rows *values, const panel *part,
+                     const float *rescale) {
+    const kvs_kernels *kernels = flash->call->kernels;
+    if (!flash->as_gemm) {
+        kernels->of_type[values->type].pv(values, flash->scores, rescale, part->lanes, part->sums);
+        return;
+    }
+    const int strips = kvs_divide_up(values->dim, KVS_STRIP);
+    const float *dequantised = flash->latent ? flash->keys : flash->values;
+    const size_t stride = kvs_padded(flash->latent ? flash->call->view.key_width : values->dim);
+    for (int strip = 0; strip < strips; strip++) {
+        const size_t column = (size_t)strip * KVS_STRIP;
+        if (part->first == 0 && !flash->latent)
+            prefetch_rows(values, strip * KVS_PAGE / strips, (strip + 1) * KVS_PAGE / strips);
+        kernels->gemm(dequantised + column, 1, stride, flash->scores, values->count, part->padded,
+                      rescale, part->sums + column * part->padded);
+    }
+}
+
+static void attend_head(const kvs_flash *flash, const kvs_tile *tile, int head,
+                        const kvs_rows *keys, const kvs_rows *values) {
+    const kvs_kernels *kernels = flash->call->kernels;
+    if (flash->as_gemm) {
+        kernels->of_type[keys->type].dequantise(keys, flash->keys);
+        if (!flash->latent) kernels->of_type[values->type].dequantise(values, flash->values);
+    }
+    for (int first = 0; first < flash->lanes; first += panel_step(flash)) {
+        const panel part = panel_at(flash, head - flash->run.first_head, first);
+        if (!panel_sees(flash, tile, &part)) continue;
+        float rescale[MOST_PANEL_LANES];
+        const int rows = qk_panel(flash, tile, keys, &part);
+        kernels->softmax(flash->scores, rows, part.padded, part.max, part.sum, rescale);
+        pv_panel(flash, values, &part, rescale);
+    }
+}
+
+static void attend_tile(kvs_flash *flash, const kvs_view *view, kvs_tile *tile, kvs_tile *next) {
+    kvs_tile_plan_prefetch(view, tile, next);
+    read_bias(flash, tile);
+    for (int i = 0; i < tile->heads.count; i++) {
+        const kvs_rows keys = kvs_tile_rows(view, tile, next, i, KVS_KEYS);
+        const kvs_rows values = kvs_tile_rows(view, tile, next, i, KVS_VALUES);
+        attend_head(flash, tile, tile->heads.numbers[i], &keys, &values);
+    }
+}
+
+/* For a query and a query head, both counted from the run's first. */
+static void read_partial(const kvs_flash *flash, int query, int head, float *partial) {
+    const int group = flash->call->group, dim = flash->call->view.value_width;
+    const int head_lane = query * group + head % group, lane = head_lane % panel_step(flash);
+    const panel part = panel_at(flash, head / group, head_lane - lane);
+    partial[KVS_PARTIAL_MAX] = part.max[lane];
+    partial[KVS_PARTIAL_SUM] = part.sum[lane];
+    float *values = partial + KVS_PARTIAL_VALUES;
+    if (flash->as_gemm) {
+        for (int i = 0; i < dim; i++) values[i] = part.sums[i * part.padded + lane];
+    } else {
+        memcpy(values, part.sums + lane * kvs_padded(dim), dim * sizeof *values);
+    }
+}
+
+void kvs_flash_attend(kvs_flash *flash, const kvs_list *list) {
+    const kvs_call *call = flash->call;
+    const kvs_queries *run = &list->queries;
+    kvs_tile *tile = &flash->tiles[0], *next = &flash->tiles[1];
+    int32_t rows_read[KVS_MAX_KV_HEADS] = {0};
+    kvs_cursor cursor;
+    kvs_cursor_open(&cursor, call, list);
+    const bool has_rows = kvs_next_tile(&cursor, tile);
+    if (!has_rows && list->partials) return;
+    start(flash, run);
+    for (bool more = has_rows; more;) {
+        more = kvs_next_tile(&cursor, next);
+        attend_tile(flash, list->pages->view, tile, more ? next : tile);
+        for (int i = 0; i < tile->heads.count; i++) rows_read[tile->heads.numbers[i]] += tile->rows;
+        kvs_tile *done = tile;
+        tile = next;
+        next = done;
+    }
+    for (int head = 0; head < call->view.heads; head++) list->rows_read[head] += rows_read[head];
+
+    const int heads = run->heads * call->group;
+    kvs_partial_clear(flash->partial);
+    for (int lane = 0; lane < run->count * heads; lane++) {
+        read_partial(flash, lane / heads, lane % heads, flash->partial);
+        if (list->partials) {
+            kvs_partial_add(call, list->partials + lane * kvs_partial_floats(call), flash->partial);
+        } else {
+            kvs_partial_finish(call, flash->partial, run, lane);
+        }
+    }
+}
+
+static void add_panel_mass(const kvs_flash *flash, const kvs_tile *tile, const kvs_rows *keys,
+                           const panel *part, const float *lse, float *mass, float *squares) {
+    /* No logit is above its lse, so a softmax that starts from it leaves the final weights. */
+    for (int lane = 0; lane < part->lanes; lane++) {
+        const size_t query = flash->run.first + query_of_lane(flash, part, lane);
+        part->max[lane] =
+            lse[query * flash->call->batch.query_heads + query_head_of_lane(flash, part, lane)];
+    }
+    float rescale[MOST_PANEL_LANES];
+    const int rows = qk_panel(flash, tile, keys, part);
+    flash->call->kernels->softmax(flash->scores, rows, part->padded, part->max, part->sum, rescale);
+    for (int row = 0; row < tile->rows; row++) {
+        const float *weights = flash->scores + (size_t)row * part->padded;
+        float sum = 0, sum_of_squares = 0;
+#pragma omp simd reduction(+ : sum, sum_of_squares)
+        for (int lane = 0; lane < part->lanes; lane++) {
+            sum += weights[lane];
+            sum_of_squares += weights[lane] * weights[lane];
+        }
+        mass[tile->positions[row]] += sum;
+        if (squares) squares[tile->positions[row]] += sum_of_squares;
+    }
+}
+
+void kvs_flash_mass(kvs_flash *flash, const kvs_list *list, const float *lse, size_t positions,
+                    float *mass, float *squares) {
+    const kvs_call *call = flash->call;
+    kvs_tile *tile = &flash->tiles[0];
+    kvs_cursor cursor;
+    if (list->count) start(flash, &list->queries);
+    for (kvs_cursor_open(&cursor, call, list); kvs_next_tile(&cursor, tile);) {
+        read_bias(flash, tile);
+        for (int i = 0; i < tile->heads.count; i++) {
+            const kvs_rows keys = kvs_tile_rows(&call->view, tile, tile, i, KVS_KEYS);
+            const size_t at = tile->heads.numbers[i] * positions;
+            if (flash->as_gemm) call->kernels->of_type[keys.type].dequantise(&keys, flash->keys);
+            for (int first = 0; first < flash->lanes; first += panel_step(flash)) {
+                const panel part = panel_at(flash, i, first);
+                if (panel_sees(flash, tile, &part))
+                    add_panel_mass(flash, tile, &keys, &part, lse, mass + at,
+                                   squares ? squares + at : NULL);
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+/* How a call's work is cut into lists. */
+#include "attend/lists.h"
+
+enum {
+    /* Enough lanes to hide the dequantising of a tile, few enough to stay in the L2 cache. */
+    PREFILL_LANES = 384,
+    /* With this many tasks for each thread, the last to end leaves the others little idle time. A
+     * prefill task's partials are large, so it gets fewer. */
+    PREFILL_TASKS = 4,
+    DECODE_TASKS = 16,
+    /* Less work than this, in rows times query heads, is not worth a task. */
+    LEAST_WORK = 512,
+    FEW_PAGES = 4
+};
+
+/* A long chunk gets one KV head in each run. A short one is bound by memory, so it gets many, whose
+ * rows lie side by side. */
+int kvs_cut_prefill(const kvs_call *call, int sequence, int end, int wanted, kvs_queries *queries) {
+    const int count = kvs_query_count(call, sequence), all_heads = call->view.heads;
+    if (!count) return 0;
+    const int size = kvs_min(count, kvs_max(PREFILL_LANES / call->group, 1));
+    const int lanes = kvs_round_up(size * call->group, call->kernels->vector);
+    const int heads = call->head_lengths ? 1 : kvs_max(PREFILL_LANES / lanes, 1);
+    const int groups = kvs_divide_up(all_heads, heads), runs = kvs_divide_up(count, size) * groups;
+    /* Later queries see more rows, so they go first and the short tasks fill in at the end. */
+    const int later = wanted / groups * size, head = wanted % groups * heads;
+    if (wanted < runs)
+        *queries = kvs_queries_of(call, sequence, end, later, kvs_min(size, count - later), head,
+                                  kvs_min(heads, all_heads - head));
+    return runs;
+}
+
+void kvs_split_prefill(const kvs_call *call, int runs, kvs_pages *pages) {
+    const int threads = call->context->threads;
+    pages->splits = kvs_min(kvs_divide_up(PREFILL_TASKS * threads, runs), threads);
+    pages->groups = 1;
+}
+
+void kvs_split_decode(const kvs_call *call, int64_t total, bool by_heads, kvs_pages *pages) {
+    const int64_t threads = call->context->threads;
+    const int64_t fair = DECODE_TASKS * threads * pages->count / (total + 1) + 1;
+    const int64_t worthwhile = (int64_t)pages->rows * call->batch.query_heads / LEAST_WORK + 1;
+    const int64_t wanted = fair < worthwhile ? fair : worthwhile;
+    const int lists = (int)(wanted < threads ? wanted : threads);
+    by_heads &= pages->count <= FEW_PAGES && lists <= call->view.heads;
+    pages->splits = by_heads ? 1 : kvs_max(kvs_min(lists, pages->count), 1);
+    pages->groups = by_heads ? lists : 1;
+}
+
+kvs_list kvs_list_of(const kvs_pages *pages, const kvs_queries *queries, int number) {
+    const int split = number / pages->groups, group = number % pages->groups;
+    const int first = queries->heads * group / pages->groups;
+    kvs_list list = {.queries = *queries,
+                     .pages = pages,
+                     .split = split,
+                     .count = kvs_divide_up(kvs_max(pages->count - split, 0), pages->splits)};
+    list.queries.first_head += first;
+    list.queries.heads = queries->heads * (group + 1) / pages->groups - first;
+    return list;
+}

@@ -1,0 +1,62 @@
+/* Work lists: the only input of attention. Sparsity is nothing but the bits in their masks. */
+#ifndef KVS_LISTS_H
+#define KVS_LISTS_H
+
+#include "attend/call.h"
+
+/* Some pages of one sequence, and how they are split (split-KV).
+ *
+ * Pages are dealt to the lists in turn. That evens out the work, since the rows that a selector
+ * picks cluster, and it leaves each page with its thread as the sequence grows. */
+typedef struct kvs_pages {
+    const kvs_view *view;
+    kvs_item *items; /* NULL: every page of the sequence, worked out as it is reached */
+    int count;
+    int rows;        /* in the items */
+    int splits;      /* of the pages, or 0 if there is no list */
+    int groups;      /* of KV heads, for too few pages to split. Each split has a list for each */
+    uint64_t *masks; /* [splits][KV heads][capacity]; NULL: every head reads the items' rows */
+} kvs_pages;
+
+/* One task: some queries over the pages of one split. */
+typedef struct kvs_list {
+    kvs_queries queries;
+    const kvs_pages *pages;
+    int split, count;
+    float *partials;    /* [queries][heads][group] that it adds to; NULL: it writes the outputs */
+    int32_t *rows_read; /* [KV heads] that it adds to */
+    int step;           /* that it is part of */
+    uint64_t summary_bytes;
+} kvs_list;
+
+/* The most pages of a split, rounded so that no two threads' masks share a cache line. */
+static inline int kvs_split_capacity(const kvs_pages *pages) {
+    return kvs_round_up(kvs_divide_up(pages->count, pages->splits), KVS_STRIP);
+}
+
+/* The rows that a KV head reads, for each of a split's pages. */
+static inline uint64_t *kvs_masks(const kvs_pages *pages, int split, int head) {
+    return pages->masks + ((size_t)split * pages->view->heads + head) * kvs_split_capacity(pages);
+}
+
+static inline int kvs_page_of(const kvs_list *list, int i) {
+    return list->split + i * list->pages->splits;
+}
+
+static inline kvs_item kvs_item_of(const kvs_call *call, const kvs_list *list, int i) {
+    const kvs_item *items = list->pages->items;
+    return items ? items[kvs_page_of(list, i)]
+                 : kvs_item_of_page(call, &list->queries, kvs_page_of(list, i));
+}
+
+/* Cuts a prefill chunk into runs of queries that fill a GEMM. Writes run number `wanted` if there
+ * is one, and returns how many there are. `end` is one past the sequence's last query. */
+int kvs_cut_prefill(const kvs_call *call, int sequence, int end, int wanted, kvs_queries *queries);
+/* Sets how one of `runs` such runs is split. */
+void kvs_split_prefill(const kvs_call *call, int runs, kvs_pages *pages);
+/* The same for a decode step's pages, which run beside others: `total` in all. */
+void kvs_split_decode(const kvs_call *call, int64_t total, bool by_heads, kvs_pages *pages);
+/* List number `number` of the splits * groups. */
+kvs_list kvs_list_of(const kvs_pages *pages, const kvs_queries *queries, int number);
+
+#endif

@@ -1,0 +1,19 @@
+/* The work of kvs_attention_mass. */
+#ifndef KVS_MASS_H
+#define KVS_MASS_H
+
+#include "attend/flash.h"
+
+typedef struct kvs_mass_job {
+    const kvs_call *call;
+    const float *lse;
+    size_t positions;
+    float *mass, *squares;
+    kvs_flash *flashes;
+} kvs_mass_job;
+
+/* Taking scratch can fail and needs only the call; running cannot fail. */
+kvs_status kvs_mass_open(kvs_mass_job *job);
+void kvs_mass_run(kvs_mass_job *job);
+
+#endif

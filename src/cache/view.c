@@ -1,0 +1,40 @@
+#include "cache/view.h"
+
+kvs_status kvs_check_view(kvs_context *context, const kvs_view *view) {
+    KVS_REQUIRE(view->keys && view->values, "view->keys or view->values is NULL");
+    KVS_REQUIRE_RANGE((int)view->key_type, 0, KVS_TYPES - 1);
+    KVS_REQUIRE_RANGE((int)view->value_type, 0, KVS_TYPES - 1);
+    KVS_REQUIRE_RANGE(view->key_width, 1, KVS_MAX_WIDTH);
+    KVS_REQUIRE_RANGE(view->value_width, 1, KVS_MAX_WIDTH);
+    KVS_REQUIRE_RANGE(view->heads, 1, KVS_MAX_KV_HEADS);
+    KVS_REQUIRE_RANGE(view->block_tokens, 1, KVS_MAX_LENGTH);
+    KVS_REQUIRE_RANGE(view->blocks, 1, KVS_MAX_LENGTH / view->block_tokens);
+    KVS_REQUIRE(!(kvs_is_quantised(view->key_type) && view->key_width % KVS_CHUNK) &&
+                    !(kvs_is_quantised(view->value_type) && view->value_width % KVS_CHUNK),
+                "the dim of quantised rows must be a multiple of %d", KVS_CHUNK);
+    return KVS_OK;
+}
+
+kvs_rows kvs_rows_of_slots(const kvs_view *view, kvs_side side, int head, int first, int count,
+                           const uint8_t *at[KVS_PAGE]) {
+    assert(count > 0 && count <= KVS_PAGE &&
+           first % view->block_tokens + count <= view->block_tokens);
+    const kvs_place place = kvs_place_of(view, first);
+    for (int i = 0; i < kvs_round_up(count, KVS_STRIP); i++)
+        at[i] = kvs_row_at(view, place, side, kvs_min(i, count - 1));
+    const bool keys = side == KVS_KEYS;
+    return (kvs_rows){.at = at,
+                      .offset = head * (keys ? view->key_head_stride : view->value_head_stride),
+                      .count = count,
+                      .dim = keys ? view->key_width : view->value_width,
+                      .type = keys ? view->key_type : view->value_type};
+}
+
+void kvs_dequantise_slots(const kvs_kernels *kernels, const kvs_view *view, int head, int first,
+                          int count, int column, float *out) {
+    const uint8_t *at[KVS_PAGE];
+    kvs_rows keys = kvs_rows_of_slots(view, KVS_KEYS, head, first, count, at);
+    keys.offset += kvs_row_bytes(keys.type, column);
+    keys.dim -= column;
+    kernels->of_type[keys.type].dequantise(&keys, out);
+}

@@ -1,0 +1,206 @@
+/* The keepers that keep every row, or the top scores. Both free what leaves a sliding window. */
+#include <math.h>
+#include <string.h>
+
+#include "keep/scoring.h"
+
+enum {
+    /* While generating, a layer outgrows its budget or window by this much before it is cut. */
+    LEAST_SLACK = 128,
+    ROWS_PER_SLACK = 8,
+    ROLLBACK_TOKENS = 128
+};
+
+static int slack_of(int rows) { return kvs_max(LEAST_SLACK, rows / ROWS_PER_SLACK); }
+
+static int budget_of(const kvs_layer *layer) {
+    return kvs_mean_budget(layer->sequence->settings, layer->tokens);
+}
+
+/* The oldest token that the next one sees. */
+static int oldest_seen(const kvs_layer *layer) {
+    return layer->sliding_window ? kvs_max(layer->tokens - layer->sliding_window + 1, 0) : 0;
+}
+
+/* The token before which a layer within its budget needs no rows. An archive is only written at an
+ * eviction, and must get them all. */
+static int oldest_needed(const kvs_layer *layer) {
+    return kvs_has_archive(layer) ? 0 : oldest_seen(layer) - ROLLBACK_TOKENS;
+}
+
+static void expire(const kvs_context *context, kvs_layer *layer, int token) {
+    if (token <= layer->expired) return;
+    kvs_resident_drop_before(context, &layer->rows, token);
+    kvs_forget_index(layer);
+    layer->expired = token;
+}
+
+static bool expiry_is_due(const kvs_keeper *keeper, const kvs_layer *layer) {
+    (void)keeper;
+    return oldest_needed(layer) - layer->expired >= slack_of(layer->sliding_window);
+}
+
+static kvs_status evict_expired(kvs_context *context, const kvs_keeper *keeper, kvs_layer *layer,
+                                const kvs_ranking *ranking) {
+    (void)keeper, (void)ranking;
+    expire(context, layer, oldest_needed(layer));
+    return KVS_OK;
+}
+
+const kvs_keeper kvs_keep_all = {.is_due = expiry_is_due, .evict = evict_expired};
+
+/* ---- The top scores ---- */
+
+int kvs_top_whole_tokens(const kvs_settings *settings) { return kvs_mean_budget(settings, 0); }
+
+/* A rollback can take back all the queries that the scorer goes by. */
+static bool lacks_queries(const kvs_keeper *keeper, const kvs_layer *layer) {
+    const kvs_window *window = layer->window;
+    return keeper->least_queries &&
+           (!window || kvs_max(window->first, layer->tokens - window->capacity) >= window->end);
+}
+
+bool kvs_top_is_due(const kvs_keeper *keeper, const kvs_layer *layer) {
+    if (layer->tokens <= budget_of(layer)) return expiry_is_due(keeper, layer);
+    return !lacks_queries(keeper, layer) &&
+           layer->tokens - layer->evicted_at >=
+               (layer->generating ? slack_of(budget_of(layer)) : 1);
+}
+
+kvs_status kvs_reserve_window(kvs_context *context, const kvs_keeper *keeper, kvs_layer *layer,
+                              const kvs_batch *batch) {
+    const kvs_window shape = {.capacity = kvs_scored_queries(keeper, layer->sequence->settings),
+                              .heads = batch->query_heads,
+                              .dim = layer->rows.view.key_width};
+    KVS_REQUIRE(!layer->window || layer->window->heads == shape.heads,
+                "the batch has %d query heads, and this layer's earlier ones had %d", shape.heads,
+                layer->window->heads);
+    if (layer->window || !shape.capacity) return KVS_OK;
+    layer->window = kvs_allocate(context, &layer->sequence->allocator, kvs_window_bytes(&shape));
+    if (!layer->window) return KVS_ERR_MEMORY;
+    *layer->window = shape;
+    return KVS_OK;
+}
+
+static void save_scores(const float *scores, size_t stride, kvs_resident *rows) {
+    for (int head = 0; head < rows->view.heads; head++)
+        memcpy(kvs_resident_at(rows, KVS_PART_SCORES, head, 0), scores + head * stride,
+               rows->lengths[head] * sizeof *scores);
+}
+
+/* The layer keeps these for its later evictions. */
+static void take_ranking(const kvs_keeper *keeper, kvs_layer *layer, const kvs_ranking *given) {
+    const kvs_batch *batch = given->window;
+    if (batch && layer->window)
+        kvs_window_add(layer->window, batch, batch->query_counts ? *batch->query_counts : 1,
+                       given->lse, layer->tokens);
+    if (given->scores && keeper->sums_attention)
+        save_scores(given->scores, given->head_scores, &layer->rows);
+}
+
+static kvs_scoring job_of(kvs_context *context, const kvs_layer *layer) {
+    return (kvs_scoring){.context = context,
+                         .settings = layer->sequence->settings,
+                         .rows = &layer->rows.view,
+                         .lengths = layer->rows.lengths,
+                         .saved = (const float *)layer->rows.parts[KVS_PART_SCORES],
+                         .stride = kvs_resident_longest(&layer->rows)};
+}
+
+static void cut(const kvs_scoring *job, kvs_layer *layer, int budget) {
+    kvs_cut_heads(job, budget);
+    kvs_resident_compact(job->context, &layer->rows, job->sort_keys, job->stride);
+}
+
+/* CAKE's cascade. A layer's share can only fall as later layers claim theirs, so it is safe to cut
+ * to. */
+static void claim_share(kvs_layer *layer, double preference) {
+    const kvs_sequence *sequence = layer->sequence;
+    double preferences[KVS_MAX_LAYERS], shares[KVS_MAX_LAYERS];
+    layer->preference = preference;
+    /* A layer with no claim, or one that is not a number, gets its protected rows. */
+    for (int i = 0; i <= layer->number; i++)
+        preferences[i] = fmax(sequence->layers[i].preference, 1e-100);
+    kvs_cake_shares(sequence->settings, layer->tokens, preferences, layer->number + 1,
+                    sequence->layer_count, shares);
+    for (int i = 0; i <= layer->number; i++) sequence->layers[i].share = shares[i];
+}
+
+/* Cuts the layers before the last to their final shares, by the scores that they were first cut by.
+ * A dry run only takes the scratch, after which the real one cannot fail. */
+static kvs_status settle_shares(kvs_context *context, const kvs_layer *last, bool dry) {
+    for (kvs_layer *layer = last->sequence->layers; layer < last; layer++) {
+        if (!layer->generating || layer->evicted_at != layer->tokens) continue;
+        kvs_scoring job = job_of(context, layer);
+        const kvs_status status = kvs_scoring_open(&job);
+        if (status) return status;
+        if (dry) continue;
+        kvs_saved_scores(&job);
+        cut(&job, layer, kvs_shared_budget(job.settings, layer->tokens, layer->share));
+    }
+    return KVS_OK;
+}
+
+static void count_eviction(const kvs_scoring *job, int key_passes) {
+    kvs_counters *counters = &job->context->counters;
+    uint64_t bytes = 0;
+    for (int head = 0; head < job->rows->heads; head++)
+        bytes += job->lengths[head] * job->rows->key_token_stride * key_passes;
+    counters->bytes_read += bytes;
+    counters->bytes_summarized += bytes;
+    counters->evictions++;
+}
+
+kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_layer *layer,
+                         const kvs_ranking *given) {
+    kvs_sequence *sequence = layer->sequence;
+    int budget = budget_of(layer);
+    if (layer->tokens <= budget) {
+        take_ranking(keeper, layer, given);
+        return evict_expired(context, keeper, layer, given);
+    }
+    const bool shared = keeper->layers == KVS_LAYERS_CAKE, claims = shared && !layer->generating;
+    const bool settles = claims && layer->number == sequence->layer_count - 1;
+    const bool scores = claims || !given->scores;
+    KVS_REQUIRE(!scores || given->window || !lacks_queries(keeper, layer),
+                "the policy scores by the last tokens' queries; attend them first");
+    if (keeper->layers == KVS_LAYERS_PYRAMID)
+        budget = kvs_pyramid_budget(sequence->settings, layer->tokens, layer->number,
+                                    sequence->layer_count);
+    kvs_scoring job = job_of(context, layer);
+    job.window = layer->window;
+    job.most_sources = kvs_min(kvs_source_count(job.settings, budget), (int)job.stride);
+
+    kvs_status status = settles ? settle_shares(context, layer, true) : KVS_OK;
+    if (!status) status = kvs_scoring_open(&job);
+    if (!status && kvs_has_archive(layer))
+        status = kvs_archive_write(context, &sequence->archive, layer->number, &layer->rows,
+                                   layer->archived, layer->tokens);
+    if (status) return status;
+
+    count_eviction(&job, (scores ? keeper->key_passes : 0) + (job.most_sources > 0));
+    take_ranking(keeper, layer, given);
+    int32_t given_rows[KVS_MAX_KV_HEADS];
+    memcpy(given_rows, job.lengths, sizeof given_rows);
+    expire(context, layer, oldest_seen(layer));
+    /* Older queries do not see all the rows that they would score. */
+    if (layer->window)
+        layer->window->first =
+            kvs_max(layer->window->first, layer->tokens - layer->window->capacity);
+    if (scores) keeper->score(&job);
+    for (int head = 0; given->scores && head < job.rows->heads; head++)
+        memcpy(job.scores + head * job.stride,
+               given->scores + head * given->head_scores + given_rows[head] - job.lengths[head],
+               job.lengths[head] * sizeof *job.scores);
+    kvs_decay(&job);
+    if (claims) {
+        claim_share(layer, job.preference);
+        save_scores(job.scores, job.stride, &layer->rows);
+    }
+    if (shared) budget = kvs_shared_budget(job.settings, layer->tokens, layer->share);
+    cut(&job, layer, budget);
+    layer->evicted_at = layer->tokens;
+    layer->generating = true;
+    if (kvs_has_archive(layer)) layer->archived = layer->tokens;
+    return settles ? settle_shares(context, layer, false) : KVS_OK;
+}

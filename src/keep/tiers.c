@@ -1,0 +1,219 @@
+/* VestigeKV's first tier: keeps the most salient rows of each closed block, and sketches all. */
+#include <string.h>
+
+#include "keep/keeper.h"
+#include "keep/salience.h"
+#include "kernels/cut.h"
+#include "select/vestige.h"
+
+static kvs_status check(kvs_context *context, const kvs_view *rows, const kvs_batch *batch) {
+    KVS_REFUSE_IF(rows->heads != 1 || !kvs_value_is_in_key(rows) ||
+                      rows->value_width == rows->key_width,
+                  "vestige needs an MLA cache: one KV head, whose value is the front of its key");
+    KVS_REFUSE_IF(batch && (batch->softcap || batch->sliding_window),
+                  "vestige takes no soft-cap or sliding window");
+    return KVS_OK;
+}
+
+/* ---- Memory ---- */
+
+static void lay_out_index(kvs_arena *arena, kvs_vestige *state) {
+    const size_t rows = state->closed;
+    kvs_sketch *sketch = &state->sketch;
+    KVS_TAKE(arena, state->salience, rows);
+    KVS_TAKE(arena, state->kept, rows / KVS_PAGE);
+    KVS_TAKE(arena, state->recalled, rows / KVS_PAGE);
+    if (!sketch->rank) return;
+    KVS_TAKE(arena, sketch->basis, kvs_basis_floats(sketch));
+    KVS_TAKE(arena, sketch->codes, rows * kvs_code_dim(sketch));
+    KVS_TAKE(arena, sketch->residuals, rows);
+}
+
+static kvs_status make_state(kvs_context *context, kvs_layer *layer) {
+    if (layer->state) return KVS_OK;
+    layer->state = kvs_allocate(context, &layer->sequence->allocator, sizeof(kvs_vestige));
+    if (layer->state) *(kvs_vestige *)layer->state = (kvs_vestige){0};
+    return layer->state ? KVS_OK : KVS_ERR_MEMORY;
+}
+
+static kvs_status copy_part(kvs_context *context, kvs_vestige_layout *lay_out,
+                            const kvs_mapping *from, kvs_vestige *copy, kvs_mapping *to) {
+    if (!from->memory) return KVS_OK;
+    const kvs_status status = kvs_vestige_map(context, lay_out, copy, to);
+    if (to->memory) memcpy(to->memory, from->memory, from->bytes);
+    return status;
+}
+
+static kvs_status copy_state(kvs_context *context, const kvs_layer *from, kvs_layer *to) {
+    const kvs_vestige *state = from->state;
+    kvs_status status = make_state(context, to);
+    kvs_vestige *copy = to->state;
+    if (!copy) return status;
+    *copy = *state;
+    copy->index_memory = copy->calibration_memory = (kvs_mapping){0};
+    status = copy_part(context, lay_out_index, &state->index_memory, copy, &copy->index_memory);
+    if (to->kept) to->kept = copy->kept;
+    return status ? status
+                  : copy_part(context, kvs_vestige_lay_out_calibration, &state->calibration_memory,
+                              copy, &copy->calibration_memory);
+}
+
+static void truncate_state(kvs_layer *layer, int tokens) {
+    kvs_vestige *state = layer->state;
+    if (tokens && tokens >= state->closed) return;
+    kvs_mapping_free(&state->index_memory);
+    kvs_mapping_free(&state->calibration_memory);
+    kvs_release(&layer->sequence->allocator, state);
+    layer->state = NULL;
+    layer->kept = NULL;
+}
+
+static void describe(const kvs_layer *layer, kvs_store_info *info) {
+    const kvs_vestige *state = layer->state;
+    info->bytes_resident += state->index_memory.bytes + state->calibration_memory.bytes;
+    if (!layer->kept) return;
+    info->closed = state->closed;
+    info->kept = state->kept;
+    info->recalled = state->recalled;
+}
+
+/* ---- Choosing ---- */
+
+static int whole_tokens(const kvs_settings *settings) { return (int)settings->block - 1; }
+
+static int closable(const kvs_layer *layer) {
+    return layer->tokens - layer->tokens % (int)layer->sequence->settings->block;
+}
+
+static bool is_due(const kvs_keeper *keeper, const kvs_layer *layer) {
+    (void)keeper;
+    return closable(layer) > (layer->kept ? layer->closed : 0);
+}
+
+typedef struct rebalance {
+    kvs_context *context;
+    const kvs_settings *settings;
+    const kvs_layer *layer;
+    kvs_vestige next;
+    kvs_salience salience;
+    kvs_coder coder;
+    uint32_t *sort_keys; /* [tokens] */
+} rebalance;
+
+static void lay_out(kvs_arena *arena, void *argument) {
+    rebalance *job = argument;
+    kvs_salience_take(arena, &job->salience);
+    kvs_coder_take(arena, job->context, &job->next.sketch, &job->coder);
+    KVS_TAKE(arena, job->sort_keys, job->layer->tokens);
+}
+
+static kvs_sketch shape_of_sketch(const kvs_settings *settings, const kvs_view *rows) {
+    enum { CONTENT_PER_RANK = 8 };
+    const int content = rows->value_width;
+    const int rank =
+        settings->rank ? (int)settings->rank : kvs_divide_up(content, CONTENT_PER_RANK);
+    return (kvs_sketch){.content = content,
+                        .branch = rows->key_width - content,
+                        .rank = settings->recall == KVS_RECALL_NONE ? 0 : kvs_min(rank, content)};
+}
+
+static void close_blocks(rebalance *job) {
+    const kvs_vestige *old = job->layer->state;
+    const kvs_resident *rows = &job->layer->rows;
+    kvs_vestige *next = &job->next;
+    const size_t first = old->closed, added = next->closed - first;
+    const int slot = rows->lengths[0] - job->layer->tokens + old->closed;
+    if (first) memcpy(next->salience, old->salience, first * sizeof *old->salience);
+    kvs_salience_score(&job->salience, slot, (int)added, next->salience + first);
+    job->context->counters.bytes_read += added * rows->view.key_token_stride;
+    job->context->counters.bytes_summarized += added * rows->view.key_token_stride;
+
+    kvs_sketch *sketch = &next->sketch;
+    if (!sketch->rank) return;
+    if (first) {
+        memcpy(sketch->basis, old->sketch.basis, kvs_basis_floats(sketch) * sizeof *sketch->basis);
+        memcpy(sketch->codes, old->sketch.codes,
+               first * kvs_code_dim(sketch) * sizeof *sketch->codes);
+        memcpy(sketch->residuals, old->sketch.residuals, first * sizeof *sketch->residuals);
+    } else {
+        kvs_sketch_start(sketch, job->settings->recall == KVS_RECALL_SOUND);
+    }
+    kvs_sketch_rows(&job->coder, &rows->view, slot, old->closed, next->closed, sketch);
+}
+
+/* Leaves a sort key of KVS_KEPT for each token that is kept or open. */
+static void choose(rebalance *job) {
+    kvs_vestige *next = &job->next;
+    const double share = job->settings->keep;
+    for (int row = 0; row < next->closed; row++)
+        job->sort_keys[row] = kvs_sort_key(next->salience[row]);
+    kvs_top_k(job->sort_keys, next->closed,
+              share ? (size_t)fmax(nearbyint(share * next->closed), 1) : 0);
+    memset(next->kept, 0, next->closed / KVS_PAGE * sizeof *next->kept);
+    memset(next->recalled, 0, next->closed / KVS_PAGE * sizeof *next->recalled);
+    for (int row = 0; row < job->layer->tokens; row++) {
+        if (row < job->settings->sinks || row >= next->closed) job->sort_keys[row] = KVS_KEPT;
+        if (row < next->closed && job->sort_keys[row] == KVS_KEPT)
+            next->kept[row / KVS_PAGE] |= UINT64_C(1) << row % KVS_PAGE;
+    }
+}
+
+/* Rows move both ways between memory and the file. */
+static void offload(const rebalance *job, kvs_layer *layer) {
+    const int32_t *positions = kvs_resident_at(&layer->rows, KVS_PART_POSITIONS, 0, 0);
+    for (int row = 0; row < layer->rows.lengths[0]; row++)
+        job->sort_keys[row] = job->sort_keys[positions[row]];
+    kvs_resident_compact(job->context, &layer->rows, job->sort_keys, 0);
+    kvs_archive_fetch(&layer->sequence->archive, layer->number, &layer->rows, layer->kept,
+                      layer->closed);
+    layer->evicted_at = layer->archived = layer->tokens;
+}
+
+/* Closes the layer's full blocks, and chooses the kept rows afresh among all that are closed. */
+static kvs_status evict(kvs_context *context, const kvs_keeper *keeper, kvs_layer *layer,
+                        const kvs_ranking *ranking) {
+    const kvs_settings *settings = layer->sequence->settings;
+    KVS_REQUIRE(!ranking->scores, "vestige ranks rows by their salience, and takes no scores");
+    if (!is_due(keeper, layer)) return KVS_OK;
+    kvs_status status = make_state(context, layer);
+    kvs_vestige *state = layer->state;
+    if (!state) return status;
+    rebalance job = {
+        .context = context,
+        .settings = settings,
+        .layer = layer,
+        .next = *state,
+        .salience = {.context = context, .rows = &layer->rows.view, .block = (int)settings->block}};
+    kvs_vestige *next = &job.next;
+    if (!next->closed) next->sketch = shape_of_sketch(settings, &layer->rows.view);
+    next->closed = closable(layer);
+    const bool grows = next->closed > state->closed;
+
+    status = kvs_arena_lay_out(context, &context->keep_scratch, lay_out, &job);
+    if (!status && kvs_has_archive(layer))
+        status = kvs_archive_write(context, &layer->sequence->archive, layer->number, &layer->rows,
+                                   layer->archived, layer->tokens);
+    if (!status && grows)
+        status = kvs_vestige_map(context, lay_out_index, next, &next->index_memory);
+    if (status) return status;
+
+    if (grows) {
+        close_blocks(&job);
+        kvs_mapping_free(&state->index_memory);
+    }
+    choose(&job);
+    *state = *next;
+    layer->kept = state->kept;
+    layer->closed = state->closed;
+    if (kvs_has_archive(layer)) offload(&job, layer);
+    context->counters.evictions++;
+    return KVS_OK;
+}
+
+const kvs_keeper kvs_keep_salient = {whole_tokens,
+                                     is_due,
+                                     evict,
+                                     .check = check,
+                                     .copy = copy_state,
+                                     .truncate = truncate_state,
+                                     .describe = describe};

@@ -1,0 +1,158 @@
+/* Builds the entries of codes.h, each from nothing but its page's rows. Every tier compiles these
+ * loops to its own vectors. */
+
+typedef struct chunk_coder {
+    _Alignas(KVS_CACHE_LINE) float numbers[KVS_PAGE][KVS_CHUNK];
+    float zero[KVS_CHUNK], scale[KVS_CHUNK];
+    float not_finite[KVS_CHUNK]; /* 0, or else NaN */
+    int rows;
+} chunk_coder;
+
+static void load_chunk(const kvs_rows *rows, int column, chunk_coder *chunk) {
+    kvs_rows part = *rows;
+    part.offset += kvs_row_bytes(rows->type, column);
+    part.dim = kvs_min(KVS_CHUNK, rows->dim - column);
+    of_type[rows->type].dequantise(&part, chunk->numbers[0]);
+}
+
+/* Leaves the numbers as they were stored. */
+static void store_chunk(float *numbers, uint8_t *array, int column, chunk_coder *chunk) {
+    const uint8_t *at = array + kvs_row_bytes(KVS_F16, column);
+    const uint8_t *repeated[KVS_STRIP] = {at, at, at, at, at, at, at, at};
+    float stored[KVS_STRIP][KVS_CHUNK];
+    to_f16(numbers, KVS_CHUNK, (uint16_t *)at);
+    of_type[KVS_F16].dequantise(
+        &(kvs_rows){.at = repeated, .count = 1, .dim = KVS_CHUNK, .type = KVS_F16}, stored[0]);
+    memcpy(numbers, stored, sizeof *stored);
+    for (int i = 0; i < KVS_CHUNK; i++) chunk->not_finite[i] += stored[0][i] * 0;
+}
+
+/* Each channel's range is cut into equal bins, and a code stands for its bin's middle. */
+static void fit_bins(int channels, chunk_coder *chunk) {
+    float low[KVS_CHUNK], high[KVS_CHUNK], not_finite[KVS_CHUNK] = {0};
+    memcpy(low, chunk->numbers[0], sizeof low);
+    memcpy(high, low, sizeof high);
+    for (int row = 0; row < chunk->rows; row++) {
+#pragma omp simd
+        for (int i = 0; i < KVS_CHUNK; i++) {
+            const float key = chunk->numbers[row][i];
+            low[i] = key < low[i] ? key : low[i];
+            high[i] = key > high[i] ? key : high[i];
+            not_finite[i] += key * 0;
+        }
+    }
+#pragma omp simd
+    for (int i = 0; i < KVS_CHUNK; i++) {
+        const float bin = (high[i] - low[i]) / (KVS_MOST_CODE + 1);
+        /* A smaller scale would be lost in the rounding of the zero point. */
+        float least = (-low[i] > high[i] ? -low[i] : high[i]) * 0x1p-10F;
+        least = least > 0x1p-14F ? least : 0x1p-14F;
+        chunk->scale[i] = bin > least ? bin : least;
+        chunk->zero[i] = low[i] + bin / 2 + not_finite[i];
+    }
+    memset(chunk->scale + channels, 0, (KVS_CHUNK - channels) * sizeof *chunk->scale);
+}
+
+/* Leaves each number's distance from its code in its place. */
+static void round_chunk(chunk_coder *chunk, uint8_t codes[KVS_PAGE][KVS_CHUNK]) {
+    float inverse[KVS_CHUNK];
+    for (int i = 0; i < KVS_CHUNK; i++) inverse[i] = chunk->scale[i] ? 1 / chunk->scale[i] : 0;
+    for (int row = 0; row < chunk->rows; row++) {
+#pragma omp simd
+        for (int i = 0; i < KVS_CHUNK; i++) {
+            const float exact = (chunk->numbers[row][i] - chunk->zero[i]) * inverse[i];
+            const float above = exact > 0 ? exact : 0;
+            // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is not negative
+            const int code = (int)((above < KVS_MOST_CODE ? above : KVS_MOST_CODE) + 0.5F);
+            codes[row][i] = (uint8_t)code;
+            chunk->numbers[row][i] = exact - (float)code;
+        }
+    }
+}
+
+static void place_codes(const kvs_code_shape *shape, const uint8_t *codes, int rows, int column,
+                        uint8_t *entry) {
+    for (int row = 0, shift; row < rows; row++, codes += KVS_CHUNK) {
+        uint8_t *line = entry + kvs_code_place(shape, row, column, &shift);
+        for (int first = 0; first < KVS_CHUNK; first += 2 * KVS_CODE_WORD, line += KVS_CODE_LINE) {
+            uint32_t pair[2];
+            memcpy(pair, codes + first, sizeof pair);
+            pair[0] |= pair[1] << KVS_CODE_BITS;
+            memcpy(line, pair, KVS_CODE_WORD);
+        }
+    }
+}
+
+/* Sums over a page's chunks. */
+typedef struct code_errors {
+    float residuals[KVS_PAGE], code_sums[KVS_PAGE];
+    double squared_length;
+} code_errors;
+
+static void add_errors(const chunk_coder *chunk, const uint8_t *codes, code_errors *sums) {
+    for (int row = 0; row < chunk->rows; row++, codes += KVS_CHUNK) {
+        float residual = 0, code_sum = 0;
+#pragma omp simd reduction(+ : residual, code_sum)
+        for (int i = 0; i < KVS_CHUNK; i++) {
+            residual += chunk->numbers[row][i] * chunk->numbers[row][i];
+            code_sum += (float)codes[i];
+        }
+        sums->residuals[row] += residual;
+        sums->code_sums[row] += code_sum;
+    }
+    for (int i = 0; i < KVS_CHUNK; i++) {
+        const double reach = fabsf(chunk->zero[i]) + (KVS_MOST_CODE + 2) * chunk->scale[i];
+        sums->squared_length += reach * reach;
+    }
+}
+
+static void store_errors(const code_errors *sums, uint8_t *at) {
+    /* More than f32 can lose in a residual, a sum of KVS_MAX_WIDTH squares, or a query's unit. */
+    const float rounding = 1 + 0x1p-10F, residual_rounding = 0x1p-10F;
+    kvs_code_errors errors = {.length = (float)sqrt(sums->squared_length)};
+    for (int row = 0; row < KVS_PAGE; row++) {
+        errors.residual = fmaxf(errors.residual, sums->residuals[row]);
+        errors.code_sum = fmaxf(errors.code_sum, sums->code_sums[row]);
+    }
+    errors.residual = sqrtf(errors.residual) * rounding + residual_rounding;
+    errors.code_sum *= rounding;
+    memcpy(at, &errors, sizeof errors);
+}
+
+static void store_mean(uint8_t *array, int column, chunk_coder *chunk) {
+    float mean[KVS_CHUNK] = {0};
+    const float share = 1 / (float)chunk->rows;
+    for (int row = 0; row < chunk->rows; row++) {
+#pragma omp simd
+        for (int i = 0; i < KVS_CHUNK; i++) mean[i] += share * chunk->numbers[row][i];
+    }
+    store_chunk(mean, array, column, chunk);
+}
+
+static bool encode_codes(const kvs_code_shape *shape, const kvs_rows *keys, const kvs_rows *values,
+                         uint8_t *entry) {
+    assert(keys->count <= shape->rows && keys->dim <= shape->dim);
+    chunk_coder chunk;
+    code_errors errors = {0};
+    uint8_t codes[KVS_PAGE][KVS_CHUNK];
+    chunk.rows = keys->count;
+    memset(chunk.not_finite, 0, sizeof chunk.not_finite);
+    memset(entry, 0, shape->bytes);
+    for (int column = 0; column < keys->dim; column += KVS_CHUNK) {
+        load_chunk(keys, column, &chunk);
+        fit_bins(kvs_min(KVS_CHUNK, keys->dim - column), &chunk);
+        store_chunk(chunk.zero, entry, column, &chunk);
+        store_chunk(chunk.scale, entry + shape->codes_at / 2, column, &chunk);
+        round_chunk(&chunk, codes);
+        place_codes(shape, codes[0], chunk.rows, column, entry);
+        if (shape->certified) add_errors(&chunk, codes[0], &errors);
+    }
+    if (shape->certified) store_errors(&errors, entry + shape->rest_at);
+    for (int column = 0; !shape->certified && column < values->dim; column += KVS_CHUNK) {
+        load_chunk(values, column, &chunk);
+        store_mean(entry + shape->rest_at, column, &chunk);
+    }
+    float not_finite = 0;
+    for (int i = 0; i < KVS_CHUNK; i++) not_finite += chunk.not_finite[i];
+    return not_finite == 0;
+}

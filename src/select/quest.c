@@ -1,0 +1,55 @@
+/* Quest (arXiv 2406.10774): read a fixed number of pages, those whose logits could be highest. */
+#include "select/pages.h"
+
+/* No logit in a page is above the sum over channels of max(q * highest, q * lowest). */
+static void terms(float *of_highest, float *of_lowest, int dim) {
+    for (int i = 0; i < dim; i++) {
+        const float query = of_highest[i];
+        of_highest[i] = query > 0 ? query : 0;
+        of_lowest[i] = query - of_highest[i];
+    }
+}
+
+static void open_head(kvs_step *step, int head, int round) {
+    (void)round;
+    kvs_pages_open(step, head, terms);
+}
+
+static int pages_in_budget(const kvs_step *step) {
+    const kvs_settings *settings = step->settings;
+    const int rows = step->dense_rows, page_rows = kvs_min(step->call->view.block_tokens, KVS_PAGE);
+    const int budget = (int)(settings->keep > 0 ? ceil(settings->keep * rows) : settings->budget);
+    return budget >= rows ? step->candidates.count
+                          : kvs_max(budget - step->pinned.rows, 0) / page_rows;
+}
+
+/* A softmax ignores each head's offset, so a page ranks by how close it comes to the best bound of
+ * any one head in the group. */
+static void cut(kvs_step *step, int head) {
+    const int pages = step->candidates.count, group = step->call->group;
+    float *weights = kvs_page_weights(step, head);
+    for (int first = 0; first < group; first += KVS_QUAD) {
+        const float *bounds = kvs_page_scores(step, head, first);
+        for (int lane = 0; lane < kvs_min(KVS_QUAD, group - first); lane++) {
+            float best = -INFINITY;
+            for (int page = 0; page < pages; page++) {
+                if (bounds[page * KVS_QUAD + lane] > best) best = bounds[page * KVS_QUAD + lane];
+            }
+            for (int page = 0; page < pages; page++) {
+                const float closeness = 1 / (1 + (best - bounds[page * KVS_QUAD + lane]));
+                if (closeness > weights[page]) weights[page] = closeness;
+            }
+        }
+    }
+    uint32_t *keys = kvs_page_keys(step, head);
+    kvs_top_k(keys, pages, pages_in_budget(step));
+    kvs_pages_choose(step, head, keys);
+}
+
+const kvs_selector kvs_select_quest = {.summary = &kvs_format_bounds,
+                                       .gpu = KVS_GPU_QUEST,
+                                       .state_bytes = sizeof(kvs_page_choice),
+                                       .take = kvs_pages_take,
+                                       .open = open_head,
+                                       .score = kvs_pages_score,
+                                       .cut = cut};

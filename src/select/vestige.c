@@ -1,0 +1,148 @@
+/* VestigeKV's second tier: recalls the archived rows whose sketch may beat a head's best kept row.
+ */
+#include "select/vestige.h"
+
+#include "common/system.h"
+
+kvs_status kvs_vestige_map(kvs_context *context, kvs_vestige_layout *lay_out, kvs_vestige *state,
+                           kvs_mapping *mapping) {
+    kvs_arena sizes = {0};
+    lay_out(&sizes, state);
+    uint8_t *memory = kvs_map_memory(sizes.used);
+    if (!memory) return kvs_fail(context, KVS_ERR_MEMORY, "could not map %zu bytes", sizes.used);
+    kvs_populate(memory, sizes.used);
+    *mapping = (kvs_mapping){memory, sizes.used};
+    lay_out(&(kvs_arena){.memory = memory, .capacity = sizes.used}, state);
+    return KVS_OK;
+}
+
+void kvs_mapping_free(kvs_mapping *mapping) {
+    kvs_unmap(mapping->memory, mapping->bytes);
+    *mapping = (kvs_mapping){0};
+}
+
+void kvs_vestige_lay_out_calibration(kvs_arena *arena, kvs_vestige *state) {
+    kvs_calibration_take(arena, &state->sketch, &state->calibration);
+}
+
+typedef struct recall {
+    kvs_trigger trigger;
+    kvs_tile_scratch *scratch; /* by split */
+    kvs_calibrator calibrator; /* if it has a state */
+    bool fired;
+} recall;
+
+static kvs_status prepare(kvs_step *step) {
+    kvs_context *context = step->call->context;
+    kvs_vestige *state = step->layer->state;
+    if (state->calibrated) return KVS_OK;
+    ((recall *)step->state)->calibrator = (kvs_calibrator){.context = context,
+                                                           .state = &state->calibration,
+                                                           .sketch = &state->sketch,
+                                                           .view = step->candidates.view,
+                                                           .kept = state->kept,
+                                                           .rows = state->closed};
+    if (state->calibration_memory.memory) return KVS_OK;
+    /* The paper leaves half of the misses to an entropy gate, which in its runs never shuts. */
+    const double tau = step->settings->tau;
+    const double coverage = step->settings->recall == KVS_RECALL_SOUND ? 0 : 2 * tau / (1 + tau);
+    state->calibration = kvs_calibration_plan(&state->sketch, step->call->group, coverage);
+    return kvs_vestige_map(context, kvs_vestige_lay_out_calibration, state,
+                           &state->calibration_memory);
+}
+
+static void take(kvs_arena *arena, kvs_step *step) {
+    const kvs_call *call = step->call;
+    const kvs_vestige *state = step->layer->state;
+    recall *own = step->state;
+    kvs_trigger_take(arena, call->kernels, &state->sketch, call->group, &own->trigger);
+    own->scratch = kvs_tile_scratch_take(arena, call->context, kvs_code_dim(&state->sketch));
+    if (own->calibrator.state) kvs_calibrator_take(arena, &own->calibrator);
+}
+
+static void open_head(kvs_step *step, int head, int round) {
+    (void)head, (void)round;
+    const kvs_call *call = step->call;
+    const kvs_vestige *state = step->layer->state;
+    const kvs_trigger *trigger = &((recall *)step->state)->trigger;
+    kvs_panels_fill(&trigger->queries, call->batch.queries,
+                    call->batch.query_head_stride / sizeof(float), call->batch.scale);
+    kvs_trigger_project(&state->sketch, trigger);
+    for (int lane = 0; lane < call->group; lane++)
+        trigger->limits[lane] = step->partials[lane * kvs_partial_floats(call) + KVS_PARTIAL_MAX];
+    kvs_trigger_arm(&state->sketch, trigger);
+}
+
+static void score(kvs_step *step, kvs_list *list) {
+    const kvs_vestige *state = step->layer->state;
+    const recall *own = step->state;
+    uint64_t *masks = kvs_masks(list->pages, list->split, 0);
+    for (int i = 0; i < list->count; i++) {
+        const int page = kvs_page_of(list, i),
+                  next = kvs_page_of(list, kvs_min(i + 1, list->count - 1));
+        masks[i] = ~state->kept[page] & kvs_trigger_scan(&state->sketch, &own->trigger, page, next,
+                                                         &own->scratch[list->split]);
+    }
+    list->summary_bytes += kvs_sketch_row_bytes(&state->sketch) * KVS_PAGE * list->count;
+}
+
+static void request(const kvs_layer *layer, int first, int end, const uint64_t *wanted) {
+    if (kvs_has_archive(layer))
+        kvs_archive_request(&layer->sequence->archive, layer->number, &layer->rows, first, end,
+                            wanted);
+}
+
+/* If too many rows fire, every archived row is read. */
+static void cut(kvs_step *step, int head) {
+    const kvs_vestige *state = step->layer->state;
+    const kvs_pages *pages = &step->candidates;
+    int fired = 0;
+    for (const kvs_list *list = step->lists; list < step->lists + pages->splits; list++) {
+        const uint64_t *masks = kvs_masks(pages, list->split, head);
+        for (int i = 0; i < list->count; i++) {
+            state->recalled[kvs_page_of(list, i)] = masks[i];
+            if (masks[i]) fired += kvs_count_bits(masks[i]);
+        }
+    }
+    const bool overflows = fired > step->settings->limit;
+    for (int page = 0; overflows && page < pages->count; page++)
+        state->recalled[page] = kvs_masks(pages, page % pages->splits, head)[page / pages->splits] =
+            ~state->kept[page];
+    if (overflows) step->fallback = KVS_FALLBACK_OVERFLOW;
+    if (fired) request(step->layer, 0, state->closed, overflows ? NULL : state->recalled);
+    ((recall *)step->state)->fired = fired;
+}
+
+/* Returns the rows that it read. */
+static int calibrate(const kvs_step *step, const kvs_calibrator *calibrator) {
+    kvs_vestige *state = step->layer->state;
+    if (state->calibration.count < state->calibration.wanted) {
+        kvs_calibration_sample(&state->calibration, &state->sketch, &step->call->batch);
+        return 0;
+    }
+    int first, end;
+    kvs_calibrator_reads(calibrator, &first, &end);
+    request(step->layer, first, end, NULL);
+    state->calibrated = kvs_calibrator_run(calibrator);
+    if (state->calibrated) kvs_mapping_free(&state->calibration_memory);
+    return end - first;
+}
+
+/* A store has one step in a call, so its scratch is still there. */
+static void close_step(kvs_step *step) {
+    const recall *own = step->state;
+    kvs_counters *counters = &step->call->context->counters;
+    const uint64_t rows = own->calibrator.state ? calibrate(step, &own->calibrator) : 0;
+    counters->bytes_read += rows * kvs_head_row_bytes(&step->call->view);
+    counters->bytes_summarized += rows * kvs_head_row_bytes(&step->call->view);
+    if (kvs_has_archive(step->layer) && (own->fired || rows))
+        kvs_archive_release(&step->layer->sequence->archive);
+}
+
+const kvs_selector kvs_select_vestige = {.state_bytes = sizeof(recall),
+                                         .prepare = prepare,
+                                         .take = take,
+                                         .open = open_head,
+                                         .score = score,
+                                         .cut = cut,
+                                         .close = close_step};
