@@ -25,20 +25,28 @@ def int32(name: str, value: int) -> int:
     return number
 
 
-def free_with(owner: object, free: Any, handle: ctypes.c_void_p) -> "weakref.finalize[Any, Any]":
-    finalizer = weakref.finalize(owner, free, handle)
-    finalizer.atexit = False  # a daemon thread may still be inside a call
-    return finalizer
+class Handle:
+    """An object of the library. Calling `free` frees it, and so does dropping the handle."""
+
+    def __init__(self, pointer: ctypes.c_void_p, free: Any) -> None:
+        self._as_parameter_ = pointer
+        self.free = weakref.finalize(self, free, pointer)
+        self.free.atexit = False  # a daemon thread may still be inside a call
 
 
 class Context:
     def __init__(self, threads: int | None, check_index: bool) -> None:
-        self._handle = ctypes.c_void_p()
-        if library().kvs_context_create(ContextOptions(check_index=check_index), self._handle):
+        made = ctypes.c_void_p()
+        if library().kvs_context_create(ContextOptions(check_index=check_index), made):
             raise MemoryError("could not allocate a context")
-        free_with(self, library().kvs_context_free, self._handle)
+        self._handle = Handle(made, library().kvs_context_free)
         if threads is not None:
             self.call(library().kvs_context_set_threads, int32("threads", threads))
+
+    def create(self, function: Any, *arguments: Any, free: Any) -> Handle:
+        made = ctypes.c_void_p()
+        self.call(function, *arguments, made)
+        return Handle(made, free)
 
     def call(self, function: Any, *arguments: Any) -> None:
         if status := function(self._handle, *arguments):

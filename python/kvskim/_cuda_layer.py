@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from . import _gpu
 from ._arrays import check_storage
-from ._context import context, free_with, int32
+from ._context import context, int32
 from ._counters import Counters, Tally
 from ._eager import eager
 from ._errors import ArgumentError, UnsupportedError
@@ -82,7 +82,6 @@ class CudaLayer:
         import torch
 
         self._policy = parse(policy)
-        free_with(self, library().kvs_policy_free, self._policy)
         view, sizes = _view(keys, values), CudaBuffers()
         self._keys, self._values = keys.detach(), values.detach()
         with _gpu.current_stream(keys.device):

@@ -1,11 +1,8 @@
-import ctypes
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
-from ._context import context
+from ._context import Handle, context
 from ._errors import ArgumentError
 from ._native import PolicyInfo, library
 
@@ -18,34 +15,23 @@ class Policy(NamedTuple):
     scored_queries: int
 
 
-def parse(text: str) -> ctypes.c_void_p:
+def parse(text: str) -> Handle:
     if not isinstance(text, str) or "\0" in text:
         raise ArgumentError(f"the policy is {text!r}; it must be a string like 'snapkv,budget=512'")
-    handle = ctypes.c_void_p()
-    context().call(library().kvs_policy_parse, os.fsencode(text), handle)
-    return handle
-
-
-@contextmanager
-def parsed(text: str) -> Iterator[ctypes.c_void_p]:
-    handle = parse(text)
-    try:
-        yield handle
-    finally:
-        library().kvs_policy_free(handle)
+    free = library().kvs_policy_free
+    return context().create(library().kvs_policy_parse, os.fsencode(text), free=free)
 
 
 def describe(text: str) -> Policy:
-    with parsed(text) as handle:
-        info = PolicyInfo()
-        context().call(library().kvs_policy_describe, handle, info)
-        return Policy(
-            text=os.fsdecode(library().kvs_policy_text(handle)),
-            lossy=bool(info.lossy),
-            evicts=bool(info.evicts),
-            recalls=bool(info.recalls),
-            scored_queries=sys.maxsize if info.sums_attention else info.window_queries,
-        )
+    handle, info = parse(text), PolicyInfo()
+    context().call(library().kvs_policy_describe, handle, info)
+    return Policy(
+        text=os.fsdecode(library().kvs_policy_text(handle)),
+        lossy=bool(info.lossy),
+        evicts=bool(info.evicts),
+        recalls=bool(info.recalls),
+        scored_queries=sys.maxsize if info.sums_attention else info.window_queries,
+    )
 
 
 def named_or_default(text: str | None) -> Policy:

@@ -4,12 +4,12 @@ from typing import Any, NoReturn
 
 from ._arrays import FLOAT32, Array, BorrowedRows, SameArray, borrow, like
 from ._attend import Queries
-from ._context import context, free_with, int32
+from ._context import Handle, context, int32
 from ._counters import Counters, Tally, memory_of
 from ._eager import eager
 from ._errors import ArgumentError, UnsupportedError
 from ._native import PREFILL, Ranking, StoreInfo, library
-from ._policy import named_or_default, parsed
+from ._policy import named_or_default, parse
 from ._rows import Rows, copy_rows
 
 
@@ -25,21 +25,21 @@ class Store:
     def __init__(
         self, policy: str | None = None, *, layers: int, threads: int | None = None
     ) -> None:
-        handle = ctypes.c_void_p()
-        with parsed(named_or_default(policy).text) as own:
-            context(threads).call(library().kvs_store_create, own, int32("layers", layers), handle)
-        self._own(handle, layers, threads)
+        arguments = (parse(named_or_default(policy).text), int32("layers", layers))
+        made = ctypes.c_void_p()
+        context(threads).call(library().kvs_store_create, *arguments, made)
+        self._own(made, layers, threads)
 
-    def _own(self, handle: ctypes.c_void_p, layers: int, threads: int | None) -> None:
-        self._handle, self._layers, self._threads = handle, layers, threads
-        self._free = free_with(self, library().kvs_store_free, handle)
+    def _own(self, made: ctypes.c_void_p, layers: int, threads: int | None) -> None:
+        self._handle = Handle(made, library().kvs_store_free)
+        self._layers, self._threads = layers, threads
         self._lock = threading.RLock()
         self._tally = Tally()
 
     def _call(self, function: Any, *arguments: Any, counted: bool = False) -> None:
         own = context(self._threads)
         with self._lock:
-            if not self._free.alive:
+            if not self._handle.free.alive:
                 raise ArgumentError("the store is closed")
             own.call(function, self._handle, *arguments)
             if counted:
@@ -130,16 +130,16 @@ class Store:
 
     def copy(self) -> "Store":
         """A store with the same rows, which shares nothing with this one and counts from zero."""
-        handle = ctypes.c_void_p()
-        self._call(library().kvs_store_copy, handle)
+        made = ctypes.c_void_p()
+        self._call(library().kvs_store_copy, made)
         copy = Store.__new__(Store)
-        copy._own(handle, self._layers, self._threads)
+        copy._own(made, self._layers, self._threads)
         return copy
 
     def close(self) -> None:
         """Frees the rows now. Otherwise that happens when the last reference goes."""
         with self._lock:
-            self._free()
+            self._handle.free()
 
     def __enter__(self) -> "Store":
         return self

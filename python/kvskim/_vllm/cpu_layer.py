@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._arrays import ROW_TYPES
-from .._context import free_with
 from .._counters import Tally
 from .._native import Batch, View, library
 from .._policy import parse
@@ -61,10 +60,10 @@ class Layer:
         self._keys, self._values = _as_bytes(keys), _as_bytes(values)
         check_index = os.getenv("KVSKIM_CHECK_INDEX") == "1"
         self._context = tally.own_context(torch.get_num_threads(), check_index)
-        self._policy, self._index = parse(policy), ctypes.c_void_p()
-        free_with(self, library().kvs_policy_free, self._policy)
-        self._context.call(library().kvs_index_create, blocks, tokens, self._index)
-        free_with(self, library().kvs_index_free, self._index)
+        self._policy = parse(policy)
+        self._index = self._context.create(
+            library().kvs_index_create, blocks, tokens, free=library().kvs_index_free
+        )
 
     @property
     def nbytes(self) -> int:
