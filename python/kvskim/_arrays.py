@@ -1,6 +1,8 @@
 """Checks NumPy arrays and torch tensors, and describes them to the library where they lie."""
 
+import functools
 import sys
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.typing import NDArray
 
 from ._context import int32
 from ._errors import ArgumentError
-from ._native import BF16, F16, F32, View
+from ._native import BF16, F16, F32, Batch, CudaBatch, View
 
 if TYPE_CHECKING:
     import torch
@@ -17,17 +19,31 @@ Array: TypeAlias = "NDArray[Any] | torch.Tensor"
 SameArray = TypeVar("SameArray", NDArray[Any], "torch.Tensor")
 
 ROW_TYPES = {"float32": F32, "float16": F16, "bfloat16": BF16}
-FLOAT32 = {"float32": F32}
+FLOAT32 = ("float32",)
 ROW_AXES = ("heads", "tokens", "width")
 _NUMPY_NAMES = {np.dtype(np.float32): "float32", np.dtype(np.float16): "float16"}
 
 
-class Borrowed(NamedTuple):
-    """While this lives, the memory at `address` can be neither freed nor resized."""
+class Strided(NamedTuple):
+    """Where an array lies. It keeps `array` alive."""
 
-    array: NDArray[Any]
+    array: Any
     address: int
-    type: int
+    dtype: str
+    shape: Sequence[int]
+    strides: Sequence[int]  # in bytes
+
+
+@functools.cache
+def _dtype_name(dtype: "torch.dtype") -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def strided(tensor: "torch.Tensor") -> Strided:
+    """Unlike `borrow`, it checks nothing, and another thread could resize the memory."""
+    size = tensor.itemsize
+    strides = [size * stride for stride in tensor.stride()]
+    return Strided(tensor, tensor.data_ptr(), _dtype_name(tensor.dtype), tensor.shape, strides)
 
 
 def check_storage(name: str, tensor: "torch.Tensor") -> None:
@@ -50,12 +66,13 @@ def _share_tensor(name: str, tensor: "torch.Tensor") -> NDArray[Any]:
     return (plain.view(torch.int16) if plain.dtype == torch.bfloat16 else plain).numpy()
 
 
-def borrow(name: str, given: Array, axes: tuple[str, ...], types: dict[str, int]) -> Borrowed:
+def borrow(name: str, given: Array, axes: tuple[str, ...], types: Collection[str]) -> Strided:
+    """While the result lives, the memory can be neither freed nor resized."""
     torch = sys.modules.get("torch")
     if isinstance(given, np.ndarray):
         dtype = _NUMPY_NAMES.get(given.dtype) or str(given.dtype)
     elif torch and isinstance(given, torch.Tensor):
-        dtype = str(given.dtype).removeprefix("torch.")
+        dtype = _dtype_name(given.dtype)
     else:
         raise ArgumentError(f"{name} is a {type(given).__name__}; give a NumPy array or a tensor")
     if dtype not in types:
@@ -73,34 +90,44 @@ def borrow(name: str, given: Array, axes: tuple[str, ...], types: dict[str, int]
             "with no negative stride, and contiguous along its last axis"
         )
     int32(f"an axis of {name}", max(array.shape))
-    return Borrowed(array, array.ctypes.data, types[dtype])
+    return Strided(array, array.ctypes.data, dtype, array.shape, array.strides)
+
+
+def view_of(keys: Strided, values: Strided) -> View:
+    """Both are [blocks, heads, tokens, head_dim], or one block without the first axis."""
+    view = View(keys.address, values.address)
+    view.key_type, view.value_type = ROW_TYPES[keys.dtype], ROW_TYPES[values.dtype]
+    view.blocks, view.heads, view.block_tokens, view.key_width = (1, *keys.shape)[-4:]
+    view.value_width = values.shape[-1]
+    view.key_head_stride, view.key_token_stride = keys.strides[-3:-1]
+    view.value_head_stride, view.value_token_stride = values.strides[-3:-1]
+    if len(keys.shape) == 4:
+        view.key_block_stride, view.value_block_stride = keys.strides[0], values.strides[0]
+    return view
+
+
+def set_queries(
+    batch: Batch | CudaBatch, queries: Strided, head_axis: int, options: dict[str, Any]
+) -> None:
+    """Heads and tokens are the first two axes, in either order. Sinks are left to the caller."""
+    batch.queries, batch.query_heads = queries.address, queries.shape[head_axis]
+    batch.query_head_stride = queries.strides[head_axis]
+    batch.query_stride = queries.strides[1 - head_axis]
+    batch.scale = queries.shape[2] ** -0.5 if options["scale"] is None else options["scale"]
+    batch.softcap = options["softcap"] or 0
+    batch.sliding_window = int32("sliding_window", options["sliding_window"] or 0)
 
 
 class BorrowedRows:
     def __init__(self, keys: Array, values: Array) -> None:
         self._keys = borrow("keys", keys, ROW_AXES, ROW_TYPES)
         self._values = borrow("values", values, ROW_AXES, ROW_TYPES)
-        key_array, value_array = self._keys.array, self._values.array
-        if key_array.shape[:2] != value_array.shape[:2]:
+        if self._keys.shape[:2] != self._values.shape[:2]:
             raise ArgumentError(
-                f"keys has shape {list(key_array.shape)} and values {list(value_array.shape)}; "
+                f"keys has shape {list(self._keys.shape)} and values {list(self._values.shape)}; "
                 "their heads and tokens must agree"
             )
-        self.view = View(
-            keys=self._keys.address,
-            values=self._values.address,
-            key_token_stride=key_array.strides[1],
-            key_head_stride=key_array.strides[0],
-            value_token_stride=value_array.strides[1],
-            value_head_stride=value_array.strides[0],
-            key_type=self._keys.type,
-            value_type=self._values.type,
-            key_width=key_array.shape[2],
-            value_width=value_array.shape[2],
-            blocks=1,
-            block_tokens=key_array.shape[1],
-            heads=key_array.shape[0],
-        )
+        self.view = view_of(self._keys, self._values)
 
 
 def like(given: SameArray, result: NDArray[np.float32]) -> SameArray:

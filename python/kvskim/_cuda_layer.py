@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from . import _gpu
-from ._arrays import check_storage
+from ._arrays import Strided, check_storage, set_queries, strided, view_of
 from ._context import context, int32
 from ._counters import Counters, Tally
 from ._eager import eager
 from ._errors import ArgumentError, UnsupportedError
-from ._native import BF16, F16, CudaBatch, CudaBuffers, View, library
+from ._native import CudaBatch, CudaBuffers, View, library
 from ._policy import parse
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Kept: TypeAlias = "tuple[Tensor, Tensor, Tensor]"
 
-_TYPES = {"torch.float16": F16, "torch.bfloat16": BF16}
+_TYPES = ("torch.float16", "torch.bfloat16")
 _QUERIES_AT_ONCE = 64
 
 
@@ -36,12 +36,13 @@ def _check(name: str, tensor: Tensor, shape: dict[str, int | None]) -> None:
     int32(f"an axis of {name}", max(tensor.shape))
 
 
-def _strides(name: str, tensor: Tensor) -> list[int]:
-    """In bytes, of all axes but the last. An axis of one entry may have any stride."""
+def _strided(name: str, tensor: Tensor) -> Strided:
+    """An axis of one entry may have any stride."""
     if tensor.stride(-1) != 1:
         raise ArgumentError(f"{name} must be contiguous along its last axis")
-    axes = zip(tensor.shape[:-1], tensor.stride(), strict=False)
-    return [stride * tensor.itemsize if size > 1 else 0 for size, stride in axes]
+    own = strided(tensor)
+    axes = zip(own.shape, own.strides, strict=True)
+    return own._replace(strides=[stride if size > 1 else 0 for size, stride in axes])
 
 
 def _address(name: str, tensor: Tensor | None, dtype: str, **shape: int | None) -> int | None:
@@ -55,20 +56,14 @@ def _address(name: str, tensor: Tensor | None, dtype: str, **shape: int | None) 
 
 def _view(keys: Tensor, values: Tensor) -> View:
     _check("keys", keys, dict.fromkeys(("blocks", "heads", "tokens", "width")))
-    blocks, heads, tokens, width = keys.shape
+    blocks, heads, tokens, _ = keys.shape
     _check("values", values, {"blocks": blocks, "heads": heads, "tokens": tokens, "width": None})
     if str(keys.dtype) not in _TYPES or values.dtype != keys.dtype:
         raise UnsupportedError(
             f"the keys are {keys.dtype} and the values {values.dtype}; "
             "on a GPU both are float16 or both bfloat16"
         )
-    view = View(keys.data_ptr(), values.data_ptr(), blocks=blocks, block_tokens=tokens, heads=heads)
-    view.key_block_stride, view.key_head_stride, view.key_token_stride = _strides("keys", keys)
-    strides = _strides("values", values)
-    view.value_block_stride, view.value_head_stride, view.value_token_stride = strides
-    view.key_type = view.value_type = _TYPES[str(keys.dtype)]
-    view.key_width, view.value_width = width, values.shape[3]
-    return view
+    return view_of(_strided("keys", keys), _strided("values", values))
 
 
 class CudaLayer:
@@ -87,6 +82,7 @@ class CudaLayer:
         with _gpu.current_stream(keys.device):
             context().call(library().kvs_cuda_size_buffers, self._policy, view, None, sizes)
         self._index = keys.new_empty(sizes.index_bytes, dtype=torch.uint8)
+        self._resident = keys.nbytes + values.nbytes + self._index.nbytes
         self._tally = Tally()
         self._counters: Tensor | None = self._tally.on_device(keys.device)
 
@@ -110,14 +106,16 @@ class CudaLayer:
             arguments = (view, address, slots.numel(), self._buffers(stream))
             context().call(library().kvs_cuda_update, self._policy, *arguments)
 
-    def _batch(self, queries: Tensor, block_table: Tensor | None, kept: Kept | None) -> CudaBatch:
-        _, heads, _, width = self._keys.shape
-        _check("queries", queries, {"sequences": None, "heads": None, "width": width})
+    def _batch(
+        self, queries: Tensor, block_table: Tensor | None, kept: Kept | None, **options: Any
+    ) -> CudaBatch:
+        _, heads, _, head_dim = self._keys.shape
+        _check("queries", queries, {"sequences": None, "heads": None, "width": head_dim})
         if queries.dtype != self._keys.dtype:
             raise ArgumentError(f"the queries are {queries.dtype}, and the keys {self._keys.dtype}")
         count = len(queries)
-        batch = CudaBatch(queries.data_ptr(), *_strides("queries", queries))
-        batch.sequences, batch.query_heads = queries.shape[:2]
+        batch = CudaBatch(sequences=count)
+        set_queries(batch, _strided("queries", queries), 1, options)
         if block_table is not None:
             batch.block_table = _address("block_table", block_table, "int32", n=count, blocks=None)
             batch.table_width = block_table.shape[1]
@@ -129,8 +127,8 @@ class CudaLayer:
         return batch
 
     def _scratch_bytes(self, queries: Tensor, block_table: Tensor) -> int:
-        view, batch = _view(self._keys, self._values), self._batch(queries, block_table, None)
-        batch.scale, sizes = 1, CudaBuffers()
+        view, sizes = _view(self._keys, self._values), CudaBuffers()
+        batch = self._batch(queries, block_table, None, scale=1, softcap=0, sliding_window=0)
         with _gpu.current_stream(self._keys.device):
             context().call(library().kvs_cuda_size_buffers, self._policy, view, batch, sizes)
         return int(sizes.scratch_bytes)
@@ -153,11 +151,11 @@ class CudaLayer:
         `kept` is what an eviction left: positions[sequences, KV heads, rows], how many of them
         each head has, and each sequence's length at the time. Counts and tables are int32.
         """
-        view, batch = _view(self._keys, self._values), self._batch(queries, block_table, kept)
+        options = {"scale": scale, "softcap": softcap, "sliding_window": sliding_window}
+        view = _view(self._keys, self._values)
+        batch = self._batch(queries, block_table, kept, **options)
         batch.lengths = _address("lengths", lengths, "int32", n=batch.sequences)
         batch.sinks = _address("sinks", sinks, "float32", heads=batch.query_heads)
-        batch.scale, batch.softcap = view.key_width**-0.5 if scale is None else scale, softcap or 0
-        batch.sliding_window = int32("sliding_window", sliding_window or 0)
         out = self._values.new_empty(batch.sequences, batch.query_heads, view.value_width)
         with _gpu.current_stream(self._keys.device) as stream:
             buffers = self._buffers(stream)
@@ -170,7 +168,7 @@ class CudaLayer:
 
     def counters(self) -> Counters:
         """Waits for the current stream. bytes_resident is the rows and the index."""
-        return self._tally.report((self._keys.nbytes + self._values.nbytes + self._index.nbytes, 0))
+        return self._tally.report((self._resident, 0))
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a CudaLayer cannot be copied; make another over the rows")

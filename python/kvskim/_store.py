@@ -83,9 +83,9 @@ class Store:
 
         Several queries are a prompt, and exact, unless `drafts` lets the policy take them as steps.
         """
+        options = {"scale": scale, "softcap": softcap, "sliding_window": sliding_window}
         with self._lock:
-            view = self._describe_filled(layer).rows.contents
-            call = Queries(queries, view, scale, softcap, sliding_window, sinks)
+            call = Queries(queries, self._describe_filled(layer).rows.contents, sinks, options)
             if queries.shape[1] > 1 and not drafts:
                 call.batch.prefill = PREFILL
             result = call.result.ctypes.data
@@ -105,9 +105,9 @@ class Store:
                 heads = info.rows.contents.heads
                 shape = [heads, max(info.lengths[:heads])]
                 given = borrow("scores", scores, ("heads", "rows"), FLOAT32)
-                if list(given.array.shape) != shape:
+                if list(given.shape) != shape:
                     raise ArgumentError(
-                        f"scores has shape {list(given.array.shape)}; "
+                        f"scores has shape {list(given.shape)}; "
                         f"it must be [heads, rows], which is {shape}"
                     )
                 packed = given.array.copy()

@@ -120,7 +120,7 @@ class GpuRows:
         gone = self.tokens - self._used
         return StoreInfo(
             tokens=self.tokens,
-            bytes_resident=self._keys.nbytes + self._values.nbytes + self.layer._index.nbytes,
+            bytes_resident=self.layer._resident,
             earliest_rollback=gone + self.window - 1 if self.window and gone else 0,
         )
 

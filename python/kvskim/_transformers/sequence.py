@@ -1,17 +1,17 @@
 """One sequence of a batch. Its store never sees the batch's padding."""
 
 import bisect
+from ctypes import c_int32, pointer
 from typing import Any
 
 import torch
 
-from .._context import context
+from .._arrays import ROW_TYPES, set_queries, strided, view_of
 from .._errors import ArgumentError
-from .._native import StoreInfo
+from .._native import PREFILL, Batch, StoreInfo, library
 from .._rows import Rows
 from .._scorer import ScorerInput
 from .._store import Store
-from . import step
 from .settings import Settings
 
 SCORER_QUERIES = 64
@@ -48,7 +48,7 @@ class Sequence:
         options: dict[str, Any],
         scored: bool,
     ) -> torch.Tensor:
-        step.append(context(self.store._threads), self.store, layer, keys, values)
+        self._append(layer, keys, values)
         result = self._attend_stored(layer, queries, keys, values, options)
         if scored:
             latest = queries[:, -SCORER_QUERIES:].detach()
@@ -76,8 +76,30 @@ class Sequence:
         values: torch.Tensor,
         options: dict[str, Any],
     ) -> torch.Tensor:
-        own, widths = context(self.store._threads), (keys.shape[2], values.shape[2])
-        return step.attend(own, self.store, layer, queries, widths, self.prefill, **options)
+        heads, tokens, head_dim = queries.shape
+        sinks, value_dim = options["sinks"], values.shape[2]
+        if head_dim != keys.shape[2] or (sinks is not None and sinks.numel() != heads):
+            raise ArgumentError("the model's queries do not fit its keys or its sinks")
+        batch = Batch(sequences=1, query_counts=pointer(c_int32(tokens)))
+        set_queries(batch, strided(queries), 0, options)
+        batch.sinks = None if sinks is None else sinks.data_ptr()
+        batch.prefill = PREFILL if self.prefill else None
+        strides = (value_dim, heads * value_dim, 1)
+        result = queries.new_empty_strided((heads, tokens, value_dim), strides)
+        self.store._call(library().kvs_store_attend, layer, batch, result.data_ptr(), None)
+        return result
+
+    def _append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        key_rows, value_rows = strided(keys), strided(values)
+        if key_rows.dtype not in ROW_TYPES or value_rows.dtype not in ROW_TYPES or not keys.is_cpu:
+            raise ArgumentError(
+                f"the keys have dtype {key_rows.dtype} and are on {keys.device}; "
+                "they must be float32, float16 or bfloat16, on the CPU"
+            )
+        if value_rows.shape[:2] != key_rows.shape[:2]:
+            raise ArgumentError("the model's keys and values differ in heads or tokens")
+        view = view_of(key_rows, value_rows)
+        self.store._call(library().kvs_store_append, layer, view, None, view.block_tokens)
 
     def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
         """`layer` is the store's number, and `index` the model's."""

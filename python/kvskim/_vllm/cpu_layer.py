@@ -13,14 +13,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._arrays import ROW_TYPES
+from .._arrays import set_queries, strided, view_of
 from .._counters import Tally
-from .._native import Batch, View, library
+from .._native import Batch, library
 from .._policy import parse
 from .layers import Step
 
 _INT32_POINTER = ctypes.POINTER(ctypes.c_int32)
-_F32_BYTES = 4
 _FEW_ROWS = 32  # are copied one by one
 _CACHE_GROUPS = 8  # each has a step of its own
 
@@ -51,12 +50,8 @@ def _batch_of(step: Step) -> Batch:
 class Layer:
     def __init__(self, policy: str, cache: Tensor, tally: Tally) -> None:
         keys, values = cache.chunk(2, dim=-1)
-        blocks, heads, tokens, width = keys.shape
-        block_stride, head_stride, token_stride, _ = (s * cache.itemsize for s in cache.stride())
-        strides = (block_stride, token_stride, head_stride)
-        kind = ROW_TYPES[str(cache.dtype).removeprefix("torch.")]
-        shape = (width, width, blocks, tokens, heads)
-        self._view = View(keys.data_ptr(), values.data_ptr(), *strides * 2, kind, kind, *shape)
+        blocks, _, tokens, _ = keys.shape
+        self._view = view_of(strided(keys), strided(values))
         self._keys, self._values = _as_bytes(keys), _as_bytes(values)
         check_index = os.getenv("KVSKIM_CHECK_INDEX") == "1"
         self._context = tally.own_context(torch.get_num_threads(), check_index)
@@ -106,12 +101,8 @@ class Layer:
             return
         assert out.is_contiguous()
         batch, sinks = _batch_of(step), options["sinks"]
-        per_token, per_head, _ = queries.stride()
-        batch.queries, batch.query_heads = queries.data_ptr(), queries.shape[1]
-        batch.query_stride, batch.query_head_stride = per_token * _F32_BYTES, per_head * _F32_BYTES
+        set_queries(batch, strided(queries), 1, options)
         batch.sinks = None if sinks is None else sinks.data_ptr()
-        batch.scale, batch.softcap = options["scale"], options["softcap"]
-        batch.sliding_window = options["sliding_window"]
         arguments = (self._policy, self._index, self._view, batch, out.data_ptr(), None)
         self._context.call(library().kvs_attend, *arguments)
 

@@ -19,10 +19,9 @@ _MEMORY_POOLS = 2
 
 class Layer(CudaLayer):
     def __init__(self, policy: str, cache: Tensor, tally: Tally) -> None:
-        keys, values = cache.chunk(2, dim=-1)
-        super().__init__(policy, keys, values)
+        super().__init__(policy, *cache.chunk(2, dim=-1))
         self._counters = tally.on_device(cache.device)
-        self.nbytes = cache.nbytes + self._index.nbytes
+        self.nbytes = self._resident
 
     def step(self, queries: Tensor, step: Step, out: Tensor, **options: Any) -> None:
         out[: step.queries] = self.attend(
