@@ -1,4 +1,3 @@
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
@@ -85,10 +84,6 @@ class Tally:
         )
 
 
-def memory_of(layers: Iterable[StoreInfo]) -> tuple[int, int]:
+def memory_of(layers: list[StoreInfo]) -> tuple[int, int]:
     """Resident and archived bytes."""
-    resident = archived = 0
-    for layer in layers:
-        resident += layer.bytes_resident
-        archived += layer.bytes_archived
-    return resident, archived
+    return sum(own.bytes_resident for own in layers), sum(own.bytes_archived for own in layers)

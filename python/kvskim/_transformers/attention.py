@@ -109,7 +109,7 @@ def attention(
         "scale": query.shape[-1] ** -0.5 if scaling is None else scaling,
         "softcap": softcap,
         "sliding_window": attention_mask.sliding_window,
-        "sinks": None if s_aux is None else s_aux.float().contiguous(),
+        "sinks": None if s_aux is None else s_aux.detach().float().contiguous(),
     }
     attend_one, width = partial(_attend_uncached, **options), value.shape[-1]
     if (cache := current_cache.get()) is not None:
@@ -117,7 +117,7 @@ def attention(
         stored = partial(cache.start_layer(key, value, attention_mask, lends), **options)
         if is_latent(module):
             alone = None if attention_mask.seen else attend_one
-            stored = partial(attend_latent, module, stored, alone, cache.needed_queries)
+            stored = partial(attend_latent, module, stored, alone, cache.settings.needed_queries)
             width = value_width(module)
         attend_one = stored
     elif key.shape[2] != attention_mask.tokens:
@@ -129,5 +129,5 @@ def attention(
         refuse_gradients: Callable[..., torch.Tensor] = _NoGradient.apply
         result = refuse_gradients(result, *inputs)
     if cache is not None and not on_gpu:
-        cache.add_seconds(time.perf_counter() - started)
+        cache.settings.progress.attention_seconds += time.perf_counter() - started
     return result, None

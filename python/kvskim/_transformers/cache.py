@@ -19,7 +19,7 @@ from .._rows import Rows
 from . import log
 from .gpu_sequence import GpuSequence
 from .mask import Mask
-from .sequence import SCORER_QUERIES, Sequence
+from .sequence import Sequence
 from .settings import Settings
 from .untraced import untraced
 
@@ -69,7 +69,6 @@ class StoredLayer(cache_utils.CacheLayerMixin):
 
 
 class StoredCache(DynamicCache):
-    _policy: str
     _stored: dict[int, StoredLayer]  # by the model's number
     _sequences: list[Sequence]
     _closed: str | None = None  # how
@@ -83,7 +82,7 @@ class StoredCache(DynamicCache):
     # This pass's rows that later layers will attend too, and the model's number for their layer.
     _lent: tuple[tuple[int, torch.Tensor, torch.Tensor], ...] = ()
     _offered: tuple[int, torch.Tensor, torch.Tensor] | None = None
-    _settings: Settings
+    settings: Settings
 
     @classmethod
     def adopt(cls, cache: cache_utils.Cache, settings: Settings) -> "StoredCache":
@@ -98,21 +97,22 @@ class StoredCache(DynamicCache):
             assert isinstance(cache, cls)
             cache._take_layers(settings)
         cache._check_open()
+        filled_by = cache.settings
         if not cache._seen:
-            cache._policy, cache._sequences = settings.policy.text, []
-        elif cache._policy != settings.policy.text or cache._settings.scorer is not settings.scorer:
+            cache._sequences = []
+        elif filled_by.policy != settings.policy or filled_by.scorer is not settings.scorer:
             raise ArgumentError(
-                f"this cache was filled under another policy or scorer ({cache._policy}); "
+                f"this cache was filled under another policy or scorer ({filled_by.policy.text}); "
                 "pass an empty one"
             )
-        cache._settings = settings
+        cache.settings = settings
         return cache
 
     def _take_layers(self, settings: Settings) -> None:
         if self.layer_class_to_replicate:
             self.layers = DynamicCache(config=settings.config).layers
             self.layer_class_to_replicate = None
-        self._stored = {}
+        self._stored, self.settings = {}, settings
         for index, layer in enumerate(self.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
                 stored = StoredLayer(len(self._stored), type(layer) is DynamicSlidingWindowLayer)
@@ -121,11 +121,6 @@ class StoredCache(DynamicCache):
     @property
     def _seen(self) -> int:
         return next(iter(self._stored.values())).seen
-
-    @property
-    def needed_queries(self) -> int:
-        """How many of a prompt's last queries the stores must see. One alone would be a step."""
-        return max(self._settings.policy.scored_queries, SCORER_QUERIES)
 
     # ---- A forward pass ----
 
@@ -151,12 +146,9 @@ class StoredCache(DynamicCache):
         finally:
             self._in_pass, self._offered, self._lent = False, None, ()
             self.awaits_prompt = False
-            self._settings.take_counts()
+            self.settings.take_counts()
         self._note_memory()
-        self._settings.progress.add_pass(*self._new_tokens)
-
-    def add_seconds(self, seconds: float) -> None:
-        self._settings.progress.attention_seconds += seconds
+        self.settings.progress.add_pass(*self._new_tokens)
 
     def _undo_pass(self, seen: int) -> None:
         has_states = len(self._stored) < len(self.layers)  # which cannot be taken back
@@ -211,7 +203,7 @@ class StoredCache(DynamicCache):
         offered, self._offered = self._offered, None
         for index, lent_keys, lent_values in () if offered else self._lent:
             if lent_keys is keys and lent_values is values:
-                return partial(self._attend_shared, index)
+                return partial(self._attend, index, True)
         if not offered or offered[1] is not keys or offered[2] is not values:
             raise UnsupportedError(
                 "kvskim cannot serve a model that changes its keys after caching them, "
@@ -225,7 +217,7 @@ class StoredCache(DynamicCache):
         layer.seen += keys.shape[2]
         if lends:
             self._lent += (offered,)
-        return partial(self._attend, offered[0])
+        return partial(self._attend, offered[0], False)
 
     def check_batch(self, batch_size: int, mask: Mask) -> None:
         if self._seen and batch_size != len(self._sequences):
@@ -239,13 +231,13 @@ class StoredCache(DynamicCache):
     def _start_tokens(self, batch_size: int, mask: Mask, kind: type[Sequence]) -> None:
         self.check_batch(batch_size, mask)
         if not self._seen:
-            self._sequences = [kind(self._policy, len(self._stored)) for _ in range(batch_size)]
+            self._sequences = [kind(self.settings, len(self._stored)) for _ in range(batch_size)]
         prefill = self.awaits_prompt or self._mid_prompt or (mask.tokens > 1 and not self._drafting)
         if prefill:
             self._tell_of_lost_rows()
         tokens = batch_size * mask.tokens
         for number, sequence in enumerate(self._sequences):
-            sequence.join(self._settings, prefill)
+            sequence.join(self.settings, prefill)
             if number in mask.unpadded:
                 padding = ((~mask.unpadded[number]).nonzero()[:, 0] + self._seen).tolist()
                 sequence.padding += padding
@@ -253,54 +245,37 @@ class StoredCache(DynamicCache):
         self._new_tokens = (tokens, 0) if prefill else (0, tokens)
 
     def _tell_of_lost_rows(self) -> None:
-        settings = self._settings
+        settings = self.settings
         if settings.told_of_lost_rows or not settings.policy.evicts:
             return
-        layers = (layer for sequence in self._sequences for layer in sequence.describe())
-        if any(layer.evicted_at and not layer.bytes_archived for layer in layers):
+        if any(layer.evicted_at and not layer.bytes_archived for layer in self._describe()):
             settings.told_of_lost_rows = True
             log.turn_after_eviction(settings.policy)
 
     def _attend(
-        self,
-        index: int,
-        number: int,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        **options: Any,
+        self, index: int, shared: bool, number: int, *inputs: torch.Tensor, **options: Any
     ) -> torch.Tensor:
         """For sequence `number`. As each layer evicts at once, the full cache never exists.
 
         From the first layer that lends its rows, eviction waits for the end of the pass.
         """
         sequence, layer = self._sequences[number], self._stored[index].number
-        result = sequence.attend(layer, queries, keys, values, options, bool(self._settings.scorer))
+        queries, keys, values = inputs
+        result = sequence.attend(layer, queries, keys, values, options, shared)
         if not (self.speculating or self._mid_prompt or self._lent):
-            sequence.evict_if_due(layer, index, self._settings)
+            sequence.evict_if_due(layer, index, self.settings)
         return result
-
-    def _attend_shared(
-        self,
-        index: int,
-        number: int,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        **options: Any,
-    ) -> torch.Tensor:
-        layer = self._stored[index].number
-        return self._sequences[number].attend_shared(layer, queries, keys, values, options)
 
     def _evict_if_due(self) -> None:
         for sequence in () if self._mid_prompt else self._sequences:
             for index, layer in self._stored.items():
-                sequence.evict_if_due(layer.number, index, self._settings)
+                sequence.evict_if_due(layer.number, index, self.settings)
+
+    def _describe(self) -> list[StoreInfo]:
+        return [layer for sequence in self._sequences for layer in sequence.describe()]
 
     def _note_memory(self) -> None:
-        self._settings.memory = memory_of(
-            layer for sequence in self._sequences for layer in sequence.describe()
-        )
+        self.settings.memory = memory_of(self._describe())
 
     # ---- What generate and users do between passes ----
 
@@ -379,8 +354,7 @@ class StoredCache(DynamicCache):
     def reset(self) -> None:
         super().reset()  # type: ignore[no-untyped-call]
         self._sequences, self.speculating = [], False
-        for layer in self._stored.values():
-            layer.seen = 0
+        self._cut_back(0)
 
     def close(self) -> None:
         """Frees the rows now, for good."""
@@ -394,7 +368,7 @@ class StoredCache(DynamicCache):
         return self._sequences[sequence].rows(self._stored[layer].number)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StoredCache":
-        memo[id(self._settings)] = self._settings  # the model's, and not part of the cache
+        memo[id(self.settings)] = self.settings  # the model's, and not part of the cache
         copied = StoredCache.__new__(StoredCache)
         copied.__dict__ = copy.deepcopy(self.__dict__, memo)
         return copied

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from torch.nn.attention.bias import causal_lower_right
 
 from .._cuda_layer import CudaLayer, Kept, attend_causal
-from .._native import StoreInfo
+from .._native import Counters, StoreInfo
+from .._policy import Policy
 from .._rows import Rows
 
 _PAGE = 64
 _SPARE_ROWS = 256
 _ROLLBACK_ROWS = 128  # that are kept behind a sliding window
+_FALLBACK_SHORT = 0
 
 
 def attend_prompt(
@@ -40,22 +42,24 @@ def attend_prompt(
 
 
 class GpuRows:
-    def __init__(self, policy: str, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """Starts empty, with the heads and widths of these rows."""
-        self._policy = policy
+    def __init__(
+        self, policy: Policy, keys: torch.Tensor, values: torch.Tensor, sliding_window: int | None
+    ) -> None:
+        """Starts empty, with the heads and head_dim of these rows."""
+        self._policy, self._window = "dense" if policy.evicts else policy.text, sliding_window
         self.tokens = self.stored_tokens = 0  # the latter are those that a store has seen
-        self.window: int | None = None
         # Of the stored rows. -1 pads a shorter head.
         self.positions: NDArray[np.int32] = np.empty((len(keys), 0), np.int32)
         self._kept: Kept | None = None  # only where heads differ in length
         self._move(keys[:, :0], values[:, :0], 0)
+        CudaLayer(policy.text, self._keys[None], self._values[None])  # it refuses what it must
 
     def _move(self, keys: torch.Tensor, values: torch.Tensor, room: int) -> None:
         """Makes these the rows, in new tensors with room for more."""
         heads, used, _ = keys.shape
         capacity = used + room + (used + room) // 8 + _SPARE_ROWS
         moved = [rows.new_empty(heads, capacity, rows.shape[2]) for rows in (keys, values)]
-        self.layer = CudaLayer(self._policy, moved[0][None], moved[1][None])
+        self._layer = CudaLayer(self._policy, moved[0][None], moved[1][None])
         (self._keys, self._values), self._used = moved, 0
         # Slots and lengths are slices of these, so that a step copies nothing from the host.
         self._slots = torch.arange(capacity, device=keys.device)
@@ -70,28 +74,32 @@ class GpuRows:
             self._keys[:, written], self._values[:, written] = keys, values
         self._used = written.stop
 
-    def held(self, first: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    def _held(self, first: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
         return self._keys[:, first : self._used], self._values[:, first : self._used]
 
     def unstored(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.held(self.positions.shape[1])
+        return self._held(self.positions.shape[1])
 
     def append(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         if self._used + keys.shape[1] > len(self._slots):
-            gone = max(self._used - self.window - _ROLLBACK_ROWS, 0) if self.window else 0
-            self._move(*self.held(gone // _PAGE * _PAGE), keys.shape[1])
+            gone = max(self._used - self._window - _ROLLBACK_ROWS, 0) if self._window else 0
+            self._move(*self._held(gone // _PAGE * _PAGE), keys.shape[1])
         self._write(keys, values)
         self.tokens += keys.shape[1]
 
-    def attend(self, queries: torch.Tensor, options: dict[str, Any], prompt: bool) -> torch.Tensor:
-        if prompt:
-            return attend_prompt(queries, *self.held(), self._kept, options)
+    def prefill(self, queries: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        return attend_prompt(queries, *self._held(), self._kept, options)
+
+    def decode(
+        self, queries: torch.Tensor, options: dict[str, Any], counters: torch.Tensor | None
+    ) -> torch.Tensor:
+        self._layer._counters = counters
         whole = self._used // _PAGE * _PAGE
         if whole > self._indexed:
-            self.layer.update(self._slots[self._indexed : whole])
+            self._layer.update(self._slots[self._indexed : whole])
             self._indexed = whole
         length = self._lengths[self._used - 1 : self._used]
-        step = self.layer.attend(queries.transpose(0, 1), length, kept=self._kept, **options)
+        step = self._layer.attend(queries.transpose(0, 1), length, kept=self._kept, **options)
         return step.transpose(0, 1)
 
     def load(self, stored: Rows, tokens: int) -> None:
@@ -109,19 +117,26 @@ class GpuRows:
 
     def truncate(self, tokens: int) -> None:
         """To no fewer than stored_tokens."""
-        self._used = self._used - max(self.tokens - tokens, 0)
+        self._used -= max(self.tokens - tokens, 0)
         self._indexed = min(self._indexed, self._used // _PAGE * _PAGE)
         self.tokens = min(self.tokens, tokens)
 
-    def bytes_of(self, rows: int) -> int:
-        return rows * self._keys.itemsize * (self._keys.shape[2] + self._values.shape[2])
+    def count_decode(self) -> Counters:
+        """A step that reads all the rows that were kept."""
+        heads = len(self.positions)
+        read = int((self.positions >= 0).sum()) + heads * (self.tokens - self.stored_tokens)
+        row_bytes = self._keys.itemsize * (self._keys.shape[2] + self._values.shape[2])
+        step = Counters(read * row_bytes, heads * self.tokens * row_bytes, decode_steps=1)
+        step.sparse_steps = read < heads * self.tokens
+        step.fallbacks[_FALLBACK_SHORT] = not step.sparse_steps
+        return step
 
     def describe(self) -> StoreInfo:
         gone = self.tokens - self._used
         return StoreInfo(
             tokens=self.tokens,
-            bytes_resident=self.layer._resident,
-            earliest_rollback=gone + self.window - 1 if self.window and gone else 0,
+            bytes_resident=self._layer._resident,
+            earliest_rollback=gone + self._window - 1 if self._window and gone else 0,
         )
 
     def rows(self) -> Rows:
@@ -129,10 +144,10 @@ class GpuRows:
         newer = np.arange(self.tokens - self._used + stored, self.tokens, dtype=np.int32)
         positions = np.concatenate((self.positions, np.tile(newer, (heads, 1))), 1)
         order = np.arange(heads)[:, None], np.argsort(positions < 0, 1, kind="stable")
-        keys, values = (rows.float().cpu().numpy()[order] for rows in self.held())
+        keys, values = (rows.float().cpu().numpy()[order] for rows in self._held())
         return Rows(keys, values, positions[order])
 
     def __deepcopy__(self, memo: dict[int, object]) -> "GpuRows":
         copied = copy.copy(self)
-        copied._move(*self.held(), 0)
+        copied._move(*self._held(), 0)
         return copied

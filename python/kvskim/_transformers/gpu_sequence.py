@@ -1,54 +1,26 @@
 """A sequence whose rows are on a GPU. Its store, on the CPU, serves only to choose what a policy
-that evicts will keep, once for each prompt."""
+that evicts will keep, once for each prefill."""
 
-from collections import deque
-from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from .._context import context
 from .._counters import Tally
-from .._cuda_layer import CudaLayer
 from .._errors import UnsupportedError
 from .._native import Counters, StoreInfo
-from .._policy import describe
 from .._rows import Rows
 from .gpu_rows import GpuRows
-from .sequence import SCORER_QUERIES, Sequence
+from .sequence import Sequence
 from .settings import Settings
-
-_FALLBACK_SHORT = 0
-
-
-@dataclass
-class _Unstored:
-    """What a layer has attended since its store last saw it."""
-
-    options: dict[str, Any]
-    queries: deque[torch.Tensor] = field(default_factory=deque)  # of the latest passes
-    count: int = 0
-    has_prompt: bool = False
-
-    def add(self, queries: torch.Tensor, needed: int) -> None:
-        self.has_prompt |= queries.shape[1] > 1
-        self.queries.append(queries[:, -min(needed, queries.shape[1]) :].detach().clone())
-        self.count += self.queries[-1].shape[1]
-        while self.count - self.queries[0].shape[1] >= needed:
-            self.count -= self.queries.popleft().shape[1]
-
-    def drop_last(self, count: int) -> None:
-        self.count = max(self.count - count, 0)
-        left = [torch.cat(list(self.queries), 1)[:, : self.count]] if self.count else []
-        self.queries = deque(left)
 
 
 class GpuSequence(Sequence):
-    def __init__(self, policy: str, layers: int) -> None:
-        super().__init__(policy, layers)
-        self._policy = describe(policy)
+    def __init__(self, settings: Settings, layers: int) -> None:
+        super().__init__(settings, layers)
+        self._policy = settings.policy
         self._layers: dict[int, GpuRows] = {}
-        self._unstored: dict[int, _Unstored] = {}
+        self._window_size = settings.needed_queries if self._policy.evicts else 0
 
     def describe(self) -> list[StoreInfo]:
         layers = [rows.describe() for rows in self._layers.values()]
@@ -59,71 +31,48 @@ class GpuSequence(Sequence):
     def rows(self, layer: int) -> Rows:
         return self._layers[layer].rows()
 
-    def _open_layer(self, keys: torch.Tensor, values: torch.Tensor, window: int | None) -> GpuRows:
-        policy = self._policy
-        if policy.evicts and window:
-            raise UnsupportedError("on a GPU, eviction takes no sliding window")
-        rows = GpuRows("dense" if policy.evicts else policy.text, keys, values)
-        CudaLayer(policy.text, rows.layer._keys, rows.layer._values)  # it refuses what it must
-        rows.window = window
-        return rows
-
-    def attend(
-        self,
-        layer: int,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        options: dict[str, Any],
-        scored: bool,
-    ) -> torch.Tensor:
+    def _append(self, layer: int, keys: Tensor, values: Tensor, sliding_window: int | None) -> None:
         if layer not in self._layers:
-            self._layers[layer] = self._open_layer(keys, values, options["sliding_window"])
+            if self._policy.evicts and sliding_window:
+                raise UnsupportedError("on a GPU, eviction takes no sliding window")
+            self._layers[layer] = GpuRows(self._policy, keys, values, sliding_window)
         self._layers[layer].append(keys, values)
-        result = self.attend_shared(layer, queries, keys, values, options)
-        if self._policy.evicts:
-            needed = max(self._policy.scored_queries, SCORER_QUERIES)
-            self._unstored.setdefault(layer, _Unstored(options)).add(queries, needed)
-        return result
 
-    def attend_shared(
-        self,
-        layer: int,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        options: dict[str, Any],
-    ) -> torch.Tensor:
+    def _attend(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]
+    ) -> Tensor:
         rows, tally, evicts = self._layers[layer], self.store._tally, self._policy.evicts
-        rows.layer._counters = None if evicts else tally.on_device(keys.device)
-        prompt = queries.shape[1] > 1 or (self.prefill and not evicts)
-        result = rows.attend(queries, options, prompt)
-        if prompt:
+        if queries.shape[1] > 1 or (self.prefill and not evicts):
+            result = rows.prefill(queries, options)
             tally.add(Counters(prompt_queries=queries.shape[1]))
-        elif evicts:
-            tally.add(self._count_step(rows))
+            return result
+        # The kernels cannot count the rows that are gone.
+        result = rows.decode(queries, options, None if evicts else tally.on_device(keys.device))
+        if evicts:
+            tally.add(rows.count_decode())
         return result
 
-    @staticmethod
-    def _count_step(rows: GpuRows) -> Counters:
-        """The kernels cannot know of the rows that are gone."""
-        heads = len(rows.positions)
-        read = int((rows.positions >= 0).sum()) + heads * (rows.tokens - rows.stored_tokens)
-        step = Counters(rows.bytes_of(read), rows.bytes_of(heads * rows.tokens), decode_steps=1)
-        step.sparse_steps = read < heads * rows.tokens
-        step.fallbacks[_FALLBACK_SHORT] = not step.sparse_steps
-        return step
+    def _truncate(self, tokens: int) -> None:
+        super()._truncate(tokens)
+        if not tokens:
+            self._layers, self._windows = {}, {}
+        for rows in self._layers.values():
+            rows.truncate(max(tokens, rows.stored_tokens))
+        self._follow_store()
 
     def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
-        unstored = self._unstored.get(layer)
-        if not unstored or not unstored.has_prompt or not unstored.count:
+        """Shows the store the rows and queries that it has missed, and takes back what it keeps."""
+        window = self._windows.get(layer)
+        if not window or not window.has_prefill:
             return
-        del self._unstored[layer]
-        queries = torch.cat(list(unstored.queries), 1).float().cpu()
         keys, values = (rows.cpu() for rows in self._layers[layer].unstored())
-        sinks = unstored.options["sinks"]
-        options = unstored.options | {"sinks": None if sinks is None else sinks.cpu()}
-        super().attend(layer, queries, keys, values, options, bool(settings.scorer))
+        if not keys.shape[1]:  # all were cropped
+            return
+        queries, sinks = window.latest(keys.shape[1]).float().cpu(), window.options["sinks"]
+        options = window.options | {"sinks": None if sinks is None else sinks.cpu()}
+        window.trim()
+        super()._append(layer, keys, values, None)
+        super()._attend(layer, queries, keys, values, options)
         Tally().take(context(self.store._threads))  # those queries have been counted
         try:
             super().evict_if_due(layer, index, settings)
@@ -139,13 +88,3 @@ class GpuSequence(Sequence):
             lengths = info.lengths[: len(rows.positions)]
             if info.tokens != rows.stored_tokens or lengths != list((rows.positions >= 0).sum(1)):
                 rows.load(self.store.rows(layer), info.tokens)
-
-    def _truncate(self, tokens: int) -> None:
-        super()._truncate(tokens)
-        if not tokens:
-            self._layers, self._unstored = {}, {}
-        for layer, rows in self._layers.items():
-            if layer in self._unstored:
-                self._unstored[layer].drop_last(max(rows.tokens - tokens, 0))
-            rows.truncate(max(tokens, rows.stored_tokens))
-        self._follow_store()

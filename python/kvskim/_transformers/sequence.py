@@ -1,10 +1,17 @@
-"""One sequence of a batch. Its store never sees the batch's padding."""
+"""One sequence of a batch. Its store never sees the batch's padding.
+
+It gets tensors that the model has just made. Nobody else can touch those, so it skips what makes
+Store's own methods safe for any array: Python runs with cold caches between a model's layers, and
+those checks cost more than a short attention.
+"""
 
 import bisect
+from collections import deque
 from ctypes import c_int32, pointer
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._arrays import ROW_TYPES, set_queries, strided, view_of
 from .._errors import ArgumentError
@@ -12,27 +19,63 @@ from .._native import PREFILL, Batch, StoreInfo, library
 from .._rows import Rows
 from .._scorer import ScorerInput
 from .._store import Store
-from .settings import Settings
+from .settings import SCORER_QUERIES, Settings
 
-SCORER_QUERIES = 64
+
+def _last(queries: Tensor, count: int) -> Tensor:
+    return queries[:, max(queries.shape[1] - count, 0) :]
+
+
+class QueryWindow:
+    """A layer's latest queries, up to `size` of them, and the options that they came with."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.options: dict[str, Any] = {}
+        self._passes: deque[Tensor] = deque()  # not joined, or each step would copy them all
+        self._held = 0
+        self.has_prefill = False  # since the last `trim`
+
+    def __len__(self) -> int:
+        return min(self._held, self._size)
+
+    def add(self, queries: Tensor, options: dict[str, Any]) -> None:
+        self.options = options
+        self.has_prefill |= queries.shape[1] > 1
+        self._passes.append(_last(queries, self._size).detach().clone())
+        self._held += self._passes[-1].shape[1]
+        while self._held - self._passes[0].shape[1] >= self._size:
+            self._held -= self._passes.popleft().shape[1]
+
+    def latest(self, count: int) -> Tensor:
+        """A copy of up to `count` of them."""
+        return _last(torch.cat(list(self._passes), 1), min(count, self._size)).contiguous()
+
+    def drop_last(self, count: int) -> None:
+        self._hold(self.latest(self._size)[:, : max(len(self) - count, 0)])
+
+    def trim(self) -> None:
+        """Keeps only what a scorer in Python is given."""
+        self._hold(self.latest(SCORER_QUERIES))
+        self.has_prefill = False
+
+    def _hold(self, queries: Tensor) -> None:
+        self._passes, self._held = deque([queries]), queries.shape[1]
 
 
 class Sequence:
-    def __init__(self, policy: str, layers: int) -> None:
-        self.store = Store(policy, layers=layers)
+    """Its rows are in its store. GpuSequence keeps them elsewhere, and takes the same steps."""
+
+    def __init__(self, settings: Settings, layers: int) -> None:
+        self.store = Store(settings.policy.text, layers=layers)
         self.padding: list[int] = []  # positions in the batch, rising
-        self.prefill = False  # the running pass brings prompt tokens
-        # By layer, for a scorer in Python: the latest queries, and their scale.
-        self._queries: dict[int, tuple[torch.Tensor, float]] = {}
+        self.prefill = False  # what the running pass is
+        # The store has a query window of its own, so only a scorer in Python needs these.
+        self._window_size = SCORER_QUERIES if settings.scorer else 0
+        self._windows: dict[int, QueryWindow] = {}
 
     def tokens_before(self, position: int) -> int:
         return position - bisect.bisect_left(self.padding, position)
-
-    def describe(self) -> list[StoreInfo]:
-        return self.store._describe_all()
-
-    def rows(self, layer: int) -> Rows:
-        return self.store.rows(layer)
 
     def join(self, settings: Settings, prefill: bool) -> None:
         self.prefill = prefill
@@ -42,40 +85,71 @@ class Sequence:
     def attend(
         self,
         layer: int,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
         options: dict[str, Any],
-        scored: bool,
-    ) -> torch.Tensor:
-        self._append(layer, keys, values)
-        result = self._attend_stored(layer, queries, keys, values, options)
-        if scored:
-            latest = queries[:, -SCORER_QUERIES:].detach()
-            earlier = self._queries[layer][0] if layer in self._queries else latest[:, :0]
-            latest = torch.cat((earlier, latest), 1)
-            self._queries[layer] = latest[:, -SCORER_QUERIES:], options["scale"]
+        shared: bool,
+    ) -> Tensor:
+        """`shared` if an earlier layer of the model has already brought these rows."""
+        if not shared:
+            self._append(layer, keys, values, options["sliding_window"])
+        result = self._attend(layer, queries, keys, values, options)
+        if self._window_size and not shared:
+            self._windows.setdefault(layer, QueryWindow(self._window_size)).add(queries, options)
         return result
 
-    def attend_shared(
-        self,
-        layer: int,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        options: dict[str, Any],
-    ) -> torch.Tensor:
-        """For a later layer of the model, whose rows `layer` already holds."""
-        return self._attend_stored(layer, queries, keys, values, options)
+    def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
+        """`layer` is the store's number, and `index` the model's."""
+        if not self.store.eviction_due(layer):
+            return
+        if not settings.scorer:
+            self.store.evict(layer)
+            return
+        if not (window := self._windows[layer]):  # all were cropped; the next pass brings more
+            return
+        settings.take_counts()  # the scorer may use kvskim itself
+        rows, queries = self.store.rows(layer), window.latest(SCORER_QUERIES).float().cpu()
+        keys, values, positions = map(torch.from_numpy, (rows.keys, rows.values, rows.positions))
+        scale = window.options["scale"]
+        scores = settings.scorer(ScorerInput(index, keys, values, positions, queries, scale))
+        if not isinstance(scores, Tensor):
+            raise ArgumentError(f"the scorer returned a {type(scores).__name__}, not a tensor")
+        self.store.evict(layer, scores.float().contiguous())
 
-    def _attend_stored(
-        self,
-        layer: int,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        options: dict[str, Any],
-    ) -> torch.Tensor:
+    def cut_back(self, position: int) -> None:
+        tokens = self.tokens_before(position)
+        excess = [layer.tokens - tokens for layer in self.describe()]
+        self._truncate(tokens)
+        for layer, window in self._windows.items():
+            window.drop_last(excess[layer])
+        del self.padding[position - tokens :]
+
+    # ---- The rows ----
+
+    def describe(self) -> list[StoreInfo]:
+        return self.store._describe_all()
+
+    def rows(self, layer: int) -> Rows:
+        return self.store.rows(layer)
+
+    def _append(self, layer: int, keys: Tensor, values: Tensor, sliding_window: int | None) -> None:
+        key_rows, value_rows = strided(keys), strided(values)
+        if key_rows.dtype not in ROW_TYPES or value_rows.dtype not in ROW_TYPES or not keys.is_cpu:
+            raise ArgumentError(
+                f"the keys have dtype {key_rows.dtype} and are on {keys.device}; "
+                "they must be float32, float16 or bfloat16, on the CPU"
+            )
+        if value_rows.shape[:2] != key_rows.shape[:2]:
+            raise ArgumentError("the model's keys and values differ in heads or tokens")
+        view = view_of(key_rows, value_rows)
+        self.store._call(library().kvs_store_append, layer, view, None, view.block_tokens)
+
+    def _attend(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        """Queries and sinks are float32, and every last axis is contiguous. The counts stay in the
+        thread's context."""
         heads, tokens, head_dim = queries.shape
         sinks, value_dim = options["sinks"], values.shape[2]
         if head_dim != keys.shape[2] or (sinks is not None and sinks.numel() != heads):
@@ -89,45 +163,5 @@ class Sequence:
         self.store._call(library().kvs_store_attend, layer, batch, result.data_ptr(), None)
         return result
 
-    def _append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        key_rows, value_rows = strided(keys), strided(values)
-        if key_rows.dtype not in ROW_TYPES or value_rows.dtype not in ROW_TYPES or not keys.is_cpu:
-            raise ArgumentError(
-                f"the keys have dtype {key_rows.dtype} and are on {keys.device}; "
-                "they must be float32, float16 or bfloat16, on the CPU"
-            )
-        if value_rows.shape[:2] != key_rows.shape[:2]:
-            raise ArgumentError("the model's keys and values differ in heads or tokens")
-        view = view_of(key_rows, value_rows)
-        self.store._call(library().kvs_store_append, layer, view, None, view.block_tokens)
-
-    def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
-        """`layer` is the store's number, and `index` the model's."""
-        if not self.store.eviction_due(layer):
-            return
-        if not settings.scorer:
-            self.store.evict(layer)
-            return
-        queries, scale = self._queries[layer]
-        if not queries.shape[1]:  # all were cropped; the next pass brings more
-            return
-        settings.take_counts()  # the scorer may use kvskim itself
-        rows = self.store.rows(layer)
-        keys, values, positions = map(torch.from_numpy, (rows.keys, rows.values, rows.positions))
-        scores = settings.scorer(
-            ScorerInput(index, keys, values, positions, queries.clone(), scale)
-        )
-        if not isinstance(scores, torch.Tensor):
-            raise ArgumentError(f"the scorer returned a {type(scores).__name__}, not a tensor")
-        self.store.evict(layer, scores.float().contiguous())
-
-    def cut_back(self, position: int) -> None:
-        tokens = self.tokens_before(position)
-        self._truncate(tokens)
-        del self.padding[position - tokens :]
-
     def _truncate(self, tokens: int) -> None:
-        excess = {layer: self.store._describe(layer).tokens - tokens for layer in self._queries}
         self.store.truncate(tokens)
-        for layer, (queries, scale) in self._queries.items():
-            self._queries[layer] = queries[:, : max(queries.shape[1] - excess[layer], 0)], scale

@@ -10,6 +10,8 @@ from .._progress import Progress
 from .._scorer import Scorer
 from . import log
 
+SCORER_QUERIES = 64
+
 
 @dataclass
 class Settings:
@@ -24,6 +26,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         self.progress = Progress(self.policy.text, self.counters, log.totals)
+
+    @property
+    def needed_queries(self) -> int:
+        """How many of a prefill's last queries a store must see. One alone would be decode."""
+        return max(self.policy.scored_queries, SCORER_QUERIES)
 
     def take_counts(self) -> None:
         self.tally.take(context(torch.get_num_threads()))
