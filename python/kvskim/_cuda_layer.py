@@ -77,14 +77,18 @@ class CudaLayer:
         import torch
 
         self._policy = parse(policy)
-        view, sizes = _view(keys, values), CudaBuffers()
+        view = _view(keys, values)
         self._keys, self._values = keys.detach(), values.detach()
-        with _gpu.current_stream(keys.device):
-            context().call(library().kvs_cuda_size_buffers, self._policy, view, None, sizes)
-        self._index = keys.new_empty(sizes.index_bytes, dtype=torch.uint8)
+        self._index = keys.new_empty(self._sizes(view, None).index_bytes, dtype=torch.uint8)
         self._resident = keys.nbytes + values.nbytes + self._index.nbytes
         self._tally = Tally()
         self._counters: Tensor | None = self._tally.on_device(keys.device)
+
+    def _sizes(self, view: View, batch: CudaBatch | None) -> CudaBuffers:
+        sizes = CudaBuffers()
+        with _gpu.current_stream(self._keys.device):
+            context().call(library().kvs_cuda_size_buffers, self._policy, view, batch, sizes)
+        return sizes
 
     def _buffers(self, stream: int) -> CudaBuffers:
         return CudaBuffers(
@@ -127,11 +131,8 @@ class CudaLayer:
         return batch
 
     def _scratch_bytes(self, queries: Tensor, block_table: Tensor) -> int:
-        view, sizes = _view(self._keys, self._values), CudaBuffers()
         batch = self._batch(queries, block_table, None, scale=1, softcap=0, sliding_window=0)
-        with _gpu.current_stream(self._keys.device):
-            context().call(library().kvs_cuda_size_buffers, self._policy, view, batch, sizes)
-        return int(sizes.scratch_bytes)
+        return int(self._sizes(_view(self._keys, self._values), batch).scratch_bytes)
 
     @eager
     def attend(
@@ -177,8 +178,8 @@ class CudaLayer:
 def attend_causal(
     queries: Any, keys: Any, values: Any, kept: Kept | None, **options: Any
 ) -> Tensor:
-    """Exact attention for one sequence's last tokens, each as a step. All are [heads, tokens,
-    width]."""
+    """Exact attention for one sequence's last tokens, each as a decode step. All are [heads,
+    tokens, head_dim]."""
     import torch
 
     for name, tensor in (("queries", queries), ("keys", keys), ("values", values)):
