@@ -35,11 +35,11 @@ class Progress:
         self._policy, self._counters, self._log = policy, counters, log
         self._interval = log_interval()
         self._due = math.inf
-        self._prompt_tokens = self._decode_tokens = 0
+        self._prefill_tokens = self._decode_tokens = 0
         self.attention_seconds = 0.0  # stays 0 on a GPU, where the host only launches kernels
 
-    def add_pass(self, prompt_tokens: int, decode_tokens: int) -> None:
-        self._prompt_tokens += prompt_tokens
+    def add_pass(self, prefill_tokens: int, decode_tokens: int) -> None:
+        self._prefill_tokens += prefill_tokens
         self._decode_tokens += decode_tokens
         now = time.monotonic()
         if self not in _working:
@@ -57,7 +57,7 @@ class Progress:
 
     def _line(self) -> str:
         counted = self._counters()
-        parts = [f"{self._prompt_tokens} prompt and {self._decode_tokens} decode tokens"]
+        parts = [f"{self._prefill_tokens} prompt and {self._decode_tokens} decode tokens"]
         if self.attention_seconds:
             parts.append(f"{self.attention_seconds:.1f} s in attention")
         if counted["bytes_dense"]:

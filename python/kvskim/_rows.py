@@ -16,27 +16,27 @@ _STORED_AS = {F32: np.float32, F16: np.float16, BF16: np.uint16}
 class Rows:
     """Each head's rows, oldest first. A shorter head ends in zeros, at position -1."""
 
-    keys: NDArray[np.float32]  # [heads, rows, width]
+    keys: NDArray[np.float32]  # [heads, rows, head_dim]
     values: NDArray[np.float32]
     positions: NDArray[np.int32]  # [heads, rows]
 
 
 def _copy(
-    address: int, strides: tuple[int, int], dtype: Any, lengths: list[int], width: int, fill: int
+    address: int, strides: tuple[int, int], dtype: Any, lengths: list[int], head_dim: int, fill: int
 ) -> NDArray[Any]:
     head_stride, row_stride = strides
-    copy = np.full((len(lengths), max(lengths), width), fill, dtype)
+    copy = np.full((len(lengths), max(lengths), head_dim), fill, dtype)
     for head, length in enumerate(lengths):
         memory = (ctypes.c_char * (length * row_stride)).from_address(address + head * head_stride)
         rows = np.frombuffer(memoryview(memory), dtype).reshape(length, row_stride // copy.itemsize)
-        copy[head, :length] = rows[:, :width]
+        copy[head, :length] = rows[:, :head_dim]
     return copy
 
 
 def _as_float32(
-    address: int, strides: tuple[int, int], kind: int, lengths: list[int], width: int
+    address: int, strides: tuple[int, int], kind: int, lengths: list[int], head_dim: int
 ) -> NDArray[np.float32]:
-    stored = _copy(address, strides, _STORED_AS[kind], lengths, width, 0)
+    stored = _copy(address, strides, _STORED_AS[kind], lengths, head_dim, 0)
     if kind == BF16:
         return (stored.astype(np.uint32) << 16).view(np.float32)
     return stored.astype(np.float32, copy=False)

@@ -12,8 +12,8 @@ from .. import _gpu
 from .._attend import attend
 from .._errors import ArgumentError, UnsupportedError
 from .cache import StoredCache
-from .gpu_rows import attend_prompt
-from .latent import attend_latent, is_latent, value_width
+from .gpu_rows import attend_prefill
+from .latent import attend_latent, is_latent, value_head_dim
 from .mask import Mask, make_mask
 from .untraced import untraced
 
@@ -52,21 +52,21 @@ def _attend_uncached(
     number: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, **options: Any
 ) -> torch.Tensor:
     if _gpu.holds(keys):
-        return attend_prompt(queries, keys, values, None, options)
+        return attend_prefill(queries, keys, values, None, options)
     return attend(queries, keys, values, threads=torch.get_num_threads(), **options)
 
 
 def _attend_batch(
-    attend_one: Callable[..., torch.Tensor], mask: Mask, width: int, *inputs: torch.Tensor
+    attend_one: Callable[..., torch.Tensor], mask: Mask, head_dim: int, *inputs: torch.Tensor
 ) -> torch.Tensor:
-    """Takes queries, keys and values. Returns [batch, tokens, heads, width], zero for padding.
+    """Takes queries, keys and values. Returns [batch, tokens, heads, head_dim], zero for padding.
 
     The queries may be only those of the last tokens.
     """
     batch_size, heads, tokens, _ = inputs[0].shape
     if batch_size == 1 and not mask.unpadded:
         return attend_one(0, *(rows[0] for rows in inputs)).transpose(0, 1)[None]
-    result = inputs[0].new_zeros(batch_size, tokens, heads, width)
+    result = inputs[0].new_zeros(batch_size, tokens, heads, head_dim)
     for number in range(batch_size):
         real = mask.unpadded.get(number, slice(None))
         asking = real if isinstance(real, slice) else real[-tokens:]
@@ -111,20 +111,20 @@ def attention(
         "sliding_window": attention_mask.sliding_window,
         "sinks": None if s_aux is None else s_aux.detach().float().contiguous(),
     }
-    attend_one, width = partial(_attend_uncached, **options), value.shape[-1]
+    attend_one, head_dim = partial(_attend_uncached, **options), value.shape[-1]
     if (cache := current_cache.get()) is not None:
-        lends = getattr(module, "store_full_length_kv", False)
-        stored = partial(cache.start_layer(key, value, attention_mask, lends), **options)
+        shares = getattr(module, "store_full_length_kv", False)
+        stored = partial(cache.start_layer(key, value, attention_mask, shares), **options)
         if is_latent(module):
             alone = None if attention_mask.seen else attend_one
             stored = partial(attend_latent, module, stored, alone, cache.settings.needed_queries)
-            width = value_width(module)
+            head_dim = value_head_dim(module)
         attend_one = stored
     elif key.shape[2] != attention_mask.tokens:
         raise UnsupportedError("this model has kvskim's attention but not its cache: enable it too")
     inputs = (query if on_gpu else query.float(), key, value)
     packed = [rows if rows.stride(-1) == 1 else rows.contiguous() for rows in inputs]
-    result = _attend_batch(attend_one, attention_mask, width, *packed).to(query.dtype)
+    result = _attend_batch(attend_one, attention_mask, head_dim, *packed).to(query.dtype)
     if any(rows.requires_grad for rows in inputs):
         refuse_gradients: Callable[..., torch.Tensor] = _NoGradient.apply
         result = refuse_gradients(result, *inputs)

@@ -74,13 +74,13 @@ class StoredCache(DynamicCache):
     _closed: str | None = None  # how
     refused_early = False  # this pass failed before any layer ran
     speculating = False  # the latest tokens may yet be cropped, so they must not evict any
-    awaits_prompt = False  # the next pass is a prompt, however short
-    _mid_prompt = False
+    awaits_prefill = False  # the next pass is prefill, however short
+    _mid_prefill = False
     _in_pass = False
     _drafting = False  # several tokens in this pass are drafts
-    _new_tokens = (0, 0)  # of this pass, in all sequences: prompt and decode
+    _new_tokens = (0, 0)  # of this pass, in all sequences: prefill and decode
     # This pass's rows that later layers will attend too, and the model's number for their layer.
-    _lent: tuple[tuple[int, torch.Tensor, torch.Tensor], ...] = ()
+    _shared: tuple[tuple[int, torch.Tensor, torch.Tensor], ...] = ()
     _offered: tuple[int, torch.Tensor, torch.Tensor] | None = None
     settings: Settings
 
@@ -137,17 +137,17 @@ class StoredCache(DynamicCache):
         try:
             yield
             self._check_attended()
-            if self._lent and not self.speculating:
+            if self._shared and not self.speculating:
                 self._evict_if_due()
         except BaseException:
             if not self.refused_early:
                 self._undo_pass(seen)
             raise
         finally:
-            self._in_pass, self._offered, self._lent = False, None, ()
-            self.awaits_prompt = False
+            self._in_pass, self._offered, self._shared = False, None, ()
+            self.awaits_prefill = False
             self.settings.take_counts()
-        self._note_memory()
+        self._record_memory()
         self.settings.progress.add_pass(*self._new_tokens)
 
     def _undo_pass(self, seen: int) -> None:
@@ -170,15 +170,15 @@ class StoredCache(DynamicCache):
             raise ArgumentError(f"the cache was closed{self._closed}")
 
     @contextmanager
-    def chunked_prompt(self) -> Iterator[None]:
+    def chunked_prefill(self) -> Iterator[None]:
         """Rows are chosen once, when the whole prompt is in."""
-        self._mid_prompt = True
+        self._mid_prefill = True
         try:
             yield
         finally:
-            self._mid_prompt = False
+            self._mid_prefill = False
         self._evict_if_due()
-        self._note_memory()
+        self._record_memory()
 
     @untraced
     def update(
@@ -189,7 +189,7 @@ class StoredCache(DynamicCache):
         *arguments: Any,
         **named: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Only notes the rows. Attention stores them, since it alone gets the mask."""
+        """Only remembers the rows. Attention stores them, since it alone gets the mask."""
         if not self._in_pass:
             raise UnsupportedError("this cache belongs to kvskim, which is off for this model")
         self._check_attended()
@@ -197,12 +197,12 @@ class StoredCache(DynamicCache):
         return key_states, value_states
 
     def start_layer(
-        self, keys: torch.Tensor, values: torch.Tensor, mask: Mask, lends: bool
+        self, keys: torch.Tensor, values: torch.Tensor, mask: Mask, shares: bool
     ) -> Callable[..., torch.Tensor]:
-        """Returns what attends these rows for one sequence. `lends` if later layers share them."""
+        """Returns what attends these rows for one sequence. `shares` if later layers do too."""
         offered, self._offered = self._offered, None
-        for index, lent_keys, lent_values in () if offered else self._lent:
-            if lent_keys is keys and lent_values is values:
+        for index, shared_keys, shared_values in () if offered else self._shared:
+            if shared_keys is keys and shared_values is values:
                 return partial(self._attend, index, True)
         if not offered or offered[1] is not keys or offered[2] is not values:
             raise UnsupportedError(
@@ -215,8 +215,8 @@ class StoredCache(DynamicCache):
         if layer.number == 0:
             self._start_tokens(keys.shape[0], mask, GpuSequence if _gpu.holds(keys) else Sequence)
         layer.seen += keys.shape[2]
-        if lends:
-            self._lent += (offered,)
+        if shares:
+            self._shared += (offered,)
         return partial(self._attend, offered[0], False)
 
     def check_batch(self, batch_size: int, mask: Mask) -> None:
@@ -232,9 +232,11 @@ class StoredCache(DynamicCache):
         self.check_batch(batch_size, mask)
         if not self._seen:
             self._sequences = [kind(self.settings, len(self._stored)) for _ in range(batch_size)]
-        prefill = self.awaits_prompt or self._mid_prompt or (mask.tokens > 1 and not self._drafting)
+        prefill = (
+            self.awaits_prefill or self._mid_prefill or (mask.tokens > 1 and not self._drafting)
+        )
         if prefill:
-            self._tell_of_lost_rows()
+            self._warn_of_lost_rows()
         tokens = batch_size * mask.tokens
         for number, sequence in enumerate(self._sequences):
             sequence.join(self.settings, prefill)
@@ -244,12 +246,12 @@ class StoredCache(DynamicCache):
                 tokens -= len(padding)
         self._new_tokens = (tokens, 0) if prefill else (0, tokens)
 
-    def _tell_of_lost_rows(self) -> None:
+    def _warn_of_lost_rows(self) -> None:
         settings = self.settings
-        if settings.told_of_lost_rows or not settings.policy.evicts:
+        if settings.warned_of_lost_rows or not settings.policy.evicts:
             return
         if any(layer.evicted_at and not layer.bytes_archived for layer in self._describe()):
-            settings.told_of_lost_rows = True
+            settings.warned_of_lost_rows = True
             log.turn_after_eviction(settings.policy)
 
     def _attend(
@@ -257,24 +259,24 @@ class StoredCache(DynamicCache):
     ) -> torch.Tensor:
         """For sequence `number`. As each layer evicts at once, the full cache never exists.
 
-        From the first layer that lends its rows, eviction waits for the end of the pass.
+        From the first layer that shares its rows, eviction waits for the end of the pass.
         """
         sequence, layer = self._sequences[number], self._stored[index].number
         queries, keys, values = inputs
         result = sequence.attend(layer, queries, keys, values, options, shared)
-        if not (self.speculating or self._mid_prompt or self._lent):
+        if not (self.speculating or self._mid_prefill or self._shared):
             sequence.evict_if_due(layer, index, self.settings)
         return result
 
     def _evict_if_due(self) -> None:
-        for sequence in () if self._mid_prompt else self._sequences:
+        for sequence in () if self._mid_prefill else self._sequences:
             for index, layer in self._stored.items():
                 sequence.evict_if_due(layer.number, index, self.settings)
 
     def _describe(self) -> list[StoreInfo]:
         return [layer for sequence in self._sequences for layer in sequence.describe()]
 
-    def _note_memory(self) -> None:
+    def _record_memory(self) -> None:
         self.settings.memory = memory_of(self._describe())
 
     # ---- What generate and users do between passes ----
@@ -324,7 +326,7 @@ class StoredCache(DynamicCache):
         self._cut_back(position)
         if self.speculating:
             self._evict_if_due()
-        self._note_memory()
+        self._record_memory()
 
     def _select(self, numbers: torch.Tensor) -> list[Sequence]:
         chosen: list[Sequence] = []

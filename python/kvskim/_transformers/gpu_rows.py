@@ -19,14 +19,14 @@ _ROLLBACK_ROWS = 128  # that are kept behind a sliding window
 _FALLBACK_SHORT = 0
 
 
-def attend_prompt(
+def attend_prefill(
     queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
     kept: "Kept | None",
     options: dict[str, Any],
 ) -> torch.Tensor:
-    """By PyTorch's prompt kernels where they can; our decode kernel is slower on a prompt."""
+    """By PyTorch's prefill kernels where they can serve, since our decode kernel is slower."""
     count, tokens = queries.shape[1], keys.shape[1]
     windowed = tokens > (options["sliding_window"] or tokens)
     if kept or windowed or options["softcap"] or options["sinks"] is not None:
@@ -46,7 +46,8 @@ class GpuRows:
         self, policy: Policy, keys: torch.Tensor, values: torch.Tensor, sliding_window: int | None
     ) -> None:
         """Starts empty, with the heads and head_dim of these rows."""
-        self._policy, self._window = "dense" if policy.evicts else policy.text, sliding_window
+        self._policy = "dense" if policy.evicts else policy.text
+        self._sliding_window = sliding_window
         self.tokens = self.stored_tokens = 0  # the latter are those that a store has seen
         # Of the stored rows. -1 pads a shorter head.
         self.positions: NDArray[np.int32] = np.empty((len(keys), 0), np.int32)
@@ -82,13 +83,13 @@ class GpuRows:
 
     def append(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         if self._used + keys.shape[1] > len(self._slots):
-            gone = max(self._used - self._window - _ROLLBACK_ROWS, 0) if self._window else 0
+            gone = max(self._used - (self._sliding_window or self._used) - _ROLLBACK_ROWS, 0)
             self._move(*self._held(gone // _PAGE * _PAGE), keys.shape[1])
         self._write(keys, values)
         self.tokens += keys.shape[1]
 
     def prefill(self, queries: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-        return attend_prompt(queries, *self._held(), self._kept, options)
+        return attend_prefill(queries, *self._held(), self._kept, options)
 
     def decode(
         self, queries: torch.Tensor, options: dict[str, Any], counters: torch.Tensor | None
@@ -108,11 +109,11 @@ class GpuRows:
         self.positions, self._kept = stored.positions, None
         self.tokens = self.stored_tokens = tokens
         if (stored.positions < 0).any():
-            heads, width = stored.positions.shape
+            heads, stored_rows = stored.positions.shape
             self._kept = (
-                self._slots[:width].int().repeat(1, heads, 1),
+                self._slots[:stored_rows].int().repeat(1, heads, 1),
                 self._lengths.new_tensor((stored.positions >= 0).sum(1)[None]),
-                self._lengths.new_tensor([width]),
+                self._lengths.new_tensor([stored_rows]),
             )
 
     def truncate(self, tokens: int) -> None:
@@ -132,11 +133,11 @@ class GpuRows:
         return step
 
     def describe(self) -> StoreInfo:
-        gone = self.tokens - self._used
+        gone, window = self.tokens - self._used, self._sliding_window
         return StoreInfo(
             tokens=self.tokens,
             bytes_resident=self._layer._resident,
-            earliest_rollback=gone + self._window - 1 if self._window and gone else 0,
+            earliest_rollback=gone + window - 1 if window and gone else 0,
         )
 
     def rows(self) -> Rows:

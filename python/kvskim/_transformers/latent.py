@@ -25,23 +25,23 @@ def _refuse(module: object) -> NoReturn:
 
 
 def _projections(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """From the content to keys and to values, each [heads, width, content]."""
+    """From the latent to keys and to values, each [heads, head_dim, latent]."""
     if type(module.kv_b_proj) is not torch.nn.Linear:  # it may have changed since `enable`
         _refuse(module)
     weight = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1))
     return weight[:, : module.qk_nope_head_dim], weight[:, module.qk_nope_head_dim :]
 
 
-def value_width(module: Any) -> int:
+def value_head_dim(module: Any) -> int:
     return int(module.kv_b_proj.out_features // module.num_heads - module.qk_nope_head_dim)
 
 
 def _expand(
-    module: Any, content: torch.Tensor, branch: torch.Tensor
+    module: Any, latent: torch.Tensor, rope: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    both = linear(content[0], module.kv_b_proj.weight).unflatten(1, (module.num_heads, -1))
+    both = linear(latent[0], module.kv_b_proj.weight).unflatten(1, (module.num_heads, -1))
     keys, values = both.transpose(0, 1).tensor_split([module.qk_nope_head_dim], -1)
-    return torch.cat((keys, branch.expand(len(keys), -1, -1)), -1), values
+    return torch.cat((keys, rope.expand(len(keys), -1, -1)), -1), values
 
 
 @torch.no_grad()
@@ -50,12 +50,12 @@ def check_latent(module: Any) -> None:
     names = ("kv_b_proj", "num_heads", "qk_nope_head_dim", "qk_rope_head_dim")
     if all(hasattr(module, name) for name in names) and type(module.kv_b_proj) is torch.nn.Linear:
         weight = module.kv_b_proj.weight
-        content, branch = (
-            torch.arange(width).cos().to(weight).view(1, 1, width)
-            for width in (weight.shape[1], module.qk_rope_head_dim)
+        latent, rope = (
+            torch.arange(size).cos().to(weight).view(1, 1, size)
+            for size in (weight.shape[1], module.qk_rope_head_dim)
         )
-        theirs = type(module).expand_kv(module, content[None], branch[None])
-        pairs = zip(_expand(module, content, branch), theirs, strict=True)
+        theirs = type(module).expand_kv(module, latent[None], rope[None])
+        pairs = zip(_expand(module, latent, rope), theirs, strict=True)
         if all(ours.shape == own[0].shape and torch.allclose(ours, own[0]) for ours, own in pairs):
             return
     _refuse(module)
@@ -68,18 +68,18 @@ def attend_latent(
     needed_queries: int,
     number: int,
     queries: torch.Tensor,
-    content: torch.Tensor,
-    branch: torch.Tensor,
+    latent: torch.Tensor,
+    rope: torch.Tensor,
 ) -> torch.Tensor:
-    """`attend_alone` may serve a prompt that has no earlier rows. The store then attends only the
+    """`attend_alone` may serve a prefill that has no earlier rows. The store then attends only the
     last `needed_queries`, which its scorer goes by."""
     expands = attend_alone and queries.shape[1] >= max(LEAST_EXPANDED_TOKENS, 2 * needed_queries)
     to_keys, to_values = _projections(module)
     stored = queries[:, -needed_queries:] if expands else queries
-    plain, of_branch = stored.tensor_split([module.qk_nope_head_dim], -1)
-    absorbed = torch.cat((plain.to(to_keys.dtype) @ to_keys, of_branch), -1).float()
-    rows = torch.cat((content, branch), -1)
-    result = attend_stored(number, absorbed, rows, rows[..., : content.shape[-1]])
+    query_nope, query_rope = stored.tensor_split([module.qk_nope_head_dim], -1)
+    absorbed = torch.cat((query_nope.to(to_keys.dtype) @ to_keys, query_rope), -1).float()
+    rows = torch.cat((latent, rope), -1)
+    result = attend_stored(number, absorbed, rows, rows[..., : latent.shape[-1]])
     if attend_alone and expands:
-        return attend_alone(number, queries, *_expand(module, content, branch))
+        return attend_alone(number, queries, *_expand(module, latent, rope))
     return (result.to(to_values.dtype) @ to_values.mT).float()

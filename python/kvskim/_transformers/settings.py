@@ -22,7 +22,7 @@ class Settings:
     config: PreTrainedConfig  # the decoder's
     tally: Tally = field(default_factory=Tally)
     memory: tuple[int, int] = (0, 0)
-    told_of_lost_rows: bool = False
+    warned_of_lost_rows: bool = False
 
     def __post_init__(self) -> None:
         self.progress = Progress(self.policy.text, self.counters, log.totals)

@@ -17,7 +17,7 @@ from .untraced import untraced, untraced_but_for_its_calls
 
 Method: TypeAlias = Callable[..., Any]
 
-# Only generate brings drafts. Outside it, several tokens are a prompt.
+# Only generate brings drafts. Outside it, several tokens are prefill.
 _generating = ContextVar("generating", default=False)
 
 
@@ -111,7 +111,7 @@ def prepare_cache(
         stored = StoredCache.adopt(cache, settings)
         stored.speculating = bool(generation_config.is_assistant)
         # An assistant is called anew for every round of drafts.
-        stored.awaits_prompt = not (stored.speculating and stored.get_seq_length())
+        stored.awaits_prefill = not (stored.speculating and stored.get_seq_length())
 
 
 def prefill(
@@ -125,7 +125,7 @@ def prefill(
 ) -> Any:
     cache = _find_cache(*model_kwargs.values())
     chunked = generation_config.prefill_chunk_size
-    with cache.chunked_prompt() if chunked and isinstance(cache, StoredCache) else nullcontext():
+    with cache.chunked_prefill() if chunked and isinstance(cache, StoredCache) else nullcontext():
         return own(input_ids, generation_config, model_kwargs, **named)
 
 
@@ -138,6 +138,6 @@ def continuous_batching(*given: Any, **named: Any) -> NoReturn:
 
 @untraced
 def expand_kv(
-    settings: Settings, module: Any, own: Method, content: torch.Tensor, branch: torch.Tensor
+    settings: Settings, module: Any, own: Method, latent: torch.Tensor, rope: torch.Tensor
 ) -> Any:
-    return own(content, branch) if current_cache.get() is None else (content, branch)
+    return own(latent, rope) if current_cache.get() is None else (latent, rope)

@@ -1,4 +1,4 @@
-"""What both platforms mix into vLLM's backend: decode rows go to kvskim, prompts to the backend."""
+"""What both platforms mix into vLLM's backend: decode goes to kvskim, prefill to the backend."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,8 +19,8 @@ else:
 @dataclass
 class Metadata:
     step: Step
-    prompts: Any  # the backend's own metadata for the rest of the batch, or None
-    prompt_blocks: Tensor | None = None  # what the prompts' table numbers, if not the cache
+    prefills: Any  # the backend's own metadata for the rest of the batch, or None
+    prefill_blocks: Tensor | None = None  # what the prefills' table numbers, if not the cache
 
 
 def _after(batch: Any, sequences: int, queries: int) -> Any:
@@ -47,7 +47,7 @@ class Builder(Mixin):
         self._speculates = self.vllm_config.speculative_config is not None
         self.supports_draft_decode_metadata_update = False
 
-    def renumber_blocks(self, prompts: Any) -> Tensor | None:
+    def renumber_blocks(self, prefills: Any) -> Tensor | None:
         return None
 
     def _prefill(self, batch: Any, counts: Tensor) -> Tensor | None:
@@ -64,7 +64,7 @@ class Builder(Mixin):
         batch, most_queries = common_attn_metadata, self.reorder_batch_threshold
         if batch.causal is not True:
             raise UnsupportedError("kvskim does not support attention that is not causal")
-        sequences, prompts, _, _ = split_decodes_and_prefills(batch, most_queries)
+        sequences, prefills, _, _ = split_decodes_and_prefills(batch, most_queries)
         # A CUDA graph replays these slices of vLLM's buffers. Its padding has a length of 0.
         lengths, table = batch.seq_lens[:sequences], batch.block_table_tensor[:sequences]
         if most_queries == 1:
@@ -73,7 +73,7 @@ class Builder(Mixin):
             counts = batch.query_start_loc[: sequences + 1].diff()
             queries = int(batch.query_start_loc_cpu[sequences])
             step = Step(lengths, table, queries, counts, self._prefill(batch, counts))
-        if not prompts:
+        if not prefills:
             return Metadata(step, None)
         rest = _after(batch, sequences, step.queries)
         blocks = self.renumber_blocks(rest)
@@ -101,7 +101,7 @@ class Attention(Mixin):
         """The sliding window with the query's own token, or 0."""
         raise NotImplementedError
 
-    def for_prompts(self, module: Any, cache: Tensor, metadata: Metadata) -> Tensor:
+    def prefill_cache(self, module: Any, cache: Tensor, metadata: Metadata) -> Tensor:
         return cache
 
     def over(self, cache: Tensor) -> Any:
@@ -135,9 +135,9 @@ class Attention(Mixin):
                 sliding_window=self.window_tokens(),
                 sinks=None if self.sinks is None else self.sinks.float(),
             )
-        if attn_metadata.prompts:
-            cache = self.for_prompts(layer, kv_cache, attn_metadata)
+        if attn_metadata.prefills:
+            cache = self.prefill_cache(layer, kv_cache, attn_metadata)
             super().forward(
-                layer, query[count:], None, None, cache, attn_metadata.prompts, output[count:]
+                layer, query[count:], None, None, cache, attn_metadata.prefills, output[count:]
             )
         return output

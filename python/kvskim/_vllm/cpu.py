@@ -1,7 +1,7 @@
 """vLLM's CPU backend with our decode kernels.
 
 That backend packs each block by instruction set, and single rows cannot be read from it. So the
-cache holds plain rows, as on a GPU, and a prompt's blocks are packed into a copy.
+cache holds plain rows, as on a GPU, and a prefill's blocks are packed into a copy.
 """
 
 import time
@@ -21,11 +21,11 @@ class Builder(attention.Builder, stock.CPUAttentionMetadataBuilder):
     # Drafts and short chunks would not repay the copy.
     reorder_batch_threshold = 32
 
-    def renumber_blocks(self, prompts: Any) -> Tensor:
-        width = -(-int(prompts.seq_lens.max()) // self.block_size)
+    def renumber_blocks(self, prefills: Any) -> Tensor:
+        used = -(-int(prefills.seq_lens.max()) // self.block_size)
         blocks: Tensor
-        blocks, table = torch.unique(prompts.block_table_tensor[:, :width], return_inverse=True)
-        prompts.block_table_tensor = table.int()
+        blocks, table = torch.unique(prefills.block_table_tensor[:, :used], return_inverse=True)
+        prefills.block_table_tensor = table.int()
         return blocks
 
 
@@ -46,10 +46,10 @@ class Attention(attention.Attention, stock.CPUAttentionBackendImpl):
     ) -> None:
         self.over(kv_cache).write(key, value, slot_mapping)
 
-    def for_prompts(self, module: Any, cache: Tensor, metadata: attention.Metadata) -> Tensor:
-        assert metadata.prompt_blocks is not None
-        rows = cache.transpose(1, 2).index_select(0, metadata.prompt_blocks).flatten(0, 1)
-        packed = cache.new_empty(len(metadata.prompt_blocks), *cache.shape[1:])
+    def prefill_cache(self, module: Any, cache: Tensor, metadata: attention.Metadata) -> Tensor:
+        assert metadata.prefill_blocks is not None
+        rows = cache.transpose(1, 2).index_select(0, metadata.prefill_blocks).flatten(0, 1)
+        packed = cache.new_empty(len(metadata.prefill_blocks), *cache.shape[1:])
         super().do_kv_cache_update(module, *rows.chunk(2, dim=-1), packed, torch.arange(len(rows)))
         return packed
 

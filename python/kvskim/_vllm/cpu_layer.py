@@ -65,7 +65,7 @@ class Layer:
         return int(self._keys.nbytes + self._values.nbytes + library().kvs_index_bytes(self._index))
 
     def write(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        """Rows are [tokens, heads, width], and may outnumber the slots. Slot -1 is padding."""
+        """Rows are [tokens, heads, head_dim], and may outnumber the slots. Slot -1 is padding."""
         assert slots.dtype == torch.int64
         given = slots.tolist()
         self._context.call(library().kvs_index_update, self._index, slots.data_ptr(), len(given))
@@ -94,9 +94,9 @@ class Layer:
 
     def step(self, queries: Tensor, step: Step, out: Tensor, **options: Any) -> None:
         if queries.dtype != torch.float32:
-            widened = queries[: step.queries].float()
-            result = torch.empty(widened.shape, dtype=torch.float32)
-            self.step(widened, step, result, **options)
+            upcast = queries[: step.queries].float()
+            result = torch.empty(upcast.shape, dtype=torch.float32)
+            self.step(upcast, step, result, **options)
             out[: step.queries] = result
             return
         assert out.is_contiguous()
@@ -106,7 +106,7 @@ class Layer:
         arguments = (self._policy, self._index, self._view, batch, out.data_ptr(), None)
         self._context.call(library().kvs_attend, *arguments)
 
-    def rehearse(self, queries: Tensor, tokens: int) -> int:
+    def warm_up(self, queries: Tensor, tokens: int) -> int:
         # Through every block, since the index counts only the summaries that were built.
         blocks, block_tokens = self._view.blocks, self._view.block_tokens
         tokens = max(tokens, blocks * block_tokens)

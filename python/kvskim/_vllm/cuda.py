@@ -28,9 +28,9 @@ class Layer(CudaLayer):
             queries[: step.queries], step.lengths, block_table=step.block_table, **options
         )
 
-    def rehearse(self, queries: Tensor, tokens: int) -> int:
-        width = -(-tokens // self._keys.shape[2])
-        table = queries.new_empty(len(queries), width, dtype=torch.int32)
+    def warm_up(self, queries: Tensor, tokens: int) -> int:
+        blocks = -(-tokens // self._keys.shape[2])
+        table = queries.new_empty(len(queries), blocks, dtype=torch.int32)
         return _MEMORY_POOLS * self._scratch_bytes(queries, table)
 
 

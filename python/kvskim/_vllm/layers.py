@@ -22,7 +22,7 @@ class Step:
     block_table: Tensor
     queries: int
     query_counts: Tensor | None = None  # None: one each
-    prefill: Tensor | None = None  # bool: the queries are prompt tokens, and not steps or drafts
+    prefill: Tensor | None = None  # bool: the queries are prefill, and not decode or drafts
 
 
 class Layer(Protocol):
@@ -33,7 +33,7 @@ class Layer(Protocol):
     def step(self, queries: Tensor, step: Step, out: Tensor, **options: Any) -> None:
         """`queries` and `out` are the whole batch's."""
 
-    def rehearse(self, queries: Tensor, tokens: int) -> int:
+    def warm_up(self, queries: Tensor, tokens: int) -> int:
         """Grows the index as sequences of up to `tokens` would. Returns their scratch bytes."""
 
 
@@ -66,5 +66,5 @@ class Layers:
         sequences = config.scheduler_config.max_num_seqs
         queries = torch.zeros(sequences, query_heads, spec.head_size, **like)
         layer = make(self.policy, cache, Tally())
-        scratch = layer.rehearse(queries, config.model_config.max_model_len)
+        scratch = layer.warm_up(queries, config.model_config.max_model_len)
         return layer.nbytes / cache.nbytes - 1, scratch
