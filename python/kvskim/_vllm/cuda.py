@@ -19,19 +19,18 @@ _MEMORY_POOLS = 2
 
 class Layer(CudaLayer):
     def __init__(self, policy: str, cache: Tensor, tally: Tally) -> None:
-        keys, values = cache.chunk(2, dim=-1)
-        super().__init__(policy, keys, values)
+        super().__init__(policy, *cache.chunk(2, dim=-1))
         self._counters = tally.on_device(cache.device)
-        self.nbytes = cache.nbytes + self._index.nbytes
+        self.nbytes = self._resident
 
     def step(self, queries: Tensor, step: Step, out: Tensor, **options: Any) -> None:
         out[: step.queries] = self.attend(
             queries[: step.queries], step.lengths, block_table=step.block_table, **options
         )
 
-    def rehearse(self, queries: Tensor, tokens: int) -> int:
-        width = -(-tokens // self._keys.shape[2])
-        table = queries.new_empty(len(queries), width, dtype=torch.int32)
+    def warm_up(self, queries: Tensor, tokens: int) -> int:
+        blocks = -(-tokens // self._keys.shape[2])
+        table = queries.new_empty(len(queries), blocks, dtype=torch.int32)
         return _MEMORY_POOLS * self._scratch_bytes(queries, table)
 
 
