@@ -1,22 +1,23 @@
-/* Attention over ragged lists, which plans itself. The lists are laid end to end in strides of 64
- * rows, and each block of a fixed grid takes an equal share of the strides. Rows go from memory
- * straight into the matrix instruction's registers. */
+/* Split-KV decode attention over ragged lists, which plans itself. The lists are laid end to end in
+ * strides of 64 rows, and each thread block of a fixed grid takes an equal share of the strides.
+ * Rows go from memory straight into the matrix instruction's registers. */
 #include "cuda/launch.cuh"
 #include "cuda/rows.cuh"
 
 namespace kvs {
 namespace {
 
-constexpr int TILE_ROWS = 16, STRIDE_ROWS = KVS_SWEEP_WARPS * TILE_ROWS;
+constexpr int TILE_ROWS = 16, STRIDE_ROWS = KVS_FLASH_WARPS * TILE_ROWS;
 constexpr int LEAST_SHARE = 2;
 constexpr int VALUE_CHUNK = 64; /* the columns that a warp's quads load together */
 
 /* As many as the registers allow. */
-constexpr int resident_blocks(int width) { return width <= 64 ? 4 : width <= 128 ? 3 : 2; }
+constexpr int resident_blocks(int dim) { return dim <= 64 ? 4 : dim <= 128 ? 3 : 2; }
 
-int padded_width(const kvs_view &view) {
-    const int width = view.key_width > view.value_width ? view.key_width : view.value_width;
-    return width <= 64 ? 64 : width <= 128 ? 128 : 256;
+/* The least that has a kernel and holds both keys and values. */
+int head_dim_of(const kvs_view &view) {
+    const int dim = view.key_width > view.value_width ? view.key_width : view.value_width;
+    return dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
 }
 
 __device__ int strides_of(const kvs_step &step, int list) {
@@ -28,15 +29,15 @@ struct Share {
     int strides;
 };
 
-/* The first block also tells the merge which blocks take each list. */
+/* The first thread block also tells the merge which ones take each list. */
 __device__ Share plan_share(const kvs_step &step) {
     __shared__ Share found;
-    const int each = divide_up(step.lists, SWEEP_THREADS);
+    const int each = divide_up(step.lists, FLASH_THREADS);
     const int first = thread() * each, end = min(first + each, step.lists);
     int own = 0;
     for (int list = first; list < end; list++) own += strides_of(step, list);
-    const Prefix<int> all = prefix_sum<SWEEP_THREADS>(own);
-    const int size = max(divide_up(all.total, step.blocks), LEAST_SHARE);
+    const Prefix<int> all = prefix_sum<FLASH_THREADS>(own);
+    const int size = max(divide_up(all.total, step.thread_blocks), LEAST_SHARE);
     const int begin = (int)blockIdx.x * size;
     if (begin >= all.total) return {0, 0, 0};
 
@@ -66,19 +67,19 @@ __device__ unsigned long long find_tile(const kvs_step &step, const List &list, 
 
 /* Loads 8 columns of every CHUNK from the row that lane `finder` found. */
 template <int CHUNK, int COUNT>
-__device__ void load_row(unsigned long long found, int finder, int column, int width,
+__device__ void load_row(unsigned long long found, int finder, int column, int dim,
                          uint4 (&words)[COUNT]) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer
     const auto *row = reinterpret_cast<const uint8_t *>(__shfl_sync(ALL_LANES, found, finder));
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-        words[i] = i * CHUNK + column < width ? load_streamed(row + 2 * (i * CHUNK + column))
-                                              : uint4{0, 0, 0, 0};
+        words[i] = i * CHUNK + column < dim ? load_streamed(row + 2 * (i * CHUNK + column))
+                                            : uint4{0, 0, 0, 0};
 }
 
-/* One warp's running softmax for a panel of query heads. */
-template <kvs_type TYPE, int WIDTH> struct Sweep {
-    static constexpr int KEY_LOADS = WIDTH / KVS_CHUNK_COLUMNS, VALUE_LOADS = WIDTH / VALUE_CHUNK;
+/* One warp's flash attention for a panel of its GQA group. */
+template <kvs_type TYPE, int DIM> struct Flash {
+    static constexpr int KEY_LOADS = DIM / KVS_CHUNK_COLUMNS, VALUE_LOADS = DIM / VALUE_CHUNK;
     using Keys = uint4[2][KEY_LOADS];     /* rows quad() and quad() + 8 */
     using Values = uint4[4][VALUE_LOADS]; /* the rows whose logits this lane gets */
 
@@ -87,7 +88,7 @@ template <kvs_type TYPE, int WIDTH> struct Sweep {
     /* Two columns of heads 2 * quad_lane() and the next, for each word of a value load. */
     float sums[VALUE_LOADS][4][4] = {};
 
-    __device__ Sweep(const kvs_step &step, const Extent &extent, int first_member) {
+    __device__ Flash(const kvs_step &step, const Extent &extent, int first_member) {
         const int member = min(first_member + quad(), step.group - 1);
         const uint8_t *own = query_at(step, extent, member);
 #pragma unroll
@@ -116,8 +117,7 @@ template <kvs_type TYPE, int WIDTH> struct Sweep {
                                   step.view.value_width, values[i]);
     }
 
-    __device__ void score(const kvs_step &step, const Keys &keys, int rows,
-                          float (&logits)[4]) const {
+    __device__ void qk(const kvs_step &step, const Keys &keys, int rows, float (&logits)[4]) const {
         Dots<TYPE> dots[2];
 #pragma unroll
         for (int i = 0; i < KEY_LOADS; i++) {
@@ -132,7 +132,7 @@ template <kvs_type TYPE, int WIDTH> struct Sweep {
     }
 
     /* The weights come out as the operand that the transposed values take, with no shuffle. */
-    __device__ uint2 weigh(float (&logits)[4]) {
+    __device__ uint2 online_softmax(float (&logits)[4]) {
         const float own_top = fmaxf(fmaxf(logits[0], logits[1]), fmaxf(logits[2], logits[3]));
         const float top = across_lanes<1, QUAD>(fmaxf(own_top, mass.top), Larger());
         const float rescale = relative(mass.top, top);
@@ -150,7 +150,7 @@ template <kvs_type TYPE, int WIDTH> struct Sweep {
         return {to_pair<TYPE>(logits[0], logits[1]), to_pair<TYPE>(logits[2], logits[3])};
     }
 
-    __device__ void blend(const Values &values, uint2 weights) {
+    __device__ void pv(const Values &values, uint2 weights) {
         constexpr unsigned FIRSTS = 0x5410, SECONDS = 0x7632; /* of two pairs */
 #pragma unroll
         for (int i = 0; i < VALUE_LOADS * 4; i++) {
@@ -165,7 +165,7 @@ template <kvs_type TYPE, int WIDTH> struct Sweep {
     }
 
     __device__ void run(const kvs_step &step, const List &list, int first_row, int end_row) {
-        constexpr bool HOLDS_BOTH = WIDTH <= 128; /* wider keys and values would spill */
+        constexpr bool HOLDS_BOTH = DIM <= 128; /* wider keys and values would spill */
         unsigned long long next = find_tile(step, list, first_row);
         for (int row = first_row; row < end_row; row += STRIDE_ROWS) {
             const unsigned long long found = next;
@@ -175,16 +175,16 @@ template <kvs_type TYPE, int WIDTH> struct Sweep {
             load_keys(step, found, keys);
             if constexpr (HOLDS_BOTH) load_values(step, found, values);
             next = find_tile(step, list, row + STRIDE_ROWS);
-            score(step, keys, end_row - row, logits);
+            qk(step, keys, end_row - row, logits);
             if constexpr (!HOLDS_BOTH) load_values(step, found, values);
-            blend(values, weigh(logits));
+            pv(values, online_softmax(logits));
         }
     }
 
-    /* Joins the block's warps. */
+    /* Joins the thread block's warps. */
     __device__ void store(const kvs_step &step, size_t partial, int first_member) const {
-        __shared__ float all_sums[KVS_SWEEP_WARPS][KVS_PANEL_HEADS][WIDTH + 1];
-        __shared__ kvs_mass masses[KVS_SWEEP_WARPS][KVS_PANEL_HEADS];
+        __shared__ float all_sums[KVS_FLASH_WARPS][KVS_PANEL_HEADS][DIM + 1];
+        __shared__ kvs_mass masses[KVS_FLASH_WARPS][KVS_PANEL_HEADS];
         const float sum = across_lanes<1, QUAD>(mass.sum, Add());
         __syncthreads(); /* the last list's readers are done */
         if (quad_lane() == 0) masses[warp()][quad()] = {mass.top, sum};
@@ -195,14 +195,14 @@ template <kvs_type TYPE, int WIDTH> struct Sweep {
         }
         __syncthreads();
         const int members = min(KVS_PANEL_HEADS, step.group - first_member);
-        for (int member = warp(); member < members; member += KVS_SWEEP_WARPS) {
+        for (int member = warp(); member < members; member += KVS_FLASH_WARPS) {
             const size_t at = partial * step.group + first_member + member;
             kvs_mass whole = no_mass();
             for (const auto &own : masses) whole = joined(whole, own[member]);
             if (lane() == 0) step.partial_masses[at] = whole;
             for (int column = lane(); column < step.view.value_width; column += WARP) {
                 float total = 0;
-                for (int i = 0; i < KVS_SWEEP_WARPS; i++)
+                for (int i = 0; i < KVS_FLASH_WARPS; i++)
                     total +=
                         all_sums[i][member][column] * relative(masses[i][member].top, whole.top);
                 step.partial_values[at * step.view.value_width + column] = total;
@@ -211,34 +211,34 @@ template <kvs_type TYPE, int WIDTH> struct Sweep {
     }
 };
 
-template <kvs_type TYPE, int WIDTH>
-__global__ __launch_bounds__(SWEEP_THREADS, resident_blocks(WIDTH)) void attend(kvs_step step) {
-    const int block = (int)blockIdx.x, first_member = (int)blockIdx.y * KVS_PANEL_HEADS;
+template <kvs_type TYPE, int DIM>
+__global__ __launch_bounds__(FLASH_THREADS, resident_blocks(DIM)) void attend(kvs_step step) {
+    const int first_member = (int)blockIdx.y * KVS_PANEL_HEADS;
     for (Share share = plan_share(step); share.strides; share.list++, share.stride = 0) {
         const List list(step, share.list);
         const int taken = min(divide_up(list.rows(), STRIDE_ROWS) - share.stride, share.strides);
         if (!taken) continue;
         share.strides -= taken;
-        Sweep<TYPE, WIDTH> sweep(step, list.extent, first_member);
-        sweep.run(step, list, share.stride * STRIDE_ROWS + warp() * TILE_ROWS,
+        Flash<TYPE, DIM> flash(step, list.extent, first_member);
+        flash.run(step, list, share.stride * STRIDE_ROWS + warp() * TILE_ROWS,
                   min((share.stride + taken) * STRIDE_ROWS, list.rows()));
-        sweep.store(step, block + share.list, first_member);
+        flash.store(step, blockIdx.x + share.list, first_member);
     }
 }
 
-template <kvs_type TYPE> auto attend_for(int width) {
-    return width == 64 ? attend<TYPE, 64> : width == 128 ? attend<TYPE, 128> : attend<TYPE, 256>;
+template <kvs_type TYPE> auto attend_for(int dim) {
+    return dim == 64 ? attend<TYPE, 64> : dim == 128 ? attend<TYPE, 128> : attend<TYPE, 256>;
 }
 
 } // namespace
 
 cudaError_t attend_lists(const kvs_step &step, cudaStream_t stream) {
-    return launch(KVS_FOR_TYPE(step, attend_for)(padded_width(step.view)),
-                  dim3(step.blocks, panels_of(step)), SWEEP_THREADS, stream, step);
+    return launch(KVS_FOR_TYPE(step, attend_for)(head_dim_of(step.view)),
+                  dim3(step.thread_blocks, panels_of(step)), FLASH_THREADS, stream, step);
 }
 
 } // namespace kvs
 
 int kvs_resident_blocks(const kvs_view *view) {
-    return kvs::resident_blocks(kvs::padded_width(*view));
+    return kvs::resident_blocks(kvs::head_dim_of(*view));
 }

@@ -10,7 +10,7 @@ namespace kvs {
 /* A page score of this is no estimate, and its page is always read. */
 constexpr float UNBOUNDED = INFINITY;
 
-__device__ inline int mass_count(const kvs_step &step) { return 1 + step.pieces * KVS_SWEEP_WARPS; }
+__device__ inline int mass_count(const kvs_step &step) { return 1 + step.pieces * KVS_FLASH_WARPS; }
 
 __device__ inline kvs_mass *masses_of(const kvs_step &step, int list, int member) {
     return step.masses + ((size_t)list * step.group + member) * mass_count(step);
@@ -26,13 +26,13 @@ __device__ inline uint16_t *row_weights_of(const kvs_step &step, const float *sc
 }
 
 /* Among the warps that estimate one list. */
-__device__ inline int estimator() { return ((int)blockIdx.x - 1) * KVS_SWEEP_WARPS + warp(); }
+__device__ inline int estimator() { return ((int)blockIdx.x - 1) * KVS_FLASH_WARPS + warp(); }
 
 template <kvs_type TYPE>
-__device__ inline float dot(const uint8_t *query, const uint8_t *key, int width) {
+__device__ inline float dot(const uint8_t *query, const uint8_t *key, int dim) {
     float sum = 0;
 #pragma unroll 4
-    for (int load = 0; load < width / LOAD_COLUMNS; load++) {
+    for (int load = 0; load < dim / LOAD_COLUMNS; load++) {
         const uint4 a = read_as<uint4>(query, load), b = read_as<uint4>(key, load);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -48,7 +48,7 @@ __device__ inline void weigh_fixed_rows(const kvs_step &step, const Extent &exte
                                         int first_member) {
     const int oldest = extent.oldest_rows(), rows = oldest + extent.length - extent.newest_start();
     const int end = min(first_member + KVS_PANEL_HEADS, step.group);
-    for (int member = first_member + warp(); member < end; member += KVS_SWEEP_WARPS) {
+    for (int member = first_member + warp(); member < end; member += KVS_FLASH_WARPS) {
         kvs_mass mass = lane() ? no_mass() : sink_mass(step, extent.head * step.group + member);
         for (int row = lane(); row < rows; row += WARP) {
             const int position = row < oldest ? extent.start + row : extent.length - rows + row;
@@ -64,15 +64,15 @@ __device__ inline void weigh_fixed_rows(const kvs_step &step, const Extent &exte
 }
 
 /* A panel's factors for the f16 arrays of an entry. The padding spreads quads over the banks. */
-struct Probes {
+struct QueryTerms {
     uint4 loads[KVS_PANEL_HEADS][2 * KVS_CUDA_MAX_WIDTH / LOAD_COLUMNS + QUAD];
 
     /* factor(scaled query, array) */
     template <kvs_type TYPE, typename Factor>
     __device__ void fill(const kvs_step &step, const Extent &extent, int first_member, int arrays,
                          Factor factor) {
-        const int count = step.columns / LOAD_COLUMNS;
-        for (int i = thread(); i < KVS_PANEL_HEADS * count; i += SWEEP_THREADS) {
+        const int count = step.padded_dim / LOAD_COLUMNS;
+        for (int i = thread(); i < KVS_PANEL_HEADS * count; i += FLASH_THREADS) {
             const int member = min(first_member + i / count, step.group - 1), load = i % count;
             const uint4 query = load * LOAD_COLUMNS < step.view.key_width
                                     ? read_as<uint4>(query_at(step, extent, member), load)

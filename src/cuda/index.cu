@@ -22,14 +22,14 @@ struct Column {
     __device__ float flaw() const { return mean * 0; }
 };
 
-/* Calls visit with this thread's pair of each of the page's rows, or with zeros past their width.
+/* Calls visit with this thread's pair of each of the page's rows, or with zeros past their dim.
  */
 template <kvs_type TYPE, typename Visit>
-__device__ void for_rows(const uint8_t *first, size_t stride, int width, Visit visit) {
+__device__ void for_rows(const uint8_t *first, size_t stride, int dim, Visit visit) {
 #pragma unroll 16
     for (int row = 0; row < KVS_PAGE_ROWS; row++)
-        visit(from_pair<TYPE>(
-            2 * thread() < width ? read_as<unsigned>(first + row * stride, thread()) : 0));
+        visit(from_pair<TYPE>(2 * thread() < dim ? read_as<unsigned>(first + row * stride, thread())
+                                                 : 0));
 }
 
 struct ColumnPair {
@@ -37,9 +37,9 @@ struct ColumnPair {
 };
 
 template <kvs_type TYPE>
-__device__ ColumnPair survey(const uint8_t *first, size_t stride, int width) {
+__device__ ColumnPair survey(const uint8_t *first, size_t stride, int dim) {
     ColumnPair columns;
-    for_rows<TYPE>(first, stride, width, [&](float2 pair) {
+    for_rows<TYPE>(first, stride, dim, [&](float2 pair) {
         columns.x.add(pair.x);
         columns.y.add(pair.y);
     });
@@ -49,8 +49,8 @@ __device__ ColumnPair survey(const uint8_t *first, size_t stride, int width) {
 /* Writes this thread's pair of the entry's first or second array, and returns it as stored. */
 __device__ float2 store_pair(const kvs_step &step, uint8_t *entry, int array, float x, float y) {
     const unsigned pair = to_pair<KVS_F16>(x, y);
-    if (2 * thread() < step.columns)
-        reinterpret_cast<unsigned *>(entry)[array * step.columns / 2 + thread()] = pair;
+    if (2 * thread() < step.padded_dim)
+        reinterpret_cast<unsigned *>(entry)[array * step.padded_dim / 2 + thread()] = pair;
     return from_pair<KVS_F16>(pair);
 }
 
@@ -77,33 +77,34 @@ __device__ float bin_width(const Column &column) {
     return (column.high - column.low) / (MOST_CODE + 1);
 }
 
-/* A smaller step would be lost in the rounding of the base. */
-__device__ float step_of(const Column &column) {
+/* A smaller scale would be lost in the rounding of the zero point. */
+__device__ float scale_of(const Column &column) {
     return fmaxf(bin_width(column), fmaxf(fmaxf(-column.low, column.high) * 0x1p-10F, 0x1p-14F));
 }
 
-__device__ unsigned code_of(float key, float base, float inverse_step) {
-    return (unsigned)rintf(fminf(fmaxf((key - base) * inverse_step, 0), MOST_CODE));
+__device__ unsigned code_of(float key, float zero_point, float inverse_scale) {
+    return (unsigned)rintf(fminf(fmaxf((key - zero_point) * inverse_scale, 0), MOST_CODE));
 }
 
 template <kvs_type TYPE>
 __device__ unsigned code_word(const kvs_view &view, const uint8_t *key, int load,
-                              const float2 *bases, const float2 *inverse_steps) {
+                              const float2 *zero_points, const float2 *inverse_scales) {
     if (load * LOAD_COLUMNS >= view.key_width) return 0;
     const uint4 words = read_as<uint4>(key, load);
     unsigned word = 0;
 #pragma unroll
     for (int pair = 0; pair < 4; pair++) {
         const float2 numbers = from_pair<TYPE>(word_of(words, pair));
-        const float2 base = bases[4 * load + pair], inverse = inverse_steps[4 * load + pair];
-        word |= placed_codes(pair, code_of(numbers.x, base.x, inverse.x),
-                             code_of(numbers.y, base.y, inverse.y));
+        const float2 zero_point = zero_points[4 * load + pair],
+                     inverse = inverse_scales[4 * load + pair];
+        word |= placed_codes(pair, code_of(numbers.x, zero_point.x, inverse.x),
+                             code_of(numbers.y, zero_point.y, inverse.y));
     }
     return word;
 }
 
 template <kvs_type TYPE> __device__ void encode(const kvs_step &step, Slot page, int head) {
-    __shared__ float2 bases[THREADS], inverse_steps[THREADS];
+    __shared__ float2 zero_points[THREADS], inverse_scales[THREADS];
     const kvs_view &view = step.view;
     const uint8_t *keys = key_at(view, page, head);
     uint8_t *entry = entry_at(step, page, head);
@@ -114,22 +115,23 @@ template <kvs_type TYPE> __device__ void encode(const kvs_step &step, Slot page,
     if (2 * thread() < view.value_width)
         reinterpret_cast<unsigned *>(entry + step.mean_at)[thread()] = mean;
 
-    /* A base of NaN has the scan read the whole page. */
+    /* A zero point of NaN has the scan read the whole page. */
     const float2 stored_mean = from_pair<KVS_F16>(mean);
     const float flaw = across_block<THREADS>(
         own.x.flaw() + own.y.flaw() + stored_mean.x * 0 + stored_mean.y * 0, Add());
-    bases[thread()] = store_pair(step, entry, 0, own.x.low + bin_width(own.x) / 2 + flaw,
-                                 own.y.low + bin_width(own.y) / 2);
-    const float2 steps = store_pair(step, entry, 1, step_of(own.x), step_of(own.y));
-    inverse_steps[thread()] = {1 / steps.x, 1 / steps.y};
+    zero_points[thread()] = store_pair(step, entry, 0, own.x.low + bin_width(own.x) / 2 + flaw,
+                                       own.y.low + bin_width(own.y) / 2);
+    const float2 scales = store_pair(step, entry, 1, scale_of(own.x), scale_of(own.y));
+    inverse_scales[thread()] = {1 / scales.x, 1 / scales.y};
     __syncthreads();
 
-    for (int part = warp(); part < 2 * step.columns / KVS_CHUNK_COLUMNS; part += THREADS / WARP) {
+    for (int part = warp(); part < 2 * step.padded_dim / KVS_CHUNK_COLUMNS;
+         part += THREADS / WARP) {
         const int chunk = part / 2, half = part % 2;
         const auto word = [&](int i) {
             const int row = quad() * LANE_ROWS + half * LANE_ROWS / 2 + i;
             return code_word<TYPE>(view, keys + row * view.key_token_stride,
-                                   chunk * QUAD + quad_lane(), bases, inverse_steps);
+                                   chunk * QUAD + quad_lane(), zero_points, inverse_scales);
         };
         *reinterpret_cast<uint4 *>(entry + codes_at(step, chunk, half)) = {word(0), word(1),
                                                                            word(2), word(3)};
@@ -152,7 +154,8 @@ __global__ __launch_bounds__(THREADS) void update(kvs_step step, const int64_t *
     for (size_t i = blockIdx.x; i < slot_count; i += gridDim.x) {
         const Slot page = page_of(view, slots[i]);
         const Slot next = page_of(view, i + 1 < slot_count ? slots[i + 1] : -1);
-        if (page.block < 0 || (next.block == page.block && next.token == page.token)) continue;
+        if (page.view_block < 0 || (next.view_block == page.view_block && next.token == page.token))
+            continue;
         if (skims) {
             encode<TYPE>(step, page, (int)blockIdx.y);
         } else {

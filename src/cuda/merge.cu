@@ -1,4 +1,4 @@
-/* Joins one query head's partials into its output, and counts what the step read. */
+/* Joins one query head's split-KV partials into its output, and counts what the step read. */
 #include "cuda/launch.cuh"
 #include "cuda/rows.cuh"
 
@@ -25,14 +25,14 @@ struct Partials {
 
     /* Adds this warp's share of them. */
     __device__ void add_values(const kvs_step &step, float top, float (&sums)[LANE_COLUMNS]) const {
-        const int width = step.view.value_width;
+        const int dim = step.view.value_width;
 #pragma unroll 2
         for (int i = warp(); i < count; i += WARPS) {
             const float factor = relative(step.partial_masses[at(step, i)].top, top);
-            const float *values = step.partial_values + at(step, i) * width;
+            const float *values = step.partial_values + at(step, i) * dim;
 #pragma unroll
             for (int j = 0; j < LANE_COLUMNS; j++) {
-                if (j * WARP + lane() < width) sums[j] += factor * values[j * WARP + lane()];
+                if (j * WARP + lane() < dim) sums[j] += factor * values[j * WARP + lane()];
             }
         }
     }

@@ -8,9 +8,9 @@ namespace {
 constexpr int TILE_PAGES = 16, CHUNKS_AT_ONCE = 4;
 constexpr float LOG2_PAGE_ROWS = 6;
 
-__device__ void multiply_tile(const kvs_step &step, const Extent &extent, const Probes &probes,
+__device__ void multiply_tile(const kvs_step &step, const Extent &extent, const QueryTerms &terms,
                               int first_page, Dots<KVS_F16> (&dots)[2]) {
-    const int chunks = 2 * step.columns / KVS_CHUNK_COLUMNS;
+    const int chunks = 2 * step.padded_dim / KVS_CHUNK_COLUMNS;
     const uint8_t *entries[2];
 #pragma unroll
     for (int i = 0; i < 2; i++)
@@ -26,16 +26,16 @@ __device__ void multiply_tile(const kvs_step &step, const Extent &extent, const 
 #pragma unroll
         for (int i = 0; i < CHUNKS_AT_ONCE; i++) {
             if (first + i >= chunks) break;
-            const uint4 probe = Dots<KVS_F16>::operand(probes.own(first + i));
-            dots[0].add(probe, loaded[i][0]);
-            dots[1].add(probe, loaded[i][1]);
+            const uint4 term = Dots<KVS_F16>::operand(terms.own(first + i));
+            dots[0].add(term, loaded[i][0]);
+            dots[1].add(term, loaded[i][1]);
         }
     }
 }
 
 template <kvs_type TYPE>
-__global__ __launch_bounds__(SWEEP_THREADS, KVS_RESIDENT_PIECES) void estimate(kvs_step step) {
-    __shared__ Probes probes;
+__global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void estimate(kvs_step step) {
+    __shared__ QueryTerms terms;
     const int list = (int)blockIdx.y, first_member = (int)blockIdx.z * KVS_PANEL_HEADS;
     const bool bounds = step.rule == KVS_RULE_QUEST;
     const Extent extent(step, list);
@@ -44,7 +44,7 @@ __global__ __launch_bounds__(SWEEP_THREADS, KVS_RESIDENT_PIECES) void estimate(k
         if (!bounds) weigh_fixed_rows<TYPE>(step, extent, list, first_member);
         return;
     }
-    probes.fill<TYPE>(step, extent, first_member, 2, [&](float query, int array) {
+    terms.fill<TYPE>(step, extent, first_member, 2, [&](float query, int array) {
         if (bounds) return array ? fminf(query, 0) : fmaxf(query, 0);
         return array ? query * query / 2 : query;
     });
@@ -52,9 +52,9 @@ __global__ __launch_bounds__(SWEEP_THREADS, KVS_RESIDENT_PIECES) void estimate(k
     const int member = first_member + quad();
     kvs_mass mass = no_mass();
     for (int first = estimator() * TILE_PAGES; first < extent.optional;
-         first += step.pieces * KVS_SWEEP_WARPS * TILE_PAGES) {
+         first += step.pieces * KVS_FLASH_WARPS * TILE_PAGES) {
         Dots<KVS_F16> dots[2];
-        multiply_tile(step, extent, probes, first, dots);
+        multiply_tile(step, extent, terms, first, dots);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const int page = first + i / 2 * 8 + 2 * quad_lane() + i % 2;
@@ -158,7 +158,7 @@ __global__ __launch_bounds__(WIDE_THREADS, 1) void choose(kvs_step step) {
 cudaError_t choose_pages(const kvs_step &step, cudaStream_t stream) {
     const dim3 grid(1 + step.pieces, step.lists, panels_of(step));
     const cudaError_t error =
-        launch(KVS_FOR_TYPE(step, estimate), grid, SWEEP_THREADS, stream, step);
+        launch(KVS_FOR_TYPE(step, estimate), grid, FLASH_THREADS, stream, step);
     return error ? error : launch(choose, dim3(step.lists), WIDE_THREADS, stream, step);
 }
 

@@ -57,11 +57,11 @@ kvs_status kvs_plan_view(kvs_context *context, const kvs_policy *policy, const k
     if (!status) status = kvs_check_view(context, &step->view);
     if (!status) status = check_rows(context, &step->view);
     if (status || step->rule < KVS_RULE_MOIRA) return status;
-    step->columns = kvs_round_up(step->view.key_width, KVS_CHUNK_COLUMNS);
-    step->block_pages = kvs_divide_up(step->view.block_tokens, KVS_PAGE_ROWS);
-    step->entry_bytes = (int)kvs_row_bytes(KVS_F16, 2 * step->columns);
+    step->padded_dim = kvs_round_up(step->view.key_width, KVS_CHUNK_COLUMNS);
+    step->pages_per_view_block = kvs_divide_up(step->view.block_tokens, KVS_PAGE_ROWS);
+    step->entry_bytes = (int)kvs_row_bytes(KVS_F16, 2 * step->padded_dim);
     if (step->rule != KVS_RULE_SKIM) return KVS_OK;
-    step->mean_at = step->entry_bytes + KVS_PAGE_ROWS * step->columns / 2;
+    step->mean_at = step->entry_bytes + KVS_PAGE_ROWS * step->padded_dim / 2;
     step->entry_bytes =
         kvs_round_up(step->mean_at + (int)kvs_row_bytes(KVS_F16, step->view.value_width), SECTOR);
     return KVS_OK;
@@ -121,7 +121,8 @@ kvs_status kvs_plan_batch(kvs_context *context, const kvs_cuda_batch *batch, kvs
 }
 
 size_t kvs_plan_index_bytes(const kvs_step *step) {
-    return (size_t)step->view.blocks * step->block_pages * step->view.heads * step->entry_bytes;
+    return (size_t)step->view.blocks * step->pages_per_view_block * step->view.heads *
+           step->entry_bytes;
 }
 
 static void take_selection(kvs_arena *arena, kvs_step *step) {
@@ -130,7 +131,7 @@ static void take_selection(kvs_arena *arena, kvs_step *step) {
     step->chosen_stride = skims ? pages * KVS_PAGE_ROWS : pages;
     KVS_TAKE(arena, step->chosen, lists * step->chosen_stride);
     KVS_TAKE(arena, step->chosen_rows, lists);
-    KVS_TAKE(arena, step->masses, heads * (1 + step->pieces * KVS_SWEEP_WARPS));
+    KVS_TAKE(arena, step->masses, heads * (1 + step->pieces * KVS_FLASH_WARPS));
     KVS_TAKE(arena, step->scores, heads * pages);
     if (skims) {
         KVS_TAKE(arena, step->row_weights, heads * pages * KVS_PAGE_ROWS);
@@ -146,12 +147,13 @@ size_t kvs_plan_scratch(const kvs_device *device, void *scratch, kvs_step *step)
     if (!step->lists) return 0;
     const int panels = kvs_divide_up(step->group, KVS_PANEL_HEADS);
     /* Each grid is one wave: a block that had to wait for another's place would double the time. */
-    step->blocks = kvs_max(device->processors * kvs_resident_blocks(&step->view) / panels, 1);
+    step->thread_blocks =
+        kvs_max(device->processors * kvs_resident_blocks(&step->view) / panels, 1);
     const int blocks_per_list = device->processors * KVS_RESIDENT_PIECES / (step->lists * panels);
     step->pieces = kvs_min(kvs_max(blocks_per_list - 1, 1), /* one takes the fixed rows */
-                           kvs_min(MOST_PIECES, kvs_divide_up(step->pages, KVS_SWEEP_WARPS)));
+                           kvs_min(MOST_PIECES, kvs_divide_up(step->pages, KVS_FLASH_WARPS)));
     const size_t tails = step->rule == KVS_RULE_SKIM ? (size_t)step->lists * step->pieces : 0;
-    const size_t partials = (step->blocks + step->lists + tails) * step->group;
+    const size_t partials = (step->thread_blocks + step->lists + tails) * step->group;
     kvs_arena arena = {.memory = scratch, .capacity = SIZE_MAX};
     KVS_TAKE(&arena, step->ranges, step->lists);
     KVS_TAKE(&arena, step->partial_masses, partials);

@@ -60,7 +60,7 @@ struct List {
 };
 
 struct Slot {
-    int block, token;
+    int view_block, token;
 };
 
 __device__ inline Slot slot_of(const kvs_step &step, int sequence, int position) {
@@ -71,17 +71,18 @@ __device__ inline Slot slot_of(const kvs_step &step, int sequence, int position)
 }
 
 __device__ inline const uint8_t *key_at(const kvs_view &view, Slot slot, int head) {
-    return static_cast<const uint8_t *>(view.keys) + slot.block * view.key_block_stride +
+    return static_cast<const uint8_t *>(view.keys) + slot.view_block * view.key_block_stride +
            slot.token * view.key_token_stride + head * view.key_head_stride;
 }
 
 __device__ inline const uint8_t *value_at(const kvs_view &view, Slot slot, int head) {
-    return static_cast<const uint8_t *>(view.values) + slot.block * view.value_block_stride +
+    return static_cast<const uint8_t *>(view.values) + slot.view_block * view.value_block_stride +
            slot.token * view.value_token_stride + head * view.value_head_stride;
 }
 
 __device__ inline uint8_t *entry_at(const kvs_step &step, Slot slot, int head) {
-    const size_t page = (size_t)slot.block * step.block_pages + slot.token / KVS_PAGE_ROWS;
+    const size_t page =
+        (size_t)slot.view_block * step.pages_per_view_block + slot.token / KVS_PAGE_ROWS;
     return step.index + (page * step.view.heads + head) * step.entry_bytes;
 }
 
@@ -91,7 +92,7 @@ __device__ inline const uint8_t *optional_entry(const kvs_step &step, const Exte
     return entry_at(step, slot_of(step, extent.sequence, position), extent.head);
 }
 
-/* `member` counts within the list's group of query heads. */
+/* `member` counts within the list's GQA group. */
 __device__ inline const uint8_t *query_at(const kvs_step &step, const Extent &extent, int member) {
     return static_cast<const uint8_t *>(step.batch.queries) +
            extent.sequence * step.batch.query_stride +
@@ -114,7 +115,7 @@ __device__ inline kvs_mass sink_mass(const kvs_step &step, int query_head) {
 }
 
 __device__ inline size_t tail_partial(const kvs_step &step, int list, int piece) {
-    return step.blocks + step.lists + (size_t)list * step.pieces + piece;
+    return step.thread_blocks + step.lists + (size_t)list * step.pieces + piece;
 }
 
 __device__ inline void count(uint64_t *counter, unsigned long long amount) {

@@ -9,7 +9,7 @@ namespace {
 constexpr int CHUNKS_AT_ONCE = 4;
 
 struct Chunk {
-    uint4 bases, steps, codes[2];
+    uint4 zero_points, scales, codes[2];
 };
 
 /* [i][2 * r + h] is of the lane's row 2 * i + r and head 2 * quad_lane() + h. */
@@ -18,7 +18,7 @@ using Products = float[LANE_ROWS / 2][4];
 __device__ Chunk load_chunk(const kvs_step &step, const uint8_t *entry, int chunk) {
     const int load = chunk * QUAD + quad_lane();
     return {load_streamed(entry + load * LOAD_BYTES),
-            load_streamed(entry + (step.columns / LOAD_COLUMNS + load) * LOAD_BYTES),
+            load_streamed(entry + (step.padded_dim / LOAD_COLUMNS + load) * LOAD_BYTES),
             {load_streamed(entry + codes_at(step, chunk, 0)),
              load_streamed(entry + codes_at(step, chunk, 1))}};
 }
@@ -27,8 +27,8 @@ __device__ void multiply_chunk(const Chunk &chunk, uint4 query, Products &produc
 #pragma unroll
     for (int row = 0; row < LANE_ROWS; row += 2) {
         const auto key = [&](int later, int pair) {
-            return decoded_pair(word_of(chunk.codes[row / 4], row % 4 + later), pair, chunk.bases,
-                                chunk.steps);
+            return dequantised_pair(word_of(chunk.codes[row / 4], row % 4 + later), pair,
+                                    chunk.zero_points, chunk.scales);
         };
         add_product<KVS_F16>(products[row / 2], {key(0, 0), key(1, 0), key(0, 1), key(1, 1)},
                              {query.x, query.y});
@@ -37,9 +37,9 @@ __device__ void multiply_chunk(const Chunk &chunk, uint4 query, Products &produc
     }
 }
 
-__device__ void multiply_page(const kvs_step &step, const uint8_t *entry, const Probes &probes,
+__device__ void multiply_page(const kvs_step &step, const uint8_t *entry, const QueryTerms &terms,
                               Products &products) {
-    const int chunks = step.columns / KVS_CHUNK_COLUMNS;
+    const int chunks = step.padded_dim / KVS_CHUNK_COLUMNS;
     for (int first = 0; first < chunks; first += CHUNKS_AT_ONCE) {
         Chunk loaded[CHUNKS_AT_ONCE] = {};
 #pragma unroll
@@ -48,7 +48,7 @@ __device__ void multiply_page(const kvs_step &step, const uint8_t *entry, const 
         }
 #pragma unroll
         for (int i = 0; i < CHUNKS_AT_ONCE; i++) {
-            if (first + i < chunks) multiply_chunk(loaded[i], probes.own(first + i), products);
+            if (first + i < chunks) multiply_chunk(loaded[i], terms.own(first + i), products);
         }
     }
 }
@@ -78,8 +78,8 @@ __device__ Weights weigh(const kvs_step &step, const Products &products, int whi
 }
 
 template <kvs_type TYPE>
-__global__ __launch_bounds__(SWEEP_THREADS, KVS_RESIDENT_PIECES) void scan(kvs_step step) {
-    __shared__ Probes probes;
+__global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void scan(kvs_step step) {
+    __shared__ QueryTerms terms;
     const int list = (int)blockIdx.y, first_member = (int)blockIdx.z * KVS_PANEL_HEADS;
     const Extent extent(step, list);
     if (!extent.optional) return;
@@ -87,13 +87,13 @@ __global__ __launch_bounds__(SWEEP_THREADS, KVS_RESIDENT_PIECES) void scan(kvs_s
         weigh_fixed_rows<TYPE>(step, extent, list, first_member);
         return;
     }
-    probes.fill<TYPE>(step, extent, first_member, 1, [](float query, int) { return query; });
+    terms.fill<TYPE>(step, extent, first_member, 1, [](float query, int) { return query; });
 
     const int own_first = first_member + 2 * quad_lane();
     kvs_mass masses[2] = {no_mass(), no_mass()};
-    for (int page = estimator(); page < extent.optional; page += step.pieces * KVS_SWEEP_WARPS) {
+    for (int page = estimator(); page < extent.optional; page += step.pieces * KVS_FLASH_WARPS) {
         Products products = {};
-        multiply_page(step, optional_entry(step, extent, page), probes, products);
+        multiply_page(step, optional_entry(step, extent, page), terms, products);
 #pragma unroll
         for (int which = 0; which < 2; which++) {
             const Weights weights = weigh(step, products, which);
@@ -116,7 +116,7 @@ __global__ __launch_bounds__(SWEEP_THREADS, KVS_RESIDENT_PIECES) void scan(kvs_s
 
 cudaError_t scan_codes(const kvs_step &step, cudaStream_t stream) {
     return launch(KVS_FOR_TYPE(step, scan), dim3(1 + step.pieces, step.lists, panels_of(step)),
-                  SWEEP_THREADS, stream, step);
+                  FLASH_THREADS, stream, step);
 }
 
 } // namespace kvs

@@ -12,7 +12,7 @@ enum {
     KVS_PAGE_ROWS = 64,
     KVS_PANEL_HEADS = 8,     /* query heads that one matrix instruction serves */
     KVS_CHUNK_COLUMNS = 32,  /* of a row, that four lanes load together */
-    KVS_SWEEP_WARPS = 4,     /* in a block that streams rows or summaries */
+    KVS_FLASH_WARPS = 4,     /* in a block that streams rows or summaries */
     KVS_RESIDENT_PIECES = 4, /* blocks that read the index, on one multiprocessor at once */
     KVS_WEIGHT_BINS = 256
 };
@@ -48,15 +48,16 @@ typedef struct kvs_step {
     float allowance; /* 1 - gamma */
     double keep;
 
-    /* [blocks][block_pages][heads] entries of f16 numbers. For moira and quest an entry is two for
-     * each of `columns`. skim's has its bases and steps there, then its codes and the mean value.
+    /* [blocks][pages_per_view_block][heads] entries of f16 numbers. For moira and quest an entry is
+     * two for each of `padded_dim`. skim's has its zero points and scales there, then its codes and
+     * the mean value.
      */
     uint8_t *index;
-    int columns, block_pages, entry_bytes, mean_at;
+    int padded_dim, pages_per_view_block, entry_bytes, mean_at;
 
     int group, lists;
     int capacity, pages; /* the most that a sequence can have */
-    int blocks, pieces;
+    int thread_blocks, pieces;
 
     /* Scratch. Block b leaves its part of list l in partial b + l, and skim's tails follow those.
      */
@@ -66,7 +67,7 @@ typedef struct kvs_step {
     int *chosen;              /* [lists][chosen_stride] pages, or skim's rows */
     int *chosen_rows;         /* [lists] */
     size_t chosen_stride;
-    kvs_mass *masses;    /* [lists][group][1 + pieces * KVS_SWEEP_WARPS]: fixed rows', and warps' */
+    kvs_mass *masses;    /* [lists][group][1 + pieces * KVS_FLASH_WARPS]: fixed rows', and warps' */
     float *scores;       /* [lists][group][pages] log2 of a page's mass, bound or heaviest row */
     float *page_weights; /* [lists][pages] */
     uint16_t *row_weights; /* [lists][group][pages][KVS_PAGE_ROWS] f16, over the heaviest row's */

@@ -1,4 +1,4 @@
-/* What a warp or a block computes together. Every order is fixed, so results repeat bit for bit. */
+/* What a warp or a thread block computes together, in a fixed order, so that results repeat. */
 #pragma once
 
 #include <math.h>
@@ -9,7 +9,7 @@
 namespace kvs {
 
 constexpr int WARP = 32, QUAD = 4, LOAD_BYTES = 16, LOAD_COLUMNS = 8;
-constexpr int SWEEP_THREADS = KVS_SWEEP_WARPS * WARP, WIDE_THREADS = 256;
+constexpr int FLASH_THREADS = KVS_FLASH_WARPS * WARP, WIDE_THREADS = 256;
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 
 __device__ inline int thread() { return (int)threadIdx.x; }
