@@ -1,10 +1,11 @@
 # Defines kvskim_gpu_calls, the C side, and kvskim_gpu_kernels, which without nvcc only refuses.
 
-add_library(kvskim_gpu_calls OBJECT src/cuda/entry.c src/cuda/plan.c)
+add_library(kvskim_gpu_calls OBJECT src/api/cuda.c src/cuda/plan.c)
 target_include_directories(kvskim_gpu_calls PUBLIC include src)
 
-set(kvskim_kernel_sources attend.cu index.cu merge.cu pages.cu runtime.cu scan.cu skim.cu)
-list(TRANSFORM kvskim_kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
+set(kvskim_kernel_sources cuda/attend.cu cuda/merge.cu cuda/runtime.cu
+  select/methods.cu select/moira.cu select/quest.cu select/skim.cu)
+list(TRANSFORM kvskim_kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 
 if(KVSKIM_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})

@@ -19,13 +19,14 @@ int kvs_resident_blocks(const kvs_view *view) {
     return 0;
 }
 
-kvs_outcome kvs_launch_update(const kvs_step *step, const int64_t *slots, size_t count,
-                              void *stream) {
-    (void)step, (void)slots, (void)count, (void)stream;
+const kvs_gpu_selector *kvs_gpu_selector_of(kvs_gpu_method method) {
+    (void)method;
+    return NULL;
+}
+
+kvs_outcome kvs_launch_attend(const kvs_step *step) {
+    (void)step;
     return absent;
 }
 
-kvs_outcome kvs_launch_step(const kvs_step *step, void *stream) {
-    (void)step, (void)stream;
-    return absent;
-}
+kvs_outcome kvs_launch_merge(const kvs_step *step) { return kvs_launch_attend(step); }

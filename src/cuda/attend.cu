@@ -89,15 +89,10 @@ template <kvs_type TYPE, int DIM> struct Flash {
     float sums[VALUE_LOADS][4][4] = {};
 
     __device__ Flash(const kvs_step &step, const Extent &extent, int first_member) {
-        const int member = min(first_member + quad(), step.group - 1);
-        const uint8_t *own = query_at(step, extent, member);
 #pragma unroll
-        for (int i = 0; i < KEY_LOADS; i++) {
-            const int load = i * QUAD + quad_lane();
-            query[i] = Dots<TYPE>::operand(load * LOAD_COLUMNS < step.view.key_width
-                                               ? read_as<uint4>(own, load)
-                                               : uint4{0, 0, 0, 0});
-        }
+        for (int i = 0; i < KEY_LOADS; i++)
+            query[i] = Dots<TYPE>::operand(
+                load_query(step, extent, first_member + quad(), i * QUAD + quad_lane()));
     }
 
     __device__ static int own_row(int i) { return i / 2 * 8 + 2 * quad_lane() + i % 2; }
@@ -231,13 +226,12 @@ template <kvs_type TYPE> auto attend_for(int dim) {
 }
 
 } // namespace
-
-cudaError_t attend_lists(const kvs_step &step, cudaStream_t stream) {
-    return launch(KVS_FOR_TYPE(step, attend_for)(head_dim_of(step.view)),
-                  dim3(step.thread_blocks, panels_of(step)), FLASH_THREADS, stream, step);
-}
-
 } // namespace kvs
+
+kvs_outcome kvs_launch_attend(const kvs_step *step) {
+    return kvs::launch(KVS_FOR_TYPE(step, kvs::attend_for)(kvs::head_dim_of(step->view)),
+                       dim3(step->thread_blocks, step->panels), kvs::FLASH_THREADS, *step);
+}
 
 int kvs_resident_blocks(const kvs_view *view) {
     return kvs::resident_blocks(kvs::head_dim_of(*view));

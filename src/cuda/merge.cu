@@ -42,7 +42,7 @@ __device__ void count_step(const kvs_step &step, const Extent &extent) {
     const int heads = step.view.heads, list = extent.sequence * heads + thread();
     const int own = thread() < heads ? List(step, list).rows() : 0;
     if (thread() < heads && step.batch.rows_read) step.batch.rows_read[list] = own;
-    kvs_counters *counters = step.counters;
+    kvs_counters *counters = step.buffers.counters;
     if (!counters || !extent.rows()) return;
     const auto rows = across_block<WIDE_THREADS>((unsigned long long)own, Add());
     if (thread()) return;
@@ -52,12 +52,12 @@ __device__ void count_step(const kvs_step &step, const Extent &extent) {
           rows * row_bytes + (size_t)extent.optional * heads * step.entry_bytes);
     count(&counters->bytes_dense, visible * row_bytes);
     count(&counters->decode_steps, 1);
-    const int reason = step.rule == KVS_RULE_ALL ? KVS_FALLBACK_NO_INDEX
-                       : extent.optional         ? KVS_FALLBACK_FLAT
-                                                 : KVS_FALLBACK_SHORT;
+    const int reason = extent.optional                       ? KVS_FALLBACK_FLAT
+                       : step.entry_bytes || step.batch.kept ? KVS_FALLBACK_SHORT
+                                                             : KVS_FALLBACK_NO_INDEX;
     if (rows < visible) {
         count(&counters->sparse_steps, 1);
-    } else if (step.lossy) {
+    } else if (step.policy.lossy) {
         count(&counters->fallbacks[reason], 1);
     }
 }
@@ -69,9 +69,7 @@ template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS) void merge(k
     const Extent &extent = rows.extent;
     const kvs_range range = rows.rows() ? step.ranges[list] : kvs_range{0, -1};
     const Partials parts = {(size_t)range.first + list, range.last + 1 - range.first, member};
-    const Partials tails = {tail_partial(step, list, 0),
-                            step.rule == KVS_RULE_SKIM && extent.optional ? step.pieces : 0,
-                            member};
+    const Partials tails = {tail_partial(step, list, 0), extent.optional ? step.tails : 0, member};
 
     kvs_mass read = joined(parts.mass(step), sink_mass(step, row % step.batch.query_heads));
     if (extent.length != step.batch.lengths[extent.sequence]) read.sum = NAN;
@@ -97,10 +95,9 @@ template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS) void merge(k
 }
 
 } // namespace
-
-cudaError_t merge_partials(const kvs_step &step, cudaStream_t stream) {
-    return launch(KVS_FOR_TYPE(step, merge), dim3(step.lists * step.group), WIDE_THREADS, stream,
-                  step);
-}
-
 } // namespace kvs
+
+kvs_outcome kvs_launch_merge(const kvs_step *step) {
+    return kvs::launch(KVS_FOR_TYPE(step, kvs::merge), dim3(step->lists * step->group),
+                       kvs::WIDE_THREADS, *step);
+}

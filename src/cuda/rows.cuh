@@ -9,17 +9,18 @@ namespace kvs {
 /* The rows that a list's query sees. Its oldest and newest page are always read, and those between
  * are optional. */
 struct Extent {
-    int sequence, head;
+    int list, sequence, head;
     int start, length;
     int first_optional, optional; /* none, if the rows are too few to choose among */
 
     __device__ Extent(const kvs_step &step, int list)
-        : sequence(list / step.view.heads), head(list % step.view.heads) {
+        : list(list), sequence(list / step.view.heads), head(list % step.view.heads) {
         const int window = step.batch.sliding_window;
         length = clamped(step.batch.lengths[sequence], 0, step.capacity);
         start = window ? max(length - window, 0) : 0;
         first_optional = start / KVS_PAGE_ROWS + 1;
-        const bool chooses = step.entry_bytes && rows() > max(2 * KVS_PAGE_ROWS, step.budget);
+        const bool chooses =
+            step.entry_bytes && rows() > max(2 * KVS_PAGE_ROWS, step.policy.budget);
         optional = chooses ? (length - 1) / KVS_PAGE_ROWS - first_optional : 0;
     }
 
@@ -38,7 +39,7 @@ struct List {
         : extent(step, list), entries(step.chosen + list * step.chosen_stride),
           run_start(extent.start) {
         const kvs_cuda_batch &batch = step.batch;
-        if (step.rule == KVS_RULE_KEPT) {
+        if (batch.kept) {
             entries = batch.kept + (size_t)list * batch.kept_width;
             run_start = clamped(batch.evicted_at[extent.sequence], 0, extent.length);
             listed = clamped(batch.kept_lengths[list], 0, min(batch.kept_width, run_start));
@@ -52,7 +53,7 @@ struct List {
 
     __device__ int position(const kvs_step &step, int row) const {
         if (row >= listed) return run_start + row - listed;
-        if (step.rule == KVS_RULE_KEPT || step.rule == KVS_RULE_SKIM)
+        if (step.batch.kept || step.chosen_stride > (size_t)step.pages)
             return clamped(entries[row], 0, run_start - 1);
         const unsigned padded = row + extent.start % KVS_PAGE_ROWS;
         return entries[padded / KVS_PAGE_ROWS] * KVS_PAGE_ROWS + (int)(padded % KVS_PAGE_ROWS);
@@ -80,27 +81,19 @@ __device__ inline const uint8_t *value_at(const kvs_view &view, Slot slot, int h
            slot.token * view.value_token_stride + head * view.value_head_stride;
 }
 
-__device__ inline uint8_t *entry_at(const kvs_step &step, Slot slot, int head) {
-    const size_t page =
-        (size_t)slot.view_block * step.pages_per_view_block + slot.token / KVS_PAGE_ROWS;
-    return step.index + (page * step.view.heads + head) * step.entry_bytes;
-}
-
-__device__ inline const uint8_t *optional_entry(const kvs_step &step, const Extent &extent,
-                                                int page) {
-    const int position = (extent.first_optional + page) * KVS_PAGE_ROWS;
-    return entry_at(step, slot_of(step, extent.sequence, position), extent.head);
-}
-
-/* `member` counts within the list's GQA group. */
-__device__ inline const uint8_t *query_at(const kvs_step &step, const Extent &extent, int member) {
-    return static_cast<const uint8_t *>(step.batch.queries) +
-           extent.sequence * step.batch.query_stride +
-           (extent.head * step.group + member) * step.batch.query_head_stride;
-}
-
 template <typename T> __device__ inline T read_as(const uint8_t *at, int i = 0) {
     return reinterpret_cast<const T *>(at)[i];
+}
+
+/* 8 columns of a member of the list's GQA group, or zeros past head_dim. The last pads a panel. */
+__device__ inline uint4 load_query(const kvs_step &step, const Extent &extent, int member,
+                                   int load) {
+    const int head = extent.head * step.group + min(member, step.group - 1);
+    const uint8_t *query = static_cast<const uint8_t *>(step.batch.queries) +
+                           extent.sequence * step.batch.query_stride +
+                           head * step.batch.query_head_stride;
+    return load * LOAD_COLUMNS < step.view.key_width ? read_as<uint4>(query, load)
+                                                     : uint4{0, 0, 0, 0};
 }
 
 /* From the product of a scaled query and a key. */
@@ -114,8 +107,8 @@ __device__ inline kvs_mass sink_mass(const kvs_step &step, int query_head) {
     return {LOG2_E * sink, sink == -INFINITY ? 0.0F : 1.0F};
 }
 
-__device__ inline size_t tail_partial(const kvs_step &step, int list, int piece) {
-    return step.thread_blocks + step.lists + (size_t)list * step.pieces + piece;
+__device__ inline size_t tail_partial(const kvs_step &step, int list, int tail) {
+    return step.thread_blocks + step.lists + (size_t)list * step.tails + tail;
 }
 
 __device__ inline void count(uint64_t *counter, unsigned long long amount) {

@@ -19,7 +19,7 @@ __device__ inline int warp() { return thread() / WARP; }
 __device__ inline int quad() { return lane() / QUAD; }
 __device__ inline int quad_lane() { return thread() % QUAD; }
 
-__device__ inline int divide_up(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ inline int divide_up(int a, int b) { return (a + b - 1) / b; }
 __device__ inline int clamped(int value, int low, int high) { return min(max(value, low), high); }
 
 __device__ inline unsigned word_of(uint4 words, int i) {

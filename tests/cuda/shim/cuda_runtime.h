@@ -14,6 +14,7 @@
 #include "cuda_runtime_api.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): these are CUDA's names
+#define __host__
 #define __device__
 #define __global__
 #define __shared__ static

@@ -1,5 +1,6 @@
 /* The public calls for a GPU. Each checks the device and every pointer before it launches. */
 #include "cuda/plan.h"
+#include "recall/recall.h"
 
 typedef struct argument {
     const char *name;
@@ -8,13 +9,47 @@ typedef struct argument {
     bool needed;
 } argument;
 
+static kvs_status read_policy(kvs_context *context, const kvs_policy *policy, kvs_gpu_policy *own) {
+    const kvs_settings *settings = &policy->settings;
+    const char *refused = policy->vestige     ? "vestige"
+                          : settings->certify ? "certify"
+                          : settings->skims   ? "recall=skim"
+                                              : NULL;
+    /* A graph would launch auto's selection at every length, and that slows short steps. */
+    const kvs_recall *recall = settings->least_rows ? NULL : policy->recall;
+    *own = (kvs_gpu_policy){.method = refused                       ? KVS_GPU_NONE
+                                      : recall == &kvs_recall_moira ? KVS_GPU_MOIRA
+                                      : recall == &kvs_recall_quest ? KVS_GPU_QUEST
+                                      : recall == &kvs_recall_skim  ? KVS_GPU_SKIM
+                                                                    : KVS_GPU_DENSE,
+                            .lossy = policy->lossy,
+                            .evicts = policy->scorer,
+                            .budget = (int)settings->budget,
+                            .allowance = (float)(1 - settings->gamma),
+                            .keep = settings->keep};
+    KVS_REFUSE_IF(own->method == KVS_GPU_NONE, "%s does not run on a GPU", refused);
+    KVS_REFUSE_IF(*policy->archive, "an archive does not serve a GPU");
+    return KVS_OK;
+}
+
+static kvs_status open_step(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
+                            kvs_step *step) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    *step = (kvs_step){.policy.method = KVS_GPU_DENSE};
+    const kvs_status status = policy ? read_policy(context, policy, &step->policy) : KVS_OK;
+    return status ? status : kvs_plan_view(context, view, step);
+}
+
 static kvs_status report(kvs_context *context, kvs_outcome outcome) {
     return outcome.status ? kvs_fail(context, outcome.status, "CUDA: %s", outcome.why) : KVS_OK;
 }
 
-static kvs_status find_device(kvs_context *context, kvs_device *device) {
+static kvs_status open_device(kvs_context *context, const kvs_cuda_buffers *buffers,
+                              kvs_device *device, kvs_step *step) {
     enum { OLDEST_MAJOR = 8 };
-    const kvs_status status = report(context, kvs_current_device(device));
+    kvs_status status =
+        kvs_copy_sized(context, "buffers", buffers, &step->buffers, sizeof *buffers);
+    if (!status) status = report(context, kvs_current_device(device));
     if (status || device->major >= OLDEST_MAJOR) return status;
     return kvs_fail(context, KVS_ERR_UNSUPPORTED,
                     "GPU %d has compute capability %d.%d; kvskim needs %d.0", device->number,
@@ -39,22 +74,17 @@ static kvs_status check_pointers(kvs_context *context, const kvs_device *device,
     return KVS_OK;
 }
 
-static kvs_status open_buffers(kvs_context *context, const kvs_cuda_buffers *given,
-                               kvs_cuda_buffers *buffers, kvs_device *device, kvs_step *step) {
-    kvs_status status = kvs_copy_sized(context, "buffers", given, buffers, sizeof *buffers);
-    if (!status) status = find_device(context, device);
-    if (status) return status;
-    KVS_REQUIRE(buffers->index_bytes >= kvs_plan_index_bytes(step),
-                "the index has %zu bytes, and needs %zu", buffers->index_bytes,
-                kvs_plan_index_bytes(step));
-    step->index = buffers->index;
-    step->counters = buffers->counters;
+static kvs_status check_cache(kvs_context *context, const kvs_device *device, kvs_step *step) {
+    const kvs_cuda_buffers *buffers = &step->buffers;
+    const size_t bytes = kvs_plan_index(step);
+    KVS_REQUIRE(buffers->index_bytes >= bytes, "the index has %zu bytes, and needs %zu",
+                buffers->index_bytes, bytes);
     return check_pointers(
         context, device,
         (argument[]){{"view->keys", step->view.keys, KVS_CUDA_ALIGNMENT, true},
                      {"view->values", step->view.values, KVS_CUDA_ALIGNMENT, true},
-                     {"buffers->index", step->index, KVS_CUDA_ALIGNMENT, step->entry_bytes},
-                     {"buffers->counters", step->counters, sizeof(uint64_t), false},
+                     {"buffers->index", buffers->index, KVS_CUDA_ALIGNMENT, step->entry_bytes},
+                     {"buffers->counters", buffers->counters, sizeof(uint64_t), false},
                      {0}});
 }
 
@@ -63,35 +93,34 @@ kvs_status kvs_cuda_size_buffers(kvs_context *context, const kvs_policy *policy,
                                  kvs_cuda_buffers *buffers) {
     kvs_step step;
     kvs_device device;
-    kvs_cuda_buffers own;
-    kvs_status status = kvs_plan_view(context, policy, view, &step);
+    kvs_status status = open_step(context, policy, view, &step);
     if (!status && batch) status = kvs_plan_batch(context, batch, &step);
-    if (!status) status = kvs_copy_sized(context, "buffers", buffers, &own, sizeof own);
-    if (!status) status = find_device(context, &device);
+    if (!status) status = open_device(context, buffers, &device, &step);
     if (status) return status;
-    own.index_bytes = kvs_plan_index_bytes(&step);
-    if (batch) own.scratch_bytes = kvs_plan_scratch(&device, NULL, &step);
-    return kvs_return_sized(context, "buffers", &own, sizeof own, buffers);
+    step.buffers.index_bytes = kvs_plan_index(&step);
+    if (batch) step.buffers.scratch_bytes = kvs_plan_scratch(&device, NULL, &step);
+    return kvs_return_sized(context, "buffers", &step.buffers, sizeof *buffers, buffers);
 }
 
 kvs_status kvs_cuda_update(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
                            const int64_t *slots, size_t count, const kvs_cuda_buffers *buffers) {
     kvs_step step;
     kvs_device device;
-    kvs_cuda_buffers own;
-    kvs_status status = kvs_plan_view(context, policy, view, &step);
-    if (!status) status = open_buffers(context, buffers, &own, &device, &step);
+    kvs_status status = open_step(context, policy, view, &step);
+    if (!status) status = open_device(context, buffers, &device, &step);
+    if (!status) status = check_cache(context, &device, &step);
     if (!status)
         status = check_pointers(context, &device,
                                 (argument[]){{"slots", slots, sizeof *slots, count}, {0}});
     if (status || !count || !step.entry_bytes) return status;
-    return report(context, kvs_launch_update(&step, slots, count, own.stream));
+    return report(context, kvs_gpu_selector_of(step.policy.method)->update(&step, slots, count));
 }
 
 static kvs_status check_batch_pointers(kvs_context *context, const kvs_device *device,
-                                       const kvs_step *step, const void *scratch) {
+                                       const kvs_step *step) {
     enum { WORD = sizeof(int32_t) };
     const kvs_cuda_batch *batch = &step->batch;
+    const void *scratch = step->buffers.scratch;
     return check_pointers(context, device,
                           (argument[]){{"batch->queries", batch->queries, KVS_CUDA_ALIGNMENT, true},
                                        {"batch->lengths", batch->lengths, WORD, true},
@@ -112,18 +141,21 @@ kvs_status kvs_cuda_attend(kvs_context *context, const kvs_policy *policy, const
                            float *lse) {
     kvs_step step;
     kvs_device device;
-    kvs_cuda_buffers own;
-    kvs_status status = kvs_plan_view(context, policy, view, &step);
+    kvs_status status = open_step(context, policy, view, &step);
     if (!status) status = kvs_plan_batch(context, batch, &step);
-    if (!status) status = open_buffers(context, buffers, &own, &device, &step);
+    if (!status) status = open_device(context, buffers, &device, &step);
+    if (!status) status = check_cache(context, &device, &step);
     if (status || !step.lists) return status;
     step.out = out;
     step.lse = lse;
     const size_t bytes = kvs_plan_scratch(&device, NULL, &step);
-    KVS_REQUIRE(own.scratch_bytes >= bytes, "the scratch has %zu bytes, and needs %zu",
-                own.scratch_bytes, bytes);
-    status = check_batch_pointers(context, &device, &step, own.scratch);
+    KVS_REQUIRE(step.buffers.scratch_bytes >= bytes, "the scratch has %zu bytes, and needs %zu",
+                step.buffers.scratch_bytes, bytes);
+    status = check_batch_pointers(context, &device, &step);
     if (status) return status;
-    kvs_plan_scratch(&device, own.scratch, &step);
-    return report(context, kvs_launch_step(&step, own.stream));
+    kvs_plan_scratch(&device, step.buffers.scratch, &step);
+    const kvs_gpu_selector *selector = kvs_gpu_selector_of(step.policy.method);
+    if (selector) status = report(context, selector->select(&step));
+    if (!status) status = report(context, kvs_launch_attend(&step));
+    return status ? status : report(context, kvs_launch_merge(&step));
 }

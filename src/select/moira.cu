@@ -1,0 +1,42 @@
+/* moira: top-p over pages, whose mass comes from each key channel's mean and variance. */
+#include "select/pages.cuh"
+
+namespace kvs {
+
+struct Moira : PageMethod<Moira> {
+    static constexpr bool TOP_P = true;
+
+    template <kvs_type TYPE>
+    __device__ static void encode(const kvs_step &step, const Page &page, uint8_t *entry) {
+        const float2 mean = {page.own.x.mean, page.own.y.mean};
+        float2 squares = {0, 0};
+        for_rows<TYPE>(page.keys, step.view.key_token_stride, step.view.key_width,
+                       [&](float2 pair) {
+                           squares.x += (pair.x - mean.x) * (pair.x - mean.x);
+                           squares.y += (pair.y - mean.y) * (pair.y - mean.y);
+                       });
+        store_pair(step, entry, 0, mean.x, mean.y);
+        store_pair(step, entry, 1, squares.x / KVS_PAGE_ROWS, squares.y / KVS_PAGE_ROWS);
+    }
+
+    /* For Gaussian keys, log E[exp(q.k)] = q.mean + q^2.variance / 2. */
+    __device__ static float query_term(float q, int array) { return array ? q * q / 2 : q; }
+
+    __device__ static float score(const kvs_step &step, float product) {
+        constexpr float LOG2_PAGE_ROWS = 6;
+        return logit_of(step, product) + LOG2_PAGE_ROWS;
+    }
+
+    /* The GQA group's mean share of the mass. */
+    __device__ static float add_weight(const kvs_step &step, float weight, float behind) {
+        return weight + exp2f(-behind) / (float)step.group;
+    }
+
+    __device__ static float allowance(const kvs_step &step, const Extent &) {
+        return step.policy.allowance;
+    }
+};
+
+const kvs_gpu_selector moira_selector = page_selector<Moira>();
+
+} // namespace kvs

@@ -1,0 +1,157 @@
+/* Selectors that score whole pages from a summary of two arrays. Their Method also has
+ *     score        of a page, from the product of its summary and the query terms
+ *     add_weight   folds in one query head, whose score is `behind` its reference
+ *     allowance    the weight that top-p may drop, or else the number of pages */
+#pragma once
+
+#include "select/selection.cuh"
+
+namespace kvs {
+
+struct PageStep : Selection {
+    float *weights = take<float>(pages);
+    explicit PageStep(const kvs_step &step) : Selection(step) {
+        scores = take<float>(score_stride);
+    }
+};
+
+__device__ inline void qk_tile(const kvs_step &step, const Extent &extent, const QueryTerms &terms,
+                               int first_page, Dots<KVS_F16> (&dots)[2]) {
+    constexpr int CHUNKS_AT_ONCE = 4;
+    const int chunks = 2 * step.padded_dim / KVS_CHUNK_COLUMNS;
+    const uint8_t *entries[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        entries[i] =
+            optional_entry(step, extent, min(first_page + 8 * i + quad(), extent.optional - 1));
+    for (int first = 0; first < chunks; first += CHUNKS_AT_ONCE) {
+        uint4 loaded[CHUNKS_AT_ONCE][2];
+#pragma unroll
+        for (int i = 0; i < 2 * CHUNKS_AT_ONCE; i++) {
+            const int load = min(first + i / 2, chunks - 1) * QUAD + quad_lane();
+            loaded[i / 2][i % 2] = load_streamed(entries[i % 2] + load * LOAD_BYTES);
+        }
+#pragma unroll
+        for (int i = 0; i < CHUNKS_AT_ONCE; i++) {
+            if (first + i >= chunks) break;
+            const uint4 term = Dots<KVS_F16>::operand(terms.own(first + i));
+            dots[0].add(term, loaded[i][0]);
+            dots[1].add(term, loaded[i][1]);
+        }
+    }
+}
+
+template <typename Method> struct PageMethod {
+    static constexpr bool ENCODES_VALUES = false;
+    static constexpr int TERMS = 2, TILE_PAGES = 16;
+
+    __device__ static void estimate(const Selection &step, const Extent &extent,
+                                    const QueryTerms &terms, int first_member) {
+        const int member = first_member + quad();
+        kvs_mass mass = no_mass();
+        for (int first = estimator() * TILE_PAGES; first < extent.optional;
+             first += step.pieces * KVS_FLASH_WARPS * TILE_PAGES) {
+            Dots<KVS_F16> dots[2];
+            qk_tile(step, extent, terms, first, dots);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const int page = first + i / 2 * 8 + 2 * quad_lane() + i % 2;
+                if (page >= extent.optional || member >= step.group) continue;
+                const float product = dots[i / 2].get(i % 2);
+                const float score = Method::score(step, product);
+                if (isfinite(product)) mass = joined(mass, {score, 1});
+                step.scores_of(extent.list, member)[page] = isfinite(product) ? score : UNBOUNDED;
+            }
+        }
+        mass = mass_of_lanes<1, QUAD>(mass);
+        if (quad_lane() == 0 && member < step.group)
+            step.masses_of(extent.list, member)[1 + estimator()] = mass;
+    }
+};
+
+/* A page is dropped if its weight has fewer bits, or is among the first `ties` with as many. */
+struct Cut {
+    unsigned bits;
+    int ties;
+};
+
+/* Weights order like their bits, with NaN past infinity, so the cut is found a bit at a time. */
+__device__ inline Cut find_cut(const float *weights, int pages, float allowance, bool by_count) {
+    const unsigned infinity = __float_as_uint(INFINITY);
+    unsigned bits = 0;
+    float spent = 0;
+    for (unsigned bit = 1U << 30; bit; bit /= 2) {
+        if ((bits | bit) > infinity) continue;
+        float cost = 0;
+#pragma unroll 4
+        for (int page = thread(); page < pages; page += WIDE_THREADS) {
+            const float weight = weights[page];
+            if (__float_as_uint(weight) < (bits | bit)) cost += by_count ? 1 : weight;
+        }
+        cost = across_block<WIDE_THREADS>(cost, Add());
+        if (cost > allowance) continue;
+        bits |= bit;
+        spent = cost;
+    }
+    const float ties = (allowance - spent) / (by_count ? 1 : __uint_as_float(bits));
+    return {bits, bits < infinity ? (int)fminf(ties, (float)pages) : 0};
+}
+
+template <typename Method>
+__global__ __launch_bounds__(WIDE_THREADS, 1) void choose_pages(PageStep step) {
+    __shared__ References references;
+    const int list = (int)blockIdx.x;
+    const Extent extent(step, list);
+    if (!extent.optional) return;
+    references.fill(step, list, Method::TOP_P);
+    float *weights = step.weights + (size_t)list * step.pages;
+#pragma unroll 4
+    for (int page = thread(); page < extent.optional; page += WIDE_THREADS) {
+        float weight = 0;
+        for (int member = 0; member < step.group; member++) {
+            const float score = step.scores_of(list, member)[page];
+            weight = score == UNBOUNDED
+                         ? INFINITY
+                         : Method::add_weight(step, weight, references.of[member] - score);
+        }
+        weights[page] = weight;
+    }
+    const Cut cut =
+        find_cut(weights, extent.optional, Method::allowance(step, extent), !Method::TOP_P);
+
+    /* From here a thread has neighbouring pages, so that the list comes out in order. */
+    const int each = divide_up(extent.optional, WIDE_THREADS);
+    const int first = thread() * each, end = min(first + each, extent.optional);
+    int ties = 0, heavier = 0;
+    for (int page = first; page < end; page++) {
+        ties += __float_as_uint(weights[page]) == cut.bits;
+        heavier += __float_as_uint(weights[page]) > cut.bits;
+    }
+    int ties_to_drop = clamped(cut.ties - (prefix_sum<WIDE_THREADS>(ties).through - ties), 0, ties);
+    const int own = heavier + ties - ties_to_drop;
+    const Prefix<int> kept = prefix_sum<WIDE_THREADS>(own);
+    int *chosen = step.chosen + list * step.chosen_stride;
+    for (int page = first, at = 1 + kept.through - own; page < end; page++) {
+        const unsigned bits = __float_as_uint(weights[page]);
+        if (bits > cut.bits || (bits == cut.bits && ties_to_drop-- <= 0))
+            chosen[at++] = extent.first_optional + page;
+    }
+    if (thread()) return;
+    chosen[0] = extent.first_optional - 1;
+    step.chosen_rows[list] = extent.oldest_rows() + kept.total * KVS_PAGE_ROWS;
+}
+
+template <typename Method> kvs_outcome select_pages(const kvs_step *given) {
+    const PageStep step(*given);
+    const kvs_outcome outcome = launch_estimate<Method>(step);
+    return outcome.status ? outcome
+                          : launch(choose_pages<Method>, dim3(step.lists), WIDE_THREADS, step);
+}
+
+inline size_t plan_pages(kvs_step *step) { return PageStep(*step).taken; }
+
+template <typename Method> constexpr kvs_gpu_selector page_selector() {
+    return {array_bytes, plan_pages, launch_update<Method>, select_pages<Method>};
+}
+
+} // namespace kvs

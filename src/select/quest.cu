@@ -1,0 +1,37 @@
+/* quest: top-k over pages, whose logits are bounded by each key channel's maximum and minimum. */
+#include "select/pages.cuh"
+
+namespace kvs {
+
+struct Quest : PageMethod<Quest> {
+    static constexpr bool TOP_P = false;
+
+    template <kvs_type>
+    __device__ static void encode(const kvs_step &step, const Page &page, uint8_t *entry) {
+        const ColumnPair &own = page.own;
+        store_pair(step, entry, 0, own.x.high + own.x.flaw(), own.y.high + own.y.flaw());
+        store_pair(step, entry, 1, own.x.low, own.y.low);
+    }
+
+    __device__ static float query_term(float q, int array) {
+        return array ? fminf(q, 0) : fmaxf(q, 0);
+    }
+
+    __device__ static float score(const kvs_step &, float product) { return product; }
+
+    /* Softmax ignores a head's offset, so a page ranks by how near it comes to any head's best. */
+    __device__ static float add_weight(const kvs_step &, float weight, float behind) {
+        return fmaxf(weight, 1 / (1 + behind));
+    }
+
+    __device__ static float allowance(const kvs_step &step, const Extent &extent) {
+        const kvs_gpu_policy &policy = step.policy;
+        const int budget = policy.keep > 0 ? (int)ceil(policy.keep * extent.rows()) : policy.budget;
+        return (float)min(divide_up(max(extent.rows() - budget, 0), KVS_PAGE_ROWS),
+                          extent.optional);
+    }
+};
+
+const kvs_gpu_selector quest_selector = page_selector<Quest>();
+
+} // namespace kvs

@@ -1,0 +1,402 @@
+/* skim: top-p over single rows, which are weighed by 4-bit codes of their keys. */
+#include "select/selection.cuh"
+
+namespace kvs {
+namespace {
+
+constexpr int BINS = 256;
+
+/* A page's score is the logit of its heaviest row. */
+struct SkimStep : Selection {
+    uint16_t *row_weights = take<uint16_t>(score_stride * KVS_PAGE_ROWS); /* f16, over that row's */
+    uint8_t *bins = take<uint8_t>((size_t)pages * KVS_PAGE_ROWS);
+    int *histograms = take<int>(pieces * BINS);
+
+    explicit SkimStep(const kvs_step &step) : Selection(step) {
+        scores = take<float>(score_stride);
+    }
+
+    __device__ uint16_t *row_weights_of(const float *score) const {
+        return row_weights + (score - scores) * KVS_PAGE_ROWS;
+    }
+};
+
+struct Skim {
+    static constexpr bool TOP_P = true, ENCODES_VALUES = true;
+    static constexpr int TERMS = 1;
+
+    template <kvs_type> __device__ static void encode(const kvs_step &, const Page &, uint8_t *);
+    __device__ static float query_term(float q, int) { return q; }
+    __device__ static void estimate(const SkimStep &, const Extent &, const QueryTerms &, int);
+};
+
+/* ---- An entry: zero points, scales, the CPU's codes in the order that a warp loads, mean value.
+ * For each chunk of columns, a lane has 8 rows from 8 * quad() on, and 8 columns from
+ * 8 * quad_lane() on. That is a word for each row, and two loads. ---- */
+
+constexpr int MOST_CODE = 15, CODE_BITS = 4, LANE_ROWS = KVS_PAGE_ROWS / (WARP / QUAD);
+constexpr int CHUNK_CODE_BYTES = KVS_PAGE_ROWS * KVS_CHUNK_COLUMNS * CODE_BITS / 8;
+
+__host__ __device__ int mean_at(const kvs_step &step) {
+    return array_bytes(&step) + step.padded_dim / KVS_CHUNK_COLUMNS * CHUNK_CODE_BYTES;
+}
+
+int entry_bytes(const kvs_step *step) {
+    constexpr int SECTOR = 32;
+    return divide_up(mean_at(*step) + (int)sizeof(uint16_t) * step->view.value_width, SECTOR) *
+           SECTOR;
+}
+
+/* The byte of an entry at which a lane's first or second load of a chunk starts. */
+__device__ int codes_at(const kvs_step &step, int chunk, int half) {
+    return array_bytes(&step) + chunk * CHUNK_CODE_BYTES + (half * WARP + lane()) * LOAD_BYTES;
+}
+
+/* The two codes of a pair lie 16 bits apart, so one mask makes f16 numbers of both. */
+__device__ unsigned placed_codes(int pair, unsigned first, unsigned second) {
+    return (first | second << 16) << pair * CODE_BITS;
+}
+
+__device__ unsigned dequantised_pair(unsigned word, int pair, uint4 zero_points, uint4 scales) {
+    /* In f16, the last place of 1024 is 1. */
+    constexpr unsigned ONES = 0x3C003C00, PLUS_1024 = 0x64006400, MINUS_1024 = 0xE400E400;
+    const unsigned raised =
+        (word >> pair * CODE_BITS & placed_codes(0, MOST_CODE, MOST_CODE)) | PLUS_1024;
+    return fuse_pairs(fuse_pairs(raised, ONES, MINUS_1024), word_of(scales, pair),
+                      word_of(zero_points, pair));
+}
+
+__device__ float bin_width(const Column &column) {
+    return (column.high - column.low) / (MOST_CODE + 1);
+}
+
+/* A smaller scale would be lost in the rounding of the zero point. */
+__device__ float scale_of(const Column &column) {
+    return fmaxf(bin_width(column), fmaxf(fmaxf(-column.low, column.high) * 0x1p-10F, 0x1p-14F));
+}
+
+__device__ unsigned code_of(float key, float zero_point, float inverse_scale) {
+    return (unsigned)rintf(fminf(fmaxf((key - zero_point) * inverse_scale, 0), MOST_CODE));
+}
+
+template <kvs_type TYPE>
+__device__ unsigned code_word(const kvs_view &view, const uint8_t *key, int load,
+                              const float2 *zero_points, const float2 *inverse_scales) {
+    if (load * LOAD_COLUMNS >= view.key_width) return 0;
+    const uint4 words = read_as<uint4>(key, load);
+    unsigned word = 0;
+#pragma unroll
+    for (int pair = 0; pair < 4; pair++) {
+        const float2 numbers = from_pair<TYPE>(word_of(words, pair));
+        const float2 zero_point = zero_points[4 * load + pair],
+                     inverse = inverse_scales[4 * load + pair];
+        word |= placed_codes(pair, code_of(numbers.x, zero_point.x, inverse.x),
+                             code_of(numbers.y, zero_point.y, inverse.y));
+    }
+    return word;
+}
+
+template <kvs_type TYPE>
+__device__ void Skim::encode(const kvs_step &step, const Page &page, uint8_t *entry) {
+    __shared__ float2 zero_points[ENCODE_THREADS], inverse_scales[ENCODE_THREADS];
+    const kvs_view &view = step.view;
+    const ColumnPair &own = page.own;
+    const ColumnPair values = survey<TYPE>(page.values, view.value_token_stride, view.value_width);
+    const unsigned mean = to_pair<KVS_F16>(values.x.mean, values.y.mean);
+    if (2 * thread() < view.value_width)
+        reinterpret_cast<unsigned *>(entry + mean_at(step))[thread()] = mean;
+
+    /* A zero point of NaN has the scan read the whole page. */
+    const float2 stored_mean = from_pair<KVS_F16>(mean);
+    const float flaw = across_block<ENCODE_THREADS>(
+        own.x.flaw() + own.y.flaw() + stored_mean.x * 0 + stored_mean.y * 0, Add());
+    zero_points[thread()] = store_pair(step, entry, 0, own.x.low + bin_width(own.x) / 2 + flaw,
+                                       own.y.low + bin_width(own.y) / 2);
+    const float2 scales = store_pair(step, entry, 1, scale_of(own.x), scale_of(own.y));
+    inverse_scales[thread()] = {1 / scales.x, 1 / scales.y};
+    __syncthreads();
+
+    for (int part = warp(); part < 2 * step.padded_dim / KVS_CHUNK_COLUMNS;
+         part += ENCODE_THREADS / WARP) {
+        const int chunk = part / 2, half = part % 2;
+        const auto word = [&](int i) {
+            const int row = quad() * LANE_ROWS + half * LANE_ROWS / 2 + i;
+            return code_word<TYPE>(view, page.keys + row * view.key_token_stride,
+                                   chunk * QUAD + quad_lane(), zero_points, inverse_scales);
+        };
+        *reinterpret_cast<uint4 *>(entry + codes_at(step, chunk, half)) = {word(0), word(1),
+                                                                           word(2), word(3)};
+    }
+}
+
+/* ---- The scan: a warp dequantises a page's keys in registers, and weighs its 64 rows. ---- */
+
+struct Chunk {
+    uint4 zero_points, scales, codes[2];
+};
+
+/* [i][2 * r + h] is of the lane's row 2 * i + r and head 2 * quad_lane() + h. */
+using Products = float[LANE_ROWS / 2][4];
+
+__device__ Chunk load_chunk(const kvs_step &step, const uint8_t *entry, int chunk) {
+    const int load = chunk * QUAD + quad_lane();
+    return {load_streamed(entry + load * LOAD_BYTES),
+            load_streamed(entry + (step.padded_dim / LOAD_COLUMNS + load) * LOAD_BYTES),
+            {load_streamed(entry + codes_at(step, chunk, 0)),
+             load_streamed(entry + codes_at(step, chunk, 1))}};
+}
+
+__device__ void qk_chunk(const Chunk &chunk, uint4 query, Products &products) {
+#pragma unroll
+    for (int row = 0; row < LANE_ROWS; row += 2) {
+        const auto key = [&](int later, int pair) {
+            return dequantised_pair(word_of(chunk.codes[row / 4], row % 4 + later), pair,
+                                    chunk.zero_points, chunk.scales);
+        };
+        add_product<KVS_F16>(products[row / 2], {key(0, 0), key(1, 0), key(0, 1), key(1, 1)},
+                             {query.x, query.y});
+        add_product<KVS_F16>(products[row / 2], {key(0, 2), key(1, 2), key(0, 3), key(1, 3)},
+                             {query.z, query.w});
+    }
+}
+
+__device__ void qk_page(const kvs_step &step, const uint8_t *entry, const QueryTerms &terms,
+                        Products &products) {
+    constexpr int CHUNKS_AT_ONCE = 4;
+    const int chunks = step.padded_dim / KVS_CHUNK_COLUMNS;
+    for (int first = 0; first < chunks; first += CHUNKS_AT_ONCE) {
+        Chunk loaded[CHUNKS_AT_ONCE] = {};
+#pragma unroll
+        for (int i = 0; i < CHUNKS_AT_ONCE; i++) {
+            if (first + i < chunks) loaded[i] = load_chunk(step, entry, first + i);
+        }
+#pragma unroll
+        for (int i = 0; i < CHUNKS_AT_ONCE; i++) {
+            if (first + i < chunks) qk_chunk(loaded[i], terms.own(first + i), products);
+        }
+    }
+}
+
+struct Weights {
+    kvs_mass mass; /* its top is the page's heaviest row, and its sum is of this lane's rows */
+    uint4 rows;
+};
+
+__device__ Weights weigh(const kvs_step &step, const Products &products, int which) {
+    float logits[LANE_ROWS], top = -INFINITY;
+#pragma unroll
+    for (int row = 0; row < LANE_ROWS; row++) {
+        const float product = products[row / 2][row % 2 * 2 + which];
+        logits[row] = isfinite(product) ? logit_of(step, product) : UNBOUNDED;
+        top = fmaxf(top, logits[row]);
+    }
+    top = across_lanes<QUAD>(top, Larger());
+    float sum = 0;
+#pragma unroll
+    for (float &logit : logits) {
+        logit = top == UNBOUNDED ? 1 : exp2f(logit - top);
+        sum += logit;
+    }
+    const auto pair = [&](int row) { return to_pair<KVS_F16>(logits[row], logits[row + 1]); };
+    return {{top, sum}, {pair(0), pair(2), pair(4), pair(6)}};
+}
+
+__device__ void Skim::estimate(const SkimStep &step, const Extent &extent, const QueryTerms &terms,
+                               int first_member) {
+    const int own_first = first_member + 2 * quad_lane();
+    kvs_mass masses[2] = {no_mass(), no_mass()};
+    for (int page = estimator(); page < extent.optional; page += step.pieces * KVS_FLASH_WARPS) {
+        Products products = {};
+        qk_page(step, optional_entry(step, extent, page), terms, products);
+#pragma unroll
+        for (int which = 0; which < 2; which++) {
+            const Weights weights = weigh(step, products, which);
+            if (own_first + which >= step.group) continue;
+            float *score = step.scores_of(extent.list, own_first + which) + page;
+            if (quad() == 0) *score = weights.mass.top;
+            reinterpret_cast<uint4 *>(step.row_weights_of(score))[quad()] = weights.rows;
+            if (weights.mass.top != UNBOUNDED) masses[which] = joined(masses[which], weights.mass);
+        }
+    }
+#pragma unroll
+    for (int which = 0; which < 2; which++) {
+        const kvs_mass mass = mass_of_lanes<QUAD>(masses[which]);
+        if (quad() == 0 && own_first + which < step.group)
+            step.masses_of(extent.list, own_first + which)[1 + estimator()] = mass;
+    }
+}
+
+/* ---- The choice. Rows are too many for one thread block, so each piece counts its own by weight.
+ * From all the counts, each then finds the same cut and its own place in the list. ---- */
+
+constexpr int WARPS = WIDE_THREADS / WARP;
+static_assert(WIDE_THREADS == BINS && KVS_PAGE_ROWS == 2 * WARP);
+
+/* A bin is a float's exponent and three more bits. The last takes all from the allowance up. */
+constexpr int BIN_SHIFT = 20, LAST_BIN = BINS - 1;
+constexpr int FIRST_BIN_BITS = (0x3F800000 >> BIN_SHIFT) - LAST_BIN;
+
+__device__ int bin_of(float over_allowance) {
+    return clamped((int)(__float_as_uint(over_allowance) >> BIN_SHIFT) - FIRST_BIN_BITS, 0,
+                   LAST_BIN);
+}
+
+__device__ float middle_of(int bin) {
+    return __uint_as_float((2 * (bin + FIRST_BIN_BITS) + 1) << (BIN_SHIFT - 1));
+}
+
+/* A warp takes a page at a time, and a lane two of its rows. */
+struct Piece {
+    int list = (int)blockIdx.y, number = (int)blockIdx.x;
+    Extent extent;
+    int first, end;
+
+    __device__ explicit Piece(const SkimStep &step) : extent(step, list) {
+        const int each = divide_up(extent.optional, step.pieces);
+        first = number * each;
+        end = min(first + each, extent.optional);
+    }
+
+    __device__ uchar2 &bins(const SkimStep &step, int page) const {
+        return reinterpret_cast<uchar2 *>(
+            step.bins)[((size_t)list * step.pages + page) * WARP + lane()];
+    }
+
+    __device__ int &counted(const SkimStep &step, int piece) const {
+        return step.histograms[((size_t)list * step.pieces + piece) * BINS + thread()];
+    }
+};
+
+__device__ float2 own_weights(const SkimStep &step, const float *score) {
+    return from_pair<KVS_F16>(
+        reinterpret_cast<const unsigned *>(step.row_weights_of(score))[lane()]);
+}
+
+__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void tally(SkimStep step) {
+    __shared__ References references;
+    __shared__ int histogram[BINS];
+    const Piece piece(step);
+    if (!piece.extent.optional) return;
+    histogram[thread()] = 0;
+    references.fill(step, piece.list, Skim::TOP_P);
+    const float unit = 1 / (step.policy.allowance * (float)step.group);
+    for (int page = piece.first + warp(); page < piece.end; page += WARPS) {
+        float2 shares = {0, 0};
+#pragma unroll 4
+        for (int member = 0; member < step.group; member++) {
+            const float *score = step.scores_of(piece.list, member) + page;
+            const float factor = unit * exp2f(*score - references.of[member]);
+            const float2 weights = own_weights(step, score);
+            shares = {shares.x + factor * weights.x, shares.y + factor * weights.y};
+        }
+        const uchar2 bins = {(uint8_t)bin_of(shares.x), (uint8_t)bin_of(shares.y)};
+        piece.bins(step, page) = bins;
+        atomicAdd(&histogram[bins.x], 1);
+        atomicAdd(&histogram[bins.y], 1);
+    }
+    __syncthreads();
+    piece.counted(step, piece.number) = histogram[thread()];
+}
+
+struct Cut {
+    int bin;           /* the lightest that is read */
+    int earlier, rows; /* that are read: in earlier pieces, and in all */
+};
+
+__device__ Cut find_cut(const SkimStep &step, const Piece &piece) {
+    int rows = 0, earlier = 0;
+#pragma unroll 8
+    for (int i = 0; i < step.pieces; i++) {
+        if (i == piece.number) earlier = rows;
+        rows += piece.counted(step, i);
+    }
+    const float spent = prefix_sum<WIDE_THREADS>((float)rows * middle_of(thread())).through;
+    const int bin = across_block<WIDE_THREADS>(int(spent <= 1 && thread() < LAST_BIN), Add());
+    return {bin, across_block<WIDE_THREADS>(thread() < bin ? 0 : earlier, Add()),
+            across_block<WIDE_THREADS>(thread() < bin ? 0 : rows, Add())};
+}
+
+/* Overwrites the page's scores with each head's share of the mass in its unread rows. */
+__device__ void weigh_unread(const SkimStep &step, const References &references, int list, int page,
+                             bool reads_first, bool reads_second) {
+    for (int member = 0; member < step.group; member++) {
+        float *score = step.scores_of(list, member) + page;
+        const float2 weights = own_weights(step, score);
+        const float unread =
+            across_lanes((reads_first ? 0 : weights.x) + (reads_second ? 0 : weights.y), Add());
+        if (lane() == 0) *score = unread > 0 ? unread * exp2f(*score - references.of[member]) : 0;
+    }
+}
+
+/* Each page's mean value stands for its unread rows. */
+__device__ void write_tails(const SkimStep &step, const References &references,
+                            const Piece &piece) {
+    const int pairs = step.view.value_width / 2;
+    for (int i = thread(); i < step.group * pairs; i += WIDE_THREADS) {
+        const int member = i / pairs, pair = i % pairs;
+        float2 values = {0, 0};
+        float sum = 0;
+#pragma unroll 8
+        for (int page = piece.first; page < piece.end; page++) {
+            const float share = step.scores_of(piece.list, member)[page];
+            const float2 mean = from_pair<KVS_F16>(
+                read_as<unsigned>(optional_entry(step, piece.extent, page) + mean_at(step), pair));
+            if (share > 0) values = {values.x + share * mean.x, values.y + share * mean.y};
+            sum += share;
+        }
+        const size_t at = tail_partial(step, piece.list, piece.number) * step.group + member;
+        reinterpret_cast<float2 *>(step.partial_values)[at * pairs + pair] = values;
+        if (pair == 0)
+            step.partial_masses[at] = sum > 0 ? kvs_mass{references.of[member], sum} : no_mass();
+    }
+}
+
+__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose_rows(SkimStep step) {
+    __shared__ References references;
+    const Piece piece(step);
+    const Extent &extent = piece.extent;
+    if (!extent.optional) return;
+    references.fill(step, piece.list, Skim::TOP_P);
+    const Cut cut = find_cut(step, piece);
+    int *chosen = step.chosen + piece.list * step.chosen_stride;
+    if (piece.number == 0 && thread() < extent.oldest_rows())
+        chosen[thread()] = extent.start + thread();
+    if (piece.number == 0 && thread() == 0)
+        step.chosen_rows[piece.list] = extent.oldest_rows() + cut.rows;
+
+    chosen += extent.oldest_rows() + cut.earlier;
+    for (int first = piece.first; first < piece.end; first += WARPS) {
+        const int page = first + warp();
+        const bool inside = page < piece.end;
+        const uchar2 bins = inside ? piece.bins(step, page) : uchar2{0, 0};
+        const bool reads_first = inside && bins.x >= cut.bin;
+        const bool reads_second = inside && bins.y >= cut.bin;
+        if (inside) weigh_unread(step, references, piece.list, page, reads_first, reads_second);
+        const Prefix<int> read = prefix_sum<WIDE_THREADS>(reads_first + reads_second);
+        const int position = (extent.first_optional + page) * KVS_PAGE_ROWS + 2 * lane();
+        if (reads_first) chosen[read.through - reads_second - 1] = position;
+        if (reads_second) chosen[read.through - 1] = position + 1;
+        chosen += read.total;
+    }
+    write_tails(step, references, piece); /* the prefix sums' barriers have published the shares */
+}
+
+size_t plan_rows(kvs_step *step) {
+    step->chosen_stride *= KVS_PAGE_ROWS;
+    step->tails = step->pieces;
+    return SkimStep(*step).taken;
+}
+
+kvs_outcome select_rows(const kvs_step *given) {
+    const SkimStep step(*given);
+    const dim3 grid(step.pieces, step.lists);
+    kvs_outcome outcome = launch_estimate<Skim>(step);
+    if (!outcome.status) outcome = launch(tally, grid, WIDE_THREADS, step);
+    return outcome.status ? outcome : launch(choose_rows, grid, WIDE_THREADS, step);
+}
+
+} // namespace
+
+const kvs_gpu_selector skim_selector = {entry_bytes, plan_rows, launch_update<Skim>, select_rows};
+
+} // namespace kvs
