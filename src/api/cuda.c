@@ -32,23 +32,23 @@ static kvs_status read_policy(kvs_context *context, const kvs_policy *policy, kv
     return KVS_OK;
 }
 
-static kvs_status open_step(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
-                            kvs_step *step) {
-    if (!context) return KVS_ERR_ARGUMENT;
-    *step = (kvs_step){.policy.method = KVS_GPU_DENSE};
-    const kvs_status status = policy ? read_policy(context, policy, &step->policy) : KVS_OK;
-    return status ? status : kvs_plan_view(context, view, step);
-}
-
 static kvs_status report(kvs_context *context, kvs_outcome outcome) {
     return outcome.status ? kvs_fail(context, outcome.status, "CUDA: %s", outcome.why) : KVS_OK;
 }
 
-static kvs_status open_device(kvs_context *context, const kvs_cuda_buffers *buffers,
-                              kvs_device *device, kvs_step *step) {
+/* Checks all that lies in host memory. */
+static kvs_status open_step(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
+                            const kvs_cuda_batch *batch, bool has_batch,
+                            const kvs_cuda_buffers *buffers, kvs_step *step) {
     enum { OLDEST_MAJOR = 8 };
-    kvs_status status =
-        kvs_copy_sized(context, "buffers", buffers, &step->buffers, sizeof *buffers);
+    if (!context) return KVS_ERR_ARGUMENT;
+    *step = (kvs_step){.policy.method = KVS_GPU_DENSE};
+    kvs_device *device = &step->device;
+    kvs_status status = policy ? read_policy(context, policy, &step->policy) : KVS_OK;
+    if (!status) status = kvs_plan_view(context, view, step);
+    if (!status && has_batch) status = kvs_plan_batch(context, batch, step);
+    if (!status)
+        status = kvs_copy_sized(context, "buffers", buffers, &step->buffers, sizeof *buffers);
     if (!status) status = report(context, kvs_current_device(device));
     if (status || device->major >= OLDEST_MAJOR) return status;
     return kvs_fail(context, KVS_ERR_UNSUPPORTED,
@@ -57,7 +57,7 @@ static kvs_status open_device(kvs_context *context, const kvs_cuda_buffers *buff
 }
 
 /* The list ends with a NULL name. */
-static kvs_status check_pointers(kvs_context *context, const kvs_device *device,
+static kvs_status check_pointers(kvs_context *context, const kvs_step *step,
                                  const argument *given) {
     for (; given->name; given++) {
         KVS_REQUIRE(given->pointer || !given->needed, "%s is NULL", given->name);
@@ -68,19 +68,19 @@ static kvs_status check_pointers(kvs_context *context, const kvs_device *device,
         const kvs_status status = report(context, kvs_device_of(given->pointer, &number));
         if (status) return status;
         KVS_REQUIRE(number >= 0, "%s is in host memory; it must be on the GPU", given->name);
-        KVS_REQUIRE(number == device->number, "%s is on GPU %d, and the current one is %d",
-                    given->name, number, device->number);
+        KVS_REQUIRE(number == step->device.number, "%s is on GPU %d, and the current one is %d",
+                    given->name, number, step->device.number);
     }
     return KVS_OK;
 }
 
-static kvs_status check_cache(kvs_context *context, const kvs_device *device, kvs_step *step) {
+static kvs_status check_cache(kvs_context *context, kvs_step *step) {
     const kvs_cuda_buffers *buffers = &step->buffers;
     const size_t bytes = kvs_plan_index(step);
     KVS_REQUIRE(buffers->index_bytes >= bytes, "the index has %zu bytes, and needs %zu",
                 buffers->index_bytes, bytes);
     return check_pointers(
-        context, device,
+        context, step,
         (argument[]){{"view->keys", step->view.keys, KVS_CUDA_ALIGNMENT, true},
                      {"view->values", step->view.values, KVS_CUDA_ALIGNMENT, true},
                      {"buffers->index", buffers->index, KVS_CUDA_ALIGNMENT, step->entry_bytes},
@@ -92,36 +92,32 @@ kvs_status kvs_cuda_size_buffers(kvs_context *context, const kvs_policy *policy,
                                  const kvs_view *view, const kvs_cuda_batch *batch,
                                  kvs_cuda_buffers *buffers) {
     kvs_step step;
-    kvs_device device;
-    kvs_status status = open_step(context, policy, view, &step);
-    if (!status && batch) status = kvs_plan_batch(context, batch, &step);
-    if (!status) status = open_device(context, buffers, &device, &step);
+    const kvs_status status =
+        open_step(context, policy, view, batch, batch != NULL, buffers, &step);
     if (status) return status;
     step.buffers.index_bytes = kvs_plan_index(&step);
-    if (batch) step.buffers.scratch_bytes = kvs_plan_scratch(&device, NULL, &step);
+    if (batch) step.buffers.scratch_bytes = kvs_plan_scratch(&step, NULL);
     return kvs_return_sized(context, "buffers", &step.buffers, sizeof *buffers, buffers);
 }
 
 kvs_status kvs_cuda_update(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
                            const int64_t *slots, size_t count, const kvs_cuda_buffers *buffers) {
     kvs_step step;
-    kvs_device device;
-    kvs_status status = open_step(context, policy, view, &step);
-    if (!status) status = open_device(context, buffers, &device, &step);
-    if (!status) status = check_cache(context, &device, &step);
-    if (!status)
-        status = check_pointers(context, &device,
-                                (argument[]){{"slots", slots, sizeof *slots, count}, {0}});
+    kvs_status status = open_step(context, policy, view, NULL, false, buffers, &step);
+    if (!status) status = check_cache(context, &step);
+    const argument pointers[] = {{"slots", slots, sizeof *slots, count}, {0}};
+    if (!status) status = check_pointers(context, &step, pointers);
     if (status || !count || !step.entry_bytes) return status;
     return report(context, kvs_gpu_selector_of(step.policy.method)->update(&step, slots, count));
 }
 
-static kvs_status check_batch_pointers(kvs_context *context, const kvs_device *device,
-                                       const kvs_step *step) {
+static kvs_status check_batch(kvs_context *context, kvs_step *step) {
     enum { WORD = sizeof(int32_t) };
     const kvs_cuda_batch *batch = &step->batch;
     const void *scratch = step->buffers.scratch;
-    return check_pointers(context, device,
+    const size_t given = step->buffers.scratch_bytes, bytes = kvs_plan_scratch(step, NULL);
+    KVS_REQUIRE(given >= bytes, "the scratch has %zu bytes, and needs %zu", given, bytes);
+    return check_pointers(context, step,
                           (argument[]){{"batch->queries", batch->queries, KVS_CUDA_ALIGNMENT, true},
                                        {"batch->lengths", batch->lengths, WORD, true},
                                        {"batch->block_table", batch->block_table, WORD, false},
@@ -140,20 +136,14 @@ kvs_status kvs_cuda_attend(kvs_context *context, const kvs_policy *policy, const
                            const kvs_cuda_batch *batch, const kvs_cuda_buffers *buffers, void *out,
                            float *lse) {
     kvs_step step;
-    kvs_device device;
-    kvs_status status = open_step(context, policy, view, &step);
-    if (!status) status = kvs_plan_batch(context, batch, &step);
-    if (!status) status = open_device(context, buffers, &device, &step);
-    if (!status) status = check_cache(context, &device, &step);
+    kvs_status status = open_step(context, policy, view, batch, true, buffers, &step);
+    if (!status) status = check_cache(context, &step);
     if (status || !step.lists) return status;
     step.out = out;
     step.lse = lse;
-    const size_t bytes = kvs_plan_scratch(&device, NULL, &step);
-    KVS_REQUIRE(step.buffers.scratch_bytes >= bytes, "the scratch has %zu bytes, and needs %zu",
-                step.buffers.scratch_bytes, bytes);
-    status = check_batch_pointers(context, &device, &step);
+    status = check_batch(context, &step);
     if (status) return status;
-    kvs_plan_scratch(&device, step.buffers.scratch, &step);
+    kvs_plan_scratch(&step, step.buffers.scratch);
     const kvs_gpu_selector *selector = kvs_gpu_selector_of(step.policy.method);
     if (selector) status = report(context, selector->select(&step));
     if (!status) status = report(context, kvs_launch_attend(&step));

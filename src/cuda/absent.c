@@ -14,11 +14,6 @@ kvs_outcome kvs_device_of(const void *pointer, int *number) {
     return absent;
 }
 
-int kvs_resident_blocks(const kvs_view *view) {
-    (void)view;
-    return 0;
-}
-
 const kvs_gpu_selector *kvs_gpu_selector_of(kvs_gpu_method method) {
     (void)method;
     return NULL;

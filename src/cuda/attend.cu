@@ -7,18 +7,9 @@
 namespace kvs {
 namespace {
 
-constexpr int TILE_ROWS = 16, STRIDE_ROWS = KVS_FLASH_WARPS * TILE_ROWS;
+constexpr int STRIDE_ROWS = KVS_FLASH_WARPS * TILE_ROWS;
 constexpr int LEAST_SHARE = 2;
 constexpr int VALUE_CHUNK = 64; /* the columns that a warp's quads load together */
-
-/* As many as the registers allow. */
-constexpr int resident_blocks(int dim) { return dim <= 64 ? 4 : dim <= 128 ? 3 : 2; }
-
-/* The least that has a kernel and holds both keys and values. */
-int head_dim_of(const kvs_view &view) {
-    const int dim = view.key_width > view.value_width ? view.key_width : view.value_width;
-    return dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
-}
 
 __device__ int strides_of(const kvs_step &step, int list) {
     return divide_up(List(step, list).rows(), STRIDE_ROWS);
@@ -65,16 +56,9 @@ __device__ unsigned long long find_tile(const kvs_step &step, const List &list, 
                                            : value_at(step.view, slot, list.extent.head));
 }
 
-/* Loads 8 columns of every CHUNK from the row that lane `finder` found. */
-template <int CHUNK, int COUNT>
-__device__ void load_row(unsigned long long found, int finder, int column, int dim,
-                         uint4 (&words)[COUNT]) {
+__device__ const uint8_t *row_found_by(int finder, unsigned long long found) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer
-    const auto *row = reinterpret_cast<const uint8_t *>(__shfl_sync(ALL_LANES, found, finder));
-#pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        words[i] = i * CHUNK + column < dim ? load_streamed(row + 2 * (i * CHUNK + column))
-                                            : uint4{0, 0, 0, 0};
+    return reinterpret_cast<const uint8_t *>(__shfl_sync(ALL_LANES, found, finder));
 }
 
 /* One warp's flash attention for a panel of its GQA group. */
@@ -95,21 +79,19 @@ template <kvs_type TYPE, int DIM> struct Flash {
                 load_query(step, extent, first_member + quad(), i * QUAD + quad_lane()));
     }
 
-    __device__ static int own_row(int i) { return i / 2 * 8 + 2 * quad_lane() + i % 2; }
-
     __device__ static void load_keys(const kvs_step &step, unsigned long long found, Keys &keys) {
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            load_row<KVS_CHUNK_COLUMNS>(found, 8 * i + quad(), quad_lane() * LOAD_COLUMNS,
-                                        step.view.key_width, keys[i]);
+            load_row<KVS_CHUNK_COLUMNS>(row_found_by(8 * i + quad(), found),
+                                        quad_lane() * LOAD_COLUMNS, step.view.key_width, keys[i]);
     }
 
     __device__ static void load_values(const kvs_step &step, unsigned long long found,
                                        Values &values) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            load_row<VALUE_CHUNK>(found, TILE_ROWS + own_row(i), quad() * LOAD_COLUMNS,
-                                  step.view.value_width, values[i]);
+            load_row<VALUE_CHUNK>(row_found_by(TILE_ROWS + own_row(i), found),
+                                  quad() * LOAD_COLUMNS, step.view.value_width, values[i]);
     }
 
     __device__ void qk(const kvs_step &step, const Keys &keys, int rows, float (&logits)[4]) const {
@@ -207,7 +189,7 @@ template <kvs_type TYPE, int DIM> struct Flash {
 };
 
 template <kvs_type TYPE, int DIM>
-__global__ __launch_bounds__(FLASH_THREADS, resident_blocks(DIM)) void attend(kvs_step step) {
+__global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_BLOCKS(DIM)) void attend(kvs_step step) {
     const int first_member = (int)blockIdx.y * KVS_PANEL_HEADS;
     for (Share share = plan_share(step); share.strides; share.list++, share.stride = 0) {
         const List list(step, share.list);
@@ -229,10 +211,6 @@ template <kvs_type TYPE> auto attend_for(int dim) {
 } // namespace kvs
 
 kvs_outcome kvs_launch_attend(const kvs_step *step) {
-    return kvs::launch(KVS_FOR_TYPE(step, kvs::attend_for)(kvs::head_dim_of(step->view)),
+    return kvs::launch(KVS_FOR_TYPE(step, kvs::attend_for)(step->head_dim),
                        dim3(step->thread_blocks, step->panels), kvs::FLASH_THREADS, *step);
-}
-
-int kvs_resident_blocks(const kvs_view *view) {
-    return kvs::resident_blocks(kvs::head_dim_of(*view));
 }

@@ -92,13 +92,16 @@ size_t kvs_plan_index(kvs_step *step) {
     return (size_t)view->blocks * step->pages_per_view_block * view->heads * step->entry_bytes;
 }
 
-size_t kvs_plan_scratch(const kvs_device *device, void *scratch, kvs_step *step) {
+size_t kvs_plan_scratch(kvs_step *step, void *scratch) {
     enum { MOST_PIECES = 64 };
     if (!step->lists) return 0;
+    const int dim = kvs_max(step->view.key_width, step->view.value_width);
+    step->head_dim = dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
     /* Each grid is one wave: a thread block that waited for a place would double the time. */
-    const int places = device->processors * kvs_resident_blocks(&step->view);
-    step->thread_blocks = kvs_max(places / step->panels, 1);
-    const int per_list = device->processors * KVS_RESIDENT_PIECES / (step->lists * step->panels);
+    const int processors = step->device.processors;
+    step->thread_blocks =
+        kvs_max(processors * KVS_RESIDENT_BLOCKS(step->head_dim) / step->panels, 1);
+    const int per_list = processors * KVS_RESIDENT_PIECES / (step->lists * step->panels);
     step->pieces = kvs_min(kvs_max(per_list - 1, 1), /* one takes the fixed rows */
                            kvs_min(MOST_PIECES, kvs_divide_up(step->pages, KVS_FLASH_WARPS)));
     const size_t lists = step->lists;

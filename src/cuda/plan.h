@@ -15,6 +15,6 @@ kvs_status kvs_plan_batch(kvs_context *context, const kvs_cuda_batch *batch, kvs
 /* Lays out an entry, and returns the index's bytes. */
 size_t kvs_plan_index(kvs_step *step);
 /* Sizes the grids, cuts the scratch into its arrays unless it is NULL, and returns its bytes. */
-size_t kvs_plan_scratch(const kvs_device *device, void *scratch, kvs_step *step);
+size_t kvs_plan_scratch(kvs_step *step, void *scratch);
 
 #endif

@@ -85,6 +85,14 @@ template <typename T> __device__ inline T read_as(const uint8_t *at, int i = 0) 
     return reinterpret_cast<const T *>(at)[i];
 }
 
+/* 8 columns of every CHUNK, or zeros past dim. */
+template <int CHUNK, int COUNT>
+__device__ inline void load_row(const uint8_t *row, int column, int dim, uint4 (&words)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++, column += CHUNK)
+        words[i] = column < dim ? load_streamed(row + 2 * column) : uint4{0, 0, 0, 0};
+}
+
 /* 8 columns of a member of the list's GQA group, or zeros past head_dim. The last pads a panel. */
 __device__ inline uint4 load_query(const kvs_step &step, const Extent &extent, int member,
                                    int load) {

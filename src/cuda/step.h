@@ -19,6 +19,9 @@ enum {
     KVS_RESIDENT_PIECES = 4 /* thread blocks that read the index, on one multiprocessor at once */
 };
 
+/* Thread blocks of the attend kernel on one multiprocessor: as many as the registers allow. */
+#define KVS_RESIDENT_BLOCKS(head_dim) ((head_dim) <= 64 ? 4 : (head_dim) <= 128 ? 3 : 2)
+
 typedef enum kvs_gpu_method {
     KVS_GPU_NONE, /* refused by name */
     KVS_GPU_DENSE,
@@ -45,15 +48,21 @@ typedef struct kvs_range {
     int first, last;
 } kvs_range;
 
+typedef struct kvs_device {
+    int number, major, minor, processors;
+} kvs_device;
+
 /* A list is one KV head of one sequence, and a piece is one thread block's part of its pages. */
 typedef struct kvs_step {
     kvs_gpu_policy policy;
     kvs_view view;
     kvs_cuda_batch batch;
     kvs_cuda_buffers buffers; /* its index is [view blocks][pages in one][heads] entries */
+    kvs_device device;
     void *out;
     float *lse;
 
+    int head_dim;   /* the least that has a kernel and holds both keys and values */
     int padded_dim; /* of a key, in whole chunks */
     int pages_per_view_block, entry_bytes;
     int group, panels, lists;
@@ -70,10 +79,6 @@ typedef struct kvs_step {
     size_t chosen_stride;
     uint8_t *selector_scratch;
 } kvs_step;
-
-typedef struct kvs_device {
-    int number, major, minor, processors;
-} kvs_device;
 
 /* A failure, and the runtime's words for it. */
 typedef struct kvs_outcome {
@@ -94,8 +99,6 @@ const kvs_gpu_selector *kvs_gpu_selector_of(kvs_gpu_method method);
 kvs_outcome kvs_current_device(kvs_device *device);
 /* *number is -1 for host memory. */
 kvs_outcome kvs_device_of(const void *pointer, int *number);
-/* How many thread blocks of the attend kernel a multiprocessor holds at once. */
-int kvs_resident_blocks(const kvs_view *view);
 kvs_outcome kvs_launch_attend(const kvs_step *step);
 kvs_outcome kvs_launch_merge(const kvs_step *step);
 

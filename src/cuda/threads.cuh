@@ -8,7 +8,7 @@
 
 namespace kvs {
 
-constexpr int WARP = 32, QUAD = 4, LOAD_BYTES = 16, LOAD_COLUMNS = 8;
+constexpr int WARP = 32, QUAD = 4, TILE_ROWS = 16, LOAD_BYTES = 16, LOAD_COLUMNS = 8;
 constexpr int FLASH_THREADS = KVS_FLASH_WARPS * WARP, WIDE_THREADS = 256;
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 
@@ -106,6 +106,9 @@ template <int THREADS> __device__ inline kvs_mass mass_of_block(kvs_mass own) {
 }
 
 /* ---- Dot products of 8 heads' queries with 8 rows, a chunk of columns at a time ---- */
+
+/* Which of a tile's rows two Dots give this lane, for i below 4. */
+__device__ inline int own_row(int i) { return i / 2 * 8 + 2 * quad_lane() + i % 2; }
 
 /* Each lane gives 8 neighbouring columns of its quad's query and of its quad's row, just as it
  * loaded them: a dot product does not care about the order of its terms. */

@@ -7,16 +7,14 @@ struct Moira : PageMethod<Moira> {
     static constexpr bool TOP_P = true;
 
     template <kvs_type TYPE>
-    __device__ static void encode(const kvs_step &step, const Page &page, uint8_t *entry) {
-        const float2 mean = {page.own.x.mean, page.own.y.mean};
-        float2 squares = {0, 0};
-        for_rows<TYPE>(page.keys, step.view.key_token_stride, step.view.key_width,
-                       [&](float2 pair) {
-                           squares.x += (pair.x - mean.x) * (pair.x - mean.x);
-                           squares.y += (pair.y - mean.y) * (pair.y - mean.y);
-                       });
-        store_pair(step, entry, 0, mean.x, mean.y);
-        store_pair(step, entry, 1, squares.x / KVS_PAGE_ROWS, squares.y / KVS_PAGE_ROWS);
+    __device__ static void encode(const kvs_step &step, const Column<TYPE> &keys, const uint8_t *,
+                                  uint8_t *entry) {
+        float squares = 0;
+#pragma unroll 16
+        for (int row = 0; row < KVS_PAGE_ROWS; row++)
+            squares += (keys.at(row) - keys.mean) * (keys.at(row) - keys.mean);
+        store_half(entry, 0, step.padded_dim, keys.mean);
+        store_half(entry, 1, step.padded_dim, squares / KVS_PAGE_ROWS);
     }
 
     /* For Gaussian keys, log E[exp(q.k)] = q.mean + q^2.variance / 2. */

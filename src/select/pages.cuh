@@ -15,57 +15,22 @@ struct PageStep : Selection {
     }
 };
 
-__device__ inline void qk_tile(const kvs_step &step, const Extent &extent, const QueryTerms &terms,
-                               int first_page, Dots<KVS_F16> (&dots)[2]) {
-    constexpr int CHUNKS_AT_ONCE = 4;
-    const int chunks = 2 * step.padded_dim / KVS_CHUNK_COLUMNS;
-    const uint8_t *entries[2];
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-        entries[i] =
-            optional_entry(step, extent, min(first_page + 8 * i + quad(), extent.optional - 1));
-    for (int first = 0; first < chunks; first += CHUNKS_AT_ONCE) {
-        uint4 loaded[CHUNKS_AT_ONCE][2];
-#pragma unroll
-        for (int i = 0; i < 2 * CHUNKS_AT_ONCE; i++) {
-            const int load = min(first + i / 2, chunks - 1) * QUAD + quad_lane();
-            loaded[i / 2][i % 2] = load_streamed(entries[i % 2] + load * LOAD_BYTES);
-        }
-#pragma unroll
-        for (int i = 0; i < CHUNKS_AT_ONCE; i++) {
-            if (first + i >= chunks) break;
-            const uint4 term = Dots<KVS_F16>::operand(terms.own(first + i));
-            dots[0].add(term, loaded[i][0]);
-            dots[1].add(term, loaded[i][1]);
-        }
-    }
-}
-
 template <typename Method> struct PageMethod {
     static constexpr bool ENCODES_VALUES = false;
-    static constexpr int TERMS = 2, TILE_PAGES = 16;
+    static constexpr int TERMS = 2;
 
     __device__ static void estimate(const Selection &step, const Extent &extent,
-                                    const QueryTerms &terms, int first_member) {
-        const int member = first_member + quad();
-        kvs_mass mass = no_mass();
-        for (int first = estimator() * TILE_PAGES; first < extent.optional;
-             first += step.pieces * KVS_FLASH_WARPS * TILE_PAGES) {
-            Dots<KVS_F16> dots[2];
-            qk_tile(step, extent, terms, first, dots);
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const int page = first + i / 2 * 8 + 2 * quad_lane() + i % 2;
-                if (page >= extent.optional || member >= step.group) continue;
-                const float product = dots[i / 2].get(i % 2);
-                const float score = Method::score(step, product);
-                if (isfinite(product)) mass = joined(mass, {score, 1});
-                step.scores_of(extent.list, member)[page] = isfinite(product) ? score : UNBOUNDED;
-            }
-        }
-        mass = mass_of_lanes<1, QUAD>(mass);
-        if (quad_lane() == 0 && member < step.group)
-            step.masses_of(extent.list, member)[1 + estimator()] = mass;
+                                    const QueryTerms &terms, kvs_mass *of_panel) {
+        const int member = first_member() + quad();
+        const auto entry = [&](int page) { return optional_entry(step, extent, page); };
+        const auto query = [&](int chunk) { return terms.own(chunk); };
+        const auto mass = [&](int page, float qk) {
+            const float score = isfinite(qk) ? Method::score(step, qk) : UNBOUNDED;
+            if (member < step.group) step.scores_of(extent.list, member)[page] = score;
+            return isfinite(qk) ? kvs_mass{score, 1} : no_mass();
+        };
+        qk_tiles<KVS_F16>(estimator(), estimators(step), extent.optional, TERMS * step.padded_dim,
+                          of_panel, entry, query, mass);
     }
 };
 

@@ -6,11 +6,11 @@ namespace kvs {
 struct Quest : PageMethod<Quest> {
     static constexpr bool TOP_P = false;
 
-    template <kvs_type>
-    __device__ static void encode(const kvs_step &step, const Page &page, uint8_t *entry) {
-        const ColumnPair &own = page.own;
-        store_pair(step, entry, 0, own.x.high + own.x.flaw(), own.y.high + own.y.flaw());
-        store_pair(step, entry, 1, own.x.low, own.y.low);
+    template <kvs_type TYPE>
+    __device__ static void encode(const kvs_step &step, const Column<TYPE> &keys, const uint8_t *,
+                                  uint8_t *entry) {
+        store_half(entry, 0, step.padded_dim, keys.high + keys.flaw());
+        store_half(entry, 1, step.padded_dim, keys.low);
     }
 
     __device__ static float query_term(float q, int array) {

@@ -19,8 +19,7 @@ constexpr float UNBOUNDED = INFINITY;
 /* A step, and a selector's scratch. */
 struct Selection : kvs_step {
     size_t taken = 0;
-    int mass_count = 1 + pieces * KVS_FLASH_WARPS; /* the fixed rows', and each estimator's */
-    kvs_mass *masses = take<kvs_mass>(group * mass_count);
+    kvs_mass *masses = take<kvs_mass>(group * (1 + pieces)); /* the fixed rows', and each piece's */
     float *scores = nullptr; /* [lists][score_stride]: in log2, for each query head and page */
     size_t score_stride = (size_t)group * pages;
 
@@ -33,7 +32,7 @@ struct Selection : kvs_step {
     }
 
     __device__ kvs_mass *masses_of(int list, int member) const {
-        return masses + ((size_t)list * group + member) * mass_count;
+        return masses + ((size_t)list * group + member) * (1 + pieces);
     }
 
     __device__ float *scores_of(int list, int member) const {
@@ -49,37 +48,58 @@ __device__ inline const uint8_t *optional_entry(const kvs_step &step, const Exte
 
 /* Among the warps that estimate one list. */
 __device__ inline int estimator() { return ((int)blockIdx.x - 1) * KVS_FLASH_WARPS + warp(); }
+__device__ inline int estimators(const kvs_step &step) { return step.pieces * KVS_FLASH_WARPS; }
+__device__ inline int first_member() { return (int)blockIdx.z * KVS_PANEL_HEADS; }
 
-template <kvs_type TYPE>
-__device__ inline float qk(const kvs_step &step, const Extent &extent, int member, int position) {
-    const uint8_t *key = key_at(step.view, slot_of(step, extent.sequence, position), extent.head);
-    float sum = 0;
-#pragma unroll 4
-    for (int load = 0; load < step.view.key_width / LOAD_COLUMNS; load++) {
-        const uint4 a = load_query(step, extent, member, load), b = read_as<uint4>(key, load);
+/* One of `warps` takes its tiles of `count` rows of keys or summaries. It sums the masses
+ * that weigh(row, product) gives for head quad(). */
+template <kvs_type TYPE, typename Row, typename Terms, typename Weigh>
+__device__ inline void qk_tiles(int own, int warps, int count, int dim, kvs_mass *of_panel,
+                                Row row_at, Terms terms, Weigh weigh) {
+    constexpr int CHUNKS_AT_ONCE = 4;
+    kvs_mass mass = no_mass();
+    for (int first = own * TILE_ROWS; first < count; first += warps * TILE_ROWS) {
+        const uint8_t *rows[2] = {row_at(min(first + quad(), count - 1)),
+                                  row_at(min(first + 8 + quad(), count - 1))};
+        Dots<TYPE> dots[2];
+        for (int chunk = 0; chunk * KVS_CHUNK_COLUMNS < dim; chunk += CHUNKS_AT_ONCE) {
+            uint4 loaded[2][CHUNKS_AT_ONCE];
+            const int column = chunk * KVS_CHUNK_COLUMNS + quad_lane() * LOAD_COLUMNS;
+            load_row<KVS_CHUNK_COLUMNS>(rows[0], column, dim, loaded[0]);
+            load_row<KVS_CHUNK_COLUMNS>(rows[1], column, dim, loaded[1]);
+#pragma unroll
+            for (int i = 0; i < CHUNKS_AT_ONCE; i++) {
+                if ((chunk + i) * KVS_CHUNK_COLUMNS >= dim) break;
+                const uint4 operand = Dots<TYPE>::operand(terms(chunk + i));
+                dots[0].add(operand, loaded[0][i]);
+                dots[1].add(operand, loaded[1][i]);
+            }
+        }
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const float2 x = from_pair<TYPE>(word_of(a, i)), y = from_pair<TYPE>(word_of(b, i));
-            sum += x.x * y.x + x.y * y.y;
+            if (first + own_row(i) < count)
+                mass = joined(mass, weigh(first + own_row(i), dots[i / 2].get(i % 2)));
         }
     }
-    return step.batch.scale * sum;
+    mass = mass_of_lanes<1, QUAD>(mass);
+    if (quad_lane() == 0) of_panel[quad()] = mass;
 }
 
 template <kvs_type TYPE>
-__device__ inline void weigh_fixed_rows(const Selection &step, const Extent &extent,
-                                        int first_member) {
+__device__ inline void weigh_fixed_rows(const kvs_step &step, const Extent &extent,
+                                        kvs_mass *of_panel) {
     const int oldest = extent.oldest_rows(), rows = oldest + extent.length - extent.newest_start();
-    const int end = min(first_member + KVS_PANEL_HEADS, step.group);
-    for (int member = first_member + warp(); member < end; member += KVS_FLASH_WARPS) {
-        kvs_mass mass = lane() ? no_mass() : sink_mass(step, extent.head * step.group + member);
-        for (int row = lane(); row < rows; row += WARP) {
-            const int position = row < oldest ? extent.start + row : extent.length - rows + row;
-            mass = joined(mass, {logit_of(step, qk<TYPE>(step, extent, member, position)), 1});
-        }
-        mass = mass_of_lanes(mass);
-        if (lane() == 0) step.masses_of(extent.list, member)[0] = mass;
-    }
+    const auto key = [&](int row) {
+        const int position = row < oldest ? extent.start + row : extent.length - rows + row;
+        return key_at(step.view, slot_of(step, extent.sequence, position), extent.head);
+    };
+    const auto query = [&](int chunk) {
+        return load_query(step, extent, first_member() + quad(), chunk * QUAD + quad_lane());
+    };
+    const auto mass = [&](int, float qk) {
+        return kvs_mass{logit_of(step, step.batch.scale * qk), 1};
+    };
+    qk_tiles<TYPE>(warp(), KVS_FLASH_WARPS, rows, step.view.key_width, of_panel, key, query, mass);
 }
 
 /* A panel's factors for the f16 arrays of an entry. The padding spreads quads over the banks. */
@@ -87,11 +107,11 @@ struct QueryTerms {
     uint4 loads[KVS_PANEL_HEADS][2 * KVS_CUDA_MAX_WIDTH / LOAD_COLUMNS + QUAD];
 
     template <kvs_type TYPE, typename Method>
-    __device__ void fill(const kvs_step &step, const Extent &extent, int first_member) {
+    __device__ void fill(const kvs_step &step, const Extent &extent) {
         const int count = step.padded_dim / LOAD_COLUMNS;
         for (int i = thread(); i < KVS_PANEL_HEADS * count; i += FLASH_THREADS) {
             const int load = i % count;
-            const uint4 query = load_query(step, extent, first_member + i / count, load);
+            const uint4 query = load_query(step, extent, first_member() + i / count, load);
             for (int array = 0; array < Method::TERMS; array++) {
                 const auto word = [&](unsigned pair) {
                     const float2 numbers = from_pair<TYPE>(pair);
@@ -113,15 +133,21 @@ struct QueryTerms {
 template <kvs_type TYPE, typename Method, typename Step>
 __global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void estimate(Step step) {
     __shared__ QueryTerms terms;
-    const int first_member = (int)blockIdx.z * KVS_PANEL_HEADS;
+    __shared__ kvs_mass masses[KVS_FLASH_WARPS][KVS_PANEL_HEADS];
     const Extent extent(step, (int)blockIdx.y);
-    if (!extent.optional) return;
+    if (!extent.optional || (!blockIdx.x && !Method::TOP_P)) return;
     if (blockIdx.x) {
-        terms.fill<TYPE, Method>(step, extent, first_member);
-        Method::estimate(step, extent, terms, first_member);
-    } else if (Method::TOP_P) {
-        weigh_fixed_rows<TYPE>(step, extent, first_member);
+        terms.fill<TYPE, Method>(step, extent);
+        Method::estimate(step, extent, terms, masses[warp()]);
+    } else {
+        weigh_fixed_rows<TYPE>(step, extent, masses[warp()]);
     }
+    __syncthreads();
+    const int member = first_member() + thread();
+    if (thread() >= KVS_PANEL_HEADS || member >= step.group) return;
+    kvs_mass mass = blockIdx.x ? no_mass() : sink_mass(step, extent.head * step.group + member);
+    for (const auto &own : masses) mass = joined(mass, own[thread()]);
+    step.masses_of(extent.list, member)[blockIdx.x] = mass;
 }
 
 template <typename Method, typename Step> kvs_outcome launch_estimate(const Step &step) {
@@ -136,7 +162,7 @@ struct References {
     __device__ void fill(const Selection &step, int list, bool top_p) {
         for (int member = warp(); member < step.group; member += WIDE_THREADS / WARP) {
             kvs_mass mass = no_mass();
-            for (int i = lane() + !top_p; i < step.mass_count; i += WARP)
+            for (int i = lane() + !top_p; i <= step.pieces; i += WARP)
                 mass = joined(mass, step.masses_of(list, member)[i]);
             mass = mass_of_lanes(mass);
             if (lane() == 0) of[member] = top_p ? mass.top + log2f(mass.sum) : mass.top;

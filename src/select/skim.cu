@@ -25,9 +25,12 @@ struct Skim {
     static constexpr bool TOP_P = true, ENCODES_VALUES = true;
     static constexpr int TERMS = 1;
 
-    template <kvs_type> __device__ static void encode(const kvs_step &, const Page &, uint8_t *);
+    template <kvs_type TYPE>
+    __device__ static void encode(const kvs_step &, const Column<TYPE> &, const uint8_t *,
+                                  uint8_t *);
     __device__ static float query_term(float q, int) { return q; }
-    __device__ static void estimate(const SkimStep &, const Extent &, const QueryTerms &, int);
+    __device__ static void estimate(const SkimStep &, const Extent &, const QueryTerms &,
+                                    kvs_mass *);
 };
 
 /* ---- An entry: zero points, scales, the CPU's codes in the order that a warp loads, mean value.
@@ -66,63 +69,49 @@ __device__ unsigned dequantised_pair(unsigned word, int pair, uint4 zero_points,
                       word_of(zero_points, pair));
 }
 
-__device__ float bin_width(const Column &column) {
-    return (column.high - column.low) / (MOST_CODE + 1);
-}
+/* What maps a column's keys to codes. */
+struct Quantiser {
+    float zero_point, inverse_scale;
 
-/* A smaller scale would be lost in the rounding of the zero point. */
-__device__ float scale_of(const Column &column) {
-    return fmaxf(bin_width(column), fmaxf(fmaxf(-column.low, column.high) * 0x1p-10F, 0x1p-14F));
-}
+    __device__ unsigned code_of(float key) const {
+        return (unsigned)rintf(fminf(fmaxf((key - zero_point) * inverse_scale, 0), MOST_CODE));
+    }
+};
 
-__device__ unsigned code_of(float key, float zero_point, float inverse_scale) {
-    return (unsigned)rintf(fminf(fmaxf((key - zero_point) * inverse_scale, 0), MOST_CODE));
-}
-
-template <kvs_type TYPE>
-__device__ unsigned code_word(const kvs_view &view, const uint8_t *key, int load,
-                              const float2 *zero_points, const float2 *inverse_scales) {
-    if (load * LOAD_COLUMNS >= view.key_width) return 0;
-    const uint4 words = read_as<uint4>(key, load);
+template <kvs_type TYPE> __device__ unsigned code_word(uint4 keys, const Quantiser *columns) {
     unsigned word = 0;
 #pragma unroll
-    for (int pair = 0; pair < 4; pair++) {
-        const float2 numbers = from_pair<TYPE>(word_of(words, pair));
-        const float2 zero_point = zero_points[4 * load + pair],
-                     inverse = inverse_scales[4 * load + pair];
-        word |= placed_codes(pair, code_of(numbers.x, zero_point.x, inverse.x),
-                             code_of(numbers.y, zero_point.y, inverse.y));
+    for (int pair = 0; pair < 4; pair++, columns += 2) {
+        const float2 numbers = from_pair<TYPE>(word_of(keys, pair));
+        word |= placed_codes(pair, columns[0].code_of(numbers.x), columns[1].code_of(numbers.y));
     }
     return word;
 }
 
 template <kvs_type TYPE>
-__device__ void Skim::encode(const kvs_step &step, const Page &page, uint8_t *entry) {
-    __shared__ float2 zero_points[ENCODE_THREADS], inverse_scales[ENCODE_THREADS];
+__device__ void Skim::encode(const kvs_step &step, const Column<TYPE> &keys,
+                             const uint8_t *value_rows, uint8_t *entry) {
+    __shared__ Quantiser columns[ENCODE_THREADS];
     const kvs_view &view = step.view;
-    const ColumnPair &own = page.own;
-    const ColumnPair values = survey<TYPE>(page.values, view.value_token_stride, view.value_width);
-    const unsigned mean = to_pair<KVS_F16>(values.x.mean, values.y.mean);
-    if (2 * thread() < view.value_width)
-        reinterpret_cast<unsigned *>(entry + mean_at(step))[thread()] = mean;
-
+    const Column<TYPE> values(value_rows, view.value_token_stride, view.value_width);
+    const float mean = store_half(entry + mean_at(step), 0, view.value_width, values.mean);
     /* A zero point of NaN has the scan read the whole page. */
-    const float2 stored_mean = from_pair<KVS_F16>(mean);
-    const float flaw = across_block<ENCODE_THREADS>(
-        own.x.flaw() + own.y.flaw() + stored_mean.x * 0 + stored_mean.y * 0, Add());
-    zero_points[thread()] = store_pair(step, entry, 0, own.x.low + bin_width(own.x) / 2 + flaw,
-                                       own.y.low + bin_width(own.y) / 2);
-    const float2 scales = store_pair(step, entry, 1, scale_of(own.x), scale_of(own.y));
-    inverse_scales[thread()] = {1 / scales.x, 1 / scales.y};
+    const float flaw = across_block<ENCODE_THREADS>(keys.flaw() + mean * 0, Add());
+    const float spacing = (keys.high - keys.low) / (MOST_CODE + 1);
+    /* A smaller scale would be lost in the rounding of the zero point. */
+    const float least = fmaxf(fmaxf(-keys.low, keys.high) * 0x1p-10F, 0x1p-14F);
+    columns[thread()] = {store_half(entry, 0, step.padded_dim, keys.low + spacing / 2 + flaw),
+                         1 / store_half(entry, 1, step.padded_dim, fmaxf(spacing, least))};
     __syncthreads();
 
     for (int part = warp(); part < 2 * step.padded_dim / KVS_CHUNK_COLUMNS;
          part += ENCODE_THREADS / WARP) {
-        const int chunk = part / 2, half = part % 2;
+        const int chunk = part / 2, half = part % 2, load = chunk * QUAD + quad_lane();
         const auto word = [&](int i) {
             const int row = quad() * LANE_ROWS + half * LANE_ROWS / 2 + i;
-            return code_word<TYPE>(view, page.keys + row * view.key_token_stride,
-                                   chunk * QUAD + quad_lane(), zero_points, inverse_scales);
+            if (load * LOAD_COLUMNS >= view.key_width) return 0U;
+            return code_word<TYPE>(read_as<uint4>(keys.rows + row * keys.stride, load),
+                                   columns + load * LOAD_COLUMNS);
         };
         *reinterpret_cast<uint4 *>(entry + codes_at(step, chunk, half)) = {word(0), word(1),
                                                                            word(2), word(3)};
@@ -202,10 +191,10 @@ __device__ Weights weigh(const kvs_step &step, const Products &products, int whi
 }
 
 __device__ void Skim::estimate(const SkimStep &step, const Extent &extent, const QueryTerms &terms,
-                               int first_member) {
-    const int own_first = first_member + 2 * quad_lane();
+                               kvs_mass *of_panel) {
+    const int own_first = first_member() + 2 * quad_lane();
     kvs_mass masses[2] = {no_mass(), no_mass()};
-    for (int page = estimator(); page < extent.optional; page += step.pieces * KVS_FLASH_WARPS) {
+    for (int page = estimator(); page < extent.optional; page += estimators(step)) {
         Products products = {};
         qk_page(step, optional_entry(step, extent, page), terms, products);
 #pragma unroll
@@ -221,8 +210,7 @@ __device__ void Skim::estimate(const SkimStep &step, const Extent &extent, const
 #pragma unroll
     for (int which = 0; which < 2; which++) {
         const kvs_mass mass = mass_of_lanes<QUAD>(masses[which]);
-        if (quad() == 0 && own_first + which < step.group)
-            step.masses_of(extent.list, own_first + which)[1 + estimator()] = mass;
+        if (quad() == 0) of_panel[2 * quad_lane() + which] = mass;
     }
 }
 

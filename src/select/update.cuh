@@ -7,7 +7,7 @@
 
 namespace kvs {
 
-constexpr int ENCODE_THREADS = KVS_CUDA_MAX_WIDTH / 2; /* one for each pair of columns */
+constexpr int ENCODE_THREADS = KVS_CUDA_MAX_WIDTH; /* one for each column */
 
 /* Every entry starts with two f16 arrays of padded_dim. */
 __host__ __device__ inline int array_bytes(const kvs_step *step) {
@@ -21,54 +21,36 @@ __device__ inline uint8_t *entry_at(const kvs_step &step, Slot slot, int head) {
            (page * step.view.heads + head) * step.entry_bytes;
 }
 
-struct Column {
+/* This thread's column of a page's rows, or zeros past their dim. */
+template <kvs_type TYPE> struct Column {
+    const uint8_t *rows;
+    size_t stride;
+    bool inside;
     float low = INFINITY, high = -INFINITY, mean = 0;
 
-    __device__ void add(float number) {
-        low = fminf(low, number);
-        high = fmaxf(high, number);
-        mean += number / KVS_PAGE_ROWS;
+    __device__ Column(const uint8_t *rows, size_t stride, int dim)
+        : rows(rows), stride(stride), inside(thread() < dim) {
+#pragma unroll 16
+        for (int row = 0; row < KVS_PAGE_ROWS; row++) {
+            low = fminf(low, at(row));
+            high = fmaxf(high, at(row));
+            mean += at(row) / KVS_PAGE_ROWS;
+        }
+    }
+
+    __device__ float at(int row) const {
+        return from_pair<TYPE>(inside ? read_as<uint16_t>(rows + row * stride, thread()) : 0).x;
     }
 
     /* 0, or NaN if a number was not finite. */
     __device__ float flaw() const { return mean * 0; }
 };
 
-/* Calls visit with this thread's pair of each of the page's rows, or with zeros past dim. */
-template <kvs_type TYPE, typename Visit>
-__device__ void for_rows(const uint8_t *first, size_t stride, int dim, Visit visit) {
-#pragma unroll 16
-    for (int row = 0; row < KVS_PAGE_ROWS; row++)
-        visit(from_pair<TYPE>(2 * thread() < dim ? read_as<unsigned>(first + row * stride, thread())
-                                                 : 0));
-}
-
-struct ColumnPair {
-    Column x, y;
-};
-
-template <kvs_type TYPE>
-__device__ ColumnPair survey(const uint8_t *first, size_t stride, int dim) {
-    ColumnPair columns;
-    for_rows<TYPE>(first, stride, dim, [&](float2 pair) {
-        columns.x.add(pair.x);
-        columns.y.add(pair.y);
-    });
-    return columns;
-}
-
-struct Page {
-    const uint8_t *keys, *values;
-    ColumnPair own; /* this thread's columns of the keys */
-};
-
-/* Writes this thread's pair of the entry's first or second array, and returns it as stored. */
-__device__ inline float2 store_pair(const kvs_step &step, uint8_t *entry, int array, float x,
-                                    float y) {
-    const unsigned pair = to_pair<KVS_F16>(x, y);
-    if (2 * thread() < step.padded_dim)
-        reinterpret_cast<unsigned *>(entry)[array * step.padded_dim / 2 + thread()] = pair;
-    return from_pair<KVS_F16>(pair);
+/* Writes this thread's number of one of the f16 arrays from `to` on, and returns it as stored. */
+__device__ inline float store_half(uint8_t *to, int array, int dim, float number) {
+    const unsigned pair = to_pair<KVS_F16>(number, 0);
+    if (thread() < dim) reinterpret_cast<uint16_t *>(to)[array * dim + thread()] = (uint16_t)pair;
+    return from_pair<KVS_F16>(pair).x;
 }
 
 /* The first slot of a slot's page, or view block -1 if that page can never be whole. */
@@ -89,10 +71,8 @@ __global__ __launch_bounds__(ENCODE_THREADS) void update(kvs_step step, const in
         const Slot next = page_of(view, i + 1 < slot_count ? slots[i + 1] : -1);
         if (page.view_block < 0 || (next.view_block == page.view_block && next.token == page.token))
             continue;
-        const uint8_t *keys = key_at(view, page, head);
-        const ColumnPair own = survey<TYPE>(keys, view.key_token_stride, view.key_width);
-        Method::template encode<TYPE>(step, {keys, value_at(view, page, head), own},
-                                      entry_at(step, page, head));
+        const Column<TYPE> keys(key_at(view, page, head), view.key_token_stride, view.key_width);
+        Method::encode(step, keys, value_at(view, page, head), entry_at(step, page, head));
         kvs_counters *counters = step.buffers.counters;
         if (!counters || thread()) continue;
         const int dim = view.key_width + (Method::ENCODES_VALUES ? view.value_width : 0);
