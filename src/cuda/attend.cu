@@ -46,15 +46,67 @@ __device__ Share plan_share(const kvs_step &step) {
     return found;
 }
 
-/* The first 16 lanes find the tile's keys, and the others its values. Past the end of the list they
- * repeat its last row, so nothing that is not listed is read. */
-__device__ unsigned long long find_tile(const kvs_step &step, const List &list, int first_row) {
-    const int position = list.position(step, min(first_row + lane() % TILE_ROWS, list.rows() - 1));
-    const Slot slot = slot_of(step, list.extent.sequence, position);
-    return reinterpret_cast<uintptr_t>(lane() < TILE_ROWS
-                                           ? key_at(step.view, slot, list.extent.head)
-                                           : value_at(step.view, slot, list.extent.head));
+/* The place of the set bit that has `above` others above it. */
+__device__ int place_of_bit(uint64_t bits, int above) {
+    int place = 0;
+#pragma unroll
+    for (int half = KVS_PAGE_ROWS / 2; half; half /= 2)
+        place += __popcll(bits >> (place + half)) > above ? half : 0;
+    return place;
 }
+
+/* Finds a warp's consecutive tiles. Each lane holds one item of a window that is loaded a tile
+ * ahead, so a row waits for no load. No item is empty, so the window always covers the tile. */
+struct Cursor {
+    int first = 0, end = 0;
+    kvs_item item = {};
+
+    /* A 32-way search, until `row` is in the window's first half. */
+    __device__ Cursor(const kvs_step &step, const List &list, int row) {
+        const int *ends = step.item_ends + (size_t)list.list * step.pages;
+        for (int span = list.listed.items; span > WARP - TILE_ROWS;) {
+            span = divide_up(span, WARP);
+            const int last = min(first + (lane() + 1) * span, list.listed.items) - 1;
+            first += span * __popcll(__ballot_sync(ALL_LANES, ends[last] <= row));
+        }
+        if (list.listed.items) load(step, list);
+    }
+
+    __device__ void load(const kvs_step &step, const List &list) {
+        const int own = min(first + lane(), list.listed.items - 1);
+        item = step.items[list.list * step.item_stride + own];
+        end = step.item_ends[(size_t)list.list * step.pages + own];
+    }
+
+    /* Moves the window on to the item of the last lane's row. */
+    __device__ Slot advance(const kvs_step &step, const List &list, int row) {
+        int holder = 0;
+#pragma unroll
+        for (int half = WARP / 2; half; half /= 2)
+            holder += __shfl_sync(ALL_LANES, end, holder + half - 1) <= row ? half : 0;
+        const int above = __shfl_sync(ALL_LANES, end, holder) - 1 - row;
+        const int slot = __shfl_sync(ALL_LANES, (int)item.slot, holder) +
+                         place_of_bit(__shfl_sync(ALL_LANES, item.rows, holder), above);
+        first += __shfl_sync(ALL_LANES, holder, WARP - 1);
+        load(step, list);
+        return split_slot(step.view, slot);
+    }
+
+    /* The first 16 lanes find the tile's keys, and the others its values. Past the end of the list
+     * they repeat its last row, so nothing that is not listed is read. */
+    __device__ unsigned long long find_tile(const kvs_step &step, const List &list, int first_row) {
+        const int row = min(first_row + lane() % TILE_ROWS, list.rows() - 1),
+                  listed = list.listed.rows;
+        Slot slot = {};
+        if (list.listed.items && first_row < listed)
+            slot = advance(step, list, min(row, listed - 1));
+        if (!list.listed.items || row >= listed)
+            slot = slot_of(step, list.sequence, list.position(step, row));
+        return reinterpret_cast<uintptr_t>(lane() < TILE_ROWS
+                                               ? key_at(step.view, slot, list.head)
+                                               : value_at(step.view, slot, list.head));
+    }
+};
 
 __device__ const uint8_t *row_found_by(int finder, unsigned long long found) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer
@@ -143,15 +195,16 @@ template <kvs_type TYPE, int DIM> struct Flash {
 
     __device__ void run(const kvs_step &step, const List &list, int first_row, int end_row) {
         constexpr bool HOLDS_BOTH = DIM <= 128; /* wider keys and values would spill */
-        unsigned long long next = find_tile(step, list, first_row);
-        for (int row = first_row; row < end_row; row += STRIDE_ROWS) {
+        Cursor cursor(step, list, first_row);
+        unsigned long long next = cursor.find_tile(step, list, first_row);
+        for (int row = first_row; row < end_row; row += TILE_ROWS) {
             const unsigned long long found = next;
             Keys keys;
             Values values;
             float logits[4];
             load_keys(step, found, keys);
             if constexpr (HOLDS_BOTH) load_values(step, found, values);
-            next = find_tile(step, list, row + STRIDE_ROWS);
+            next = cursor.find_tile(step, list, row + TILE_ROWS);
             qk(step, keys, end_row - row, logits);
             if constexpr (!HOLDS_BOTH) load_values(step, found, values);
             pv(values, online_softmax(logits));
@@ -196,9 +249,9 @@ __global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_BLOCKS(DIM)) void atten
         const int taken = min(divide_up(list.rows(), STRIDE_ROWS) - share.stride, share.strides);
         if (!taken) continue;
         share.strides -= taken;
-        Flash<TYPE, DIM> flash(step, list.extent, first_member);
-        flash.run(step, list, share.stride * STRIDE_ROWS + warp() * TILE_ROWS,
-                  min((share.stride + taken) * STRIDE_ROWS, list.rows()));
+        Flash<TYPE, DIM> flash(step, list, first_member);
+        const int first_row = share.stride * STRIDE_ROWS + warp() * taken * TILE_ROWS;
+        flash.run(step, list, first_row, min(first_row + taken * TILE_ROWS, list.rows()));
         flash.store(step, blockIdx.x + share.list, first_member);
     }
 }

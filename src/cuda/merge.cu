@@ -43,11 +43,11 @@ __device__ void count_step(const kvs_step &step, const Extent &extent) {
     const int own = thread() < heads ? List(step, list).rows() : 0;
     if (thread() < heads && step.batch.rows_read) step.batch.rows_read[list] = own;
     kvs_counters *counters = step.buffers.counters;
-    if (!counters || !extent.rows()) return;
+    if (!counters || !extent.visible()) return;
     const auto rows = across_block<WIDE_THREADS>((unsigned long long)own, Add());
     if (thread()) return;
     const size_t row_bytes = sizeof(uint16_t) * (step.view.key_width + step.view.value_width);
-    const size_t visible = (size_t)extent.rows() * heads;
+    const size_t visible = (size_t)extent.visible() * heads;
     count(&counters->bytes_read,
           rows * row_bytes + (size_t)extent.optional * heads * step.entry_bytes);
     count(&counters->bytes_dense, visible * row_bytes);
@@ -65,9 +65,8 @@ __device__ void count_step(const kvs_step &step, const Extent &extent) {
 template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS) void merge(kvs_step step) {
     __shared__ float of_warps[WARPS][KVS_CUDA_MAX_WIDTH];
     const int row = (int)blockIdx.x, list = row / step.group, member = row % step.group;
-    const List rows(step, list);
-    const Extent &extent = rows.extent;
-    const kvs_range range = rows.rows() ? step.ranges[list] : kvs_range{0, -1};
+    const List extent(step, list);
+    const kvs_range range = extent.rows() ? step.ranges[list] : kvs_range{0, -1};
     const Partials parts = {(size_t)range.first + list, range.last + 1 - range.first, member};
     const Partials tails = {tail_partial(step, list, 0), extent.optional ? step.tails : 0, member};
 

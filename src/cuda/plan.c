@@ -72,12 +72,12 @@ kvs_status kvs_plan_batch(kvs_context *context, const kvs_cuda_batch *batch, kvs
     step->panels = kvs_divide_up(step->group, KVS_PANEL_HEADS);
     step->lists = batch->sequences * view->heads;
     step->capacity = view->block_tokens * (batch->block_table ? batch->table_width : 1);
-    step->pages = kvs_divide_up(step->capacity, KVS_PAGE_ROWS);
+    step->pages = (step->capacity - 1) / KVS_PAGE_ROWS;
     KVS_REFUSE_IF(selects(step) && step->capacity > view->block_tokens &&
                       view->block_tokens % KVS_PAGE_ROWS,
                   "blocks have %d tokens; on a GPU, moira, quest and skim need a multiple of %d",
                   view->block_tokens, KVS_PAGE_ROWS);
-    KVS_REQUIRE((int64_t)step->lists * step->pages <= KVS_MAX_LENGTH,
+    KVS_REQUIRE((int64_t)step->lists * (step->pages + 1) <= KVS_MAX_LENGTH,
                 "%d sequences of up to %d tokens are too many for one call", batch->sequences,
                 step->capacity);
     return KVS_OK;
@@ -103,15 +103,16 @@ size_t kvs_plan_scratch(kvs_step *step, void *scratch) {
         kvs_max(processors * KVS_RESIDENT_BLOCKS(step->head_dim) / step->panels, 1);
     const int per_list = processors * KVS_RESIDENT_PIECES / (step->lists * step->panels);
     step->pieces = kvs_min(kvs_max(per_list - 1, 1), /* one takes the fixed rows */
-                           kvs_min(MOST_PIECES, kvs_divide_up(step->pages, KVS_FLASH_WARPS)));
+                           kvs_min(MOST_PIECES, step->pages / KVS_FLASH_WARPS + 1));
     const size_t lists = step->lists;
     kvs_arena arena = {.memory = scratch, .capacity = SIZE_MAX};
     if (selects(step)) {
-        step->chosen_stride = step->pages;
+        step->item_stride = step->pages;
         const size_t bytes = kvs_gpu_selector_of(step->policy.method)->plan_scratch(step);
         KVS_TAKE(&arena, step->selector_scratch, bytes);
-        KVS_TAKE(&arena, step->chosen, lists * step->chosen_stride);
-        KVS_TAKE(&arena, step->chosen_rows, lists);
+        KVS_TAKE(&arena, step->items, lists * step->item_stride);
+        KVS_TAKE(&arena, step->item_ends, lists * step->pages);
+        KVS_TAKE(&arena, step->listed, lists);
     }
     const size_t partials = (step->thread_blocks + lists + lists * step->tails) * step->group;
     KVS_TAKE(&arena, step->ranges, lists);

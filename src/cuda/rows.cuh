@@ -20,43 +20,38 @@ struct Extent {
         start = window ? max(length - window, 0) : 0;
         first_optional = start / KVS_PAGE_ROWS + 1;
         const bool chooses =
-            step.entry_bytes && rows() > max(2 * KVS_PAGE_ROWS, step.policy.budget);
+            step.entry_bytes && visible() > max(2 * KVS_PAGE_ROWS, step.policy.budget);
         optional = chooses ? (length - 1) / KVS_PAGE_ROWS - first_optional : 0;
     }
 
-    __device__ int rows() const { return length - start; }
+    __device__ int visible() const { return length - start; }
     __device__ int oldest_rows() const { return first_optional * KVS_PAGE_ROWS - start; }
     __device__ int newest_start() const { return (first_optional + optional) * KVS_PAGE_ROWS; }
 };
 
-/* The rows to attend: `listed` from an array of pages or of positions, then a run to the end. */
-struct List {
-    Extent extent;
-    const int *entries;
-    int listed = 0, run_start;
+/* The rows to attend: those of a selector's items or of batch.kept, then a run to the end. */
+struct List : Extent {
+    kvs_listed listed = {0, 0};
+    int run_start = start;
 
-    __device__ List(const kvs_step &step, int list)
-        : extent(step, list), entries(step.chosen + list * step.chosen_stride),
-          run_start(extent.start) {
+    __device__ List(const kvs_step &step, int list) : Extent(step, list) {
         const kvs_cuda_batch &batch = step.batch;
         if (batch.kept) {
-            entries = batch.kept + (size_t)list * batch.kept_width;
-            run_start = clamped(batch.evicted_at[extent.sequence], 0, extent.length);
-            listed = clamped(batch.kept_lengths[list], 0, min(batch.kept_width, run_start));
-        } else if (extent.optional) {
-            run_start = extent.newest_start();
-            listed = step.chosen_rows[list];
+            run_start = clamped(batch.evicted_at[sequence], 0, length);
+            listed.rows = clamped(batch.kept_lengths[list], 0, min(batch.kept_width, run_start));
+        } else if (optional) {
+            run_start = newest_start();
+            listed = step.listed[list];
         }
     }
 
-    __device__ int rows() const { return listed + extent.length - run_start; }
+    __device__ int rows() const { return listed.rows + length - run_start; }
 
+    /* Of a row that is in no item. */
     __device__ int position(const kvs_step &step, int row) const {
-        if (row >= listed) return run_start + row - listed;
-        if (step.batch.kept || step.chosen_stride > (size_t)step.pages)
-            return clamped(entries[row], 0, run_start - 1);
-        const unsigned padded = row + extent.start % KVS_PAGE_ROWS;
-        return entries[padded / KVS_PAGE_ROWS] * KVS_PAGE_ROWS + (int)(padded % KVS_PAGE_ROWS);
+        if (row >= listed.rows) return run_start + row - listed.rows;
+        return clamped(step.batch.kept[(size_t)list * step.batch.kept_width + row], 0,
+                       run_start - 1);
     }
 };
 
@@ -64,11 +59,15 @@ struct Slot {
     int view_block, token;
 };
 
+__device__ inline Slot split_slot(const kvs_view &view, unsigned slot) {
+    return {(int)(slot / view.block_tokens), (int)(slot % view.block_tokens)};
+}
+
 __device__ inline Slot slot_of(const kvs_step &step, int sequence, int position) {
     if (!step.batch.block_table) return {sequence, position};
-    const int entry = (int)((unsigned)position / step.view.block_tokens);
-    const int block = step.batch.block_table[(size_t)sequence * step.batch.table_width + entry];
-    return {clamped(block, 0, step.view.blocks - 1), position - entry * step.view.block_tokens};
+    const Slot own = split_slot(step.view, position);
+    const int32_t *table = step.batch.block_table + (size_t)sequence * step.batch.table_width;
+    return {clamped(table[own.view_block], 0, step.view.blocks - 1), own.token};
 }
 
 __device__ inline const uint8_t *key_at(const kvs_view &view, Slot slot, int head) {

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "attend/item.h"
 #include "kvskim_cuda.h"
 
 #ifdef __cplusplus
@@ -48,6 +49,10 @@ typedef struct kvs_range {
     int first, last;
 } kvs_range;
 
+typedef struct kvs_listed {
+    int items, rows;
+} kvs_listed;
+
 typedef struct kvs_device {
     int number, major, minor, processors;
 } kvs_device;
@@ -66,7 +71,7 @@ typedef struct kvs_step {
     int padded_dim; /* of a key, in whole chunks */
     int pages_per_view_block, entry_bytes;
     int group, panels, lists;
-    int capacity, pages; /* the most that a sequence can have */
+    int capacity, pages; /* the most rows of a sequence, and pages before its newest */
     int thread_blocks, pieces;
     int tails; /* a selector's own partials for each list, which stand for its unread rows */
 
@@ -74,9 +79,10 @@ typedef struct kvs_step {
     kvs_range *ranges;        /* [lists] */
     kvs_mass *partial_masses; /* [partials][group] */
     float *partial_values;    /* [partials][group][value_width] */
-    int *chosen;              /* [lists][chosen_stride] pages, or rows */
-    int *chosen_rows;         /* [lists] */
-    size_t chosen_stride;
+    kvs_item *items;          /* [lists][item_stride], none of them empty */
+    int *item_ends;           /* [lists][pages] the list's rows up to the end of each item */
+    kvs_listed *listed;       /* [lists] */
+    size_t item_stride;
     uint8_t *selector_scratch;
 } kvs_step;
 
@@ -88,7 +94,7 @@ typedef struct kvs_outcome {
 
 typedef struct kvs_gpu_selector {
     int (*entry_bytes)(const kvs_step *step);
-    /* Returns the bytes of selector_scratch. It may raise chosen_stride and tails. */
+    /* Returns the bytes of selector_scratch. It may raise item_stride and tails. */
     size_t (*plan_scratch)(kvs_step *step);
     kvs_outcome (*update)(const kvs_step *step, const int64_t *slots, size_t count);
     kvs_outcome (*select)(const kvs_step *step);

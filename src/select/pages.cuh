@@ -8,13 +8,6 @@
 
 namespace kvs {
 
-struct PageStep : Selection {
-    float *weights = take<float>(pages);
-    explicit PageStep(const kvs_step &step) : Selection(step) {
-        scores = take<float>(score_stride);
-    }
-};
-
 template <typename Method> struct PageMethod {
     static constexpr bool ENCODES_VALUES = false;
     static constexpr int TERMS = 2;
@@ -63,13 +56,14 @@ __device__ inline Cut find_cut(const float *weights, int pages, float allowance,
 }
 
 template <typename Method>
-__global__ __launch_bounds__(WIDE_THREADS, 1) void choose_pages(PageStep step) {
+__global__ __launch_bounds__(WIDE_THREADS, 1) void choose_pages(Selection step) {
     __shared__ References references;
     const int list = (int)blockIdx.x;
     const Extent extent(step, list);
     if (!extent.optional) return;
     references.fill(step, list, Method::TOP_P);
-    float *weights = step.weights + (size_t)list * step.pages;
+    /* A page's weight lies where its item's end would, and has been read when that is written. */
+    float *weights = reinterpret_cast<float *>(step.item_ends) + (size_t)list * step.pages + 1;
 #pragma unroll 4
     for (int page = thread(); page < extent.optional; page += WIDE_THREADS) {
         float weight = 0;
@@ -83,37 +77,36 @@ __global__ __launch_bounds__(WIDE_THREADS, 1) void choose_pages(PageStep step) {
     }
     const Cut cut =
         find_cut(weights, extent.optional, Method::allowance(step, extent), !Method::TOP_P);
-
-    /* From here a thread has neighbouring pages, so that the list comes out in order. */
-    const int each = divide_up(extent.optional, WIDE_THREADS);
-    const int first = thread() * each, end = min(first + each, extent.optional);
-    int ties = 0, heavier = 0;
-    for (int page = first; page < end; page++) {
-        ties += __float_as_uint(weights[page]) == cut.bits;
-        heavier += __float_as_uint(weights[page]) > cut.bits;
+    ListWriter writer = {step, extent, {0, 0}};
+    for (int first = 0, ties = cut.ties; first < extent.optional; first += WIDE_THREADS) {
+        const int page = first + thread();
+        const bool inside = page < extent.optional;
+        const unsigned bits = inside ? __float_as_uint(weights[page]) : 0;
+        const Prefix<int> tied = prefix_sum<WIDE_THREADS>(int(bits == cut.bits));
+        const bool reads = inside && (bits > cut.bits || (bits == cut.bits && tied.through > ties));
+        writer.append(page, reads ? UINT64_MAX : 0);
+        ties -= tied.total;
     }
-    int ties_to_drop = clamped(cut.ties - (prefix_sum<WIDE_THREADS>(ties).through - ties), 0, ties);
-    const int own = heavier + ties - ties_to_drop;
-    const Prefix<int> kept = prefix_sum<WIDE_THREADS>(own);
-    int *chosen = step.chosen + list * step.chosen_stride;
-    for (int page = first, at = 1 + kept.through - own; page < end; page++) {
-        const unsigned bits = __float_as_uint(weights[page]);
-        if (bits > cut.bits || (bits == cut.bits && ties_to_drop-- <= 0))
-            chosen[at++] = extent.first_optional + page;
-    }
-    if (thread()) return;
-    chosen[0] = extent.first_optional - 1;
-    step.chosen_rows[list] = extent.oldest_rows() + kept.total * KVS_PAGE_ROWS;
+    writer.close();
 }
 
+/* A list's scores are spent before its items are written, so they share their memory. */
+constexpr int ITEM_FLOATS = sizeof(kvs_item) / sizeof(float);
+
 template <typename Method> kvs_outcome select_pages(const kvs_step *given) {
-    const PageStep step(*given);
+    Selection step(*given);
+    step.scores = reinterpret_cast<float *>(step.items);
+    step.score_stride = step.item_stride * ITEM_FLOATS;
     const kvs_outcome outcome = launch_estimate<Method>(step);
     return outcome.status ? outcome
                           : launch(choose_pages<Method>, dim3(step.lists), WIDE_THREADS, step);
 }
 
-inline size_t plan_pages(kvs_step *step) { return PageStep(*step).taken; }
+inline size_t plan_pages(kvs_step *step) {
+    if (step->group > ITEM_FLOATS)
+        step->item_stride = (step->item_stride * step->group + ITEM_FLOATS - 1) / ITEM_FLOATS;
+    return Selection(*step).taken;
+}
 
 template <typename Method> constexpr kvs_gpu_selector page_selector() {
     return {array_bytes, plan_pages, launch_update<Method>, select_pages<Method>};

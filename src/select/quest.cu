@@ -26,9 +26,9 @@ struct Quest : PageMethod<Quest> {
 
     __device__ static float allowance(const kvs_step &step, const Extent &extent) {
         const kvs_gpu_policy &policy = step.policy;
-        const int budget = policy.keep > 0 ? (int)ceil(policy.keep * extent.rows()) : policy.budget;
-        return (float)min(divide_up(max(extent.rows() - budget, 0), KVS_PAGE_ROWS),
-                          extent.optional);
+        const int rows = extent.visible();
+        const int budget = policy.keep > 0 ? (int)ceil(policy.keep * rows) : policy.budget;
+        return (float)min(divide_up(max(rows - budget, 0), KVS_PAGE_ROWS), extent.optional);
     }
 };
 

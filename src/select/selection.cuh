@@ -171,4 +171,35 @@ struct References {
     }
 };
 
+/* Writes a list's items in order. Its first is the oldest page, and `earlier` are other pieces'. */
+struct ListWriter {
+    const kvs_step &step;
+    const Extent &extent;
+    kvs_listed earlier;
+
+    __device__ void write(int at, int end, int page, uint64_t rows) const {
+        const int position = (extent.first_optional + page) * KVS_PAGE_ROWS;
+        const Slot slot = slot_of(step, extent.sequence, position);
+        const unsigned number = slot.view_block * step.view.block_tokens + slot.token;
+        step.items[extent.list * step.item_stride + at] = {rows, position, number, true};
+        step.item_ends[(size_t)extent.list * step.pages + at] = extent.oldest_rows() + end;
+    }
+
+    /* Each thread brings some rows of an optional page, or none. One sum counts items and rows. */
+    __device__ void append(int page, uint64_t rows) {
+        const Prefix<int> sums = prefix_sum<WIDE_THREADS>(__popcll(rows) << 16 | (rows != 0));
+        if (rows)
+            write(earlier.items + (sums.through & 0xFFFF), earlier.rows + (sums.through >> 16),
+                  page, rows);
+        earlier = {earlier.items + (sums.total & 0xFFFF), earlier.rows + (sums.total >> 16)};
+    }
+
+    /* For the last piece. */
+    __device__ void close() const {
+        if (thread()) return;
+        write(0, 0, -1, UINT64_MAX << extent.start % KVS_PAGE_ROWS);
+        step.listed[extent.list] = {1 + earlier.items, extent.oldest_rows() + earlier.rows};
+    }
+};
+
 } // namespace kvs

@@ -10,6 +10,7 @@ constexpr int BINS = 256;
 struct SkimStep : Selection {
     uint16_t *row_weights = take<uint16_t>(score_stride * KVS_PAGE_ROWS); /* f16, over that row's */
     uint8_t *bins = take<uint8_t>((size_t)pages * KVS_PAGE_ROWS);
+    uint8_t *top_bins = take<uint8_t>(pages); /* of each page's heaviest row */
     int *histograms = take<int>(pieces * BINS);
 
     explicit SkimStep(const kvs_step &step) : Selection(step) {
@@ -241,7 +242,7 @@ struct Piece {
 
     __device__ explicit Piece(const SkimStep &step) : extent(step, list) {
         const int each = divide_up(extent.optional, step.pieces);
-        first = number * each;
+        first = min(number * each, extent.optional);
         end = min(first + each, extent.optional);
     }
 
@@ -279,6 +280,8 @@ __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void tally(SkimS
         }
         const uchar2 bins = {(uint8_t)bin_of(shares.x), (uint8_t)bin_of(shares.y)};
         piece.bins(step, page) = bins;
+        const float top = across_lanes((float)max(bins.x, bins.y), Larger());
+        if (lane() == 0) step.top_bins[(size_t)piece.list * step.pages + page] = (uint8_t)top;
         atomicAdd(&histogram[bins.x], 1);
         atomicAdd(&histogram[bins.y], 1);
     }
@@ -287,8 +290,8 @@ __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void tally(SkimS
 }
 
 struct Cut {
-    int bin;           /* the lightest that is read */
-    int earlier, rows; /* that are read: in earlier pieces, and in all */
+    int bin;            /* the lightest that is read */
+    kvs_listed earlier; /* in the pieces before this one */
 };
 
 __device__ Cut find_cut(const SkimStep &step, const Piece &piece) {
@@ -300,8 +303,12 @@ __device__ Cut find_cut(const SkimStep &step, const Piece &piece) {
     }
     const float spent = prefix_sum<WIDE_THREADS>((float)rows * middle_of(thread())).through;
     const int bin = across_block<WIDE_THREADS>(int(spent <= 1 && thread() < LAST_BIN), Add());
-    return {bin, across_block<WIDE_THREADS>(thread() < bin ? 0 : earlier, Add()),
-            across_block<WIDE_THREADS>(thread() < bin ? 0 : rows, Add())};
+    int items = 0;
+    for (int page = thread(); page < piece.first; page += WIDE_THREADS)
+        items += step.top_bins[(size_t)piece.list * step.pages + page] >= bin;
+    return {bin,
+            {across_block<WIDE_THREADS>(items, Add()),
+             across_block<WIDE_THREADS>(thread() < bin ? 0 : earlier, Add())}};
 }
 
 /* Overwrites the page's scores with each head's share of the mass in its unread rows. */
@@ -346,31 +353,23 @@ __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose_rows
     if (!extent.optional) return;
     references.fill(step, piece.list, Skim::TOP_P);
     const Cut cut = find_cut(step, piece);
-    int *chosen = step.chosen + piece.list * step.chosen_stride;
-    if (piece.number == 0 && thread() < extent.oldest_rows())
-        chosen[thread()] = extent.start + thread();
-    if (piece.number == 0 && thread() == 0)
-        step.chosen_rows[piece.list] = extent.oldest_rows() + cut.rows;
-
-    chosen += extent.oldest_rows() + cut.earlier;
+    ListWriter writer = {step, extent, cut.earlier};
     for (int first = piece.first; first < piece.end; first += WARPS) {
         const int page = first + warp();
-        const bool inside = page < piece.end;
-        const uchar2 bins = inside ? piece.bins(step, page) : uchar2{0, 0};
-        const bool reads_first = inside && bins.x >= cut.bin;
-        const bool reads_second = inside && bins.y >= cut.bin;
-        if (inside) weigh_unread(step, references, piece.list, page, reads_first, reads_second);
-        const Prefix<int> read = prefix_sum<WIDE_THREADS>(reads_first + reads_second);
-        const int position = (extent.first_optional + page) * KVS_PAGE_ROWS + 2 * lane();
-        if (reads_first) chosen[read.through - reads_second - 1] = position;
-        if (reads_second) chosen[read.through - 1] = position + 1;
-        chosen += read.total;
+        uint64_t rows = 0;
+        if (page < piece.end) {
+            const uchar2 bins = piece.bins(step, page);
+            const bool reads_first = bins.x >= cut.bin, reads_second = bins.y >= cut.bin;
+            weigh_unread(step, references, piece.list, page, reads_first, reads_second);
+            rows = across_lanes(uint64_t(reads_first + 2 * reads_second) << 2 * lane(), Add());
+        }
+        writer.append(page, lane() ? 0 : rows);
     }
+    if (piece.number == step.pieces - 1) writer.close();
     write_tails(step, references, piece); /* the prefix sums' barriers have published the shares */
 }
 
 size_t plan_rows(kvs_step *step) {
-    step->chosen_stride *= KVS_PAGE_ROWS;
     step->tails = step->pieces;
     return SkimStep(*step).taken;
 }

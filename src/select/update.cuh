@@ -56,8 +56,9 @@ __device__ inline float store_half(uint8_t *to, int array, int dim, float number
 /* The first slot of a slot's page, or view block -1 if that page can never be whole. */
 __device__ inline Slot page_of(const kvs_view &view, int64_t slot) {
     if (slot < 0 || slot >= (int64_t)view.blocks * view.block_tokens) return {-1, 0};
-    const int token = (int)slot % view.block_tokens / KVS_PAGE_ROWS * KVS_PAGE_ROWS;
-    return {token + KVS_PAGE_ROWS <= view.block_tokens ? (int)slot / view.block_tokens : -1, token};
+    const Slot own = split_slot(view, slot);
+    const int token = own.token / KVS_PAGE_ROWS * KVS_PAGE_ROWS;
+    return {token + KVS_PAGE_ROWS <= view.block_tokens ? own.view_block : -1, token};
 }
 
 /* A run of slots in one page is left to its last. Two runs in one page write the same bytes. */

@@ -78,6 +78,16 @@ T __shfl_up_sync(unsigned lanes, T value, unsigned distance, int line = __builti
     return shim_shuffle(lanes, value, lane >= distance ? lane - distance : lane, line);
 }
 
+inline unsigned __ballot_sync(unsigned lanes, bool vote, int line = __builtin_LINE()) {
+    if (lanes != 0xFFFFFFFF) abort();
+    const shim_offer *offers = shim_meet({{(float)vote}}, line);
+    unsigned votes = 0;
+    for (int i = 0; i < SHIM_WARP; i++) votes |= (unsigned)offers[i].numbers[0] << i;
+    return votes;
+}
+
+inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
+
 template <typename T> T atomicAdd(T *at, T amount) { return (*at += amount) - amount; }
 
 inline unsigned __float_as_uint(float number) {
