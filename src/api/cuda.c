@@ -50,10 +50,12 @@ static kvs_status open_step(kvs_context *context, const kvs_policy *policy, cons
     if (!status)
         status = kvs_copy_sized(context, "buffers", buffers, &step->buffers, sizeof *buffers);
     if (!status) status = report(context, kvs_current_device(device));
-    if (status || device->major >= OLDEST_MAJOR) return status;
-    return kvs_fail(context, KVS_ERR_UNSUPPORTED,
-                    "GPU %d has compute capability %d.%d; kvskim needs %d.0", device->number,
-                    device->major, device->minor, OLDEST_MAJOR);
+    if (status) return status;
+    KVS_REFUSE_IF(device->major < OLDEST_MAJOR,
+                  "GPU %d has compute capability %d.%d; kvskim needs %d.0", device->number,
+                  device->major, device->minor, OLDEST_MAJOR);
+    kvs_plan_buffers(step);
+    return KVS_OK;
 }
 
 /* The list ends with a NULL name. */
@@ -74,11 +76,10 @@ static kvs_status check_pointers(kvs_context *context, const kvs_step *step,
     return KVS_OK;
 }
 
-static kvs_status check_cache(kvs_context *context, kvs_step *step) {
+static kvs_status check_cache(kvs_context *context, const kvs_step *step) {
     const kvs_cuda_buffers *buffers = &step->buffers;
-    const size_t bytes = kvs_plan_index(step);
-    KVS_REQUIRE(buffers->index_bytes >= bytes, "the index has %zu bytes, and needs %zu",
-                buffers->index_bytes, bytes);
+    KVS_REQUIRE(buffers->index_bytes >= step->index_bytes, "the index has %zu bytes, and needs %zu",
+                buffers->index_bytes, step->index_bytes);
     return check_pointers(
         context, step,
         (argument[]){{"view->keys", step->view.keys, KVS_CUDA_ALIGNMENT, true},
@@ -95,8 +96,8 @@ kvs_status kvs_cuda_size_buffers(kvs_context *context, const kvs_policy *policy,
     const kvs_status status =
         open_step(context, policy, view, batch, batch != NULL, buffers, &step);
     if (status) return status;
-    step.buffers.index_bytes = kvs_plan_index(&step);
-    if (batch) step.buffers.scratch_bytes = kvs_plan_scratch(&step, NULL);
+    step.buffers.index_bytes = step.index_bytes;
+    if (batch) step.buffers.scratch_bytes = step.scratch_bytes;
     return kvs_return_sized(context, "buffers", &step.buffers, sizeof *buffers, buffers);
 }
 
@@ -111,11 +112,11 @@ kvs_status kvs_cuda_update(kvs_context *context, const kvs_policy *policy, const
     return report(context, kvs_gpu_selector_of(step.policy.method)->update(&step, slots, count));
 }
 
-static kvs_status check_batch(kvs_context *context, kvs_step *step) {
+static kvs_status check_batch(kvs_context *context, const kvs_step *step) {
     enum { WORD = sizeof(int32_t) };
     const kvs_cuda_batch *batch = &step->batch;
     const void *scratch = step->buffers.scratch;
-    const size_t given = step->buffers.scratch_bytes, bytes = kvs_plan_scratch(step, NULL);
+    const size_t given = step->buffers.scratch_bytes, bytes = step->scratch_bytes;
     KVS_REQUIRE(given >= bytes, "the scratch has %zu bytes, and needs %zu", given, bytes);
     return check_pointers(context, step,
                           (argument[]){{"batch->queries", batch->queries, KVS_CUDA_ALIGNMENT, true},
@@ -142,10 +143,8 @@ kvs_status kvs_cuda_attend(kvs_context *context, const kvs_policy *policy, const
     step.out = out;
     step.lse = lse;
     status = check_batch(context, &step);
-    if (status) return status;
-    kvs_plan_scratch(&step, step.buffers.scratch);
     const kvs_gpu_selector *selector = kvs_gpu_selector_of(step.policy.method);
-    if (selector) status = report(context, selector->select(&step));
+    if (!status && selector) status = report(context, selector->select(&step));
     if (!status) status = report(context, kvs_launch_attend(&step));
     return status ? status : report(context, kvs_launch_merge(&step));
 }

@@ -63,19 +63,19 @@ struct Cursor {
 
     /* A 32-way search, until `row` is in the window's first half. */
     __device__ Cursor(const kvs_step &step, const List &list, int row) {
-        const int *ends = step.item_ends + (size_t)list.list * step.pages;
         for (int span = list.listed.items; span > WARP - TILE_ROWS;) {
             span = divide_up(span, WARP);
             const int last = min(first + (lane() + 1) * span, list.listed.items) - 1;
-            first += span * __popcll(__ballot_sync(ALL_LANES, ends[last] <= row));
+            first +=
+                span * __popcll(__ballot_sync(ALL_LANES, ends_of(step, list.list)[last] <= row));
         }
         if (list.listed.items) load(step, list);
     }
 
     __device__ void load(const kvs_step &step, const List &list) {
         const int own = min(first + lane(), list.listed.items - 1);
-        item = step.items[list.list * step.item_stride + own];
-        end = step.item_ends[(size_t)list.list * step.pages + own];
+        item = items_of(step, list.list)[own];
+        end = ends_of(step, list.list)[own];
     }
 
     /* Moves the window on to the item of the last lane's row. */
@@ -147,17 +147,13 @@ template <kvs_type TYPE, int DIM> struct Flash {
     }
 
     __device__ void qk(const kvs_step &step, const Keys &keys, int rows, float (&logits)[4]) const {
-        Dots<TYPE> dots[2];
+        Dots<TYPE> dots;
 #pragma unroll
-        for (int i = 0; i < KEY_LOADS; i++) {
-            dots[0].add(query[i], keys[0][i]);
-            dots[1].add(query[i], keys[1][i]);
-        }
+        for (int i = 0; i < KEY_LOADS; i++) dots.add(query[i], keys[0][i], keys[1][i]);
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            logits[i] = own_row(i) < rows
-                            ? logit_of(step, step.batch.scale * dots[i / 2].get(i % 2))
-                            : -INFINITY;
+            logits[i] =
+                own_row(i) < rows ? logit_of(step, step.batch.scale * dots.get(i)) : -INFINITY;
     }
 
     /* The weights come out as the operand that the transposed values take, with no shuffle. */

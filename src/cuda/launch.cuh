@@ -9,8 +9,8 @@ namespace kvs {
 
 kvs_outcome outcome_of(cudaError_t error);
 
-template <typename Step, typename... Rest>
-kvs_outcome launch(void (*kernel)(Step, Rest...), dim3 grid, int threads, const Step &step,
+template <typename... Rest>
+kvs_outcome launch(void (*kernel)(kvs_step, Rest...), dim3 grid, int threads, const kvs_step &step,
                    Rest... rest) {
     cudaLaunchConfig_t config = {};
     config.gridDim = grid;

@@ -2,8 +2,6 @@
 
 #include "attend/call.h"
 
-static bool selects(const kvs_step *step) { return step->policy.method != KVS_GPU_DENSE; }
-
 static kvs_status check_rows(kvs_context *context, const kvs_view *view) {
     enum { LOAD_COLUMNS = KVS_CUDA_ALIGNMENT / sizeof(uint16_t) };
     KVS_REFUSE_IF(kvs_value_is_in_key(view), "MLA rows do not run on a GPU");
@@ -53,7 +51,8 @@ static kvs_status check_kept(kvs_context *context, const kvs_cuda_batch *batch,
     KVS_REQUIRE(batch->kept || !step->policy.evicts,
                 "the policy evicts, so batch->kept must list the rows that a kvs_store chose");
     if (!batch->kept) return KVS_OK;
-    KVS_REQUIRE(!selects(step), "batch->kept is for a policy that evicts, or dense");
+    KVS_REQUIRE(step->policy.method == KVS_GPU_DENSE,
+                "batch->kept is for a policy that evicts, or dense");
     KVS_REQUIRE(batch->kept_lengths && batch->evicted_at,
                 "batch->kept needs kept_lengths and evicted_at");
     KVS_REQUIRE_RANGE(batch->kept_width, 1, KVS_MAX_LENGTH);
@@ -73,7 +72,7 @@ kvs_status kvs_plan_batch(kvs_context *context, const kvs_cuda_batch *batch, kvs
     step->lists = batch->sequences * view->heads;
     step->capacity = view->block_tokens * (batch->block_table ? batch->table_width : 1);
     step->pages = (step->capacity - 1) / KVS_PAGE_ROWS;
-    KVS_REFUSE_IF(selects(step) && step->capacity > view->block_tokens &&
+    KVS_REFUSE_IF(step->policy.method != KVS_GPU_DENSE && step->capacity > view->block_tokens &&
                       view->block_tokens % KVS_PAGE_ROWS,
                   "blocks have %d tokens; on a GPU, moira, quest and skim need a multiple of %d",
                   view->block_tokens, KVS_PAGE_ROWS);
@@ -83,18 +82,8 @@ kvs_status kvs_plan_batch(kvs_context *context, const kvs_cuda_batch *batch, kvs
     return KVS_OK;
 }
 
-size_t kvs_plan_index(kvs_step *step) {
-    if (!selects(step)) return 0;
-    const kvs_view *view = &step->view;
-    step->padded_dim = kvs_round_up(view->key_width, KVS_CHUNK_COLUMNS);
-    step->pages_per_view_block = kvs_divide_up(view->block_tokens, KVS_PAGE_ROWS);
-    step->entry_bytes = kvs_gpu_selector_of(step->policy.method)->entry_bytes(step);
-    return (size_t)view->blocks * step->pages_per_view_block * view->heads * step->entry_bytes;
-}
-
-size_t kvs_plan_scratch(kvs_step *step, void *scratch) {
+static void plan_grids(kvs_step *step) {
     enum { MOST_PIECES = 64 };
-    if (!step->lists) return 0;
     const int dim = kvs_max(step->view.key_width, step->view.value_width);
     step->head_dim = dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
     /* Each grid is one wave: a thread block that waited for a place would double the time. */
@@ -104,12 +93,24 @@ size_t kvs_plan_scratch(kvs_step *step, void *scratch) {
     const int per_list = processors * KVS_RESIDENT_PIECES / (step->lists * step->panels);
     step->pieces = kvs_min(kvs_max(per_list - 1, 1), /* one takes the fixed rows */
                            kvs_min(MOST_PIECES, step->pages / KVS_FLASH_WARPS + 1));
+}
+
+void kvs_plan_buffers(kvs_step *step) {
+    const kvs_view *view = &step->view;
+    const kvs_gpu_selector *selector = kvs_gpu_selector_of(step->policy.method);
+    step->padded_dim = kvs_round_up(view->key_width, KVS_CHUNK_COLUMNS);
+    step->pages_per_view_block = kvs_divide_up(view->block_tokens, KVS_PAGE_ROWS);
+    step->entry_bytes = selector ? selector->entry_bytes(step) : 0;
+    step->index_bytes =
+        (size_t)view->blocks * step->pages_per_view_block * view->heads * step->entry_bytes;
     const size_t lists = step->lists;
-    kvs_arena arena = {.memory = scratch, .capacity = SIZE_MAX};
-    if (selects(step)) {
-        step->item_stride = step->pages;
-        const size_t bytes = kvs_gpu_selector_of(step->policy.method)->plan_scratch(step);
-        KVS_TAKE(&arena, step->selector_scratch, bytes);
+    if (!lists) return;
+
+    plan_grids(step);
+    kvs_arena arena = {.memory = step->buffers.scratch, .capacity = step->buffers.scratch_bytes};
+    if (selector) {
+        step->tails = selector->has_tails ? step->pieces : 0;
+        step->item_stride = (selector->list_bytes(step) + sizeof(kvs_item) - 1) / sizeof(kvs_item);
         KVS_TAKE(&arena, step->items, lists * step->item_stride);
         KVS_TAKE(&arena, step->item_ends, lists * step->pages);
         KVS_TAKE(&arena, step->listed, lists);
@@ -118,5 +119,5 @@ size_t kvs_plan_scratch(kvs_step *step, void *scratch) {
     KVS_TAKE(&arena, step->ranges, lists);
     KVS_TAKE(&arena, step->partial_masses, partials);
     KVS_TAKE(&arena, step->partial_values, partials * step->view.value_width);
-    return arena.used;
+    step->scratch_bytes = arena.used;
 }

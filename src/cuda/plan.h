@@ -12,9 +12,7 @@
 
 kvs_status kvs_plan_view(kvs_context *context, const kvs_view *view, kvs_step *step);
 kvs_status kvs_plan_batch(kvs_context *context, const kvs_cuda_batch *batch, kvs_step *step);
-/* Lays out an entry, and returns the index's bytes. */
-size_t kvs_plan_index(kvs_step *step);
-/* Sizes the grids, cuts the scratch into its arrays unless it is NULL, and returns its bytes. */
-size_t kvs_plan_scratch(kvs_step *step, void *scratch);
+/* Sizes the index, the grids and the scratch for the device, and cuts the scratch into arrays. */
+void kvs_plan_buffers(kvs_step *step);
 
 #endif

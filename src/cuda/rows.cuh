@@ -55,6 +55,14 @@ struct List : Extent {
     }
 };
 
+__device__ inline kvs_item *items_of(const kvs_step &step, int list) {
+    return step.items + list * step.item_stride;
+}
+
+__device__ inline int *ends_of(const kvs_step &step, int list) {
+    return step.item_ends + (size_t)list * step.pages;
+}
+
 struct Slot {
     int view_block, token;
 };

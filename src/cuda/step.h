@@ -67,6 +67,7 @@ typedef struct kvs_step {
     void *out;
     float *lse;
 
+    size_t index_bytes, scratch_bytes; /* that the buffers need */
     int head_dim;   /* the least that has a kernel and holds both keys and values */
     int padded_dim; /* of a key, in whole chunks */
     int pages_per_view_block, entry_bytes;
@@ -79,11 +80,10 @@ typedef struct kvs_step {
     kvs_range *ranges;        /* [lists] */
     kvs_mass *partial_masses; /* [partials][group] */
     float *partial_values;    /* [partials][group][value_width] */
-    kvs_item *items;          /* [lists][item_stride], none of them empty */
-    int *item_ends;           /* [lists][pages] the list's rows up to the end of each item */
     kvs_listed *listed;       /* [lists] */
+    int *item_ends;           /* [lists][pages] the list's rows up to the end of each item */
+    kvs_item *items; /* [lists][item_stride]: items, none empty, then the selector's own scratch */
     size_t item_stride;
-    uint8_t *selector_scratch;
 } kvs_step;
 
 /* A failure, and the runtime's words for it. */
@@ -94,10 +94,10 @@ typedef struct kvs_outcome {
 
 typedef struct kvs_gpu_selector {
     int (*entry_bytes)(const kvs_step *step);
-    /* Returns the bytes of selector_scratch. It may raise item_stride and tails. */
-    size_t (*plan_scratch)(kvs_step *step);
+    size_t (*list_bytes)(const kvs_step *step); /* of scratch, its items included */
     kvs_outcome (*update)(const kvs_step *step, const int64_t *slots, size_t count);
     kvs_outcome (*select)(const kvs_step *step);
+    bool has_tails; /* one for each piece */
 } kvs_gpu_selector;
 
 /* NULL for a method that selects nothing. */

@@ -105,26 +105,29 @@ template <int THREADS> __device__ inline kvs_mass mass_of_block(kvs_mass own) {
     return {top, across_block<THREADS>(own.sum * relative(own.top, top), Add())};
 }
 
-/* ---- Dot products of 8 heads' queries with 8 rows, a chunk of columns at a time ---- */
+/* ---- QK of a panel's queries with a tile's rows, a chunk of columns at a time ---- */
 
-/* Which of a tile's rows two Dots give this lane, for i below 4. */
+/* Which of a tile's rows Dots gives this lane, for i below 4. */
 __device__ inline int own_row(int i) { return i / 2 * 8 + 2 * quad_lane() + i % 2; }
 
-/* Each lane gives 8 neighbouring columns of its quad's query and of its quad's row, just as it
+/* Each lane gives 8 neighbouring columns of its quad's query and of its quad's rows, just as it
  * loaded them: a dot product does not care about the order of its terms. */
 template <kvs_type TYPE> struct Dots {
     /* The lower rows of the query operand hold the query's later columns, and so no zeros. */
-    float earlier[4] = {}, later[4] = {};
+    float earlier[2][4] = {}, later[2][4] = {};
 
     __device__ static uint4 operand(uint4 query) { return {query.x, query.z, query.y, query.w}; }
 
-    __device__ void add(uint4 query_operand, uint4 row) {
-        add_product<TYPE>(earlier, query_operand, {row.x, row.y});
-        add_product<TYPE>(later, query_operand, {row.z, row.w});
+    /* Rows quad() and quad() + 8. */
+    __device__ void add(uint4 query_operand, uint4 upper, uint4 lower) {
+        add_product<TYPE>(earlier[0], query_operand, {upper.x, upper.y});
+        add_product<TYPE>(later[0], query_operand, {upper.z, upper.w});
+        add_product<TYPE>(earlier[1], query_operand, {lower.x, lower.y});
+        add_product<TYPE>(later[1], query_operand, {lower.z, lower.w});
     }
 
-    /* Of head quad() with row 2 * quad_lane() + i. */
-    __device__ float get(int i) const { return earlier[i] + later[2 + i]; }
+    /* Of head quad() with own_row(i). */
+    __device__ float get(int i) const { return earlier[i / 2][i % 2] + later[i / 2][2 + i % 2]; }
 };
 
 } // namespace kvs

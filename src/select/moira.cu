@@ -35,6 +35,6 @@ struct Moira : PageMethod<Moira> {
     }
 };
 
-const kvs_gpu_selector moira_selector = page_selector<Moira>();
+const kvs_gpu_selector moira_selector = PAGE_SELECTOR<Moira>;
 
 } // namespace kvs

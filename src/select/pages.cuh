@@ -12,14 +12,14 @@ template <typename Method> struct PageMethod {
     static constexpr bool ENCODES_VALUES = false;
     static constexpr int TERMS = 2;
 
-    __device__ static void estimate(const Selection &step, const Extent &extent,
+    __device__ static void estimate(const kvs_step &step, const Extent &extent,
                                     const QueryTerms &terms, kvs_mass *of_panel) {
         const int member = first_member() + quad();
         const auto entry = [&](int page) { return optional_entry(step, extent, page); };
         const auto query = [&](int chunk) { return terms.own(chunk); };
         const auto mass = [&](int page, float qk) {
             const float score = isfinite(qk) ? Method::score(step, qk) : UNBOUNDED;
-            if (member < step.group) step.scores_of(extent.list, member)[page] = score;
+            if (member < step.group) scores_of(step, extent.list, member)[page] = score;
             return isfinite(qk) ? kvs_mass{score, 1} : no_mass();
         };
         qk_tiles<KVS_F16>(estimator(), estimators(step), extent.optional, TERMS * step.padded_dim,
@@ -56,19 +56,19 @@ __device__ inline Cut find_cut(const float *weights, int pages, float allowance,
 }
 
 template <typename Method>
-__global__ __launch_bounds__(WIDE_THREADS, 1) void choose_pages(Selection step) {
+__global__ __launch_bounds__(WIDE_THREADS, 1) void choose_pages(kvs_step step) {
     __shared__ References references;
-    const int list = (int)blockIdx.x;
+    const int list = (int)blockIdx.y;
     const Extent extent(step, list);
     if (!extent.optional) return;
     references.fill(step, list, Method::TOP_P);
     /* A page's weight lies where its item's end would, and has been read when that is written. */
-    float *weights = reinterpret_cast<float *>(step.item_ends) + (size_t)list * step.pages + 1;
+    float *weights = reinterpret_cast<float *>(ends_of(step, list) + 1);
 #pragma unroll 4
     for (int page = thread(); page < extent.optional; page += WIDE_THREADS) {
         float weight = 0;
         for (int member = 0; member < step.group; member++) {
-            const float score = step.scores_of(list, member)[page];
+            const float score = scores_of(step, list, member)[page];
             weight = score == UNBOUNDED
                          ? INFINITY
                          : Method::add_weight(step, weight, references.of[member] - score);
@@ -77,7 +77,7 @@ __global__ __launch_bounds__(WIDE_THREADS, 1) void choose_pages(Selection step) 
     }
     const Cut cut =
         find_cut(weights, extent.optional, Method::allowance(step, extent), !Method::TOP_P);
-    ListWriter writer = {step, extent, {0, 0}};
+    ListWriter writer = {step, extent};
     for (int first = 0, ties = cut.ties; first < extent.optional; first += WIDE_THREADS) {
         const int page = first + thread();
         const bool inside = page < extent.optional;
@@ -91,25 +91,14 @@ __global__ __launch_bounds__(WIDE_THREADS, 1) void choose_pages(Selection step) 
 }
 
 /* A list's scores are spent before its items are written, so they share their memory. */
-constexpr int ITEM_FLOATS = sizeof(kvs_item) / sizeof(float);
-
-template <typename Method> kvs_outcome select_pages(const kvs_step *given) {
-    Selection step(*given);
-    step.scores = reinterpret_cast<float *>(step.items);
-    step.score_stride = step.item_stride * ITEM_FLOATS;
-    const kvs_outcome outcome = launch_estimate<Method>(step);
-    return outcome.status ? outcome
-                          : launch(choose_pages<Method>, dim3(step.lists), WIDE_THREADS, step);
+inline size_t page_list_bytes(const kvs_step *step) {
+    const size_t items = step->pages * sizeof(kvs_item);
+    return items > score_bytes(step) ? items : score_bytes(step);
 }
 
-inline size_t plan_pages(kvs_step *step) {
-    if (step->group > ITEM_FLOATS)
-        step->item_stride = (step->item_stride * step->group + ITEM_FLOATS - 1) / ITEM_FLOATS;
-    return Selection(*step).taken;
-}
-
-template <typename Method> constexpr kvs_gpu_selector page_selector() {
-    return {array_bytes, plan_pages, launch_update<Method>, select_pages<Method>};
-}
+template <typename Method>
+constexpr kvs_gpu_selector PAGE_SELECTOR = {array_bytes, page_list_bytes, launch_update<Method>,
+                                            launch_select<Method, false, choose_pages<Method>>,
+                                            false};
 
 } // namespace kvs

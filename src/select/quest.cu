@@ -32,6 +32,6 @@ struct Quest : PageMethod<Quest> {
     }
 };
 
-const kvs_gpu_selector quest_selector = page_selector<Quest>();
+const kvs_gpu_selector quest_selector = PAGE_SELECTOR<Quest>;
 
 } // namespace kvs

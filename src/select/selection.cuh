@@ -7,38 +7,35 @@
  *     estimate         scores one warp's share of a list's optional pages */
 #pragma once
 
+#include <initializer_list>
+
 #include "select/update.cuh"
 
 namespace kvs {
 
 extern const kvs_gpu_selector moira_selector, quest_selector, skim_selector;
 
+constexpr int CHUNKS_AT_ONCE = 4; /* whose loads are in flight together */
+
 /* A page score of this is no estimate, and its page is always read. */
 constexpr float UNBOUNDED = INFINITY;
 
-/* A step, and a selector's scratch. */
-struct Selection : kvs_step {
-    size_t taken = 0;
-    kvs_mass *masses = take<kvs_mass>(group * (1 + pieces)); /* the fixed rows', and each piece's */
-    float *scores = nullptr; /* [lists][score_stride]: in log2, for each query head and page */
-    size_t score_stride = (size_t)group * pages;
+/* A list's scratch ends with each query head's scores and masses. */
+inline size_t score_bytes(const kvs_step *step) {
+    return step->group * (step->pages * sizeof(float) + (1 + step->pieces) * sizeof(kvs_mass));
+}
 
-    explicit Selection(const kvs_step &step) : kvs_step(step) {}
+/* The fixed rows', and then each piece's. */
+__device__ inline kvs_mass *masses_of(const kvs_step &step, int list, int member) {
+    return reinterpret_cast<kvs_mass *>(items_of(step, list + 1)) -
+           (member + 1) * (1 + step.pieces);
+}
 
-    template <typename T> T *take(size_t per_list) {
-        const size_t start = taken;
-        taken += (lists * per_list * sizeof(T) + LOAD_BYTES - 1) / LOAD_BYTES * LOAD_BYTES;
-        return selector_scratch ? reinterpret_cast<T *>(selector_scratch + start) : nullptr;
-    }
-
-    __device__ kvs_mass *masses_of(int list, int member) const {
-        return masses + ((size_t)list * group + member) * (1 + pieces);
-    }
-
-    __device__ float *scores_of(int list, int member) const {
-        return scores + list * score_stride + (size_t)member * pages;
-    }
-};
+/* [pages], in log2. */
+__device__ inline float *scores_of(const kvs_step &step, int list, int member) {
+    auto *end = reinterpret_cast<float *>(masses_of(step, list, step.group - 1));
+    return end - (size_t)(member + 1) * step.pages;
+}
 
 __device__ inline const uint8_t *optional_entry(const kvs_step &step, const Extent &extent,
                                                 int page) {
@@ -56,12 +53,11 @@ __device__ inline int first_member() { return (int)blockIdx.z * KVS_PANEL_HEADS;
 template <kvs_type TYPE, typename Row, typename Terms, typename Weigh>
 __device__ inline void qk_tiles(int own, int warps, int count, int dim, kvs_mass *of_panel,
                                 Row row_at, Terms terms, Weigh weigh) {
-    constexpr int CHUNKS_AT_ONCE = 4;
     kvs_mass mass = no_mass();
     for (int first = own * TILE_ROWS; first < count; first += warps * TILE_ROWS) {
         const uint8_t *rows[2] = {row_at(min(first + quad(), count - 1)),
                                   row_at(min(first + 8 + quad(), count - 1))};
-        Dots<TYPE> dots[2];
+        Dots<TYPE> dots;
         for (int chunk = 0; chunk * KVS_CHUNK_COLUMNS < dim; chunk += CHUNKS_AT_ONCE) {
             uint4 loaded[2][CHUNKS_AT_ONCE];
             const int column = chunk * KVS_CHUNK_COLUMNS + quad_lane() * LOAD_COLUMNS;
@@ -70,15 +66,13 @@ __device__ inline void qk_tiles(int own, int warps, int count, int dim, kvs_mass
 #pragma unroll
             for (int i = 0; i < CHUNKS_AT_ONCE; i++) {
                 if ((chunk + i) * KVS_CHUNK_COLUMNS >= dim) break;
-                const uint4 operand = Dots<TYPE>::operand(terms(chunk + i));
-                dots[0].add(operand, loaded[0][i]);
-                dots[1].add(operand, loaded[1][i]);
+                dots.add(Dots<TYPE>::operand(terms(chunk + i)), loaded[0][i], loaded[1][i]);
             }
         }
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             if (first + own_row(i) < count)
-                mass = joined(mass, weigh(first + own_row(i), dots[i / 2].get(i % 2)));
+                mass = joined(mass, weigh(first + own_row(i), dots.get(i)));
         }
     }
     mass = mass_of_lanes<1, QUAD>(mass);
@@ -109,19 +103,17 @@ struct QueryTerms {
     template <kvs_type TYPE, typename Method>
     __device__ void fill(const kvs_step &step, const Extent &extent) {
         const int count = step.padded_dim / LOAD_COLUMNS;
-        for (int i = thread(); i < KVS_PANEL_HEADS * count; i += FLASH_THREADS) {
-            const int load = i % count;
-            const uint4 query = load_query(step, extent, first_member() + i / count, load);
-            for (int array = 0; array < Method::TERMS; array++) {
-                const auto word = [&](unsigned pair) {
-                    const float2 numbers = from_pair<TYPE>(pair);
-                    return to_pair<KVS_F16>(
-                        Method::query_term(step.batch.scale * numbers.x, array),
-                        Method::query_term(step.batch.scale * numbers.y, array));
-                };
-                loads[i / count][array * count + load] = {word(query.x), word(query.y),
-                                                          word(query.z), word(query.w)};
-            }
+        for (int i = thread(); i < KVS_PANEL_HEADS * Method::TERMS * count; i += FLASH_THREADS) {
+            const int head = i % KVS_PANEL_HEADS, load = i / KVS_PANEL_HEADS;
+            const uint4 query = load_query(step, extent, first_member() + head, load % count);
+            const auto term = [&](float q) {
+                return Method::query_term(step.batch.scale * q, load / count);
+            };
+            const auto word = [&](unsigned pair) {
+                return to_pair<KVS_F16>(term(from_pair<TYPE>(pair).x),
+                                        term(from_pair<TYPE>(pair).y));
+            };
+            loads[head][load] = {word(query.x), word(query.y), word(query.z), word(query.w)};
         }
         __syncthreads();
     }
@@ -130,8 +122,8 @@ struct QueryTerms {
 };
 
 /* A list's first thread block takes the exact mass of its fixed rows, and each other a piece. */
-template <kvs_type TYPE, typename Method, typename Step>
-__global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void estimate(Step step) {
+template <kvs_type TYPE, typename Method>
+__global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void estimate(kvs_step step) {
     __shared__ QueryTerms terms;
     __shared__ kvs_mass masses[KVS_FLASH_WARPS][KVS_PANEL_HEADS];
     const Extent extent(step, (int)blockIdx.y);
@@ -147,23 +139,31 @@ __global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void estimate(S
     if (thread() >= KVS_PANEL_HEADS || member >= step.group) return;
     kvs_mass mass = blockIdx.x ? no_mass() : sink_mass(step, extent.head * step.group + member);
     for (const auto &own : masses) mass = joined(mass, own[thread()]);
-    step.masses_of(extent.list, member)[blockIdx.x] = mass;
+    masses_of(step, extent.list, member)[blockIdx.x] = mass;
 }
 
-template <typename Method, typename Step> kvs_outcome launch_estimate(const Step &step) {
-    return launch(KVS_FOR_TYPE(&step, estimate, Method, Step),
-                  dim3(1 + step.pieces, step.lists, step.panels), FLASH_THREADS, step);
+/* Estimates, and then runs each kernel of the choice on a list whole or in its pieces. */
+template <typename Method, bool IN_PIECES, void (*...CHOICE)(kvs_step)>
+kvs_outcome launch_select(const kvs_step *step) {
+    kvs_outcome outcome =
+        launch(KVS_FOR_TYPE(step, estimate, Method),
+               dim3(1 + step->pieces, step->lists, step->panels), FLASH_THREADS, *step);
+    const dim3 grid(IN_PIECES ? step->pieces : 1, step->lists);
+    for (const auto kernel : {CHOICE...}) {
+        if (!outcome.status) outcome = launch(kernel, grid, WIDE_THREADS, *step);
+    }
+    return outcome;
 }
 
 /* For a later kernel: each query head's log2 of its whole mass for top-p, or its best score. */
 struct References {
     float of[KVS_MAX_QUERY_HEADS];
 
-    __device__ void fill(const Selection &step, int list, bool top_p) {
+    __device__ void fill(const kvs_step &step, int list, bool top_p) {
         for (int member = warp(); member < step.group; member += WIDE_THREADS / WARP) {
             kvs_mass mass = no_mass();
             for (int i = lane() + !top_p; i <= step.pieces; i += WARP)
-                mass = joined(mass, step.masses_of(list, member)[i]);
+                mass = joined(mass, masses_of(step, list, member)[i]);
             mass = mass_of_lanes(mass);
             if (lane() == 0) of[member] = top_p ? mass.top + log2f(mass.sum) : mass.top;
         }
@@ -175,14 +175,14 @@ struct References {
 struct ListWriter {
     const kvs_step &step;
     const Extent &extent;
-    kvs_listed earlier;
+    kvs_listed earlier = {0, 0};
 
     __device__ void write(int at, int end, int page, uint64_t rows) const {
         const int position = (extent.first_optional + page) * KVS_PAGE_ROWS;
         const Slot slot = slot_of(step, extent.sequence, position);
         const unsigned number = slot.view_block * step.view.block_tokens + slot.token;
-        step.items[extent.list * step.item_stride + at] = {rows, position, number, true};
-        step.item_ends[(size_t)extent.list * step.pages + at] = extent.oldest_rows() + end;
+        items_of(step, extent.list)[at] = {rows, position, number, true};
+        ends_of(step, extent.list)[at] = extent.oldest_rows() + end;
     }
 
     /* Each thread brings some rows of an optional page, or none. One sum counts items and rows. */

@@ -4,35 +4,34 @@
 namespace kvs {
 namespace {
 
+/* ---- A list's scratch, between its items and its scores ---- */
+
 constexpr int BINS = 256;
 
-/* A page's score is the logit of its heaviest row. */
-struct SkimStep : Selection {
-    uint16_t *row_weights = take<uint16_t>(score_stride * KVS_PAGE_ROWS); /* f16, over that row's */
-    uint8_t *bins = take<uint8_t>((size_t)pages * KVS_PAGE_ROWS);
-    uint8_t *top_bins = take<uint8_t>(pages); /* of each page's heaviest row */
-    int *histograms = take<int>(pieces * BINS);
-
-    explicit SkimStep(const kvs_step &step) : Selection(step) {
-        scores = take<float>(score_stride);
-    }
-
-    __device__ uint16_t *row_weights_of(const float *score) const {
-        return row_weights + (score - scores) * KVS_PAGE_ROWS;
-    }
+struct PageBins {
+    uchar2 of_lanes[WARP];
+    uint8_t top;
 };
 
-struct Skim {
-    static constexpr bool TOP_P = true, ENCODES_VALUES = true;
-    static constexpr int TERMS = 1;
+/* A page's rows in f16 pairs, over the weight of its heaviest, whose logit is the page's score. */
+__device__ unsigned *weights_of(const kvs_step &step, int list, int member, int page) {
+    auto *first = reinterpret_cast<unsigned *>(items_of(step, list) + step.pages);
+    return first + ((size_t)member * step.pages + page) * WARP;
+}
 
-    template <kvs_type TYPE>
-    __device__ static void encode(const kvs_step &, const Column<TYPE> &, const uint8_t *,
-                                  uint8_t *);
-    __device__ static float query_term(float q, int) { return q; }
-    __device__ static void estimate(const SkimStep &, const Extent &, const QueryTerms &,
-                                    kvs_mass *);
-};
+__device__ int *histogram_of(const kvs_step &step, int list, int piece) {
+    return reinterpret_cast<int *>(weights_of(step, list, step.group, 0)) + piece * BINS;
+}
+
+__device__ PageBins *bins_of(const kvs_step &step, int list) {
+    return reinterpret_cast<PageBins *>(histogram_of(step, list, step.pieces));
+}
+
+size_t list_bytes(const kvs_step *step) {
+    const size_t weights = step->group * sizeof(unsigned[WARP]);
+    return step->pages * (sizeof(kvs_item) + weights + sizeof(PageBins)) +
+           step->pieces * sizeof(int[BINS]) + score_bytes(step);
+}
 
 /* ---- An entry: zero points, scales, the CPU's codes in the order that a warp loads, mean value.
  * For each chunk of columns, a lane has 8 rows from 8 * quad() on, and 8 columns from
@@ -89,36 +88,6 @@ template <kvs_type TYPE> __device__ unsigned code_word(uint4 keys, const Quantis
     return word;
 }
 
-template <kvs_type TYPE>
-__device__ void Skim::encode(const kvs_step &step, const Column<TYPE> &keys,
-                             const uint8_t *value_rows, uint8_t *entry) {
-    __shared__ Quantiser columns[ENCODE_THREADS];
-    const kvs_view &view = step.view;
-    const Column<TYPE> values(value_rows, view.value_token_stride, view.value_width);
-    const float mean = store_half(entry + mean_at(step), 0, view.value_width, values.mean);
-    /* A zero point of NaN has the scan read the whole page. */
-    const float flaw = across_block<ENCODE_THREADS>(keys.flaw() + mean * 0, Add());
-    const float spacing = (keys.high - keys.low) / (MOST_CODE + 1);
-    /* A smaller scale would be lost in the rounding of the zero point. */
-    const float least = fmaxf(fmaxf(-keys.low, keys.high) * 0x1p-10F, 0x1p-14F);
-    columns[thread()] = {store_half(entry, 0, step.padded_dim, keys.low + spacing / 2 + flaw),
-                         1 / store_half(entry, 1, step.padded_dim, fmaxf(spacing, least))};
-    __syncthreads();
-
-    for (int part = warp(); part < 2 * step.padded_dim / KVS_CHUNK_COLUMNS;
-         part += ENCODE_THREADS / WARP) {
-        const int chunk = part / 2, half = part % 2, load = chunk * QUAD + quad_lane();
-        const auto word = [&](int i) {
-            const int row = quad() * LANE_ROWS + half * LANE_ROWS / 2 + i;
-            if (load * LOAD_COLUMNS >= view.key_width) return 0U;
-            return code_word<TYPE>(read_as<uint4>(keys.rows + row * keys.stride, load),
-                                   columns + load * LOAD_COLUMNS);
-        };
-        *reinterpret_cast<uint4 *>(entry + codes_at(step, chunk, half)) = {word(0), word(1),
-                                                                           word(2), word(3)};
-    }
-}
-
 /* ---- The scan: a warp dequantises a page's keys in registers, and weighs its 64 rows. ---- */
 
 struct Chunk {
@@ -152,7 +121,6 @@ __device__ void qk_chunk(const Chunk &chunk, uint4 query, Products &products) {
 
 __device__ void qk_page(const kvs_step &step, const uint8_t *entry, const QueryTerms &terms,
                         Products &products) {
-    constexpr int CHUNKS_AT_ONCE = 4;
     const int chunks = step.padded_dim / KVS_CHUNK_COLUMNS;
     for (int first = 0; first < chunks; first += CHUNKS_AT_ONCE) {
         Chunk loaded[CHUNKS_AT_ONCE] = {};
@@ -167,12 +135,9 @@ __device__ void qk_page(const kvs_step &step, const uint8_t *entry, const QueryT
     }
 }
 
-struct Weights {
-    kvs_mass mass; /* its top is the page's heaviest row, and its sum is of this lane's rows */
-    uint4 rows;
-};
-
-__device__ Weights weigh(const kvs_step &step, const Products &products, int which) {
+/* The mass's top is the page's heaviest row, and its sum is of this lane's rows. */
+__device__ kvs_mass weigh(const kvs_step &step, const Products &products, int which,
+                          uint4 &weights) {
     float logits[LANE_ROWS], top = -INFINITY;
 #pragma unroll
     for (int row = 0; row < LANE_ROWS; row++) {
@@ -188,32 +153,71 @@ __device__ Weights weigh(const kvs_step &step, const Products &products, int whi
         sum += logit;
     }
     const auto pair = [&](int row) { return to_pair<KVS_F16>(logits[row], logits[row + 1]); };
-    return {{top, sum}, {pair(0), pair(2), pair(4), pair(6)}};
+    weights = {pair(0), pair(2), pair(4), pair(6)};
+    return {top, sum};
 }
 
-__device__ void Skim::estimate(const SkimStep &step, const Extent &extent, const QueryTerms &terms,
-                               kvs_mass *of_panel) {
-    const int own_first = first_member() + 2 * quad_lane();
-    kvs_mass masses[2] = {no_mass(), no_mass()};
-    for (int page = estimator(); page < extent.optional; page += estimators(step)) {
-        Products products = {};
-        qk_page(step, optional_entry(step, extent, page), terms, products);
-#pragma unroll
-        for (int which = 0; which < 2; which++) {
-            const Weights weights = weigh(step, products, which);
-            if (own_first + which >= step.group) continue;
-            float *score = step.scores_of(extent.list, own_first + which) + page;
-            if (quad() == 0) *score = weights.mass.top;
-            reinterpret_cast<uint4 *>(step.row_weights_of(score))[quad()] = weights.rows;
-            if (weights.mass.top != UNBOUNDED) masses[which] = joined(masses[which], weights.mass);
+struct Skim {
+    static constexpr bool TOP_P = true, ENCODES_VALUES = true;
+    static constexpr int TERMS = 1;
+
+    template <kvs_type TYPE>
+    __device__ static void encode(const kvs_step &step, const Column<TYPE> &keys,
+                                  const uint8_t *value_rows, uint8_t *entry) {
+        __shared__ Quantiser columns[ENCODE_THREADS];
+        const kvs_view &view = step.view;
+        const Column<TYPE> values(value_rows, view.value_token_stride, view.value_width);
+        const float mean = store_half(entry + mean_at(step), 0, view.value_width, values.mean);
+        /* A zero point of NaN has the scan read the whole page. */
+        const float flaw = across_block<ENCODE_THREADS>(keys.flaw() + mean * 0, Add());
+        const float spacing = (keys.high - keys.low) / (MOST_CODE + 1);
+        /* A smaller scale would be lost in the rounding of the zero point. */
+        const float least = fmaxf(fmaxf(-keys.low, keys.high) * 0x1p-10F, 0x1p-14F);
+        columns[thread()] = {store_half(entry, 0, step.padded_dim, keys.low + spacing / 2 + flaw),
+                             1 / store_half(entry, 1, step.padded_dim, fmaxf(spacing, least))};
+        __syncthreads();
+
+        for (int part = warp(); part < 2 * step.padded_dim / KVS_CHUNK_COLUMNS;
+             part += ENCODE_THREADS / WARP) {
+            const int chunk = part / 2, half = part % 2, load = chunk * QUAD + quad_lane();
+            const auto word = [&](int i) {
+                const int row = quad() * LANE_ROWS + half * LANE_ROWS / 2 + i;
+                if (load * LOAD_COLUMNS >= view.key_width) return 0U;
+                return code_word<TYPE>(read_as<uint4>(keys.rows + row * keys.stride, load),
+                                       columns + load * LOAD_COLUMNS);
+            };
+            *reinterpret_cast<uint4 *>(entry + codes_at(step, chunk, half)) = {word(0), word(1),
+                                                                               word(2), word(3)};
         }
     }
+
+    __device__ static float query_term(float q, int) { return q; }
+
+    __device__ static void estimate(const kvs_step &step, const Extent &extent,
+                                    const QueryTerms &terms, kvs_mass *of_panel) {
+        kvs_mass masses[2] = {no_mass(), no_mass()};
+        for (int page = estimator(); page < extent.optional; page += estimators(step)) {
+            Products products = {};
+            qk_page(step, optional_entry(step, extent, page), terms, products);
 #pragma unroll
-    for (int which = 0; which < 2; which++) {
-        const kvs_mass mass = mass_of_lanes<QUAD>(masses[which]);
-        if (quad() == 0) of_panel[2 * quad_lane() + which] = mass;
+            for (int which = 0; which < 2; which++) {
+                uint4 weights;
+                const kvs_mass mass = weigh(step, products, which, weights);
+                const int member = first_member() + 2 * quad_lane() + which;
+                if (member >= step.group) continue;
+                if (quad() == 0) scores_of(step, extent.list, member)[page] = mass.top;
+                reinterpret_cast<uint4 *>(weights_of(step, extent.list, member, page))[quad()] =
+                    weights;
+                if (mass.top != UNBOUNDED) masses[which] = joined(masses[which], mass);
+            }
+        }
+#pragma unroll
+        for (int which = 0; which < 2; which++) {
+            const kvs_mass mass = mass_of_lanes<QUAD>(masses[which]);
+            if (quad() == 0) of_panel[2 * quad_lane() + which] = mass;
+        }
     }
-}
+};
 
 /* ---- The choice. Rows are too many for one thread block, so each piece counts its own by weight.
  * From all the counts, each then finds the same cut and its own place in the list. ---- */
@@ -235,37 +239,21 @@ __device__ float middle_of(int bin) {
 }
 
 /* A warp takes a page at a time, and a lane two of its rows. */
-struct Piece {
-    int list = (int)blockIdx.y, number = (int)blockIdx.x;
-    Extent extent;
-    int first, end;
+struct Piece : Extent {
+    int number = (int)blockIdx.x, first, end;
 
-    __device__ explicit Piece(const SkimStep &step) : extent(step, list) {
-        const int each = divide_up(extent.optional, step.pieces);
-        first = min(number * each, extent.optional);
-        end = min(first + each, extent.optional);
-    }
-
-    __device__ uchar2 &bins(const SkimStep &step, int page) const {
-        return reinterpret_cast<uchar2 *>(
-            step.bins)[((size_t)list * step.pages + page) * WARP + lane()];
-    }
-
-    __device__ int &counted(const SkimStep &step, int piece) const {
-        return step.histograms[((size_t)list * step.pieces + piece) * BINS + thread()];
+    __device__ explicit Piece(const kvs_step &step) : Extent(step, (int)blockIdx.y) {
+        const int each = divide_up(optional, step.pieces);
+        first = min(number * each, optional);
+        end = min(first + each, optional);
     }
 };
 
-__device__ float2 own_weights(const SkimStep &step, const float *score) {
-    return from_pair<KVS_F16>(
-        reinterpret_cast<const unsigned *>(step.row_weights_of(score))[lane()]);
-}
-
-__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void tally(SkimStep step) {
+__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void tally(kvs_step step) {
     __shared__ References references;
     __shared__ int histogram[BINS];
     const Piece piece(step);
-    if (!piece.extent.optional) return;
+    if (!piece.optional) return;
     histogram[thread()] = 0;
     references.fill(step, piece.list, Skim::TOP_P);
     const float unit = 1 / (step.policy.allowance * (float)step.group);
@@ -273,50 +261,47 @@ __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void tally(SkimS
         float2 shares = {0, 0};
 #pragma unroll 4
         for (int member = 0; member < step.group; member++) {
-            const float *score = step.scores_of(piece.list, member) + page;
-            const float factor = unit * exp2f(*score - references.of[member]);
-            const float2 weights = own_weights(step, score);
+            const float score = scores_of(step, piece.list, member)[page];
+            const float factor = unit * exp2f(score - references.of[member]);
+            const float2 weights =
+                from_pair<KVS_F16>(weights_of(step, piece.list, member, page)[lane()]);
             shares = {shares.x + factor * weights.x, shares.y + factor * weights.y};
         }
         const uchar2 bins = {(uint8_t)bin_of(shares.x), (uint8_t)bin_of(shares.y)};
-        piece.bins(step, page) = bins;
+        bins_of(step, piece.list)[page].of_lanes[lane()] = bins;
         const float top = across_lanes((float)max(bins.x, bins.y), Larger());
-        if (lane() == 0) step.top_bins[(size_t)piece.list * step.pages + page] = (uint8_t)top;
+        if (lane() == 0) bins_of(step, piece.list)[page].top = (uint8_t)top;
         atomicAdd(&histogram[bins.x], 1);
         atomicAdd(&histogram[bins.y], 1);
     }
     __syncthreads();
-    piece.counted(step, piece.number) = histogram[thread()];
+    histogram_of(step, piece.list, piece.number)[thread()] = histogram[thread()];
 }
 
-struct Cut {
-    int bin;            /* the lightest that is read */
-    kvs_listed earlier; /* in the pieces before this one */
-};
-
-__device__ Cut find_cut(const SkimStep &step, const Piece &piece) {
+/* Returns the lightest bin that is read, and counts what the earlier pieces list. */
+__device__ int find_cut(const kvs_step &step, const Piece &piece, kvs_listed &before) {
     int rows = 0, earlier = 0;
 #pragma unroll 8
     for (int i = 0; i < step.pieces; i++) {
         if (i == piece.number) earlier = rows;
-        rows += piece.counted(step, i);
+        rows += histogram_of(step, piece.list, i)[thread()];
     }
     const float spent = prefix_sum<WIDE_THREADS>((float)rows * middle_of(thread())).through;
     const int bin = across_block<WIDE_THREADS>(int(spent <= 1 && thread() < LAST_BIN), Add());
     int items = 0;
     for (int page = thread(); page < piece.first; page += WIDE_THREADS)
-        items += step.top_bins[(size_t)piece.list * step.pages + page] >= bin;
-    return {bin,
-            {across_block<WIDE_THREADS>(items, Add()),
-             across_block<WIDE_THREADS>(thread() < bin ? 0 : earlier, Add())}};
+        items += bins_of(step, piece.list)[page].top >= bin;
+    before.items = across_block<WIDE_THREADS>(items, Add());
+    before.rows = across_block<WIDE_THREADS>(thread() < bin ? 0 : earlier, Add());
+    return bin;
 }
 
 /* Overwrites the page's scores with each head's share of the mass in its unread rows. */
-__device__ void weigh_unread(const SkimStep &step, const References &references, int list, int page,
+__device__ void weigh_unread(const kvs_step &step, const References &references, int list, int page,
                              bool reads_first, bool reads_second) {
     for (int member = 0; member < step.group; member++) {
-        float *score = step.scores_of(list, member) + page;
-        const float2 weights = own_weights(step, score);
+        float *score = scores_of(step, list, member) + page;
+        const float2 weights = from_pair<KVS_F16>(weights_of(step, list, member, page)[lane()]);
         const float unread =
             across_lanes((reads_first ? 0 : weights.x) + (reads_second ? 0 : weights.y), Add());
         if (lane() == 0) *score = unread > 0 ? unread * exp2f(*score - references.of[member]) : 0;
@@ -324,7 +309,7 @@ __device__ void weigh_unread(const SkimStep &step, const References &references,
 }
 
 /* Each page's mean value stands for its unread rows. */
-__device__ void write_tails(const SkimStep &step, const References &references,
+__device__ void write_tails(const kvs_step &step, const References &references,
                             const Piece &piece) {
     const int pairs = step.view.value_width / 2;
     for (int i = thread(); i < step.group * pairs; i += WIDE_THREADS) {
@@ -333,9 +318,9 @@ __device__ void write_tails(const SkimStep &step, const References &references,
         float sum = 0;
 #pragma unroll 8
         for (int page = piece.first; page < piece.end; page++) {
-            const float share = step.scores_of(piece.list, member)[page];
+            const float share = scores_of(step, piece.list, member)[page];
             const float2 mean = from_pair<KVS_F16>(
-                read_as<unsigned>(optional_entry(step, piece.extent, page) + mean_at(step), pair));
+                read_as<unsigned>(optional_entry(step, piece, page) + mean_at(step), pair));
             if (share > 0) values = {values.x + share * mean.x, values.y + share * mean.y};
             sum += share;
         }
@@ -346,20 +331,19 @@ __device__ void write_tails(const SkimStep &step, const References &references,
     }
 }
 
-__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose_rows(SkimStep step) {
+__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose_rows(kvs_step step) {
     __shared__ References references;
     const Piece piece(step);
-    const Extent &extent = piece.extent;
-    if (!extent.optional) return;
+    if (!piece.optional) return;
     references.fill(step, piece.list, Skim::TOP_P);
-    const Cut cut = find_cut(step, piece);
-    ListWriter writer = {step, extent, cut.earlier};
+    ListWriter writer = {step, piece};
+    const int cut = find_cut(step, piece, writer.earlier);
     for (int first = piece.first; first < piece.end; first += WARPS) {
         const int page = first + warp();
         uint64_t rows = 0;
         if (page < piece.end) {
-            const uchar2 bins = piece.bins(step, page);
-            const bool reads_first = bins.x >= cut.bin, reads_second = bins.y >= cut.bin;
+            const uchar2 bins = bins_of(step, piece.list)[page].of_lanes[lane()];
+            const bool reads_first = bins.x >= cut, reads_second = bins.y >= cut;
             weigh_unread(step, references, piece.list, page, reads_first, reads_second);
             rows = across_lanes(uint64_t(reads_first + 2 * reads_second) << 2 * lane(), Add());
         }
@@ -369,21 +353,9 @@ __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose_rows
     write_tails(step, references, piece); /* the prefix sums' barriers have published the shares */
 }
 
-size_t plan_rows(kvs_step *step) {
-    step->tails = step->pieces;
-    return SkimStep(*step).taken;
-}
-
-kvs_outcome select_rows(const kvs_step *given) {
-    const SkimStep step(*given);
-    const dim3 grid(step.pieces, step.lists);
-    kvs_outcome outcome = launch_estimate<Skim>(step);
-    if (!outcome.status) outcome = launch(tally, grid, WIDE_THREADS, step);
-    return outcome.status ? outcome : launch(choose_rows, grid, WIDE_THREADS, step);
-}
-
 } // namespace
 
-const kvs_gpu_selector skim_selector = {entry_bytes, plan_rows, launch_update<Skim>, select_rows};
+const kvs_gpu_selector skim_selector = {entry_bytes, list_bytes, launch_update<Skim>,
+                                        launch_select<Skim, true, tally, choose_rows>, true};
 
 } // namespace kvs
