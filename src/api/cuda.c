@@ -1,5 +1,5 @@
 /* The public calls for a GPU. Each checks the device and every pointer before it launches. */
-#include "cuda/plan.h"
+#include "cuda/step.h"
 #include "recall/recall.h"
 
 typedef struct argument {

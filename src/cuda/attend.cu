@@ -32,7 +32,7 @@ __device__ Share plan_share(const kvs_step &step) {
     const int begin = (int)blockIdx.x * size;
     if (begin >= all.total) return {0, 0, 0};
 
-    const bool tells = blockIdx.x == 0 && blockIdx.y == 0;
+    const bool tells = blockIdx.x == 0 && blockIdx.z == 0;
     int before = all.through - own;
     const bool finds = begin >= before && begin < all.through;
     for (int list = first; (tells || finds) && list < end; list++) {
@@ -66,8 +66,8 @@ struct Cursor {
         for (int span = list.listed.items; span > WARP - TILE_ROWS;) {
             span = divide_up(span, WARP);
             const int last = min(first + (lane() + 1) * span, list.listed.items) - 1;
-            first +=
-                span * __popcll(__ballot_sync(ALL_LANES, ends_of(step, list.list)[last] <= row));
+            const bool passed = ends_of(step, list.list)[last] <= row;
+            first += span * __popcll(__ballot_sync(ALL_LANES, passed));
         }
         if (list.listed.items) load(step, list);
     }
@@ -78,8 +78,8 @@ struct Cursor {
         end = ends_of(step, list.list)[own];
     }
 
-    /* Moves the window on to the item of the last lane's row. */
-    __device__ Slot advance(const kvs_step &step, const List &list, int row) {
+    /* Returns the row's slot, and moves the window on to the item of the last lane's row. */
+    __device__ int advance(const kvs_step &step, const List &list, int row) {
         int holder = 0;
 #pragma unroll
         for (int half = WARP / 2; half; half /= 2)
@@ -89,19 +89,21 @@ struct Cursor {
                          place_of_bit(__shfl_sync(ALL_LANES, item.rows, holder), above);
         first += __shfl_sync(ALL_LANES, holder, WARP - 1);
         load(step, list);
-        return split_slot(step.view, slot);
+        return slot;
     }
 
     /* The first 16 lanes find the tile's keys, and the others its values. Past the end of the list
      * they repeat its last row, so nothing that is not listed is read. */
     __device__ unsigned long long find_tile(const kvs_step &step, const List &list, int first_row) {
-        const int row = min(first_row + lane() % TILE_ROWS, list.rows() - 1),
-                  listed = list.listed.rows;
-        Slot slot = {};
-        if (list.listed.items && first_row < listed)
-            slot = advance(step, list, min(row, listed - 1));
-        if (!list.listed.items || row >= listed)
-            slot = slot_of(step, list.sequence, list.position(step, row));
+        const int row = min(first_row + lane() % TILE_ROWS, list.rows() - 1);
+        const auto [items, listed] = list.listed;
+        int slot = items && first_row < listed ? advance(step, list, min(row, listed - 1)) : 0;
+        if (row >= listed) {
+            slot = slot_of(step, list, list.run_start + row - listed);
+        } else if (!items) {
+            const int kept = step.batch.kept[(size_t)list.list * step.batch.kept_width + row];
+            slot = slot_of(step, list, clamped(kept, 0, list.run_start - 1));
+        }
         return reinterpret_cast<uintptr_t>(lane() < TILE_ROWS
                                                ? key_at(step.view, slot, list.head)
                                                : value_at(step.view, slot, list.head));
@@ -124,11 +126,11 @@ template <kvs_type TYPE, int DIM> struct Flash {
     /* Two columns of heads 2 * quad_lane() and the next, for each word of a value load. */
     float sums[VALUE_LOADS][4][4] = {};
 
-    __device__ Flash(const kvs_step &step, const Extent &extent, int first_member) {
+    __device__ Flash(const kvs_step &step, const Extent &extent) {
 #pragma unroll
         for (int i = 0; i < KEY_LOADS; i++)
             query[i] = Dots<TYPE>::operand(
-                load_query(step, extent, first_member + quad(), i * QUAD + quad_lane()));
+                load_query(step, extent, first_member() + quad(), i * QUAD + quad_lane()));
     }
 
     __device__ static void load_keys(const kvs_step &step, unsigned long long found, Keys &keys) {
@@ -208,7 +210,7 @@ template <kvs_type TYPE, int DIM> struct Flash {
     }
 
     /* Joins the thread block's warps. */
-    __device__ void store(const kvs_step &step, size_t partial, int first_member) const {
+    __device__ void store(const kvs_step &step, size_t partial) const {
         __shared__ float all_sums[KVS_FLASH_WARPS][KVS_PANEL_HEADS][DIM + 1];
         __shared__ kvs_mass masses[KVS_FLASH_WARPS][KVS_PANEL_HEADS];
         const float sum = across_lanes<1, QUAD>(mass.sum, Add());
@@ -220,9 +222,9 @@ template <kvs_type TYPE, int DIM> struct Flash {
             all_sums[warp()][2 * quad_lane() + i % 2][column] = sums[i / 16][i / 4 % 4][i % 4];
         }
         __syncthreads();
-        const int members = min(KVS_PANEL_HEADS, step.group - first_member);
+        const int members = min(KVS_PANEL_HEADS, step.group - first_member());
         for (int member = warp(); member < members; member += KVS_FLASH_WARPS) {
-            const size_t at = partial * step.group + first_member + member;
+            const size_t at = partial * step.group + first_member() + member;
             kvs_mass whole = no_mass();
             for (const auto &own : masses) whole = joined(whole, own[member]);
             if (lane() == 0) step.partial_masses[at] = whole;
@@ -239,16 +241,15 @@ template <kvs_type TYPE, int DIM> struct Flash {
 
 template <kvs_type TYPE, int DIM>
 __global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_BLOCKS(DIM)) void attend(kvs_step step) {
-    const int first_member = (int)blockIdx.y * KVS_PANEL_HEADS;
     for (Share share = plan_share(step); share.strides; share.list++, share.stride = 0) {
         const List list(step, share.list);
         const int taken = min(divide_up(list.rows(), STRIDE_ROWS) - share.stride, share.strides);
         if (!taken) continue;
         share.strides -= taken;
-        Flash<TYPE, DIM> flash(step, list, first_member);
+        Flash<TYPE, DIM> flash(step, list);
         const int first_row = share.stride * STRIDE_ROWS + warp() * taken * TILE_ROWS;
         flash.run(step, list, first_row, min(first_row + taken * TILE_ROWS, list.rows()));
-        flash.store(step, blockIdx.x + share.list, first_member);
+        flash.store(step, blockIdx.x + share.list);
     }
 }
 
@@ -261,5 +262,5 @@ template <kvs_type TYPE> auto attend_for(int dim) {
 
 kvs_outcome kvs_launch_attend(const kvs_step *step) {
     return kvs::launch(KVS_FOR_TYPE(step, kvs::attend_for)(step->head_dim),
-                       dim3(step->thread_blocks, step->panels), kvs::FLASH_THREADS, *step);
+                       dim3(step->thread_blocks, 1, step->panels), kvs::FLASH_THREADS, *step);
 }

@@ -5,29 +5,24 @@
 namespace kvs {
 namespace {
 
-constexpr int WARPS = WIDE_THREADS / WARP, LANE_COLUMNS = KVS_CUDA_MAX_WIDTH / WARP;
+constexpr int LANE_COLUMNS = KVS_CUDA_MAX_WIDTH / WARP;
 
 /* Consecutive partials of one query head. */
 struct Partials {
     size_t first;
-    int count, member;
+    int count;
 
-    __device__ size_t at(const kvs_step &step, int i) const {
-        return (first + i) * step.group + member;
-    }
+    __device__ size_t at(const kvs_step &step, int i) const { return first + i * step.group; }
 
     __device__ kvs_mass mass(const kvs_step &step) const {
-        kvs_mass own = no_mass();
-        for (int i = thread(); i < count; i += WIDE_THREADS)
-            own = joined(own, step.partial_masses[at(step, i)]);
-        return mass_of_block<WIDE_THREADS>(own);
+        return mass_of_array(step.partial_masses + first, count, step.group);
     }
 
     /* Adds this warp's share of them. */
     __device__ void add_values(const kvs_step &step, float top, float (&sums)[LANE_COLUMNS]) const {
         const int dim = step.view.value_width;
 #pragma unroll 2
-        for (int i = warp(); i < count; i += WARPS) {
+        for (int i = warp(); i < count; i += WIDE_WARPS) {
             const float factor = relative(step.partial_masses[at(step, i)].top, top);
             const float *values = step.partial_values + at(step, i) * dim;
 #pragma unroll
@@ -44,7 +39,7 @@ __device__ void count_step(const kvs_step &step, const Extent &extent) {
     if (thread() < heads && step.batch.rows_read) step.batch.rows_read[list] = own;
     kvs_counters *counters = step.buffers.counters;
     if (!counters || !extent.visible()) return;
-    const auto rows = across_block<WIDE_THREADS>((unsigned long long)own, Add());
+    const auto rows = prefix_sum((unsigned long long)own).total;
     if (thread()) return;
     const size_t row_bytes = sizeof(uint16_t) * (step.view.key_width + step.view.value_width);
     const size_t visible = (size_t)extent.visible() * heads;
@@ -63,12 +58,12 @@ __device__ void count_step(const kvs_step &step, const Extent &extent) {
 }
 
 template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS) void merge(kvs_step step) {
-    __shared__ float of_warps[WARPS][KVS_CUDA_MAX_WIDTH];
+    __shared__ float of_warps[WIDE_WARPS][KVS_CUDA_MAX_WIDTH];
     const int row = (int)blockIdx.x, list = row / step.group, member = row % step.group;
     const List extent(step, list);
     const kvs_range range = extent.rows() ? step.ranges[list] : kvs_range{0, -1};
-    const Partials parts = {(size_t)range.first + list, range.last + 1 - range.first, member};
-    const Partials tails = {tail_partial(step, list, 0), extent.optional ? step.tails : 0, member};
+    const Partials parts = {(size_t)range.first * step.group + row, range.last + 1 - range.first};
+    const Partials tails = {tail_at(step, list, 0, member), extent.optional ? step.tails : 0};
 
     kvs_mass read = joined(parts.mass(step), sink_mass(step, row % step.batch.query_heads));
     if (extent.length != step.batch.lengths[extent.sequence]) read.sum = NAN;

@@ -1,6 +1,6 @@
-#include "cuda/plan.h"
-
+/* What follows from a call's policy and shapes alone. */
 #include "attend/call.h"
+#include "cuda/step.h"
 
 static kvs_status check_rows(kvs_context *context, const kvs_view *view) {
     enum { LOAD_COLUMNS = KVS_CUDA_ALIGNMENT / sizeof(uint16_t) };

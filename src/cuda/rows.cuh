@@ -26,7 +26,7 @@ struct Extent {
 
     __device__ int visible() const { return length - start; }
     __device__ int oldest_rows() const { return first_optional * KVS_PAGE_ROWS - start; }
-    __device__ int newest_start() const { return (first_optional + optional) * KVS_PAGE_ROWS; }
+    __device__ int start_of(int page) const { return (first_optional + page) * KVS_PAGE_ROWS; }
 };
 
 /* The rows to attend: those of a selector's items or of batch.kept, then a run to the end. */
@@ -40,19 +40,12 @@ struct List : Extent {
             run_start = clamped(batch.evicted_at[sequence], 0, length);
             listed.rows = clamped(batch.kept_lengths[list], 0, min(batch.kept_width, run_start));
         } else if (optional) {
-            run_start = newest_start();
+            run_start = start_of(optional);
             listed = step.listed[list];
         }
     }
 
     __device__ int rows() const { return listed.rows + length - run_start; }
-
-    /* Of a row that is in no item. */
-    __device__ int position(const kvs_step &step, int row) const {
-        if (row >= listed.rows) return run_start + row - listed.rows;
-        return clamped(step.batch.kept[(size_t)list * step.batch.kept_width + row], 0,
-                       run_start - 1);
-    }
 };
 
 __device__ inline kvs_item *items_of(const kvs_step &step, int list) {
@@ -63,29 +56,25 @@ __device__ inline int *ends_of(const kvs_step &step, int list) {
     return step.item_ends + (size_t)list * step.pages;
 }
 
-struct Slot {
-    int view_block, token;
-};
-
-__device__ inline Slot split_slot(const kvs_view &view, unsigned slot) {
-    return {(int)(slot / view.block_tokens), (int)(slot % view.block_tokens)};
+__device__ inline int slot_of(const kvs_step &step, const Extent &extent, unsigned position) {
+    const int32_t *table = step.batch.block_table;
+    const int tokens = step.view.block_tokens;
+    if (!table) return extent.sequence * tokens + position;
+    const int view_block =
+        table[(size_t)extent.sequence * step.batch.table_width + position / tokens];
+    return clamped(view_block, 0, step.view.blocks - 1) * tokens + position % tokens;
 }
 
-__device__ inline Slot slot_of(const kvs_step &step, int sequence, int position) {
-    if (!step.batch.block_table) return {sequence, position};
-    const Slot own = split_slot(step.view, position);
-    const int32_t *table = step.batch.block_table + (size_t)sequence * step.batch.table_width;
-    return {clamped(table[own.view_block], 0, step.view.blocks - 1), own.token};
+__device__ inline const uint8_t *key_at(const kvs_view &view, unsigned slot, int head) {
+    return static_cast<const uint8_t *>(view.keys) + head * view.key_head_stride +
+           slot / view.block_tokens * view.key_block_stride +
+           slot % view.block_tokens * view.key_token_stride;
 }
 
-__device__ inline const uint8_t *key_at(const kvs_view &view, Slot slot, int head) {
-    return static_cast<const uint8_t *>(view.keys) + slot.view_block * view.key_block_stride +
-           slot.token * view.key_token_stride + head * view.key_head_stride;
-}
-
-__device__ inline const uint8_t *value_at(const kvs_view &view, Slot slot, int head) {
-    return static_cast<const uint8_t *>(view.values) + slot.view_block * view.value_block_stride +
-           slot.token * view.value_token_stride + head * view.value_head_stride;
+__device__ inline const uint8_t *value_at(const kvs_view &view, unsigned slot, int head) {
+    return static_cast<const uint8_t *>(view.values) + head * view.value_head_stride +
+           slot / view.block_tokens * view.value_block_stride +
+           slot % view.block_tokens * view.value_token_stride;
 }
 
 template <typename T> __device__ inline T read_as(const uint8_t *at, int i = 0) {
@@ -122,8 +111,9 @@ __device__ inline kvs_mass sink_mass(const kvs_step &step, int query_head) {
     return {LOG2_E * sink, sink == -INFINITY ? 0.0F : 1.0F};
 }
 
-__device__ inline size_t tail_partial(const kvs_step &step, int list, int tail) {
-    return step.thread_blocks + step.lists + (size_t)list * step.tails + tail;
+__device__ inline size_t tail_at(const kvs_step &step, int list, int tail, int member) {
+    const size_t partial = step.thread_blocks + step.lists + (size_t)list * step.tails + tail;
+    return partial * step.group + member;
 }
 
 __device__ inline void count(uint64_t *counter, unsigned long long amount) {

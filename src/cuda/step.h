@@ -1,4 +1,4 @@
-/* A checked call, which is every kernel's argument, and what the C side asks of the CUDA side. */
+/* A checked call, which is every kernel's argument, and how it is planned and launched. */
 #ifndef KVS_CUDA_STEP_H
 #define KVS_CUDA_STEP_H
 
@@ -99,6 +99,16 @@ typedef struct kvs_gpu_selector {
     kvs_outcome (*select)(const kvs_step *step);
     bool has_tails; /* one for each piece */
 } kvs_gpu_selector;
+
+#define KVS_REFUSE_IF(condition, ...)                                                              \
+    do {                                                                                           \
+        if (condition) return kvs_fail(context, KVS_ERR_UNSUPPORTED, __VA_ARGS__);                 \
+    } while (0)
+
+kvs_status kvs_plan_view(kvs_context *context, const kvs_view *view, kvs_step *step);
+kvs_status kvs_plan_batch(kvs_context *context, const kvs_cuda_batch *batch, kvs_step *step);
+/* Sizes the index, the grids and the scratch for the device, and cuts the scratch into arrays. */
+void kvs_plan_buffers(kvs_step *step);
 
 /* NULL for a method that selects nothing. */
 const kvs_gpu_selector *kvs_gpu_selector_of(kvs_gpu_method method);

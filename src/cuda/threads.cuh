@@ -9,7 +9,8 @@
 namespace kvs {
 
 constexpr int WARP = 32, QUAD = 4, TILE_ROWS = 16, LOAD_BYTES = 16, LOAD_COLUMNS = 8;
-constexpr int FLASH_THREADS = KVS_FLASH_WARPS * WARP, WIDE_THREADS = 256;
+constexpr int FLASH_THREADS = KVS_FLASH_WARPS * WARP;
+constexpr int WIDE_WARPS = 8, WIDE_THREADS = WIDE_WARPS * WARP;
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 
 __device__ inline int thread() { return (int)threadIdx.x; }
@@ -18,6 +19,8 @@ __device__ inline int warp() { return thread() / WARP; }
 /* The matrix instruction gives a row or a column to each quad of lanes. */
 __device__ inline int quad() { return lane() / QUAD; }
 __device__ inline int quad_lane() { return thread() % QUAD; }
+/* A grid's z is the panel of a GQA group. */
+__device__ inline int first_member() { return (int)blockIdx.z * KVS_PANEL_HEADS; }
 
 __host__ __device__ inline int divide_up(int a, int b) { return (a + b - 1) / b; }
 __device__ inline int clamped(int value, int low, int high) { return min(max(value, low), high); }
@@ -43,31 +46,18 @@ __device__ inline T across_lanes(T value, Join join) {
     return value;
 }
 
-template <int THREADS, typename T, typename Join>
-__device__ inline T across_block(T value, Join join) {
-    __shared__ T of_warps[THREADS / WARP];
-    value = across_lanes(value, join);
-    __syncthreads(); /* the last call's readers are done */
-    if (lane() == 0) of_warps[warp()] = value;
-    __syncthreads();
-    value = of_warps[0];
-#pragma unroll
-    for (int i = 1; i < THREADS / WARP; i++) value = join(value, of_warps[i]);
-    return value;
-}
-
 template <typename T> struct Prefix {
     T through, total; /* of the threads up to this one, and of all */
 };
 
-template <int THREADS, typename T> __device__ inline Prefix<T> prefix_sum(T value) {
+template <int THREADS = WIDE_THREADS, typename T> __device__ inline Prefix<T> prefix_sum(T value) {
     __shared__ T of_warps[THREADS / WARP];
 #pragma unroll
     for (int distance = 1; distance < WARP; distance *= 2) {
         const T earlier = __shfl_up_sync(ALL_LANES, value, distance);
         if (lane() >= distance) value += earlier;
     }
-    __syncthreads();
+    __syncthreads(); /* the last call's readers are done */
     if (lane() == WARP - 1) of_warps[warp()] = value;
     __syncthreads();
     Prefix<T> sums = {value, 0};
@@ -100,9 +90,11 @@ template <int FIRST = 1, int END = WARP> __device__ inline kvs_mass mass_of_lane
     return {top, across_lanes<FIRST, END>(own.sum * relative(own.top, top), Add())};
 }
 
-template <int THREADS> __device__ inline kvs_mass mass_of_block(kvs_mass own) {
-    const float top = across_block<THREADS>(own.top, Larger());
-    return {top, across_block<THREADS>(own.sum * relative(own.top, top), Add())};
+/* A warp joins `count` masses that lie `stride` apart. */
+__device__ inline kvs_mass mass_of_array(const kvs_mass *masses, int count, int stride = 1) {
+    kvs_mass own = no_mass();
+    for (int i = lane(); i < count; i += WARP) own = joined(own, masses[i * stride]);
+    return mass_of_lanes(own);
 }
 
 /* ---- QK of a panel's queries with a tile's rows, a chunk of columns at a time ---- */

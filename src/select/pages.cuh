@@ -46,7 +46,7 @@ __device__ inline Cut find_cut(const float *weights, int pages, float allowance,
             const float weight = weights[page];
             if (__float_as_uint(weight) < (bits | bit)) cost += by_count ? 1 : weight;
         }
-        cost = across_block<WIDE_THREADS>(cost, Add());
+        cost = prefix_sum(cost).total;
         if (cost > allowance) continue;
         bits |= bit;
         spent = cost;
@@ -82,7 +82,7 @@ __global__ __launch_bounds__(WIDE_THREADS, 1) void choose_pages(kvs_step step) {
         const int page = first + thread();
         const bool inside = page < extent.optional;
         const unsigned bits = inside ? __float_as_uint(weights[page]) : 0;
-        const Prefix<int> tied = prefix_sum<WIDE_THREADS>(int(bits == cut.bits));
+        const Prefix<int> tied = prefix_sum(int(bits == cut.bits));
         const bool reads = inside && (bits > cut.bits || (bits == cut.bits && tied.through > ties));
         writer.append(page, reads ? UINT64_MAX : 0);
         ties -= tied.total;

@@ -37,16 +37,13 @@ __device__ inline float *scores_of(const kvs_step &step, int list, int member) {
     return end - (size_t)(member + 1) * step.pages;
 }
 
-__device__ inline const uint8_t *optional_entry(const kvs_step &step, const Extent &extent,
-                                                int page) {
-    const int position = (extent.first_optional + page) * KVS_PAGE_ROWS;
-    return entry_at(step, slot_of(step, extent.sequence, position), extent.head);
+__device__ inline uint8_t *optional_entry(const kvs_step &step, const Extent &extent, int page) {
+    return entry_at(step, slot_of(step, extent, extent.start_of(page)), extent.head);
 }
 
 /* Among the warps that estimate one list. */
 __device__ inline int estimator() { return ((int)blockIdx.x - 1) * KVS_FLASH_WARPS + warp(); }
 __device__ inline int estimators(const kvs_step &step) { return step.pieces * KVS_FLASH_WARPS; }
-__device__ inline int first_member() { return (int)blockIdx.z * KVS_PANEL_HEADS; }
 
 /* One of `warps` takes its tiles of `count` rows of keys or summaries. It sums the masses
  * that weigh(row, product) gives for head quad(). */
@@ -82,10 +79,11 @@ __device__ inline void qk_tiles(int own, int warps, int count, int dim, kvs_mass
 template <kvs_type TYPE>
 __device__ inline void weigh_fixed_rows(const kvs_step &step, const Extent &extent,
                                         kvs_mass *of_panel) {
-    const int oldest = extent.oldest_rows(), rows = oldest + extent.length - extent.newest_start();
+    const int oldest = extent.oldest_rows(),
+              rows = extent.visible() - extent.optional * KVS_PAGE_ROWS;
     const auto key = [&](int row) {
         const int position = row < oldest ? extent.start + row : extent.length - rows + row;
-        return key_at(step.view, slot_of(step, extent.sequence, position), extent.head);
+        return key_at(step.view, slot_of(step, extent, position), extent.head);
     };
     const auto query = [&](int chunk) {
         return load_query(step, extent, first_member() + quad(), chunk * QUAD + quad_lane());
@@ -160,11 +158,9 @@ struct References {
     float of[KVS_MAX_QUERY_HEADS];
 
     __device__ void fill(const kvs_step &step, int list, bool top_p) {
-        for (int member = warp(); member < step.group; member += WIDE_THREADS / WARP) {
-            kvs_mass mass = no_mass();
-            for (int i = lane() + !top_p; i <= step.pieces; i += WARP)
-                mass = joined(mass, masses_of(step, list, member)[i]);
-            mass = mass_of_lanes(mass);
+        for (int member = warp(); member < step.group; member += WIDE_WARPS) {
+            const kvs_mass *masses = masses_of(step, list, member);
+            const kvs_mass mass = mass_of_array(masses + !top_p, step.pieces + top_p);
             if (lane() == 0) of[member] = top_p ? mass.top + log2f(mass.sum) : mass.top;
         }
         __syncthreads();
@@ -178,16 +174,15 @@ struct ListWriter {
     kvs_listed earlier = {0, 0};
 
     __device__ void write(int at, int end, int page, uint64_t rows) const {
-        const int position = (extent.first_optional + page) * KVS_PAGE_ROWS;
-        const Slot slot = slot_of(step, extent.sequence, position);
-        const unsigned number = slot.view_block * step.view.block_tokens + slot.token;
-        items_of(step, extent.list)[at] = {rows, position, number, true};
+        const int position = extent.start_of(page);
+        const unsigned slot = slot_of(step, extent, position);
+        items_of(step, extent.list)[at] = {rows, position, slot, true};
         ends_of(step, extent.list)[at] = extent.oldest_rows() + end;
     }
 
     /* Each thread brings some rows of an optional page, or none. One sum counts items and rows. */
     __device__ void append(int page, uint64_t rows) {
-        const Prefix<int> sums = prefix_sum<WIDE_THREADS>(__popcll(rows) << 16 | (rows != 0));
+        const Prefix<int> sums = prefix_sum(__popcll(rows) << 16 | (rows != 0));
         if (rows)
             write(earlier.items + (sums.through & 0xFFFF), earlier.rows + (sums.through >> 16),
                   page, rows);

@@ -164,12 +164,12 @@ struct Skim {
     template <kvs_type TYPE>
     __device__ static void encode(const kvs_step &step, const Column<TYPE> &keys,
                                   const uint8_t *value_rows, uint8_t *entry) {
-        __shared__ Quantiser columns[ENCODE_THREADS];
+        __shared__ Quantiser columns[WIDE_THREADS];
         const kvs_view &view = step.view;
         const Column<TYPE> values(value_rows, view.value_token_stride, view.value_width);
         const float mean = store_half(entry + mean_at(step), 0, view.value_width, values.mean);
         /* A zero point of NaN has the scan read the whole page. */
-        const float flaw = across_block<ENCODE_THREADS>(keys.flaw() + mean * 0, Add());
+        const float flaw = prefix_sum(keys.flaw() + mean * 0).total;
         const float spacing = (keys.high - keys.low) / (MOST_CODE + 1);
         /* A smaller scale would be lost in the rounding of the zero point. */
         const float least = fmaxf(fmaxf(-keys.low, keys.high) * 0x1p-10F, 0x1p-14F);
@@ -178,7 +178,7 @@ struct Skim {
         __syncthreads();
 
         for (int part = warp(); part < 2 * step.padded_dim / KVS_CHUNK_COLUMNS;
-             part += ENCODE_THREADS / WARP) {
+             part += WIDE_WARPS) {
             const int chunk = part / 2, half = part % 2, load = chunk * QUAD + quad_lane();
             const auto word = [&](int i) {
                 const int row = quad() * LANE_ROWS + half * LANE_ROWS / 2 + i;
@@ -222,7 +222,6 @@ struct Skim {
 /* ---- The choice. Rows are too many for one thread block, so each piece counts its own by weight.
  * From all the counts, each then finds the same cut and its own place in the list. ---- */
 
-constexpr int WARPS = WIDE_THREADS / WARP;
 static_assert(WIDE_THREADS == BINS && KVS_PAGE_ROWS == 2 * WARP);
 
 /* A bin is a float's exponent and three more bits. The last takes all from the allowance up. */
@@ -257,7 +256,7 @@ __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void tally(kvs_s
     histogram[thread()] = 0;
     references.fill(step, piece.list, Skim::TOP_P);
     const float unit = 1 / (step.policy.allowance * (float)step.group);
-    for (int page = piece.first + warp(); page < piece.end; page += WARPS) {
+    for (int page = piece.first + warp(); page < piece.end; page += WIDE_WARPS) {
         float2 shares = {0, 0};
 #pragma unroll 4
         for (int member = 0; member < step.group; member++) {
@@ -286,13 +285,13 @@ __device__ int find_cut(const kvs_step &step, const Piece &piece, kvs_listed &be
         if (i == piece.number) earlier = rows;
         rows += histogram_of(step, piece.list, i)[thread()];
     }
-    const float spent = prefix_sum<WIDE_THREADS>((float)rows * middle_of(thread())).through;
-    const int bin = across_block<WIDE_THREADS>(int(spent <= 1 && thread() < LAST_BIN), Add());
+    const float spent = prefix_sum((float)rows * middle_of(thread())).through;
+    const int bin = prefix_sum(int(spent <= 1 && thread() < LAST_BIN)).total;
     int items = 0;
     for (int page = thread(); page < piece.first; page += WIDE_THREADS)
         items += bins_of(step, piece.list)[page].top >= bin;
-    before.items = across_block<WIDE_THREADS>(items, Add());
-    before.rows = across_block<WIDE_THREADS>(thread() < bin ? 0 : earlier, Add());
+    before.items = prefix_sum(items).total;
+    before.rows = prefix_sum(thread() < bin ? 0 : earlier).total;
     return bin;
 }
 
@@ -324,7 +323,7 @@ __device__ void write_tails(const kvs_step &step, const References &references,
             if (share > 0) values = {values.x + share * mean.x, values.y + share * mean.y};
             sum += share;
         }
-        const size_t at = tail_partial(step, piece.list, piece.number) * step.group + member;
+        const size_t at = tail_at(step, piece.list, piece.number, member);
         reinterpret_cast<float2 *>(step.partial_values)[at * pairs + pair] = values;
         if (pair == 0)
             step.partial_masses[at] = sum > 0 ? kvs_mass{references.of[member], sum} : no_mass();
@@ -338,7 +337,7 @@ __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose_rows
     references.fill(step, piece.list, Skim::TOP_P);
     ListWriter writer = {step, piece};
     const int cut = find_cut(step, piece, writer.earlier);
-    for (int first = piece.first; first < piece.end; first += WARPS) {
+    for (int first = piece.first; first < piece.end; first += WIDE_WARPS) {
         const int page = first + warp();
         uint64_t rows = 0;
         if (page < piece.end) {

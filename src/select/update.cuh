@@ -7,18 +7,18 @@
 
 namespace kvs {
 
-constexpr int ENCODE_THREADS = KVS_CUDA_MAX_WIDTH; /* one for each column */
+static_assert(WIDE_THREADS == KVS_CUDA_MAX_WIDTH, "an encoder has a thread for each column");
 
 /* Every entry starts with two f16 arrays of padded_dim. */
 __host__ __device__ inline int array_bytes(const kvs_step *step) {
     return 2 * (int)sizeof(uint16_t) * step->padded_dim;
 }
 
-__device__ inline uint8_t *entry_at(const kvs_step &step, Slot slot, int head) {
-    const size_t page =
-        (size_t)slot.view_block * step.pages_per_view_block + slot.token / KVS_PAGE_ROWS;
-    return static_cast<uint8_t *>(step.buffers.index) +
-           (page * step.view.heads + head) * step.entry_bytes;
+__device__ inline uint8_t *entry_at(const kvs_step &step, unsigned slot, int head) {
+    const int tokens = step.view.block_tokens;
+    const size_t page = slot / tokens * step.pages_per_view_block + slot % tokens / KVS_PAGE_ROWS;
+    auto *index = static_cast<uint8_t *>(step.buffers.index);
+    return index + (page * step.view.heads + head) * step.entry_bytes;
 }
 
 /* This thread's column of a page's rows, or zeros past their dim. */
@@ -53,25 +53,22 @@ __device__ inline float store_half(uint8_t *to, int array, int dim, float number
     return from_pair<KVS_F16>(pair).x;
 }
 
-/* The first slot of a slot's page, or view block -1 if that page can never be whole. */
-__device__ inline Slot page_of(const kvs_view &view, int64_t slot) {
-    if (slot < 0 || slot >= (int64_t)view.blocks * view.block_tokens) return {-1, 0};
-    const Slot own = split_slot(view, slot);
-    const int token = own.token / KVS_PAGE_ROWS * KVS_PAGE_ROWS;
-    return {token + KVS_PAGE_ROWS <= view.block_tokens ? own.view_block : -1, token};
+/* The first slot of a slot's page, or -1 if that page can never be whole. */
+__device__ inline int page_of(const kvs_view &view, int64_t slot) {
+    if (slot < 0 || slot >= (int64_t)view.blocks * view.block_tokens) return -1;
+    const int token = (int)slot % view.block_tokens, row = token % KVS_PAGE_ROWS;
+    return token - row + KVS_PAGE_ROWS <= view.block_tokens ? (int)slot - row : -1;
 }
 
 /* A run of slots in one page is left to its last. Two runs in one page write the same bytes. */
 template <kvs_type TYPE, typename Method>
-__global__ __launch_bounds__(ENCODE_THREADS) void update(kvs_step step, const int64_t *slots,
-                                                         size_t slot_count) {
+__global__ __launch_bounds__(WIDE_THREADS) void update(kvs_step step, const int64_t *slots,
+                                                       size_t slot_count) {
     const kvs_view &view = step.view;
     const int head = (int)blockIdx.y;
     for (size_t i = blockIdx.x; i < slot_count; i += gridDim.x) {
-        const Slot page = page_of(view, slots[i]);
-        const Slot next = page_of(view, i + 1 < slot_count ? slots[i + 1] : -1);
-        if (page.view_block < 0 || (next.view_block == page.view_block && next.token == page.token))
-            continue;
+        const int page = page_of(view, slots[i]);
+        if (page < 0 || (i + 1 < slot_count && page_of(view, slots[i + 1]) == page)) continue;
         const Column<TYPE> keys(key_at(view, page, head), view.key_token_stride, view.key_width);
         Method::encode(step, keys, value_at(view, page, head), entry_at(step, page, head));
         kvs_counters *counters = step.buffers.counters;
@@ -86,7 +83,7 @@ template <typename Method>
 kvs_outcome launch_update(const kvs_step *step, const int64_t *slots, size_t count) {
     constexpr int MOST_BLOCKS = 1021; /* odd, so that a long run's page ends fall on all of them */
     const dim3 grid(count < MOST_BLOCKS ? (unsigned)count : MOST_BLOCKS, step->view.heads);
-    return launch(KVS_FOR_TYPE(step, update, Method), grid, ENCODE_THREADS, *step, slots, count);
+    return launch(KVS_FOR_TYPE(step, update, Method), grid, WIDE_THREADS, *step, slots, count);
 }
 
 } // namespace kvs
