@@ -55,32 +55,26 @@ __device__ inline Cut find_cut(const float *weights, int pages, float allowance,
     return {bits, bits < infinity ? (int)fminf(ties, (float)pages) : 0};
 }
 
-template <typename Method>
-__global__ __launch_bounds__(WIDE_THREADS, 1) void choose_pages(kvs_step step) {
-    __shared__ References references;
-    const int list = (int)blockIdx.y;
-    const Extent extent(step, list);
-    if (!extent.optional) return;
-    references.fill(step, list, Method::TOP_P);
+template <typename Method> __device__ void choose_pages(const kvs_step &step, const Piece &piece) {
     /* A page's weight lies where its item's end would, and has been read when that is written. */
-    float *weights = reinterpret_cast<float *>(ends_of(step, list) + 1);
+    float *weights = reinterpret_cast<float *>(ends_of(step, piece.list) + 1);
 #pragma unroll 4
-    for (int page = thread(); page < extent.optional; page += WIDE_THREADS) {
+    for (int page = thread(); page < piece.optional; page += WIDE_THREADS) {
         float weight = 0;
         for (int member = 0; member < step.group; member++) {
-            const float score = scores_of(step, list, member)[page];
+            const float score = scores_of(step, piece.list, member)[page];
             weight = score == UNBOUNDED
                          ? INFINITY
-                         : Method::add_weight(step, weight, references.of[member] - score);
+                         : Method::add_weight(step, weight, piece.references[member] - score);
         }
         weights[page] = weight;
     }
     const Cut cut =
-        find_cut(weights, extent.optional, Method::allowance(step, extent), !Method::TOP_P);
-    ListWriter writer = {step, extent};
-    for (int first = 0, ties = cut.ties; first < extent.optional; first += WIDE_THREADS) {
+        find_cut(weights, piece.optional, Method::allowance(step, piece), !Method::TOP_P);
+    ListWriter writer = {step, piece};
+    for (int first = 0, ties = cut.ties; first < piece.optional; first += WIDE_THREADS) {
         const int page = first + thread();
-        const bool inside = page < extent.optional;
+        const bool inside = page < piece.optional;
         const unsigned bits = inside ? __float_as_uint(weights[page]) : 0;
         const Prefix<int> tied = prefix_sum(int(bits == cut.bits));
         const bool reads = inside && (bits > cut.bits || (bits == cut.bits && tied.through > ties));

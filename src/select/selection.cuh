@@ -140,32 +140,47 @@ __global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void estimate(k
     masses_of(step, extent.list, member)[blockIdx.x] = mass;
 }
 
-/* Estimates, and then runs each kernel of the choice on a list whole or in its pieces. */
-template <typename Method, bool IN_PIECES, void (*...CHOICE)(kvs_step)>
+/* A thread block's part of a list's optional pages. */
+struct Piece : Extent {
+    int number = (int)blockIdx.x, first, end;
+    float *references; /* [group] log2 of a head's whole mass for top-p, or else its best score */
+
+    __device__ Piece(const kvs_step &step, float *references)
+        : Extent(step, (int)blockIdx.y), references(references) {
+        const int each = divide_up(optional, (int)gridDim.x);
+        first = min(number * each, optional);
+        end = min(first + each, optional);
+    }
+};
+
+using Stage = void(const kvs_step &, const Piece &);
+
+template <bool TOP_P, Stage *STAGE>
+__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose(kvs_step step) {
+    __shared__ float references[KVS_MAX_QUERY_HEADS];
+    const Piece piece(step, references);
+    if (!piece.optional) return;
+    for (int member = warp(); member < step.group; member += WIDE_WARPS) {
+        const kvs_mass *masses = masses_of(step, piece.list, member);
+        const kvs_mass mass = mass_of_array(masses + !TOP_P, step.pieces + TOP_P);
+        if (lane() == 0) references[member] = TOP_P ? mass.top + log2f(mass.sum) : mass.top;
+    }
+    __syncthreads();
+    STAGE(step, piece);
+}
+
+/* Estimates, and then runs each stage of the choice on a list whole or in its pieces. */
+template <typename Method, bool IN_PIECES, Stage *...STAGES>
 kvs_outcome launch_select(const kvs_step *step) {
     kvs_outcome outcome =
         launch(KVS_FOR_TYPE(step, estimate, Method),
                dim3(1 + step->pieces, step->lists, step->panels), FLASH_THREADS, *step);
     const dim3 grid(IN_PIECES ? step->pieces : 1, step->lists);
-    for (const auto kernel : {CHOICE...}) {
+    for (const auto kernel : {choose<Method::TOP_P, STAGES>...}) {
         if (!outcome.status) outcome = launch(kernel, grid, WIDE_THREADS, *step);
     }
     return outcome;
 }
-
-/* For a later kernel: each query head's log2 of its whole mass for top-p, or its best score. */
-struct References {
-    float of[KVS_MAX_QUERY_HEADS];
-
-    __device__ void fill(const kvs_step &step, int list, bool top_p) {
-        for (int member = warp(); member < step.group; member += WIDE_WARPS) {
-            const kvs_mass *masses = masses_of(step, list, member);
-            const kvs_mass mass = mass_of_array(masses + !top_p, step.pieces + top_p);
-            if (lane() == 0) of[member] = top_p ? mass.top + log2f(mass.sum) : mass.top;
-        }
-        __syncthreads();
-    }
-};
 
 /* Writes a list's items in order. Its first is the oldest page, and `earlier` are other pieces'. */
 struct ListWriter {

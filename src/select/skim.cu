@@ -51,41 +51,36 @@ int entry_bytes(const kvs_step *step) {
 }
 
 /* The byte of an entry at which a lane's first or second load of a chunk starts. */
-__device__ int codes_at(const kvs_step &step, int chunk, int half) {
-    return array_bytes(&step) + chunk * CHUNK_CODE_BYTES + (half * WARP + lane()) * LOAD_BYTES;
+__device__ int codes_at(const kvs_step &step, int chunk, int half, int reader = lane()) {
+    return array_bytes(&step) + chunk * CHUNK_CODE_BYTES + (half * WARP + reader) * LOAD_BYTES;
 }
 
 /* The two codes of a pair lie 16 bits apart, so one mask makes f16 numbers of both. */
-__device__ unsigned placed_codes(int pair, unsigned first, unsigned second) {
-    return (first | second << 16) << pair * CODE_BITS;
-}
+__device__ int code_shift(int column) { return column / 2 * CODE_BITS + column % 2 * 16; }
 
 __device__ unsigned dequantised_pair(unsigned word, int pair, uint4 zero_points, uint4 scales) {
     /* In f16, the last place of 1024 is 1. */
     constexpr unsigned ONES = 0x3C003C00, PLUS_1024 = 0x64006400, MINUS_1024 = 0xE400E400;
-    const unsigned raised =
-        (word >> pair * CODE_BITS & placed_codes(0, MOST_CODE, MOST_CODE)) | PLUS_1024;
+    const unsigned raised = (word >> code_shift(2 * pair) & MOST_CODE * 0x10001) | PLUS_1024;
     return fuse_pairs(fuse_pairs(raised, ONES, MINUS_1024), word_of(scales, pair),
                       word_of(zero_points, pair));
 }
 
-/* What maps a column's keys to codes. */
-struct Quantiser {
-    float zero_point, inverse_scale;
-
-    __device__ unsigned code_of(float key) const {
-        return (unsigned)rintf(fminf(fmaxf((key - zero_point) * inverse_scale, 0), MOST_CODE));
+/* A warp holds a chunk of columns, and each 8 of its lanes make up a word. */
+template <kvs_type TYPE>
+__device__ void quantise(const kvs_step &step, const Column<TYPE> &keys, float zero_point,
+                         float scale, uint8_t *entry) {
+    const auto word = [&, inverse = 1 / scale](int row) {
+        const float code = rintf(fminf(fmaxf((keys.at(row) - zero_point) * inverse, 0), MOST_CODE));
+        const int shift = code_shift(lane() % LOAD_COLUMNS);
+        return across_lanes<1, LOAD_COLUMNS>((unsigned)code << shift, Add());
+    };
+    for (int row = 0; row < KVS_PAGE_ROWS; row += 4) {
+        const uint4 words = {word(row), word(row + 1), word(row + 2), word(row + 3)};
+        const int reader = row / LANE_ROWS * QUAD + lane() / LOAD_COLUMNS;
+        uint8_t *to = entry + codes_at(step, warp(), row / 4 % 2, reader);
+        if (lane() % LOAD_COLUMNS == 0) *reinterpret_cast<uint4 *>(to) = words;
     }
-};
-
-template <kvs_type TYPE> __device__ unsigned code_word(uint4 keys, const Quantiser *columns) {
-    unsigned word = 0;
-#pragma unroll
-    for (int pair = 0; pair < 4; pair++, columns += 2) {
-        const float2 numbers = from_pair<TYPE>(word_of(keys, pair));
-        word |= placed_codes(pair, columns[0].code_of(numbers.x), columns[1].code_of(numbers.y));
-    }
-    return word;
 }
 
 /* ---- The scan: a warp dequantises a page's keys in registers, and weighs its 64 rows. ---- */
@@ -164,7 +159,6 @@ struct Skim {
     template <kvs_type TYPE>
     __device__ static void encode(const kvs_step &step, const Column<TYPE> &keys,
                                   const uint8_t *value_rows, uint8_t *entry) {
-        __shared__ Quantiser columns[WIDE_THREADS];
         const kvs_view &view = step.view;
         const Column<TYPE> values(value_rows, view.value_token_stride, view.value_width);
         const float mean = store_half(entry + mean_at(step), 0, view.value_width, values.mean);
@@ -173,22 +167,10 @@ struct Skim {
         const float spacing = (keys.high - keys.low) / (MOST_CODE + 1);
         /* A smaller scale would be lost in the rounding of the zero point. */
         const float least = fmaxf(fmaxf(-keys.low, keys.high) * 0x1p-10F, 0x1p-14F);
-        columns[thread()] = {store_half(entry, 0, step.padded_dim, keys.low + spacing / 2 + flaw),
-                             1 / store_half(entry, 1, step.padded_dim, fmaxf(spacing, least))};
-        __syncthreads();
-
-        for (int part = warp(); part < 2 * step.padded_dim / KVS_CHUNK_COLUMNS;
-             part += WIDE_WARPS) {
-            const int chunk = part / 2, half = part % 2, load = chunk * QUAD + quad_lane();
-            const auto word = [&](int i) {
-                const int row = quad() * LANE_ROWS + half * LANE_ROWS / 2 + i;
-                if (load * LOAD_COLUMNS >= view.key_width) return 0U;
-                return code_word<TYPE>(read_as<uint4>(keys.rows + row * keys.stride, load),
-                                       columns + load * LOAD_COLUMNS);
-            };
-            *reinterpret_cast<uint4 *>(entry + codes_at(step, chunk, half)) = {word(0), word(1),
-                                                                               word(2), word(3)};
-        }
+        const int dim = step.padded_dim;
+        const float zero_point = store_half(entry, 0, dim, keys.low + spacing / 2 + flaw);
+        const float scale = store_half(entry, 1, dim, fmaxf(spacing, least));
+        if (thread() < dim) quantise(step, keys, zero_point, scale, entry);
     }
 
     __device__ static float query_term(float q, int) { return q; }
@@ -238,30 +220,17 @@ __device__ float middle_of(int bin) {
 }
 
 /* A warp takes a page at a time, and a lane two of its rows. */
-struct Piece : Extent {
-    int number = (int)blockIdx.x, first, end;
-
-    __device__ explicit Piece(const kvs_step &step) : Extent(step, (int)blockIdx.y) {
-        const int each = divide_up(optional, step.pieces);
-        first = min(number * each, optional);
-        end = min(first + each, optional);
-    }
-};
-
-__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void tally(kvs_step step) {
-    __shared__ References references;
+__device__ void tally(const kvs_step &step, const Piece &piece) {
     __shared__ int histogram[BINS];
-    const Piece piece(step);
-    if (!piece.optional) return;
     histogram[thread()] = 0;
-    references.fill(step, piece.list, Skim::TOP_P);
+    __syncthreads();
     const float unit = 1 / (step.policy.allowance * (float)step.group);
     for (int page = piece.first + warp(); page < piece.end; page += WIDE_WARPS) {
         float2 shares = {0, 0};
 #pragma unroll 4
         for (int member = 0; member < step.group; member++) {
             const float score = scores_of(step, piece.list, member)[page];
-            const float factor = unit * exp2f(score - references.of[member]);
+            const float factor = unit * exp2f(score - piece.references[member]);
             const float2 weights =
                 from_pair<KVS_F16>(weights_of(step, piece.list, member, page)[lane()]);
             shares = {shares.x + factor * weights.x, shares.y + factor * weights.y};
@@ -296,20 +265,21 @@ __device__ int find_cut(const kvs_step &step, const Piece &piece, kvs_listed &be
 }
 
 /* Overwrites the page's scores with each head's share of the mass in its unread rows. */
-__device__ void weigh_unread(const kvs_step &step, const References &references, int list, int page,
-                             bool reads_first, bool reads_second) {
+__device__ void weigh_unread(const kvs_step &step, const Piece &piece, int page, bool reads_first,
+                             bool reads_second) {
     for (int member = 0; member < step.group; member++) {
-        float *score = scores_of(step, list, member) + page;
-        const float2 weights = from_pair<KVS_F16>(weights_of(step, list, member, page)[lane()]);
+        float *score = scores_of(step, piece.list, member) + page;
+        const float2 weights =
+            from_pair<KVS_F16>(weights_of(step, piece.list, member, page)[lane()]);
         const float unread =
             across_lanes((reads_first ? 0 : weights.x) + (reads_second ? 0 : weights.y), Add());
-        if (lane() == 0) *score = unread > 0 ? unread * exp2f(*score - references.of[member]) : 0;
+        if (lane() == 0)
+            *score = unread > 0 ? unread * exp2f(*score - piece.references[member]) : 0;
     }
 }
 
 /* Each page's mean value stands for its unread rows. */
-__device__ void write_tails(const kvs_step &step, const References &references,
-                            const Piece &piece) {
+__device__ void write_tails(const kvs_step &step, const Piece &piece) {
     const int pairs = step.view.value_width / 2;
     for (int i = thread(); i < step.group * pairs; i += WIDE_THREADS) {
         const int member = i / pairs, pair = i % pairs;
@@ -326,15 +296,11 @@ __device__ void write_tails(const kvs_step &step, const References &references,
         const size_t at = tail_at(step, piece.list, piece.number, member);
         reinterpret_cast<float2 *>(step.partial_values)[at * pairs + pair] = values;
         if (pair == 0)
-            step.partial_masses[at] = sum > 0 ? kvs_mass{references.of[member], sum} : no_mass();
+            step.partial_masses[at] = sum > 0 ? kvs_mass{piece.references[member], sum} : no_mass();
     }
 }
 
-__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose_rows(kvs_step step) {
-    __shared__ References references;
-    const Piece piece(step);
-    if (!piece.optional) return;
-    references.fill(step, piece.list, Skim::TOP_P);
+__device__ void choose_rows(const kvs_step &step, const Piece &piece) {
     ListWriter writer = {step, piece};
     const int cut = find_cut(step, piece, writer.earlier);
     for (int first = piece.first; first < piece.end; first += WIDE_WARPS) {
@@ -343,13 +309,13 @@ __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose_rows
         if (page < piece.end) {
             const uchar2 bins = bins_of(step, piece.list)[page].of_lanes[lane()];
             const bool reads_first = bins.x >= cut, reads_second = bins.y >= cut;
-            weigh_unread(step, references, piece.list, page, reads_first, reads_second);
+            weigh_unread(step, piece, page, reads_first, reads_second);
             rows = across_lanes(uint64_t(reads_first + 2 * reads_second) << 2 * lane(), Add());
         }
         writer.append(page, lane() ? 0 : rows);
     }
     if (piece.number == step.pieces - 1) writer.close();
-    write_tails(step, references, piece); /* the prefix sums' barriers have published the shares */
+    write_tails(step, piece); /* the prefix sums' barriers have published the shares */
 }
 
 } // namespace
