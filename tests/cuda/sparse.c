@@ -178,6 +178,43 @@ static void rows_that_were_not_chosen_are_not_read(void) {
     }
 }
 
+enum { SCATTERED_PAGES = 900, SCATTERED_ROWS = SCATTERED_PAGES * PAGE - 3 };
+
+/* Runs of pages with one row each, with none, and with many. */
+static bool is_scattered(const scene *self, int head, int position) {
+    (void)self;
+    const int page = position / PAGE, row = position % PAGE, run = (page / 40 + head) % 5;
+    return run < 3 ? row == page * 7 % PAGE : run == 3 && (row + page) % (1 + page % 9) == 0;
+}
+
+static void scattered_rows_are_each_read_once(void) {
+    for (int i = 0; i < 2; i++) {
+        const int window = i ? SCATTERED_ROWS - 100 : 0, start = i ? 100 : 0;
+        scene *host = half_scene((shape){.key_type = KVS_F16,
+                                         .key_width = 8,
+                                         .heads = 2,
+                                         .block_tokens = i * 128,
+                                         .sliding_window = window,
+                                         .lengths = {SCATTERED_ROWS}});
+        scene_fill_queries(host, 1);
+        int rows[2] = {0};
+        for (int row = 0; row < SCATTERED_ROWS; row++) {
+            const bool fixed = row / PAGE == start / PAGE || row / PAGE == SCATTERED_PAGES - 1;
+            for (int head = 0; head < 2; head++) {
+                const bool heavy = is_scattered(host, head, row);
+                scene_fill_key(host, 0, row, head, heavy ? 8 : -8);
+                scene_fill_value(host, 0, row, head, heavy ? random_signed(&host->random) : 100);
+                rows[head] += row >= start && (heavy || fixed);
+            }
+        }
+        device_scene *self = device_new(host, "skim,gamma=0.99999");
+        device_attend(self);
+        REQUIRE(self->rows_read[0] == rows[0] && self->rows_read[1] == rows[1]);
+        REQUIRE(scene_matches(host, true));
+        device_free(self);
+    }
+}
+
 static void a_write_inside_a_full_page_is_followed_and_a_nan_is_not_hidden(void) {
     for (int i = 0; i < 2 * SPARSE_POLICIES; i++) {
         device_scene *self = device_new(one_page_scene(7), sparse_policies[i / 2]);
@@ -259,6 +296,7 @@ const device_test sparse_tests[] = {
     TEST(skim_leaves_out_what_gamma_allows_for_as_few_rows_as_the_cpu),
     TEST(skims_unread_rows_count_as_their_pages_mean),
     TEST(rows_that_were_not_chosen_are_not_read),
+    TEST(scattered_rows_are_each_read_once),
     TEST(a_write_inside_a_full_page_is_followed_and_a_nan_is_not_hidden),
     TEST(auto_and_a_gamma_of_one_read_every_row),
     TEST(a_graph_captured_at_one_length_replays_at_others),
