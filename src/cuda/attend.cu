@@ -11,9 +11,7 @@ constexpr int STRIDE_ROWS = KVS_FLASH_WARPS * TILE_ROWS;
 constexpr int LEAST_SHARE = 2;
 constexpr int VALUE_CHUNK = 64; /* the columns that a warp's quads load together */
 
-__device__ int strides_of(const kvs_step &step, int list) {
-    return divide_up(List(step, list).rows(), STRIDE_ROWS);
-}
+__device__ int strides_of(const List &list) { return divide_up(list.rows(), STRIDE_ROWS); }
 
 struct Share {
     int list, stride; /* where it begins */
@@ -26,7 +24,7 @@ __device__ Share plan_share(const kvs_step &step) {
     const int each = divide_up(step.lists, FLASH_THREADS);
     const int first = thread() * each, end = min(first + each, step.lists);
     int own = 0;
-    for (int list = first; list < end; list++) own += strides_of(step, list);
+    for (int list = first; list < end; list++) own += strides_of({step, list});
     const Prefix<int> all = prefix_sum<FLASH_THREADS>(own);
     const int size = max(divide_up(all.total, step.thread_blocks), LEAST_SHARE);
     const int begin = (int)blockIdx.x * size;
@@ -36,7 +34,7 @@ __device__ Share plan_share(const kvs_step &step) {
     int before = all.through - own;
     const bool finds = begin >= before && begin < all.through;
     for (int list = first; (tells || finds) && list < end; list++) {
-        const int after = before + strides_of(step, list);
+        const int after = before + strides_of({step, list});
         if (tells) step.ranges[list] = {before / size, (after - 1) / size};
         if (begin >= before && begin < after)
             found = {list, begin - before, min(size, all.total - begin)};
@@ -212,10 +210,10 @@ template <kvs_type TYPE, int DIM> struct Flash {
     /* Joins the thread block's warps. */
     __device__ void store(const kvs_step &step, size_t partial) const {
         __shared__ float all_sums[KVS_FLASH_WARPS][KVS_PANEL_HEADS][DIM + 1];
-        __shared__ kvs_mass masses[KVS_FLASH_WARPS][KVS_PANEL_HEADS];
+        __shared__ kvs_mass masses[KVS_PANEL_HEADS][KVS_FLASH_WARPS];
         const float sum = across_lanes<1, QUAD>(mass.sum, Add());
         __syncthreads(); /* the last list's readers are done */
-        if (quad_lane() == 0) masses[warp()][quad()] = {mass.top, sum};
+        if (quad_lane() == 0) masses[quad()][warp()] = {mass.top, sum};
 #pragma unroll
         for (int i = 0; i < VALUE_LOADS * 16; i++) {
             const int column = i / 16 * VALUE_CHUNK + quad() * LOAD_COLUMNS + i % 16 / 2;
@@ -225,14 +223,13 @@ template <kvs_type TYPE, int DIM> struct Flash {
         const int members = min(KVS_PANEL_HEADS, step.group - first_member());
         for (int member = warp(); member < members; member += KVS_FLASH_WARPS) {
             const size_t at = partial * step.group + first_member() + member;
-            kvs_mass whole = no_mass();
-            for (const auto &own : masses) whole = joined(whole, own[member]);
+            const kvs_mass whole = mass_of_array(masses[member], KVS_FLASH_WARPS);
             if (lane() == 0) step.partial_masses[at] = whole;
             for (int column = lane(); column < step.view.value_width; column += WARP) {
                 float total = 0;
                 for (int i = 0; i < KVS_FLASH_WARPS; i++)
                     total +=
-                        all_sums[i][member][column] * relative(masses[i][member].top, whole.top);
+                        all_sums[i][member][column] * relative(masses[member][i].top, whole.top);
                 step.partial_values[at * step.view.value_width + column] = total;
             }
         }
@@ -243,7 +240,7 @@ template <kvs_type TYPE, int DIM>
 __global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_BLOCKS(DIM)) void attend(kvs_step step) {
     for (Share share = plan_share(step); share.strides; share.list++, share.stride = 0) {
         const List list(step, share.list);
-        const int taken = min(divide_up(list.rows(), STRIDE_ROWS) - share.stride, share.strides);
+        const int taken = min(strides_of(list) - share.stride, share.strides);
         if (!taken) continue;
         share.strides -= taken;
         Flash<TYPE, DIM> flash(step, list);

@@ -12,8 +12,6 @@ struct Partials {
     size_t first;
     int count;
 
-    __device__ size_t at(const kvs_step &step, int i) const { return first + i * step.group; }
-
     __device__ kvs_mass mass(const kvs_step &step) const {
         return mass_of_array(step.partial_masses + first, count, step.group);
     }
@@ -23,8 +21,9 @@ struct Partials {
         const int dim = step.view.value_width;
 #pragma unroll 2
         for (int i = warp(); i < count; i += WIDE_WARPS) {
-            const float factor = relative(step.partial_masses[at(step, i)].top, top);
-            const float *values = step.partial_values + at(step, i) * dim;
+            const size_t at = first + i * step.group;
+            const float factor = relative(step.partial_masses[at].top, top);
+            const float *values = step.partial_values + at * dim;
 #pragma unroll
             for (int j = 0; j < LANE_COLUMNS; j++) {
                 if (j * WARP + lane() < dim) sums[j] += factor * values[j * WARP + lane()];

@@ -49,6 +49,7 @@ typedef struct kvs_range {
     int first, last;
 } kvs_range;
 
+/* What a selector wrote for a list. */
 typedef struct kvs_listed {
     int items, rows;
 } kvs_listed;

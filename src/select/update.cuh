@@ -81,8 +81,8 @@ __global__ __launch_bounds__(WIDE_THREADS) void update(kvs_step step, const int6
 
 template <typename Method>
 kvs_outcome launch_update(const kvs_step *step, const int64_t *slots, size_t count) {
-    constexpr int MOST_BLOCKS = 1021; /* odd, so that a long run's page ends fall on all of them */
-    const dim3 grid(count < MOST_BLOCKS ? (unsigned)count : MOST_BLOCKS, step->view.heads);
+    constexpr int MOST_GRID = 1021; /* odd, so that a long run's page ends fall on all of them */
+    const dim3 grid(count < MOST_GRID ? (unsigned)count : MOST_GRID, step->view.heads);
     return launch(KVS_FOR_TYPE(step, update, Method), grid, WIDE_THREADS, *step, slots, count);
 }
 
