@@ -210,10 +210,10 @@ template <kvs_type TYPE, int DIM> struct Flash {
     /* Joins the thread block's warps. */
     __device__ void store(const kvs_step &step, size_t partial) const {
         __shared__ float all_sums[KVS_FLASH_WARPS][KVS_PANEL_HEADS][DIM + 1];
-        __shared__ kvs_mass masses[KVS_PANEL_HEADS][KVS_FLASH_WARPS];
+        __shared__ kvs_mass masses[KVS_FLASH_WARPS][KVS_PANEL_HEADS];
         const float sum = across_lanes<1, QUAD>(mass.sum, Add());
         __syncthreads(); /* the last list's readers are done */
-        if (quad_lane() == 0) masses[quad()][warp()] = {mass.top, sum};
+        if (quad_lane() == 0) masses[warp()][quad()] = {mass.top, sum};
 #pragma unroll
         for (int i = 0; i < VALUE_LOADS * 16; i++) {
             const int column = i / 16 * VALUE_CHUNK + quad() * LOAD_COLUMNS + i % 16 / 2;
@@ -223,13 +223,14 @@ template <kvs_type TYPE, int DIM> struct Flash {
         const int members = min(KVS_PANEL_HEADS, step.group - first_member());
         for (int member = warp(); member < members; member += KVS_FLASH_WARPS) {
             const size_t at = partial * step.group + first_member() + member;
-            const kvs_mass whole = mass_of_array(masses[member], KVS_FLASH_WARPS);
+            kvs_mass whole = no_mass();
+            for (const auto &own : masses) whole = joined(whole, own[member]);
             if (lane() == 0) step.partial_masses[at] = whole;
             for (int column = lane(); column < step.view.value_width; column += WARP) {
                 float total = 0;
                 for (int i = 0; i < KVS_FLASH_WARPS; i++)
                     total +=
-                        all_sums[i][member][column] * relative(masses[member][i].top, whole.top);
+                        all_sums[i][member][column] * relative(masses[i][member].top, whole.top);
                 step.partial_values[at * step.view.value_width + column] = total;
             }
         }
