@@ -10,18 +10,19 @@ typedef struct argument {
 } argument;
 
 static kvs_status read_policy(kvs_context *context, const kvs_policy *policy, kvs_gpu_policy *own) {
+    static const kvs_gpu_method methods[] = {[KVS_SUMMARY_MOMENTS] = KVS_GPU_MOIRA,
+                                             [KVS_SUMMARY_BOUNDS] = KVS_GPU_QUEST,
+                                             [KVS_SUMMARY_CODES] = KVS_GPU_SKIM};
     const kvs_settings *settings = &policy->settings;
     const char *refused = policy->vestige     ? "vestige"
                           : settings->certify ? "certify"
                           : settings->skims   ? "recall=skim"
                                               : NULL;
     /* A graph would launch auto's selection at every length, and that slows short steps. */
-    const kvs_recall *recall = settings->least_rows ? NULL : policy->recall;
-    *own = (kvs_gpu_policy){.method = refused                       ? KVS_GPU_NONE
-                                      : recall == &kvs_recall_moira ? KVS_GPU_MOIRA
-                                      : recall == &kvs_recall_quest ? KVS_GPU_QUEST
-                                      : recall == &kvs_recall_skim  ? KVS_GPU_SKIM
-                                                                    : KVS_GPU_DENSE,
+    const bool selects = policy->recall && !settings->least_rows;
+    *own = (kvs_gpu_policy){.method = refused   ? KVS_GPU_NONE
+                                      : selects ? methods[policy->recall->summary]
+                                                : KVS_GPU_DENSE,
                             .lossy = policy->lossy,
                             .evicts = policy->scorer,
                             .budget = (int)settings->budget,
