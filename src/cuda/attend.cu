@@ -131,13 +131,6 @@ template <kvs_type TYPE, int DIM> struct Flash {
                 load_query(step, extent, first_member() + quad(), i * QUAD + quad_lane()));
     }
 
-    __device__ static void load_keys(const kvs_step &step, unsigned long long found, Keys &keys) {
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            load_row<KVS_CHUNK_COLUMNS>(row_found_by(8 * i + quad(), found),
-                                        quad_lane() * LOAD_COLUMNS, step.view.key_width, keys[i]);
-    }
-
     __device__ static void load_values(const kvs_step &step, unsigned long long found,
                                        Values &values) {
 #pragma unroll
@@ -198,7 +191,11 @@ template <kvs_type TYPE, int DIM> struct Flash {
             Keys keys;
             Values values;
             float logits[4];
-            load_keys(step, found, keys);
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                load_row<KVS_CHUNK_COLUMNS>(row_found_by(8 * i + quad(), found),
+                                            quad_lane() * LOAD_COLUMNS, step.view.key_width,
+                                            keys[i]);
             if constexpr (HOLDS_BOTH) load_values(step, found, values);
             next = cursor.find_tile(step, list, row + TILE_ROWS);
             qk(step, keys, end_row - row, logits);
