@@ -1,38 +1,32 @@
-/* Joins one query head's partials into its output, and counts what the step read. */
+/* Joins one query head's split-KV partials into its output, and counts what the step read. */
 #include "cuda/launch.cuh"
 #include "cuda/rows.cuh"
 
 namespace kvs {
 namespace {
 
-constexpr int WARPS = WIDE_THREADS / WARP, LANE_COLUMNS = KVS_CUDA_MAX_WIDTH / WARP;
+constexpr int LANE_COLUMNS = KVS_CUDA_MAX_WIDTH / WARP;
 
 /* Consecutive partials of one query head. */
 struct Partials {
     size_t first;
-    int count, member;
-
-    __device__ size_t at(const kvs_step &step, int i) const {
-        return (first + i) * step.group + member;
-    }
+    int count;
 
     __device__ kvs_mass mass(const kvs_step &step) const {
-        kvs_mass own = no_mass();
-        for (int i = thread(); i < count; i += WIDE_THREADS)
-            own = joined(own, step.partial_masses[at(step, i)]);
-        return mass_of_block<WIDE_THREADS>(own);
+        return mass_of_array(step.partial_masses + first, count, step.group);
     }
 
     /* Adds this warp's share of them. */
     __device__ void add_values(const kvs_step &step, float top, float (&sums)[LANE_COLUMNS]) const {
-        const int width = step.view.value_width;
+        const int dim = step.view.value_width;
 #pragma unroll 2
-        for (int i = warp(); i < count; i += WARPS) {
-            const float factor = relative(step.partial_masses[at(step, i)].top, top);
-            const float *values = step.partial_values + at(step, i) * width;
+        for (int i = warp(); i < count; i += WIDE_WARPS) {
+            const size_t at = first + i * step.group;
+            const float factor = relative(step.partial_masses[at].top, top);
+            const float *values = step.partial_values + at * dim;
 #pragma unroll
             for (int j = 0; j < LANE_COLUMNS; j++) {
-                if (j * WARP + lane() < width) sums[j] += factor * values[j * WARP + lane()];
+                if (j * WARP + lane() < dim) sums[j] += factor * values[j * WARP + lane()];
             }
         }
     }
@@ -42,36 +36,33 @@ __device__ void count_step(const kvs_step &step, const Extent &extent) {
     const int heads = step.view.heads, list = extent.sequence * heads + thread();
     const int own = thread() < heads ? List(step, list).rows() : 0;
     if (thread() < heads && step.batch.rows_read) step.batch.rows_read[list] = own;
-    kvs_counters *counters = step.counters;
-    if (!counters || !extent.rows()) return;
-    const auto rows = across_block<WIDE_THREADS>((unsigned long long)own, Add());
+    kvs_counters *counters = step.buffers.counters;
+    if (!counters || !extent.visible()) return;
+    const auto rows = prefix_sum((unsigned long long)own).total;
     if (thread()) return;
     const size_t row_bytes = sizeof(uint16_t) * (step.view.key_width + step.view.value_width);
-    const size_t visible = (size_t)extent.rows() * heads;
+    const size_t visible = (size_t)extent.visible() * heads;
     count(&counters->bytes_read,
           rows * row_bytes + (size_t)extent.optional * heads * step.entry_bytes);
     count(&counters->bytes_dense, visible * row_bytes);
     count(&counters->decode_steps, 1);
-    const int reason = step.rule == KVS_RULE_ALL ? KVS_FALLBACK_NO_INDEX
-                       : extent.optional         ? KVS_FALLBACK_FLAT
-                                                 : KVS_FALLBACK_SHORT;
+    const int reason = extent.optional                       ? KVS_FALLBACK_FLAT
+                       : step.entry_bytes || step.batch.kept ? KVS_FALLBACK_SHORT
+                                                             : KVS_FALLBACK_NO_INDEX;
     if (rows < visible) {
         count(&counters->sparse_steps, 1);
-    } else if (step.lossy) {
+    } else if (step.policy.lossy) {
         count(&counters->fallbacks[reason], 1);
     }
 }
 
 template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS) void merge(kvs_step step) {
-    __shared__ float of_warps[WARPS][KVS_CUDA_MAX_WIDTH];
+    __shared__ float of_warps[WIDE_WARPS][KVS_CUDA_MAX_WIDTH];
     const int row = (int)blockIdx.x, list = row / step.group, member = row % step.group;
-    const List rows(step, list);
-    const Extent &extent = rows.extent;
-    const kvs_range range = rows.rows() ? step.ranges[list] : kvs_range{0, -1};
-    const Partials parts = {(size_t)range.first + list, range.last + 1 - range.first, member};
-    const Partials tails = {tail_partial(step, list, 0),
-                            step.rule == KVS_RULE_SKIM && extent.optional ? step.pieces : 0,
-                            member};
+    const List extent(step, list);
+    const kvs_range range = extent.rows() ? step.ranges[list] : kvs_range{0, -1};
+    const Partials parts = {(size_t)range.first * step.group + row, range.last + 1 - range.first};
+    const Partials tails = {tail_at(step, list, 0, member), extent.optional ? step.tails : 0};
 
     kvs_mass read = joined(parts.mass(step), sink_mass(step, row % step.batch.query_heads));
     if (extent.length != step.batch.lengths[extent.sequence]) read.sum = NAN;
@@ -97,10 +88,9 @@ template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS) void merge(k
 }
 
 } // namespace
-
-cudaError_t merge_partials(const kvs_step &step, cudaStream_t stream) {
-    return launch(KVS_FOR_TYPE(step, merge), dim3(step.lists * step.group), WIDE_THREADS, stream,
-                  step);
-}
-
 } // namespace kvs
+
+kvs_outcome kvs_launch_merge(const kvs_step *step) {
+    return kvs::launch(KVS_FOR_TYPE(step, kvs::merge), dim3(step->lists * step->group),
+                       kvs::WIDE_THREADS, *step);
+}
