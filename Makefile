@@ -91,31 +91,31 @@ install: program
 	cmake --install build --prefix "$$PREFIX"
 
 bench-llama: build
-	"$$(scripts/python.sh dev)/python" scripts/bench_llama.py "$$(scripts/model.sh "$$MODEL")" $(OPTIONS)
+	"$$(scripts/python.sh dev)/python" bench/bench_llama.py "$$(scripts/model.sh "$$MODEL")" $(OPTIONS)
 
 bench-replay: build
-	"$$(scripts/python.sh dev)/python" scripts/bench_replay.py "$$(scripts/model.sh "$$MODEL")" \
+	"$$(scripts/python.sh dev)/python" bench/bench_replay.py "$$(scripts/model.sh "$$MODEL")" \
 		"$$(scripts/llama.sh source)/src/llama-kv-cache.cpp" $(OPTIONS)
 
 bench-eviction: build
-	"$$(scripts/python.sh dev)/python" scripts/bench_eviction.py "$$(scripts/model.sh "$$MODEL")" \
+	"$$(scripts/python.sh dev)/python" bench/bench_eviction.py "$$(scripts/model.sh "$$MODEL")" \
 		cli/eval/tasks/frankenstein.txt $(OPTIONS)
 
 bench-transformers: package
-	"$$(scripts/python.sh transformers)/python" scripts/bench_transformers.py \
+	"$$(scripts/python.sh transformers)/python" bench/bench_transformers.py \
 		cli/eval/tasks/frankenstein.txt --kvpress "$$(scripts/python.sh kvpress)/python" $(OPTIONS)
 
 bench-vllm: package build
-	"$$(scripts/vllm.sh)/python" scripts/bench_vllm.py "$$MODEL" "$$(scripts/model.sh "$$MODEL")" \
+	"$$(scripts/vllm.sh)/python" bench/bench_vllm.py "$$MODEL" "$$(scripts/model.sh "$$MODEL")" \
 		cli/eval/tasks/frankenstein.txt $(OPTIONS)
 
 bench-vestige: package
-	"$$(scripts/python.sh transformers)/python" scripts/bench_vestige.py $(OPTIONS)
+	"$$(scripts/python.sh transformers)/python" bench/bench_vestige.py $(OPTIONS)
 
 eval-vestige: package
 	python="$$(scripts/python.sh transformers)/python" && \
-		{ [ -d build/recall-model ] || "$$python" scripts/train_recall_model.py build/recall-model; } && \
-		"$$python" scripts/eval_recall_model.py build/recall-model $(OPTIONS)
+		{ [ -d build/recall-model ] || "$$python" bench/train_recall_model.py build/recall-model; } && \
+		"$$python" bench/eval_recall_model.py build/recall-model $(OPTIONS)
 
 clean:
 	rm -rf build

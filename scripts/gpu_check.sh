@@ -32,6 +32,6 @@ for tool in memcheck racecheck synccheck; do
     part $tool compute-sanitizer --tool $tool --error-exitcode 1 --print-limit 5 $tests
 done
 part "Python tests" python3 -m pytest -q python/tests/test_cuda_layer.py python/tests/test_gpu_models.py
-part benchmark python3 scripts/bench_gpu.py "$@"
+part benchmark python3 bench/bench_gpu.py "$@"
 printf '%s\n' "${summary[@]}"
 exit $status

@@ -19,8 +19,9 @@ static void split_stream(graph_plan *plan, run whole) {
     for (int query = 0; query < whole.queries; query++, last->queries++) {
         const uint16_t *mask =
             (const uint16_t *)((const uint8_t *)whole.mask + query * whole.mask_stride);
-        const int64_t cell = query ? whole.slots[query - 1] - whole.first_slot : 0;
-        if (last && (cell < 0 || cell >= whole.cells || mask[cell] != MASK_HIDDEN)) continue;
+        const int64_t last_cell = query ? whole.slots[query - 1] - whole.first_slot : 0;
+        if (last && (last_cell < 0 || last_cell >= whole.cells || mask[last_cell] != MASK_HIDDEN))
+            continue;
         last = &plan->runs[plan->run_count++];
         *last = whole;
         last->mask = mask;

@@ -9,7 +9,7 @@ kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index 
     if (status) return status;
     if (!policy) policy = &kvs_dense;
     KVS_REQUIRE(out, "out is NULL");
-    KVS_REFUSE_IF(kvs_evicts(policy), "%.80s evicts rows, so it needs a kvs_store", policy->text);
+    KVS_REFUSE_IF(policy->evicts, "%.80s evicts rows, so it needs a kvs_store", policy->text);
     KVS_REQUIRE(!index || (index->blocks == call.view.blocks &&
                            index->block_tokens == call.view.block_tokens),
                 "the index covers %d blocks of %d tokens, and the view %d of %d", index->blocks,

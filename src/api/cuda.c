@@ -1,6 +1,8 @@
 /* The public calls for a GPU. Each checks the device and every pointer before it launches. */
+#include <string.h>
+
+#include "api/policy.h"
 #include "cuda/step.h"
-#include "recall/recall.h"
 
 typedef struct argument {
     const char *name;
@@ -10,25 +12,18 @@ typedef struct argument {
 } argument;
 
 static kvs_status read_policy(kvs_context *context, const kvs_policy *policy, kvs_gpu_policy *own) {
-    static const kvs_gpu_method methods[] = {[KVS_SUMMARY_MOMENTS] = KVS_GPU_MOIRA,
-                                             [KVS_SUMMARY_BOUNDS] = KVS_GPU_QUEST,
-                                             [KVS_SUMMARY_CODES] = KVS_GPU_SKIM};
     const kvs_settings *settings = &policy->settings;
-    const char *refused = policy->vestige     ? "vestige"
-                          : settings->certify ? "certify"
-                          : settings->skims   ? "recall=skim"
-                                              : NULL;
-    /* A graph would launch auto's selection at every length, and that slows short steps. */
-    const bool selects = policy->recall && !settings->least_rows;
-    *own = (kvs_gpu_policy){.method = refused   ? KVS_GPU_NONE
-                                      : selects ? methods[policy->recall->summary]
-                                                : KVS_GPU_DENSE,
+    *own = (kvs_gpu_policy){.method = policy->selector ? policy->selector->gpu : KVS_GPU_DENSE,
                             .lossy = policy->lossy,
-                            .evicts = policy->scorer,
+                            .evicts = policy->evicts,
                             .budget = (int)settings->budget,
                             .allowance = (float)(1 - settings->gamma),
                             .keep = settings->keep};
-    KVS_REFUSE_IF(own->method == KVS_GPU_NONE, "%s does not run on a GPU", refused);
+    const char *name = settings->certify ? "certify"
+                       : settings->skims ? "recall=skim"
+                                         : policy->text;
+    KVS_REFUSE_IF(own->method == KVS_GPU_NONE || settings->skims || policy->keeper->recalls,
+                  "%.*s does not run on a GPU", (int)strcspn(name, ","), name);
     KVS_REFUSE_IF(*policy->archive, "an archive does not serve a GPU");
     return KVS_OK;
 }
@@ -40,14 +35,14 @@ static kvs_status report(kvs_context *context, kvs_outcome outcome) {
 /* Checks all that lies in host memory. */
 static kvs_status open_step(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
                             const kvs_cuda_batch *batch, bool has_batch,
-                            const kvs_cuda_buffers *buffers, kvs_step *step) {
+                            const kvs_cuda_buffers *buffers, kvs_gpu_step *step) {
     enum { OLDEST_MAJOR = 8 };
     if (!context) return KVS_ERR_ARGUMENT;
-    *step = (kvs_step){.policy.method = KVS_GPU_DENSE};
+    *step = (kvs_gpu_step){.policy.method = KVS_GPU_DENSE};
     kvs_device *device = &step->device;
     kvs_status status = policy ? read_policy(context, policy, &step->policy) : KVS_OK;
-    if (!status) status = kvs_plan_view(context, view, step);
-    if (!status && has_batch) status = kvs_plan_batch(context, batch, step);
+    if (!status) status = kvs_gpu_plan_view(context, view, step);
+    if (!status && has_batch) status = kvs_gpu_plan_batch(context, batch, step);
     if (!status)
         status = kvs_copy_sized(context, "buffers", buffers, &step->buffers, sizeof *buffers);
     if (!status) status = report(context, kvs_current_device(device));
@@ -55,12 +50,12 @@ static kvs_status open_step(kvs_context *context, const kvs_policy *policy, cons
     KVS_REFUSE_IF(device->major < OLDEST_MAJOR,
                   "GPU %d has compute capability %d.%d; kvskim needs %d.0", device->number,
                   device->major, device->minor, OLDEST_MAJOR);
-    kvs_plan_buffers(step);
+    kvs_gpu_plan_buffers(step);
     return KVS_OK;
 }
 
 /* The list ends with a NULL name. */
-static kvs_status check_pointers(kvs_context *context, const kvs_step *step,
+static kvs_status check_pointers(kvs_context *context, const kvs_gpu_step *step,
                                  const argument *given) {
     for (; given->name; given++) {
         KVS_REQUIRE(given->pointer || !given->needed, "%s is NULL", given->name);
@@ -77,7 +72,7 @@ static kvs_status check_pointers(kvs_context *context, const kvs_step *step,
     return KVS_OK;
 }
 
-static kvs_status check_cache(kvs_context *context, const kvs_step *step) {
+static kvs_status check_cache(kvs_context *context, const kvs_gpu_step *step) {
     const kvs_cuda_buffers *buffers = &step->buffers;
     KVS_REQUIRE(buffers->index_bytes >= step->index_bytes, "the index has %zu bytes, and needs %zu",
                 buffers->index_bytes, step->index_bytes);
@@ -93,7 +88,7 @@ static kvs_status check_cache(kvs_context *context, const kvs_step *step) {
 kvs_status kvs_cuda_size_buffers(kvs_context *context, const kvs_policy *policy,
                                  const kvs_view *view, const kvs_cuda_batch *batch,
                                  kvs_cuda_buffers *buffers) {
-    kvs_step step;
+    kvs_gpu_step step;
     const kvs_status status =
         open_step(context, policy, view, batch, batch != NULL, buffers, &step);
     if (status) return status;
@@ -104,7 +99,7 @@ kvs_status kvs_cuda_size_buffers(kvs_context *context, const kvs_policy *policy,
 
 kvs_status kvs_cuda_update(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
                            const int64_t *slots, size_t count, const kvs_cuda_buffers *buffers) {
-    kvs_step step;
+    kvs_gpu_step step;
     kvs_status status = open_step(context, policy, view, NULL, false, buffers, &step);
     if (!status) status = check_cache(context, &step);
     const argument pointers[] = {{"slots", slots, sizeof *slots, count}, {0}};
@@ -113,7 +108,7 @@ kvs_status kvs_cuda_update(kvs_context *context, const kvs_policy *policy, const
     return report(context, kvs_gpu_selector_of(step.policy.method)->update(&step, slots, count));
 }
 
-static kvs_status check_batch(kvs_context *context, const kvs_step *step) {
+static kvs_status check_batch(kvs_context *context, const kvs_gpu_step *step) {
     enum { WORD = sizeof(int32_t) };
     const kvs_cuda_batch *batch = &step->batch;
     const void *scratch = step->buffers.scratch;
@@ -137,7 +132,7 @@ static kvs_status check_batch(kvs_context *context, const kvs_step *step) {
 kvs_status kvs_cuda_attend(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
                            const kvs_cuda_batch *batch, const kvs_cuda_buffers *buffers, void *out,
                            float *lse) {
-    kvs_step step;
+    kvs_gpu_step step;
     kvs_status status = open_step(context, policy, view, batch, true, buffers, &step);
     if (!status) status = check_cache(context, &step);
     if (status || !step.lists) return status;

@@ -313,7 +313,8 @@ static kvs_status read_policy(kvs_context *context, char *text, kvs_policy *poli
         policy->keeper = &kvs_keep_all;
         policy->selector = NULL;
     }
-    policy->lossy = policy->selector || kvs_evicts(policy);
+    policy->evicts = policy->keeper != &kvs_keep_all;
+    policy->lossy = policy->selector || policy->evicts;
     spell(&given, policy);
     return KVS_OK;
 }
@@ -357,10 +358,10 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
     if (!policy) policy = &kvs_dense;
     const kvs_keeper *keeper = policy->keeper;
     kvs_policy_info found = {.lossy = policy->lossy,
-                             .evicts = kvs_evicts(policy),
+                             .evicts = policy->evicts,
                              .window_queries = kvs_scored_queries(keeper, &policy->settings),
                              .sums_attention = keeper->sums_attention,
-                             .recalls = keeper == &kvs_keep_salient};
+                             .recalls = keeper->recalls};
     if (found.evicts && *policy->archive) found.archive = policy->archive;
     if (found.lossy)
         found.whole_tokens = found.evicts ? keeper->whole_tokens(&policy->settings)

@@ -11,7 +11,7 @@ struct kvs_policy {
     const kvs_keeper *keeper;
     const kvs_selector *selector; /* NULL reads the rows that the keeper keeps, and no others */
     kvs_settings settings;
-    bool lossy;
+    bool lossy, evicts;
     kvs_allocator allocator;
     char archive[KVS_LONGEST_FOLDER + 1];
     char text[KVS_LONGEST_POLICY + 1];
@@ -19,8 +19,6 @@ struct kvs_policy {
 
 /* What a NULL policy stands for. */
 extern const kvs_policy kvs_dense;
-
-static inline bool kvs_evicts(const kvs_policy *policy) { return policy->keeper != &kvs_keep_all; }
 
 /* The most rows of which a selector reads all. The oldest page and the newest are pinned. */
 static inline int kvs_whole_rows(const kvs_policy *policy, int page_rows) {

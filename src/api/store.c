@@ -20,7 +20,7 @@ kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int3
     /* A selector that summarises the archive's pages reads from nearly all of them at every step.
      */
     const kvs_selector *selector = made->policy.selector;
-    const bool stays = kvs_evicts(&made->policy) && selector && selector->summary;
+    const bool stays = made->policy.evicts && selector && selector->summary;
     const kvs_status status =
         kvs_archive_open(context, made->policy.archive, stays, layers, &made->sequence.archive);
     if (status) {
@@ -139,7 +139,7 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     if (status) return status;
     if (resident->view.block_tokens != capacity) kvs_forget_index(own);
     if (added > 1 && own->evicted_at && own->archived) restore(own);
-    if (own->index && !kvs_evicts(&store->policy))
+    if (own->index && !store->policy.evicts)
         kvs_index_invalidate(context, own->index, resident->lengths[0], added);
     kvs_resident_append(context, resident, &source, slots, count, (int)added, own->tokens);
     own->tokens += (int)added;

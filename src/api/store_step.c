@@ -102,7 +102,7 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
     call.out = out;
     call.lse = lse;
     kvs_plan plan = {.call = &call, .policy = &store->policy};
-    if (kvs_evicts(&store->policy)) {
+    if (store->policy.evicts) {
         status = attend_kept(&call, &plan, own);
     } else {
         if (store->policy.selector) status = open_index(&plan, own, 1, call.view.block_tokens);

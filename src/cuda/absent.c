@@ -19,9 +19,9 @@ const kvs_gpu_selector *kvs_gpu_selector_of(kvs_gpu_method method) {
     return NULL;
 }
 
-kvs_outcome kvs_launch_attend(const kvs_step *step) {
+kvs_outcome kvs_launch_attend(const kvs_gpu_step *step) {
     (void)step;
     return absent;
 }
 
-kvs_outcome kvs_launch_merge(const kvs_step *step) { return kvs_launch_attend(step); }
+kvs_outcome kvs_launch_merge(const kvs_gpu_step *step) { return kvs_launch_attend(step); }

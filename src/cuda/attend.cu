@@ -19,7 +19,7 @@ struct Share {
 };
 
 /* The first thread block also tells the merge which ones take each list. */
-__device__ Share plan_share(const kvs_step &step) {
+__device__ Share plan_share(const kvs_gpu_step &step) {
     __shared__ Share found;
     const int each = divide_up(step.lists, FLASH_THREADS);
     const int first = thread() * each, end = min(first + each, step.lists);
@@ -60,7 +60,7 @@ struct Cursor {
     kvs_item item = {};
 
     /* A 32-way search, until `row` is in the window's first half. */
-    __device__ Cursor(const kvs_step &step, const List &list, int row) {
+    __device__ Cursor(const kvs_gpu_step &step, const List &list, int row) {
         for (int span = list.listed.items; span > WARP - TILE_ROWS;) {
             span = divide_up(span, WARP);
             const int last = min(first + (lane() + 1) * span, list.listed.items) - 1;
@@ -70,14 +70,14 @@ struct Cursor {
         if (list.listed.items) load(step, list);
     }
 
-    __device__ void load(const kvs_step &step, const List &list) {
+    __device__ void load(const kvs_gpu_step &step, const List &list) {
         const int own = min(first + lane(), list.listed.items - 1);
         item = items_of(step, list.list)[own];
         end = ends_of(step, list.list)[own];
     }
 
     /* Returns the row's slot, and moves the window on to the item of the last lane's row. */
-    __device__ int advance(const kvs_step &step, const List &list, int row) {
+    __device__ int advance(const kvs_gpu_step &step, const List &list, int row) {
         int holder = 0;
 #pragma unroll
         for (int half = WARP / 2; half; half /= 2)
@@ -92,7 +92,8 @@ struct Cursor {
 
     /* The first 16 lanes find the tile's keys, and the others its values. Past the end of the list
      * they repeat its last row, so nothing that is not listed is read. */
-    __device__ unsigned long long find_tile(const kvs_step &step, const List &list, int first_row) {
+    __device__ unsigned long long find_tile(const kvs_gpu_step &step, const List &list,
+                                            int first_row) {
         const int row = min(first_row + lane() % TILE_ROWS, list.rows() - 1);
         const auto [items, listed] = list.listed;
         int slot = items && first_row < listed ? advance(step, list, min(row, listed - 1)) : 0;
@@ -124,14 +125,14 @@ template <kvs_type TYPE, int DIM> struct Flash {
     /* Two columns of heads 2 * quad_lane() and the next, for each word of a value load. */
     float sums[VALUE_LOADS][4][4] = {};
 
-    __device__ Flash(const kvs_step &step, const Extent &extent) {
+    __device__ Flash(const kvs_gpu_step &step, const Extent &extent) {
 #pragma unroll
         for (int i = 0; i < KEY_LOADS; i++)
             query[i] = Dots<TYPE>::operand(
                 load_query(step, extent, first_member() + quad(), i * QUAD + quad_lane()));
     }
 
-    __device__ static void load_values(const kvs_step &step, unsigned long long found,
+    __device__ static void load_values(const kvs_gpu_step &step, unsigned long long found,
                                        Values &values) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -139,7 +140,8 @@ template <kvs_type TYPE, int DIM> struct Flash {
                                   quad() * LOAD_COLUMNS, step.view.value_width, values[i]);
     }
 
-    __device__ void qk(const kvs_step &step, const Keys &keys, int rows, float (&logits)[4]) const {
+    __device__ void qk(const kvs_gpu_step &step, const Keys &keys, int rows,
+                       float (&logits)[4]) const {
         Dots<TYPE> dots;
 #pragma unroll
         for (int i = 0; i < KEY_LOADS; i++) dots.add(query[i], keys[0][i], keys[1][i]);
@@ -182,7 +184,7 @@ template <kvs_type TYPE, int DIM> struct Flash {
         }
     }
 
-    __device__ void run(const kvs_step &step, const List &list, int first_row, int end_row) {
+    __device__ void run(const kvs_gpu_step &step, const List &list, int first_row, int end_row) {
         constexpr bool HOLDS_BOTH = DIM <= 128; /* wider keys and values would spill */
         Cursor cursor(step, list, first_row);
         unsigned long long next = cursor.find_tile(step, list, first_row);
@@ -205,7 +207,7 @@ template <kvs_type TYPE, int DIM> struct Flash {
     }
 
     /* Joins the thread block's warps. */
-    __device__ void store(const kvs_step &step, size_t partial) const {
+    __device__ void store(const kvs_gpu_step &step, size_t partial) const {
         __shared__ float all_sums[KVS_FLASH_WARPS][KVS_PANEL_HEADS][DIM + 1];
         __shared__ kvs_mass masses[KVS_FLASH_WARPS][KVS_PANEL_HEADS];
         const float sum = across_lanes<1, QUAD>(mass.sum, Add());
@@ -235,7 +237,8 @@ template <kvs_type TYPE, int DIM> struct Flash {
 };
 
 template <kvs_type TYPE, int DIM>
-__global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_BLOCKS(DIM)) void attend(kvs_step step) {
+__global__ __launch_bounds__(FLASH_THREADS,
+                             KVS_RESIDENT_BLOCKS(DIM)) void attend(kvs_gpu_step step) {
     for (Share share = plan_share(step); share.strides; share.list++, share.stride = 0) {
         const List list(step, share.list);
         const int taken = min(strides_of(list) - share.stride, share.strides);
@@ -255,7 +258,7 @@ template <kvs_type TYPE> auto attend_for(int dim) {
 } // namespace
 } // namespace kvs
 
-kvs_outcome kvs_launch_attend(const kvs_step *step) {
+kvs_outcome kvs_launch_attend(const kvs_gpu_step *step) {
     return kvs::launch(KVS_FOR_TYPE(step, kvs::attend_for)(step->head_dim),
                        dim3(step->thread_blocks, 1, step->panels), kvs::FLASH_THREADS, *step);
 }

@@ -10,8 +10,8 @@ namespace kvs {
 kvs_outcome outcome_of(cudaError_t error);
 
 template <typename... Rest>
-kvs_outcome launch(void (*kernel)(kvs_step, Rest...), dim3 grid, int threads, const kvs_step &step,
-                   Rest... rest) {
+kvs_outcome launch(void (*kernel)(kvs_gpu_step, Rest...), dim3 grid, int threads,
+                   const kvs_gpu_step &step, Rest... rest) {
     cudaLaunchConfig_t config = {};
     config.gridDim = grid;
     config.blockDim = dim3(threads);

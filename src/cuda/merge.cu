@@ -12,12 +12,13 @@ struct Partials {
     size_t first;
     int count;
 
-    __device__ kvs_mass mass(const kvs_step &step) const {
+    __device__ kvs_mass mass(const kvs_gpu_step &step) const {
         return mass_of_array(step.partial_masses + first, count, step.group);
     }
 
     /* Adds this warp's share of them. */
-    __device__ void add_values(const kvs_step &step, float top, float (&sums)[LANE_COLUMNS]) const {
+    __device__ void add_values(const kvs_gpu_step &step, float top,
+                               float (&sums)[LANE_COLUMNS]) const {
         const int dim = step.view.value_width;
 #pragma unroll 2
         for (int i = warp(); i < count; i += WIDE_WARPS) {
@@ -32,7 +33,7 @@ struct Partials {
     }
 };
 
-__device__ void count_step(const kvs_step &step, const Extent &extent) {
+__device__ void count_step(const kvs_gpu_step &step, const Extent &extent) {
     const int heads = step.view.heads, list = extent.sequence * heads + thread();
     const int own = thread() < heads ? List(step, list).rows() : 0;
     if (thread() < heads && step.batch.rows_read) step.batch.rows_read[list] = own;
@@ -56,7 +57,7 @@ __device__ void count_step(const kvs_step &step, const Extent &extent) {
     }
 }
 
-template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS) void merge(kvs_step step) {
+template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS) void merge(kvs_gpu_step step) {
     __shared__ float of_warps[WIDE_WARPS][KVS_CUDA_MAX_WIDTH];
     const int row = (int)blockIdx.x, list = row / step.group, member = row % step.group;
     const List extent(step, list);
@@ -90,7 +91,7 @@ template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS) void merge(k
 } // namespace
 } // namespace kvs
 
-kvs_outcome kvs_launch_merge(const kvs_step *step) {
+kvs_outcome kvs_launch_merge(const kvs_gpu_step *step) {
     return kvs::launch(KVS_FOR_TYPE(step, kvs::merge), dim3(step->lists * step->group),
                        kvs::WIDE_THREADS, *step);
 }

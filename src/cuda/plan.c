@@ -4,6 +4,7 @@
 
 static kvs_status check_rows(kvs_context *context, const kvs_view *view) {
     enum { LOAD_COLUMNS = KVS_CUDA_ALIGNMENT / sizeof(uint16_t) };
+    KVS_REFUSE_IF(view->slot_map, "a slot_map does not serve a GPU");
     KVS_REFUSE_IF(kvs_value_is_in_key(view), "MLA rows do not run on a GPU");
     KVS_REFUSE_IF((view->key_type != KVS_F16 && view->key_type != KVS_BF16) ||
                       view->value_type != view->key_type,
@@ -21,7 +22,7 @@ static kvs_status check_rows(kvs_context *context, const kvs_view *view) {
     return KVS_OK;
 }
 
-kvs_status kvs_plan_view(kvs_context *context, const kvs_view *view, kvs_step *step) {
+kvs_status kvs_gpu_plan_view(kvs_context *context, const kvs_view *view, kvs_gpu_step *step) {
     kvs_status status = kvs_copy_sized(context, "view", view, &step->view, sizeof *view);
     if (!status) status = kvs_check_view(context, &step->view);
     return status ? status : check_rows(context, &step->view);
@@ -47,7 +48,7 @@ static kvs_status check_queries(kvs_context *context, const kvs_view *view,
 }
 
 static kvs_status check_kept(kvs_context *context, const kvs_cuda_batch *batch,
-                             const kvs_step *step) {
+                             const kvs_gpu_step *step) {
     KVS_REQUIRE(batch->kept || !step->policy.evicts,
                 "the policy evicts, so batch->kept must list the rows that a kvs_store chose");
     if (!batch->kept) return KVS_OK;
@@ -60,7 +61,8 @@ static kvs_status check_kept(kvs_context *context, const kvs_cuda_batch *batch,
     return KVS_OK;
 }
 
-kvs_status kvs_plan_batch(kvs_context *context, const kvs_cuda_batch *batch, kvs_step *step) {
+kvs_status kvs_gpu_plan_batch(kvs_context *context, const kvs_cuda_batch *batch,
+                              kvs_gpu_step *step) {
     const kvs_view *view = &step->view;
     kvs_status status = kvs_copy_sized(context, "batch", batch, &step->batch, sizeof *batch);
     batch = &step->batch;
@@ -82,7 +84,7 @@ kvs_status kvs_plan_batch(kvs_context *context, const kvs_cuda_batch *batch, kvs
     return KVS_OK;
 }
 
-static void plan_grids(kvs_step *step) {
+static void plan_grids(kvs_gpu_step *step) {
     enum { MOST_PIECES = 64 };
     const int dim = kvs_max(step->view.key_width, step->view.value_width);
     step->head_dim = dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
@@ -95,7 +97,7 @@ static void plan_grids(kvs_step *step) {
                            kvs_min(MOST_PIECES, step->pages / KVS_FLASH_WARPS + 1));
 }
 
-void kvs_plan_buffers(kvs_step *step) {
+void kvs_gpu_plan_buffers(kvs_gpu_step *step) {
     const kvs_view *view = &step->view;
     const kvs_gpu_selector *selector = kvs_gpu_selector_of(step->policy.method);
     step->padded_dim = kvs_round_up(view->key_width, KVS_CHUNK_COLUMNS);

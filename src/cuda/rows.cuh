@@ -13,7 +13,7 @@ struct Extent {
     int start, length;
     int first_optional, optional; /* none, if the rows are too few to choose among */
 
-    __device__ Extent(const kvs_step &step, int list)
+    __device__ Extent(const kvs_gpu_step &step, int list)
         : list(list), sequence(list / step.view.heads), head(list % step.view.heads) {
         const int window = step.batch.sliding_window;
         length = clamped(step.batch.lengths[sequence], 0, step.capacity);
@@ -34,7 +34,7 @@ struct List : Extent {
     kvs_listed listed = {0, 0};
     int run_start = start;
 
-    __device__ List(const kvs_step &step, int list) : Extent(step, list) {
+    __device__ List(const kvs_gpu_step &step, int list) : Extent(step, list) {
         const kvs_cuda_batch &batch = step.batch;
         if (batch.kept) {
             run_start = clamped(batch.evicted_at[sequence], 0, length);
@@ -48,15 +48,15 @@ struct List : Extent {
     __device__ int rows() const { return listed.rows + length - run_start; }
 };
 
-__device__ inline kvs_item *items_of(const kvs_step &step, int list) {
+__device__ inline kvs_item *items_of(const kvs_gpu_step &step, int list) {
     return step.items + list * step.item_stride;
 }
 
-__device__ inline int *ends_of(const kvs_step &step, int list) {
+__device__ inline int *ends_of(const kvs_gpu_step &step, int list) {
     return step.item_ends + (size_t)list * step.pages;
 }
 
-__device__ inline int slot_of(const kvs_step &step, const Extent &extent, unsigned position) {
+__device__ inline int slot_of(const kvs_gpu_step &step, const Extent &extent, unsigned position) {
     const int32_t *table = step.batch.block_table;
     const int tokens = step.view.block_tokens;
     if (!table) return extent.sequence * tokens + position;
@@ -90,7 +90,7 @@ __device__ inline void load_row(const uint8_t *row, int column, int dim, uint4 (
 }
 
 /* 8 columns of a member of the list's GQA group, or zeros past head_dim. The last pads a panel. */
-__device__ inline uint4 load_query(const kvs_step &step, const Extent &extent, int member,
+__device__ inline uint4 load_query(const kvs_gpu_step &step, const Extent &extent, int member,
                                    int load) {
     const int head = extent.head * step.group + min(member, step.group - 1);
     const uint8_t *query = static_cast<const uint8_t *>(step.batch.queries) +
@@ -101,17 +101,17 @@ __device__ inline uint4 load_query(const kvs_step &step, const Extent &extent, i
 }
 
 /* From the product of a scaled query and a key. */
-__device__ inline float logit_of(const kvs_step &step, float product) {
+__device__ inline float logit_of(const kvs_gpu_step &step, float product) {
     const float cap = step.batch.softcap;
     return LOG2_E * (cap > 0 ? cap * tanhf(product / cap) : product);
 }
 
-__device__ inline kvs_mass sink_mass(const kvs_step &step, int query_head) {
+__device__ inline kvs_mass sink_mass(const kvs_gpu_step &step, int query_head) {
     const float sink = step.batch.sinks ? step.batch.sinks[query_head] : -INFINITY;
     return {LOG2_E * sink, sink == -INFINITY ? 0.0F : 1.0F};
 }
 
-__device__ inline size_t tail_at(const kvs_step &step, int list, int tail, int member) {
+__device__ inline size_t tail_at(const kvs_gpu_step &step, int list, int tail, int member) {
     const size_t partial = step.thread_blocks + step.lists + (size_t)list * step.tails + tail;
     return partial * step.group + member;
 }

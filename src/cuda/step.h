@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "attend/item.h"
+#include "cuda/method.h"
 #include "kvskim_cuda.h"
 
 #ifdef __cplusplus
@@ -22,14 +23,6 @@ enum {
 
 /* Thread blocks of the attend kernel on one multiprocessor: as many as the registers allow. */
 #define KVS_RESIDENT_BLOCKS(head_dim) ((head_dim) <= 64 ? 4 : (head_dim) <= 128 ? 3 : 2)
-
-typedef enum kvs_gpu_method {
-    KVS_GPU_NONE, /* refused by name */
-    KVS_GPU_DENSE,
-    KVS_GPU_MOIRA,
-    KVS_GPU_QUEST,
-    KVS_GPU_SKIM
-} kvs_gpu_method;
 
 typedef struct kvs_gpu_policy {
     kvs_gpu_method method;
@@ -59,7 +52,7 @@ typedef struct kvs_device {
 } kvs_device;
 
 /* A list is one KV head of one sequence, and a piece is one thread block's part of its pages. */
-typedef struct kvs_step {
+typedef struct kvs_gpu_step {
     kvs_gpu_policy policy;
     kvs_view view;
     kvs_cuda_batch batch;
@@ -85,7 +78,7 @@ typedef struct kvs_step {
     int *item_ends;           /* [lists][pages] the list's rows up to the end of each item */
     kvs_item *items; /* [lists][item_stride]: items, none empty, then the selector's own scratch */
     size_t item_stride;
-} kvs_step;
+} kvs_gpu_step;
 
 /* A failure, and the runtime's words for it. */
 typedef struct kvs_outcome {
@@ -94,30 +87,26 @@ typedef struct kvs_outcome {
 } kvs_outcome;
 
 typedef struct kvs_gpu_selector {
-    int (*entry_bytes)(const kvs_step *step);
-    size_t (*list_bytes)(const kvs_step *step); /* of scratch, its items included */
-    kvs_outcome (*update)(const kvs_step *step, const int64_t *slots, size_t count);
-    kvs_outcome (*select)(const kvs_step *step);
+    int (*entry_bytes)(const kvs_gpu_step *step);
+    size_t (*list_bytes)(const kvs_gpu_step *step); /* of scratch, its items included */
+    kvs_outcome (*update)(const kvs_gpu_step *step, const int64_t *slots, size_t count);
+    kvs_outcome (*select)(const kvs_gpu_step *step);
     bool has_tails; /* one for each piece */
 } kvs_gpu_selector;
 
-#define KVS_REFUSE_IF(condition, ...)                                                              \
-    do {                                                                                           \
-        if (condition) return kvs_fail(context, KVS_ERR_UNSUPPORTED, __VA_ARGS__);                 \
-    } while (0)
-
-kvs_status kvs_plan_view(kvs_context *context, const kvs_view *view, kvs_step *step);
-kvs_status kvs_plan_batch(kvs_context *context, const kvs_cuda_batch *batch, kvs_step *step);
+kvs_status kvs_gpu_plan_view(kvs_context *context, const kvs_view *view, kvs_gpu_step *step);
+kvs_status kvs_gpu_plan_batch(kvs_context *context, const kvs_cuda_batch *batch,
+                              kvs_gpu_step *step);
 /* Sizes the index, the grids and the scratch for the device, and cuts the scratch into arrays. */
-void kvs_plan_buffers(kvs_step *step);
+void kvs_gpu_plan_buffers(kvs_gpu_step *step);
 
 /* NULL for a method that selects nothing. */
 const kvs_gpu_selector *kvs_gpu_selector_of(kvs_gpu_method method);
 kvs_outcome kvs_current_device(kvs_device *device);
 /* *number is -1 for host memory. */
 kvs_outcome kvs_device_of(const void *pointer, int *number);
-kvs_outcome kvs_launch_attend(const kvs_step *step);
-kvs_outcome kvs_launch_merge(const kvs_step *step);
+kvs_outcome kvs_launch_attend(const kvs_gpu_step *step);
+kvs_outcome kvs_launch_merge(const kvs_gpu_step *step);
 
 #ifdef __cplusplus
 }

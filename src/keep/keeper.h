@@ -27,6 +27,7 @@ typedef struct kvs_keeper {
     bool sums_attention;
     kvs_layer_rule layers;
 
+    bool recalls; /* it loses no row, and sets layer->kept */
     /* NULL, or a refusal of rows or, unless it is NULL, of a batch. */
     kvs_status (*check)(kvs_context *context, const kvs_view *rows, const kvs_batch *batch);
     /* For a layer that has a state. */

@@ -213,6 +213,7 @@ static kvs_status evict(kvs_context *context, const kvs_keeper *keeper, kvs_laye
 const kvs_keeper kvs_keep_salient = {whole_tokens,
                                      is_due,
                                      evict,
+                                     .recalls = true,
                                      .check = check,
                                      .copy = copy_state,
                                      .truncate = truncate_state,

@@ -12,7 +12,7 @@ template <typename Method> struct PageMethod {
     static constexpr bool ENCODES_VALUES = false;
     static constexpr int TERMS = 2;
 
-    __device__ static void estimate(const kvs_step &step, const Extent &extent,
+    __device__ static void estimate(const kvs_gpu_step &step, const Extent &extent,
                                     const QueryTerms &terms, kvs_mass *of_panel) {
         const int member = first_member() + quad();
         const auto entry = [&](int page) { return optional_entry(step, extent, page); };
@@ -55,7 +55,8 @@ __device__ inline Cut find_cut(const float *weights, int pages, float allowance,
     return {bits, bits < infinity ? (int)fminf(ties, (float)pages) : 0};
 }
 
-template <typename Method> __device__ void choose_pages(const kvs_step &step, const Piece &piece) {
+template <typename Method>
+__device__ void choose_pages(const kvs_gpu_step &step, const Piece &piece) {
     /* A page's weight lies where its item's end would, and has been read when that is written. */
     float *weights = reinterpret_cast<float *>(ends_of(step, piece.list) + 1);
 #pragma unroll 4
@@ -85,7 +86,7 @@ template <typename Method> __device__ void choose_pages(const kvs_step &step, co
 }
 
 /* A list's scores are spent before its items are written, so they share their memory. */
-inline size_t page_list_bytes(const kvs_step *step) {
+inline size_t page_list_bytes(const kvs_gpu_step *step) {
     const size_t items = step->pages * sizeof(kvs_item);
     return items > score_bytes(step) ? items : score_bytes(step);
 }

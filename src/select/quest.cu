@@ -7,8 +7,8 @@ struct Quest : PageMethod<Quest> {
     static constexpr bool TOP_P = false;
 
     template <kvs_type TYPE>
-    __device__ static void encode(const kvs_step &step, const Column<TYPE> &keys, const uint8_t *,
-                                  uint8_t *entry) {
+    __device__ static void encode(const kvs_gpu_step &step, const Column<TYPE> &keys,
+                                  const uint8_t *, uint8_t *entry) {
         store_half(entry, 0, step.padded_dim, keys.high + keys.flaw());
         store_half(entry, 1, step.padded_dim, keys.low);
     }
@@ -17,14 +17,14 @@ struct Quest : PageMethod<Quest> {
         return array ? fminf(q, 0) : fmaxf(q, 0);
     }
 
-    __device__ static float score(const kvs_step &, float product) { return product; }
+    __device__ static float score(const kvs_gpu_step &, float product) { return product; }
 
     /* Softmax ignores a head's offset, so a page ranks by how near it comes to any head's best. */
-    __device__ static float add_weight(const kvs_step &, float weight, float behind) {
+    __device__ static float add_weight(const kvs_gpu_step &, float weight, float behind) {
         return fmaxf(weight, 1 / (1 + behind));
     }
 
-    __device__ static float allowance(const kvs_step &step, const Extent &extent) {
+    __device__ static float allowance(const kvs_gpu_step &step, const Extent &extent) {
         const kvs_gpu_policy &policy = step.policy;
         const int rows = extent.visible();
         const int budget = policy.keep > 0 ? (int)ceil(policy.keep * rows) : policy.budget;

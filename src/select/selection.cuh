@@ -21,29 +21,30 @@ constexpr int CHUNKS_AT_ONCE = 4; /* whose loads are in flight together */
 constexpr float UNBOUNDED = INFINITY;
 
 /* A list's scratch ends with each query head's scores and masses. */
-inline size_t score_bytes(const kvs_step *step) {
+inline size_t score_bytes(const kvs_gpu_step *step) {
     return step->group * (step->pages * sizeof(float) + (1 + step->pieces) * sizeof(kvs_mass));
 }
 
 /* The fixed rows', and then each piece's. */
-__device__ inline kvs_mass *masses_of(const kvs_step &step, int list, int member) {
+__device__ inline kvs_mass *masses_of(const kvs_gpu_step &step, int list, int member) {
     return reinterpret_cast<kvs_mass *>(items_of(step, list + 1)) -
            (member + 1) * (1 + step.pieces);
 }
 
 /* [pages], in log2. */
-__device__ inline float *scores_of(const kvs_step &step, int list, int member) {
+__device__ inline float *scores_of(const kvs_gpu_step &step, int list, int member) {
     auto *end = reinterpret_cast<float *>(masses_of(step, list, step.group - 1));
     return end - (size_t)(member + 1) * step.pages;
 }
 
-__device__ inline uint8_t *optional_entry(const kvs_step &step, const Extent &extent, int page) {
+__device__ inline uint8_t *optional_entry(const kvs_gpu_step &step, const Extent &extent,
+                                          int page) {
     return entry_at(step, slot_of(step, extent, extent.start_of(page)), extent.head);
 }
 
 /* Among the warps that estimate one list. */
 __device__ inline int estimator() { return ((int)blockIdx.x - 1) * KVS_FLASH_WARPS + warp(); }
-__device__ inline int estimators(const kvs_step &step) { return step.pieces * KVS_FLASH_WARPS; }
+__device__ inline int estimators(const kvs_gpu_step &step) { return step.pieces * KVS_FLASH_WARPS; }
 
 /* One of `warps` takes its tiles of `count` rows of keys or summaries. It sums the masses
  * that weigh(row, product) gives for head quad(). */
@@ -77,7 +78,7 @@ __device__ inline void qk_tiles(int own, int warps, int count, int dim, kvs_mass
 }
 
 template <kvs_type TYPE>
-__device__ inline void weigh_fixed_rows(const kvs_step &step, const Extent &extent,
+__device__ inline void weigh_fixed_rows(const kvs_gpu_step &step, const Extent &extent,
                                         kvs_mass *of_panel) {
     const int oldest = extent.oldest_rows(),
               rows = extent.visible() - extent.optional * KVS_PAGE_ROWS;
@@ -99,7 +100,7 @@ struct QueryTerms {
     uint4 loads[KVS_PANEL_HEADS][2 * KVS_CUDA_MAX_WIDTH / LOAD_COLUMNS + QUAD];
 
     template <kvs_type TYPE, typename Method>
-    __device__ void fill(const kvs_step &step, const Extent &extent) {
+    __device__ void fill(const kvs_gpu_step &step, const Extent &extent) {
         const int count = step.padded_dim / LOAD_COLUMNS;
         for (int i = thread(); i < KVS_PANEL_HEADS * Method::TERMS * count; i += FLASH_THREADS) {
             const int head = i % KVS_PANEL_HEADS, load = i / KVS_PANEL_HEADS;
@@ -121,7 +122,7 @@ struct QueryTerms {
 
 /* A list's first thread block takes the exact mass of its fixed rows, and each other a piece. */
 template <kvs_type TYPE, typename Method>
-__global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void estimate(kvs_step step) {
+__global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void estimate(kvs_gpu_step step) {
     __shared__ QueryTerms terms;
     __shared__ kvs_mass masses[KVS_FLASH_WARPS][KVS_PANEL_HEADS];
     const Extent extent(step, (int)blockIdx.y);
@@ -145,7 +146,7 @@ struct Piece : Extent {
     int number = (int)blockIdx.x, first, end;
     float *references; /* [group] log2 of a head's whole mass for top-p, or else its best score */
 
-    __device__ Piece(const kvs_step &step, float *references)
+    __device__ Piece(const kvs_gpu_step &step, float *references)
         : Extent(step, (int)blockIdx.y), references(references) {
         const int each = divide_up(optional, (int)gridDim.x);
         first = min(number * each, optional);
@@ -153,10 +154,10 @@ struct Piece : Extent {
     }
 };
 
-using Stage = void(const kvs_step &, const Piece &);
+using Stage = void(const kvs_gpu_step &, const Piece &);
 
 template <bool TOP_P, Stage *STAGE>
-__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose(kvs_step step) {
+__global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose(kvs_gpu_step step) {
     __shared__ float references[KVS_MAX_QUERY_HEADS];
     const Piece piece(step, references);
     if (!piece.optional) return;
@@ -171,7 +172,7 @@ __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose(kvs_
 
 /* Estimates, and then runs each stage of the choice on a list whole or in its pieces. */
 template <typename Method, bool IN_PIECES, Stage *...STAGES>
-kvs_outcome launch_select(const kvs_step *step) {
+kvs_outcome launch_select(const kvs_gpu_step *step) {
     kvs_outcome outcome =
         launch(KVS_FOR_TYPE(step, estimate, Method),
                dim3(1 + step->pieces, step->lists, step->panels), FLASH_THREADS, *step);
@@ -184,7 +185,7 @@ kvs_outcome launch_select(const kvs_step *step) {
 
 /* Writes a list's items in order. Its first is the oldest page, and `earlier` are other pieces'. */
 struct ListWriter {
-    const kvs_step &step;
+    const kvs_gpu_step &step;
     const Extent &extent;
     kvs_listed earlier = {0, 0};
 

@@ -14,20 +14,20 @@ struct PageBins {
 };
 
 /* A page's rows in f16 pairs, over the weight of its heaviest, whose logit is the page's score. */
-__device__ unsigned *weights_of(const kvs_step &step, int list, int member, int page) {
+__device__ unsigned *weights_of(const kvs_gpu_step &step, int list, int member, int page) {
     auto *first = reinterpret_cast<unsigned *>(items_of(step, list) + step.pages);
     return first + ((size_t)member * step.pages + page) * WARP;
 }
 
-__device__ int *histogram_of(const kvs_step &step, int list, int piece) {
+__device__ int *histogram_of(const kvs_gpu_step &step, int list, int piece) {
     return reinterpret_cast<int *>(weights_of(step, list, step.group, 0)) + piece * BINS;
 }
 
-__device__ PageBins *bins_of(const kvs_step &step, int list) {
+__device__ PageBins *bins_of(const kvs_gpu_step &step, int list) {
     return reinterpret_cast<PageBins *>(histogram_of(step, list, step.pieces));
 }
 
-size_t list_bytes(const kvs_step *step) {
+size_t list_bytes(const kvs_gpu_step *step) {
     const size_t weights = step->group * sizeof(unsigned[WARP]);
     return step->pages * (sizeof(kvs_item) + weights + sizeof(PageBins)) +
            step->pieces * sizeof(int[BINS]) + score_bytes(step);
@@ -40,18 +40,18 @@ size_t list_bytes(const kvs_step *step) {
 constexpr int MOST_CODE = 15, CODE_BITS = 4, LANE_ROWS = KVS_PAGE_ROWS / (WARP / QUAD);
 constexpr int CHUNK_CODE_BYTES = KVS_PAGE_ROWS * KVS_CHUNK_COLUMNS * CODE_BITS / 8;
 
-__host__ __device__ int mean_at(const kvs_step &step) {
+__host__ __device__ int mean_at(const kvs_gpu_step &step) {
     return array_bytes(&step) + step.padded_dim / KVS_CHUNK_COLUMNS * CHUNK_CODE_BYTES;
 }
 
-int entry_bytes(const kvs_step *step) {
+int entry_bytes(const kvs_gpu_step *step) {
     constexpr int SECTOR = 32;
     return divide_up(mean_at(*step) + (int)sizeof(uint16_t) * step->view.value_width, SECTOR) *
            SECTOR;
 }
 
 /* The byte of an entry at which a lane's first or second load of a chunk starts. */
-__device__ int codes_at(const kvs_step &step, int chunk, int half, int reader = lane()) {
+__device__ int codes_at(const kvs_gpu_step &step, int chunk, int half, int reader = lane()) {
     return array_bytes(&step) + chunk * CHUNK_CODE_BYTES + (half * WARP + reader) * LOAD_BYTES;
 }
 
@@ -68,7 +68,7 @@ __device__ unsigned dequantised_pair(unsigned word, int pair, uint4 zero_points,
 
 /* A warp holds a chunk of columns, and each 8 of its lanes make up a word. */
 template <kvs_type TYPE>
-__device__ void quantise(const kvs_step &step, const Column<TYPE> &keys, float zero_point,
+__device__ void quantise(const kvs_gpu_step &step, const Column<TYPE> &keys, float zero_point,
                          float scale, uint8_t *entry) {
     const auto word = [&, inverse = 1 / scale](int row) {
         const float code = rintf(fminf(fmaxf((keys.at(row) - zero_point) * inverse, 0), MOST_CODE));
@@ -92,7 +92,7 @@ struct Chunk {
 /* [i][2 * r + h] is of the lane's row 2 * i + r and head 2 * quad_lane() + h. */
 using Products = float[LANE_ROWS / 2][4];
 
-__device__ Chunk load_chunk(const kvs_step &step, const uint8_t *entry, int chunk) {
+__device__ Chunk load_chunk(const kvs_gpu_step &step, const uint8_t *entry, int chunk) {
     const int load = chunk * QUAD + quad_lane();
     return {load_streamed(entry + load * LOAD_BYTES),
             load_streamed(entry + (step.padded_dim / LOAD_COLUMNS + load) * LOAD_BYTES),
@@ -114,7 +114,7 @@ __device__ void qk_chunk(const Chunk &chunk, uint4 query, Products &products) {
     }
 }
 
-__device__ void qk_page(const kvs_step &step, const uint8_t *entry, const QueryTerms &terms,
+__device__ void qk_page(const kvs_gpu_step &step, const uint8_t *entry, const QueryTerms &terms,
                         Products &products) {
     const int chunks = step.padded_dim / KVS_CHUNK_COLUMNS;
     for (int first = 0; first < chunks; first += CHUNKS_AT_ONCE) {
@@ -131,7 +131,7 @@ __device__ void qk_page(const kvs_step &step, const uint8_t *entry, const QueryT
 }
 
 /* The mass's top is the page's heaviest row, and its sum is of this lane's rows. */
-__device__ kvs_mass weigh(const kvs_step &step, const Products &products, int which,
+__device__ kvs_mass weigh(const kvs_gpu_step &step, const Products &products, int which,
                           uint4 &weights) {
     float logits[LANE_ROWS], top = -INFINITY;
 #pragma unroll
@@ -157,7 +157,7 @@ struct Skim {
     static constexpr int TERMS = 1;
 
     template <kvs_type TYPE>
-    __device__ static void encode(const kvs_step &step, const Column<TYPE> &keys,
+    __device__ static void encode(const kvs_gpu_step &step, const Column<TYPE> &keys,
                                   const uint8_t *value_rows, uint8_t *entry) {
         const kvs_view &view = step.view;
         const Column<TYPE> values(value_rows, view.value_token_stride, view.value_width);
@@ -175,7 +175,7 @@ struct Skim {
 
     __device__ static float query_term(float q, int) { return q; }
 
-    __device__ static void estimate(const kvs_step &step, const Extent &extent,
+    __device__ static void estimate(const kvs_gpu_step &step, const Extent &extent,
                                     const QueryTerms &terms, kvs_mass *of_panel) {
         kvs_mass masses[2] = {no_mass(), no_mass()};
         for (int page = estimator(); page < extent.optional; page += estimators(step)) {
@@ -220,7 +220,7 @@ __device__ float middle_of(int bin) {
 }
 
 /* A warp takes a page at a time, and a lane two of its rows. */
-__device__ void tally(const kvs_step &step, const Piece &piece) {
+__device__ void tally(const kvs_gpu_step &step, const Piece &piece) {
     __shared__ int histogram[BINS];
     histogram[thread()] = 0;
     __syncthreads();
@@ -247,7 +247,7 @@ __device__ void tally(const kvs_step &step, const Piece &piece) {
 }
 
 /* Returns the lightest bin that is read, and counts what the earlier pieces list. */
-__device__ int find_cut(const kvs_step &step, const Piece &piece, kvs_listed &before) {
+__device__ int find_cut(const kvs_gpu_step &step, const Piece &piece, kvs_listed &before) {
     int rows = 0, earlier = 0;
 #pragma unroll 8
     for (int i = 0; i < step.pieces; i++) {
@@ -265,8 +265,8 @@ __device__ int find_cut(const kvs_step &step, const Piece &piece, kvs_listed &be
 }
 
 /* Overwrites the page's scores with each head's share of the mass in its unread rows. */
-__device__ void weigh_unread(const kvs_step &step, const Piece &piece, int page, bool reads_first,
-                             bool reads_second) {
+__device__ void weigh_unread(const kvs_gpu_step &step, const Piece &piece, int page,
+                             bool reads_first, bool reads_second) {
     for (int member = 0; member < step.group; member++) {
         float *score = scores_of(step, piece.list, member) + page;
         const float2 weights =
@@ -279,7 +279,7 @@ __device__ void weigh_unread(const kvs_step &step, const Piece &piece, int page,
 }
 
 /* Each page's mean value stands for its unread rows. */
-__device__ void write_tails(const kvs_step &step, const Piece &piece) {
+__device__ void write_tails(const kvs_gpu_step &step, const Piece &piece) {
     const int pairs = step.view.value_width / 2;
     for (int i = thread(); i < step.group * pairs; i += WIDE_THREADS) {
         const int member = i / pairs, pair = i % pairs;
@@ -300,7 +300,7 @@ __device__ void write_tails(const kvs_step &step, const Piece &piece) {
     }
 }
 
-__device__ void choose_rows(const kvs_step &step, const Piece &piece) {
+__device__ void choose_rows(const kvs_gpu_step &step, const Piece &piece) {
     ListWriter writer = {step, piece};
     const int cut = find_cut(step, piece, writer.earlier);
     for (int first = piece.first; first < piece.end; first += WIDE_WARPS) {

@@ -10,11 +10,11 @@ namespace kvs {
 static_assert(WIDE_THREADS == KVS_CUDA_MAX_WIDTH, "an encoder has a thread for each column");
 
 /* Every entry starts with two f16 arrays of padded_dim. */
-__host__ __device__ inline int array_bytes(const kvs_step *step) {
+__host__ __device__ inline int array_bytes(const kvs_gpu_step *step) {
     return 2 * (int)sizeof(uint16_t) * step->padded_dim;
 }
 
-__device__ inline uint8_t *entry_at(const kvs_step &step, unsigned slot, int head) {
+__device__ inline uint8_t *entry_at(const kvs_gpu_step &step, unsigned slot, int head) {
     const int tokens = step.view.block_tokens;
     const size_t page = slot / tokens * step.pages_per_view_block + slot % tokens / KVS_PAGE_ROWS;
     auto *index = static_cast<uint8_t *>(step.buffers.index);
@@ -62,7 +62,7 @@ __device__ inline int page_of(const kvs_view &view, int64_t slot) {
 
 /* A run of slots in one page is left to its last. Two runs in one page write the same bytes. */
 template <kvs_type TYPE, typename Method>
-__global__ __launch_bounds__(WIDE_THREADS) void update(kvs_step step, const int64_t *slots,
+__global__ __launch_bounds__(WIDE_THREADS) void update(kvs_gpu_step step, const int64_t *slots,
                                                        size_t slot_count) {
     const kvs_view &view = step.view;
     const int head = (int)blockIdx.y;
@@ -80,7 +80,7 @@ __global__ __launch_bounds__(WIDE_THREADS) void update(kvs_step step, const int6
 }
 
 template <typename Method>
-kvs_outcome launch_update(const kvs_step *step, const int64_t *slots, size_t count) {
+kvs_outcome launch_update(const kvs_gpu_step *step, const int64_t *slots, size_t count) {
     constexpr int MOST_GRID = 1021; /* odd, so that a long run's page ends fall on all of them */
     const dim3 grid(count < MOST_GRID ? (unsigned)count : MOST_GRID, step->view.heads);
     return launch(KVS_FOR_TYPE(step, update, Method), grid, WIDE_THREADS, *step, slots, count);

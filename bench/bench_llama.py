@@ -13,8 +13,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-SCRIPTS = Path(__file__).resolve().parent
-BIN = SCRIPTS.parent / "build" / "bin"
+BENCH = Path(__file__).resolve().parent
+BIN = BENCH.parent / "build" / "bin"
 SETTINGS = ("-fa on", "-fa off", "kvskim")
 
 
@@ -55,7 +55,7 @@ def main() -> None:
     print(f"{'Tokens per second':20}  depth   test" + "".join(f"{name:>10}" for name in SETTINGS))
     with tempfile.TemporaryDirectory() as folder:
         shape, name = Path(folder) / "random.gguf", "bench-mla" if arguments.mla else "bench"
-        subprocess.run([sys.executable, SCRIPTS / "random_model.py", name, shape], check=True)
+        subprocess.run([sys.executable, BENCH / "random_model.py", name, shape], check=True)
         measure(shape, arguments.depth, rounds=1, repetitions=3)
         if arguments.mla:
             return
