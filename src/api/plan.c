@@ -18,6 +18,11 @@ static size_t pages_of(const kvs_plan *plan, int sequence) {
 
 static size_t held_words(const kvs_plan *plan) { return plan->archived / KVS_PAGE + 2; }
 
+/* In whole cache lines, since each head's is written by another thread. */
+static size_t state_bytes(const kvs_plan *plan) {
+    return kvs_round_up((int)plan->selector->state_bytes, KVS_CACHE_LINE);
+}
+
 static void lay_out(kvs_arena *arena, void *argument) {
     kvs_plan *plan = argument;
     const kvs_call *call = plan->call;
@@ -30,8 +35,9 @@ static void lay_out(kvs_arena *arena, void *argument) {
         /* Twice, since any page may turn out pinned or a candidate. */
         items += 2 * pages_of(plan, sequence) * kvs_max(steps, plan->selector != NULL);
     }
-    KVS_TAKE(arena, plan->states,
-             plan->selector ? plan->step_count * plan->selector->state_bytes : 0);
+    const size_t choices = plan->selector ? (size_t)plan->step_count * call->view.heads : 0;
+    KVS_TAKE(arena, plan->choices, choices);
+    KVS_TAKE(arena, plan->states, choices ? choices * state_bytes(plan) : 0);
     plan->step_count += plan->prefill_count;
     KVS_TAKE(arena, plan->steps, plan->step_count);
     KVS_TAKE(arena, plan->items, items);
@@ -48,13 +54,6 @@ static void add_item(kvs_pages *pages, kvs_item item) {
 static kvs_pages no_pages(const kvs_view *view, int room, kvs_item **items) {
     *items += room;
     return (kvs_pages){.view = view, .items = *items - room};
-}
-
-static kvs_pages list_visible(const kvs_call *call, const kvs_queries *query, kvs_item **items) {
-    const int count = kvs_page_count(&call->view, query->length);
-    kvs_pages pages = no_pages(&call->view, count, items);
-    for (int page = 0; page < count; page++) add_item(&pages, kvs_item_of_page(call, query, page));
-    return pages;
 }
 
 /* Every row from position `first` up to `end`, in a view whose slots are its positions. */
@@ -82,8 +81,10 @@ static kvs_status queue_summaries(const kvs_plan *plan, const kvs_pages *pages) 
     const kvs_status status =
         kvs_index_bind(context, plan->index, pages->view, plan->selector->summary);
     for (int i = 0; !status && i < pages->count; i++) {
-        if (is_whole(pages->view, pages->items[i]))
-            kvs_index_queue(context, plan->index, pages->items[i].slot);
+        const kvs_item item = pages->items[i];
+        if (is_whole(pages->view, item) &&
+            (context->options.check_index || !kvs_index_has_summary(plan->index, item.slot)))
+            kvs_index_queue(context, plan->index, item.slot);
     }
     return status;
 }
@@ -95,13 +96,16 @@ static bool is_short(const kvs_plan *plan, int rows) {
 /* ---- A view: every visible row starts pinned ---- */
 
 static kvs_status list_view(const kvs_plan *plan, kvs_step *step, kvs_item **items) {
-    step->pinned = list_visible(plan->call, &step->queries, items);
+    const kvs_view *view = &plan->call->view;
+    step->pinned = no_pages(view, kvs_page_count(view, step->queries.length), items);
+    step->pinned.count =
+        kvs_list_items(plan->call, &step->queries, step->pinned.items, &step->pinned.rows);
     step->dense_rows = step->pinned.rows;
     step->fallback = KVS_FALLBACK_SHORT;
     if (!plan->policy->selector || is_short(plan, step->dense_rows)) return KVS_OK;
     step->fallback = plan->selector ? KVS_FALLBACK_NO_PAGES : KVS_FALLBACK_NO_INDEX;
     if (!plan->selector) return KVS_OK;
-    step->candidates = no_pages(step->pinned.view, step->pinned.count, items);
+    step->candidates = no_pages(view, step->pinned.count, items);
     return queue_summaries(plan, &step->pinned);
 }
 
@@ -214,12 +218,16 @@ kvs_status kvs_plan_steps(kvs_plan *plan) {
     if (!status) status = list_steps(plan);
     if (!status && plan->index) status = kvs_index_refresh(context, plan->index);
     for (int i = plan->prefill_count; !status && plan->selector && i < plan->step_count; i++) {
-        const size_t bytes = plan->selector->state_bytes;
         kvs_step *step = &plan->steps[i];
         if (step->candidates.view) take_candidates(plan, step);
-        if (bytes) step->state = memset(plan->states + (i - plan->prefill_count) * bytes, 0, bytes);
-        if (step->candidates.count && plan->selector->prepare)
-            status = plan->selector->prepare(step);
+        step->choices = plan->choices + plan->choice_count;
+        for (int head = 0; !status && step->candidates.count && head < step->queries.heads;
+             head++) {
+            void *state = plan->states + plan->choice_count * state_bytes(plan);
+            kvs_choice *choice = &plan->choices[plan->choice_count++];
+            *choice = (kvs_choice){step, plan->call, head, memset(state, 0, state_bytes(plan))};
+            if (plan->selector->prepare) status = plan->selector->prepare(choice);
+        }
     }
     return status;
 }

@@ -6,30 +6,37 @@
 #include "attend/flash.h"
 #include "base/phases.h"
 
-/* A selector's scratch grows with the pages, so steps take it in waves: about this many pages times
- * query heads for each thread, which is 1 MiB of skim's weights. */
-enum { WAVE_WORK = 4096, ROUND_PHASES = 6 };
+/* A selector's scratch grows with the length, so KV heads take it in waves of about this much for
+ * each thread. That also keeps it in the threads' caches. */
+#include <stdlib.h>
+#define X(n, d)                                                                                    \
+    ({                                                                                             \
+        static int v = -1;                                                                         \
+        if (v < 0) v = getenv(n) ? atoi(getenv(n)) : d;                                            \
+        v;                                                                                         \
+    })
+enum { WAVE_BYTES = 512 << 10, WAVE_PHASES = 4 };
 
 /* What a phase works on. */
 typedef struct stage {
     const struct job *job;
-    kvs_step *steps;
-    int step_count;
+    const kvs_choice *choices;
+    int choice_count;
     kvs_list *lists;
-    int list_count;
     int round; /* -1 for the pinned rows */
-    void (*hook)(kvs_step *step, kvs_list *list);
+    void (*hook)(const kvs_choice *choice, kvs_list *list);
 } stage;
 
 typedef struct job {
     const kvs_plan *plan;
     const kvs_call *call;
-    int waves, list_count, phase_count;
+    int list_count, phase_count;
     kvs_flash_room room;
 
     kvs_flash *flashes;
     kvs_list *lists;    /* of all pinned rows, and then of all candidates */
     int32_t *rows_read; /* [lists][KV heads] */
+    int *wave_ends;     /* [waves] choices */
     stage *stages;
     kvs_phase *phases;
 } job;
@@ -44,36 +51,30 @@ static size_t set_floats(const kvs_step *step) {
 
 static int pinned_sets(const kvs_step *step) { return step->pinned.splits + step->strays.splits; }
 
-static int wave_end(const job *all, int first, int64_t *pages) {
-    const kvs_step *steps = all->plan->steps;
-    const int64_t most =
-        (int64_t)WAVE_WORK * all->call->context->threads / all->call->batch.query_heads;
-    int end = first;
-    for (*pages = 0; end < all->plan->step_count; *pages += steps[end++].candidates.count) {
-        if (*pages && *pages + steps[end].candidates.count > most) break;
-    }
-    return end;
-}
+static int list_count(const kvs_pages *pages) { return pages->splits * pages->groups; }
 
 /* ---- Memory ---- */
 
 static void split_steps(job *all) {
+    /* About a wave of skim's, in pages times query heads for each thread. */
+    enum { WAVE_WORK = 2048 };
     const kvs_plan *plan = all->plan;
-    int64_t pinned = 0, wave_pages = 0;
-    for (int i = plan->prefill_count; i < plan->step_count; i++)
+    const kvs_call *call = all->call;
+    const int64_t wave = (int64_t)WAVE_WORK * call->context->threads / call->batch.query_heads;
+    int64_t pinned = 0, candidates = 0;
+    for (int i = plan->prefill_count; i < plan->step_count; i++) {
         pinned += plan->steps[i].pinned.count;
-    for (int i = 0, end = 0; i < plan->step_count; i++) {
-        kvs_step *step = &plan->steps[i];
-        if (i == end) end = wave_end(all, i, &wave_pages), all->waves++;
-        if (i < plan->prefill_count)
-            kvs_split_prefill(all->call, plan->prefill_count, &step->pinned);
-        if (i >= plan->prefill_count) kvs_split_decode(all->call, pinned, true, &step->pinned);
-        if (step->strays.count) kvs_split_decode(all->call, pinned, true, &step->strays);
+        candidates += plan->steps[i].candidates.count;
+    }
+    for (kvs_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        if (step->dense_rows < 0) kvs_split_prefill(call, plan->prefill_count, &step->pinned);
+        if (step->dense_rows >= 0) kvs_split_decode(call, pinned, true, &step->pinned);
+        if (step->strays.count) kvs_split_decode(call, pinned, true, &step->strays);
         if (step->candidates.count)
-            kvs_split_decode(all->call, wave_pages, false, &step->candidates);
-        all->list_count += step->pinned.splits * step->pinned.groups +
-                           step->strays.splits * step->strays.groups + step->candidates.splits;
-        kvs_flash_make_room(all->call, &step->queries, &all->room);
+            kvs_split_decode(call, candidates < wave ? candidates : wave, false, &step->candidates);
+        all->list_count +=
+            list_count(&step->pinned) + list_count(&step->strays) + step->candidates.splits;
+        kvs_flash_make_room(call, &step->queries, &all->room);
     }
 }
 
@@ -83,17 +84,35 @@ static void take_masks(kvs_arena *arena, kvs_pages *pages) {
                  (size_t)pages->splits * pages->view->heads * kvs_split_capacity(pages));
 }
 
+/* Gives each choice its memory, and returns the number of waves. */
+static int take_choices(kvs_arena *arena, const job *all, kvs_arena *scratch) {
+    const kvs_plan *plan = all->plan;
+    const size_t most = (size_t)(X("WB", 512) << 10) * all->call->context->threads;
+    size_t largest = 0, bytes = 0;
+    int waves = 0;
+    for (int i = 0; i < plan->choice_count; i++) {
+        const kvs_choice *choice = &plan->choices[i];
+        if (plan->selector->take && !choice->head) { /* the step's other heads take as much */
+            kvs_arena lasting = {0}, sized = {0};
+            plan->selector->take(choice, &lasting, &sized);
+            bytes = sized.used;
+        }
+        if (!i || scratch->used + bytes > most) waves++, scratch->used = 0;
+        if (plan->selector->take) plan->selector->take(choice, arena, scratch);
+        if (all->wave_ends) all->wave_ends[waves - 1] = i + 1;
+        if (scratch->used > largest) largest = scratch->used;
+    }
+    scratch->used = largest;
+    return waves;
+}
+
 static void lay_out(kvs_arena *arena, void *argument) {
     job *all = argument;
     const kvs_plan *plan = all->plan;
-    const kvs_selector *selector = plan->selector;
-    const size_t phases =
-        2 + (selector ? (size_t)all->waves * (1 + selector->more_rounds) * ROUND_PHASES : 0);
     all->flashes = kvs_flash_take(arena, all->call, all->room);
     KVS_TAKE(arena, all->lists, all->list_count);
     KVS_TAKE(arena, all->rows_read, (size_t)all->list_count * all->call->view.heads);
-    KVS_TAKE(arena, all->stages, phases);
-    KVS_TAKE(arena, all->phases, phases);
+    KVS_TAKE(arena, all->wave_ends, plan->choice_count);
     for (kvs_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
         const int sets = kvs_max(pinned_sets(step), 1 + step->candidates.splits);
         if (sets > 1) KVS_TAKE(arena, step->partials, sets * set_floats(step));
@@ -101,14 +120,15 @@ static void lay_out(kvs_arena *arena, void *argument) {
         take_masks(arena, &step->strays);
         take_masks(arena, &step->candidates);
     }
-    const size_t shared = arena->used;
-    size_t most = shared;
-    for (int i = 0, end = 0; selector && selector->take && i < plan->step_count; i++) {
-        if (i == end) end = wave_end(all, i, &(int64_t){0}), arena->used = shared;
-        if (plan->steps[i].candidates.count) selector->take(arena, &plan->steps[i]);
-        if (arena->used > most) most = arena->used;
-    }
-    arena->used = most;
+    kvs_arena scratch = {0};
+    const size_t waves = take_choices(&(kvs_arena){0}, all, &scratch);
+    scratch.capacity = scratch.used;
+    KVS_TAKE(arena, scratch.memory, scratch.capacity);
+    take_choices(arena, all, &scratch);
+    const size_t phases =
+        2 + (waves ? (1 + plan->selector->more_rounds) * (3 + waves * WAVE_PHASES) : 0);
+    KVS_TAKE(arena, all->stages, phases);
+    KVS_TAKE(arena, all->phases, phases);
 }
 
 /* ---- Tasks ---- */
@@ -130,52 +150,62 @@ static void mask_pinned(const kvs_step *step, const kvs_list *list) {
     }
 }
 
+static void clear_lanes(const kvs_call *call, float *partials, int lanes) {
+    for (int lane = 0; lane < lanes; lane++)
+        kvs_partial_clear(partials + lane * kvs_partial_floats(call));
+}
+
 static void attend_list(void *argument, int task, int worker) {
     const stage *own = argument;
     const kvs_plan *plan = own->job->plan;
-    kvs_list *list = &own->lists[task];
-    kvs_step *step = &plan->steps[list->step];
-    const int lanes = list->queries.count * list->queries.heads * plan->call->group;
-    for (int lane = 0; list->partials && lane < lanes; lane++)
-        kvs_partial_clear(list->partials + lane * kvs_partial_floats(plan->call));
-    if (own->round < 0 && list->pages->masks) mask_pinned(step, list);
-    if (own->hook) own->hook(step, list);
+    const kvs_list *list = &own->lists[task];
+    if (list->partials && (own->round < 0 || !plan->selector->emit))
+        clear_lanes(plan->call, list->partials,
+                    list->queries.count * list->queries.heads * plan->call->group);
+    if (own->round < 0 && list->pages->masks) mask_pinned(&plan->steps[list->step], list);
     kvs_flash_attend(&own->job->flashes[worker], list);
 }
 
+/* For each of the wave's heads that are of this list's step. */
 static void run_hook(void *argument, int task, int worker) {
     (void)worker;
     const stage *own = argument;
-    own->hook(&own->job->plan->steps[own->lists[task].step], &own->lists[task]);
+    const kvs_plan *plan = own->job->plan;
+    kvs_list *list = &own->lists[task];
+    const kvs_choice *first = plan->steps[list->step].choices,
+                     *end = first + plan->call->view.heads;
+    if (end > own->choices + own->choice_count) end = own->choices + own->choice_count;
+    for (const kvs_choice *choice = first > own->choices ? first : own->choices; choice < end;
+         choice++) {
+        if (own->hook == plan->selector->emit)
+            clear_lanes(plan->call, kvs_lane_partial(choice, list->partials, 0), plan->call->group);
+        own->hook(choice, list);
+    }
 }
 
 static void open_head(void *argument, int task, int worker) {
     (void)worker;
     const stage *own = argument;
-    const int heads = own->job->call->view.heads;
-    kvs_step *step = &own->steps[task / heads];
-    if (step->candidates.count) own->job->plan->selector->open(step, task % heads, own->round);
+    own->job->plan->selector->open(&own->choices[task], own->round);
 }
 
 static void cut_head(void *argument, int task, int worker) {
     (void)worker;
     const stage *own = argument;
-    const int heads = own->job->call->view.heads;
-    kvs_step *step = &own->steps[task / heads];
-    if (step->candidates.count) own->job->plan->selector->cut(step, task % heads);
+    own->job->plan->selector->cut(&own->choices[task]);
 }
 
-static int merge_pieces(const stage *own) {
-    return kvs_min(kvs_divide_up(own->job->call->context->threads, own->step_count),
-                   lanes_of(own->steps));
+static int merge_pieces(const kvs_plan *plan) {
+    return kvs_min(kvs_divide_up(plan->call->context->threads, plan->step_count),
+                   lanes_of(plan->steps));
 }
 
 static void merge_lanes(void *argument, int task, int worker) {
     (void)worker;
     const stage *own = argument;
     const kvs_call *call = own->job->call;
-    const int pieces = merge_pieces(own), piece = task % pieces;
-    const kvs_step *step = &own->steps[task / pieces];
+    const int pieces = merge_pieces(own->job->plan), piece = task % pieces;
+    const kvs_step *step = &own->job->plan->steps[task / pieces];
     const bool pinned = own->round < 0, finishes = pinned == !step->candidates.count;
     const int sets = pinned ? pinned_sets(step) : 1 + step->candidates.splits;
     if (sets == 1) return;
@@ -192,7 +222,7 @@ static void merge_lanes(void *argument, int task, int worker) {
 
 static void add_lists(job *all, kvs_step *step, const kvs_pages *pages, int first_set) {
     const kvs_call *call = all->call;
-    for (int i = 0; i < pages->splits * pages->groups; i++, all->list_count++) {
+    for (int i = 0; i < list_count(pages); i++, all->list_count++) {
         kvs_list *list = &all->lists[all->list_count];
         *list = kvs_list_of(pages, &step->queries, i);
         list->step = (int)(step - all->plan->steps);
@@ -206,9 +236,7 @@ static void add_lists(job *all, kvs_step *step, const kvs_pages *pages, int firs
     }
 }
 
-static void add_phase(job *all, stage own, kvs_task *run, int tasks,
-                      void (*hook)(kvs_step *, kvs_list *)) {
-    own.hook = hook;
+static void add_phase(job *all, stage own, kvs_task *run, int tasks) {
     all->stages[all->phase_count] = own;
     all->phases[all->phase_count] =
         (kvs_phase){.run = run, .job = &all->stages[all->phase_count], .tasks = tasks};
@@ -217,6 +245,7 @@ static void add_phase(job *all, stage own, kvs_task *run, int tasks,
 
 static void schedule_pinned(job *all) {
     const kvs_plan *plan = all->plan;
+    const stage own = {all, .lists = all->lists, .round = -1};
     bool merges = false;
     all->list_count = 0;
     for (kvs_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
@@ -224,28 +253,34 @@ static void schedule_pinned(job *all) {
         add_lists(all, step, &step->strays, step->pinned.splits);
         merges |= pinned_sets(step) > 1;
     }
-    const stage own = {all,        plan->steps,     plan->step_count,
-                       all->lists, all->list_count, .round = -1};
-    add_phase(all, own, attend_list, own.list_count, NULL);
-    if (merges) add_phase(all, own, merge_lanes, own.step_count * merge_pieces(&own), NULL);
+    add_phase(all, own, attend_list, all->list_count);
+    if (merges) add_phase(all, own, merge_lanes, plan->step_count * merge_pieces(plan));
 }
 
-static void schedule_wave(job *all, int first, int end) {
+static void schedule_wave(job *all, const kvs_choice *first, const kvs_choice *end) {
     const kvs_selector *selector = all->plan->selector;
-    stage own = {all, all->plan->steps + first, end - first, .lists = all->lists + all->list_count};
-    for (kvs_step *step = own.steps; step < own.steps + own.step_count; step++) {
+    const kvs_step *last = end[-1].step;
+    stage own = {all, first, (int)(end - first), .lists = first->step->lists};
+    const int lists = (int)(last->lists - own.lists) + last->candidates.splits;
+    if ((own.hook = selector->score)) add_phase(all, own, run_hook, lists);
+    if ((own.hook = selector->tally)) add_phase(all, own, run_hook, lists);
+    if (selector->cut) add_phase(all, own, cut_head, own.choice_count);
+    if ((own.hook = selector->emit)) add_phase(all, own, run_hook, lists);
+}
+
+static void schedule_candidates(job *all) {
+    const kvs_plan *plan = all->plan;
+    stage own = {all, plan->choices, plan->choice_count, .lists = all->lists + all->list_count};
+    for (kvs_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
         step->lists = all->lists + all->list_count;
         add_lists(all, step, &step->candidates, 1);
-        own.list_count += step->candidates.splits;
     }
-    const int heads = own.step_count * all->call->view.heads;
-    for (; own.list_count && own.round <= selector->more_rounds; own.round++) {
-        if (selector->open) add_phase(all, own, open_head, heads, NULL);
-        if (selector->score) add_phase(all, own, run_hook, own.list_count, selector->score);
-        if (selector->tally) add_phase(all, own, run_hook, own.list_count, selector->tally);
-        if (selector->cut) add_phase(all, own, cut_head, heads, NULL);
-        add_phase(all, own, attend_list, own.list_count, selector->emit);
-        add_phase(all, own, merge_lanes, own.step_count * merge_pieces(&own), NULL);
+    for (; own.round <= plan->selector->more_rounds; own.round++) {
+        if (plan->selector->open) add_phase(all, own, open_head, plan->choice_count);
+        for (int wave = 0, first = 0; first < plan->choice_count; first = all->wave_ends[wave++])
+            schedule_wave(all, plan->choices + first, plan->choices + all->wave_ends[wave]);
+        add_phase(all, own, attend_list, (int)(all->lists + all->list_count - own.lists));
+        add_phase(all, own, merge_lanes, plan->step_count * merge_pieces(plan));
     }
 }
 
@@ -256,8 +291,7 @@ static const kvs_list *count_step(const job *all, const kvs_step *step, const kv
     const kvs_call *call = all->call;
     kvs_counters *counters = &call->context->counters;
     const int heads = call->view.heads;
-    const int pinned =
-        step->pinned.splits * step->pinned.groups + step->strays.splits * step->strays.groups;
+    const int pinned = list_count(&step->pinned) + list_count(&step->strays);
     if (step->dense_rows < 0) {
         if (!step->queries.first_head) counters->prompt_queries += step->queries.count;
         return list + pinned;
@@ -295,14 +329,12 @@ kvs_status kvs_run_steps(kvs_plan *plan) {
     if (status) return status;
 
     schedule_pinned(&all);
-    for (int first = 0, end; plan->selector && first < plan->step_count; first = end)
-        schedule_wave(&all, first, end = wave_end(&all, first, &(int64_t){0}));
+    if (plan->choice_count) schedule_candidates(&all);
     kvs_run_phases(context, all.phases, all.phase_count);
 
     const kvs_list *list = all.lists;
-    for (kvs_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        list = count_step(&all, step, list);
-        if (step->candidates.count && plan->selector->close) plan->selector->close(step);
-    }
+    for (int i = 0; i < plan->step_count; i++) list = count_step(&all, &plan->steps[i], list);
+    for (int i = 0; i < plan->choice_count && plan->selector->close; i++)
+        plan->selector->close(&plan->choices[i]);
     return KVS_OK;
 }

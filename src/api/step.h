@@ -19,6 +19,8 @@ typedef struct kvs_plan {
     const kvs_selector *selector; /* NULL if the policy's does not apply */
     kvs_step *steps;              /* prefill first, since its tasks are the longest */
     int step_count, prefill_count;
+    kvs_choice *choices; /* of the steps that have candidates */
+    int choice_count;
     kvs_item *items;
     uint64_t *held;
     uint8_t *states;

@@ -45,6 +45,8 @@ kvs_queries kvs_queries_of(const kvs_call *call, int sequence, int end, int late
                            int first_head, int heads);
 /* The rows of a page that some of the queries see. */
 kvs_item kvs_item_of_page(const kvs_call *call, const kvs_queries *run, int page);
+/* The same for each page of which they see a row. Returns how many, and *rows gets their rows. */
+int kvs_list_items(const kvs_call *call, const kvs_queries *run, kvs_item *items, int *rows);
 /* The position of the oldest row in the sliding window of the run's query number `query`. */
 int kvs_window_start(const kvs_call *call, const kvs_queries *run, int query);
 /* Writes the bias of that query at each position, or -INFINITY where the row is

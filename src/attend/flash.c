@@ -249,6 +249,11 @@ void kvs_flash_attend(kvs_flash *flash, const kvs_list *list) {
     kvs_cursor_open(&cursor, call, list);
     const bool has_rows = kvs_next_tile(&cursor, tile);
     if (!has_rows && list->partials) return;
+    for (kvs_side side = KVS_KEYS; has_rows && side <= KVS_VALUES; side++) {
+        /* No tile runs before the first, so it is fetched while the queries are scaled. */
+        kvs_rows first = kvs_tile_rows(list->pages->view, tile, tile, tile->heads.count - 1, side);
+        prefetch_rows(&first, 0, tile->rows);
+    }
     start(flash, run);
     for (bool more = has_rows; more;) {
         more = kvs_next_tile(&cursor, next);

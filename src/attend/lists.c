@@ -1,6 +1,13 @@
 /* How a call's work is cut into lists. */
 #include "attend/lists.h"
 
+#include <stdlib.h>
+#define X(n, d)                                                                                    \
+    ({                                                                                             \
+        static int v = -1;                                                                         \
+        if (v < 0) v = getenv(n) ? atoi(getenv(n)) : d;                                            \
+        v;                                                                                         \
+    })
 enum {
     /* Enough lanes to hide the dequantising of a tile, few enough to stay in the L2 cache. */
     PREFILL_LANES = 384,
@@ -9,7 +16,7 @@ enum {
     PREFILL_TASKS = 4,
     DECODE_TASKS = 16,
     /* Less work than this, in rows times query heads, is not worth a task. */
-    LEAST_WORK = 512,
+    LEAST_WORK = 256,
     FEW_PAGES = 4
 };
 
@@ -36,15 +43,18 @@ void kvs_split_prefill(const kvs_call *call, int runs, kvs_pages *pages) {
     pages->groups = 1;
 }
 
-void kvs_split_decode(const kvs_call *call, int64_t total, bool by_heads, kvs_pages *pages) {
+void kvs_split_decode(const kvs_call *call, int64_t total, bool pinned, kvs_pages *pages) {
     const int64_t threads = call->context->threads;
     const int64_t fair = DECODE_TASKS * threads * pages->count / (total + 1) + 1;
     const int64_t worthwhile = (int64_t)pages->rows * call->batch.query_heads / LEAST_WORK + 1;
     const int64_t wanted = fair < worthwhile ? fair : worthwhile;
     const int lists = (int)(wanted < threads ? wanted : threads);
-    by_heads &= pages->count <= FEW_PAGES && lists <= call->view.heads;
-    pages->splits = by_heads ? 1 : kvs_max(kvs_min(lists, pages->count), 1);
-    pages->groups = by_heads ? lists : 1;
+    pages->groups = pinned && pages->count <= FEW_PAGES ? kvs_min(lists, call->view.heads) : 1;
+    pages->splits = kvs_max(kvs_min(lists / pages->groups, pages->count), 1);
+    /* Long ranges stream best. A selector's choice clusters, so its pages need more turns. */
+    const int pages_per_turn = pages->count / pages->splits / (pinned ? 1 : X("RT", 2));
+    while (pages->range_bits < X("RB", 5) && pages_per_turn >> pages->range_bits > 1)
+        pages->range_bits++;
 }
 
 kvs_list kvs_list_of(const kvs_pages *pages, const kvs_queries *queries, int number) {
@@ -53,6 +63,8 @@ kvs_list kvs_list_of(const kvs_pages *pages, const kvs_queries *queries, int num
     kvs_list list = {.queries = *queries,
                      .pages = pages,
                      .split = split,
+                     .in_ranges = pages->count / pages->splits >> pages->range_bits
+                                                                      << pages->range_bits,
                      .count = kvs_divide_up(kvs_max(pages->count - split, 0), pages->splits)};
     list.queries.first_head += first;
     list.queries.heads = queries->heads * (group + 1) / pages->groups - first;

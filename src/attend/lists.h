@@ -6,14 +6,15 @@
 
 /* Some pages of one sequence, and how they are split (split-KV).
  *
- * Pages are dealt to the lists in turn. That evens out the work, since the rows that a selector
- * picks cluster, and it leaves each page with its thread as the sequence grows. */
+ * Ranges of pages are dealt to the splits in turn. That evens out the work, since the rows that a
+ * selector picks cluster, and it leaves each page with its thread as the sequence grows. */
 typedef struct kvs_pages {
     const kvs_view *view;
     kvs_item *items; /* NULL: every page of the sequence, worked out as it is reached */
     int count;
     int rows;        /* in the items */
     int splits;      /* of the pages, or 0 if there is no list */
+    int range_bits;  /* a range is 2 to this power pages */
     int groups;      /* of KV heads, for too few pages to split. Each split has a list for each */
     uint64_t *masks; /* [splits][KV heads][capacity]; NULL: every head reads the items' rows */
 } kvs_pages;
@@ -23,6 +24,7 @@ typedef struct kvs_list {
     kvs_queries queries;
     const kvs_pages *pages;
     int split, count;
+    int in_ranges;      /* of its pages */
     float *partials;    /* [queries][heads][group] that it adds to; NULL: it writes the outputs */
     int32_t *rows_read; /* [KV heads] that it adds to */
     int step;           /* that it is part of */
@@ -39,8 +41,12 @@ static inline uint64_t *kvs_masks(const kvs_pages *pages, int split, int head) {
     return pages->masks + ((size_t)split * pages->view->heads + head) * kvs_split_capacity(pages);
 }
 
+/* The pages after the last whole round of ranges are dealt one by one. */
 static inline int kvs_page_of(const kvs_list *list, int i) {
-    return list->split + i * list->pages->splits;
+    const int splits = list->pages->splits, within = i & ((1 << list->pages->range_bits) - 1);
+    return i < list->in_ranges
+               ? (i - within) * splits + (list->split << list->pages->range_bits) + within
+               : i * splits + list->split;
 }
 
 static inline kvs_item kvs_item_of(const kvs_call *call, const kvs_list *list, int i) {
@@ -55,7 +61,7 @@ int kvs_cut_prefill(const kvs_call *call, int sequence, int end, int wanted, kvs
 /* Sets how one of `runs` such runs is split. */
 void kvs_split_prefill(const kvs_call *call, int runs, kvs_pages *pages);
 /* The same for a decode step's pages, which run beside others: `total` in all. */
-void kvs_split_decode(const kvs_call *call, int64_t total, bool by_heads, kvs_pages *pages);
+void kvs_split_decode(const kvs_call *call, int64_t total, bool pinned, kvs_pages *pages);
 /* List number `number` of the splits * groups. */
 kvs_list kvs_list_of(const kvs_pages *pages, const kvs_queries *queries, int number);
 

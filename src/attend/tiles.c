@@ -52,20 +52,39 @@ static bool has_pending(kvs_cursor *cursor) {
 }
 
 /* Moves rows from the item to the tile until one of them runs out. */
-static void take_rows(const kvs_view *shared, kvs_item *item, int limit, kvs_tile *tile) {
-    const kvs_view view = *shared; /* so that the stores below cannot seem to change it */
-    const kvs_place place = kvs_place_of(&view, item->slot);
-    const int position = item->position;
-    uint64_t left = item->rows;
-    int rows = tile->rows;
-    for (; left && rows < limit; left &= left - 1, rows++) {
-        const int i = __builtin_ctzll(left);
-        tile->positions[rows] = position + i;
-        tile->at[KVS_KEYS][rows] = kvs_row_at(&view, place, KVS_KEYS, i);
-        tile->at[KVS_VALUES][rows] = kvs_row_at(&view, place, KVS_VALUES, i);
+static void take_rows(const kvs_view *view, kvs_item *item, int limit, kvs_tile *tile) {
+    const kvs_place place = kvs_place_of(view, item->slot);
+    const size_t key_stride = view->key_token_stride, value_stride = view->value_token_stride;
+    const int first = __builtin_ctzll(item->rows), position = item->position;
+    const uint64_t from_first = item->rows >> first;
+    const uint8_t **keys = tile->at[KVS_KEYS] + tile->rows,
+                  **values = tile->at[KVS_VALUES] + tile->rows;
+    int *positions = tile->positions + tile->rows, count = 0;
+    limit -= tile->rows;
+    if (from_first & (from_first + 1)) {
+        uint64_t left = item->rows;
+        for (; left && count < limit; left &= left - 1, count++) {
+            const int row = __builtin_ctzll(left);
+            const size_t token = place.slot_map ? place.slot_map[row] : row;
+            positions[count] = position + row;
+            keys[count] = place.keys + token * key_stride;
+            values[count] = place.values + token * value_stride;
+        }
+        item->rows = left;
+    } else { /* consecutive rows, the usual case, in loops that vectorise */
+        count = kvs_min(limit, KVS_PAGE - __builtin_clzll(from_first));
+        const int32_t *map = place.slot_map ? place.slot_map + first : NULL;
+        int scattered = 0;
+        for (int i = 0; map && i < count; i++) scattered |= map[i] - map[0] - i;
+        const size_t token = map ? *map : first;
+        for (int i = 0; i < count; i++) positions[i] = position + first + i;
+        for (int i = 0; i < count; i++)
+            keys[i] = place.keys + (scattered ? (size_t)map[i] : token + i) * key_stride;
+        for (int i = 0; i < count; i++)
+            values[i] = place.values + (scattered ? (size_t)map[i] : token + i) * value_stride;
+        item->rows &= ~kvs_low_bits(first + count);
     }
-    item->rows = left;
-    tile->rows = rows;
+    tile->rows += count;
     tile->plain &= item->plain;
 }
 
@@ -87,7 +106,8 @@ static bool same_heads(const kvs_heads *a, const kvs_heads *b) {
 bool kvs_next_tile(kvs_cursor *cursor, kvs_tile *tile) {
     const kvs_view *view = cursor->list->pages->view;
     if (!has_pending(cursor)) return false;
-    tile->heads = cursor->heads;
+    tile->heads.count = cursor->heads.count;
+    memcpy(tile->heads.numbers, cursor->heads.numbers, cursor->heads.count);
     tile->rows = 0;
     tile->plain = true;
     tile->streamed = false;

@@ -18,21 +18,23 @@ static const uint8_t *mask_entry(const kvs_batch *batch, int query, int position
            kvs_row_bytes(batch->mask_type, position);
 }
 
-static void see_by_mask(const kvs_call *call, const kvs_queries *run, int rows, kvs_item *item) {
+static uint64_t see_by_mask(const kvs_call *call, const kvs_queries *run, int position, int rows,
+                            bool *plain) {
     const kvs_batch *batch = &call->batch;
-    const uint8_t *entries = mask_entry(batch, run->first, item->position);
+    const uint8_t *entries = mask_entry(batch, run->first, position);
     const size_t page_bytes = kvs_row_bytes(batch->mask_type, KVS_PAGE);
-    uint64_t seen_by_all = UINT64_MAX;
+    uint64_t seen_by_any = 0, seen_by_all = UINT64_MAX;
     bool biased = false;
     for (int i = 0; i < run->count; i++, entries += batch->mask_stride) {
         /* Each query's entries are a stream of their own: too many for the hardware to follow. */
         kvs_prefetch(entries + page_bytes);
         kvs_prefetch(entries + page_bytes + KVS_CACHE_LINE);
         const uint64_t seen = call->kernels->scan_mask(entries, batch->mask_type, rows, &biased);
-        item->rows |= seen;
+        seen_by_any |= seen;
         seen_by_all &= seen;
     }
-    item->plain = !biased && seen_by_all == item->rows;
+    *plain = !biased && seen_by_all == seen_by_any;
+    return seen_by_any;
 }
 
 int kvs_window_start(const kvs_call *call, const kvs_queries *run, int query) {
@@ -43,31 +45,51 @@ int kvs_window_start(const kvs_call *call, const kvs_queries *run, int query) {
     return kvs_tokens_before(tokens, own, tokens[own] - window + 1);
 }
 
-static void see_by_position(const kvs_call *call, const kvs_queries *run, int rows,
-                            kvs_item *item) {
+KVS_INLINE uint64_t see_by_position(const kvs_call *call, const kvs_queries *run, int position,
+                                    int rows, bool *plain) {
     const kvs_batch *batch = &call->batch;
-    const int first_sees = batch->bidirectional ? rows : run->first_position + 1 - item->position;
+    const int first_sees = batch->bidirectional ? rows : run->first_position + 1 - position;
     const int last_sees = kvs_min(rows, first_sees + run->count - 1);
-    item->rows = kvs_low_bits(kvs_max(last_sees, 0));
-    item->plain = first_sees >= last_sees && !batch->alibi_slopes;
-    if (!batch->sliding_window || !item->rows) return;
-    const int first_misses = kvs_max(kvs_window_start(call, run, 0) - item->position, 0);
-    item->rows &= ~kvs_low_bits(first_misses);
-    item->plain =
-        item->plain && kvs_window_start(call, run, run->count - 1) - item->position <= first_misses;
+    *plain = first_sees >= last_sees && !batch->alibi_slopes;
+    if (!batch->sliding_window || last_sees <= 0) return kvs_low_bits(kvs_max(last_sees, 0));
+    const int first_misses = kvs_max(kvs_window_start(call, run, 0) - position, 0);
+    *plain &= kvs_window_start(call, run, run->count - 1) - position <= first_misses;
+    return kvs_low_bits(last_sees) & ~kvs_low_bits(first_misses);
 }
 
-kvs_item kvs_item_of_page(const kvs_call *call, const kvs_queries *run, int page) {
+/* The page that starts at this token of the sequence's block number `entry`. */
+KVS_INLINE kvs_item item_at(const kvs_call *call, const kvs_queries *run, int entry, int token) {
     const kvs_batch *batch = &call->batch;
-    const int tokens = call->view.block_tokens, block_pages = kvs_divide_up(tokens, KVS_PAGE);
-    const int entry = page / block_pages, token = page % block_pages * KVS_PAGE;
+    const int tokens = call->view.block_tokens, position = entry * tokens + token;
     const int block = batch->block_table
                           ? batch->block_table[(size_t)run->sequence * batch->table_width + entry]
                           : run->sequence;
-    kvs_item item = {.position = entry * tokens + token, .slot = block * tokens + token};
-    const int rows = kvs_min(kvs_min(KVS_PAGE, tokens - token), run->length - item.position);
-    (batch->mask ? see_by_mask : see_by_position)(call, run, rows, &item);
-    return item;
+    const int count = kvs_min(kvs_min(KVS_PAGE, tokens - token), run->length - position);
+    bool plain;
+    const uint64_t rows = batch->mask ? see_by_mask(call, run, position, count, &plain)
+                                      : see_by_position(call, run, position, count, &plain);
+    return (kvs_item){rows, position, block * tokens + token, plain};
+}
+
+kvs_item kvs_item_of_page(const kvs_call *call, const kvs_queries *run, int page) {
+    const int block_pages = kvs_divide_up(call->view.block_tokens, KVS_PAGE);
+    return item_at(call, run, page / block_pages, page % block_pages * KVS_PAGE);
+}
+
+int kvs_list_items(const kvs_call *call, const kvs_queries *run, kvs_item *items, int *rows) {
+    const int tokens = call->view.block_tokens;
+    int count = 0, seen = 0;
+    for (int entry = 0; entry * tokens < run->length; entry++) {
+        for (int token = 0; token < kvs_min(tokens, run->length - entry * tokens);
+             token += KVS_PAGE) {
+            const kvs_item item = item_at(call, run, entry, token);
+            items[count] = item;
+            count += item.rows != 0;
+            seen += kvs_count_bits(item.rows);
+        }
+    }
+    *rows = seen;
+    return count;
 }
 
 static float mask_value(const uint8_t *entries, kvs_type type, size_t position) {

@@ -1,42 +1,45 @@
 #include "kernels/cut.h"
 
-#include "kernels/half.h"
-
-static const uint32_t sign = UINT32_C(1) << 31;
-
-uint32_t kvs_sort_key(float score) {
-    const uint32_t bits = kvs_float_bits(score + 0.0F);
-    return isnan(score) ? 1 : bits & sign ? ~bits : bits | sign;
-}
-
-static double cost_of(uint32_t key, bool by_count) {
+static inline double cost_of(uint32_t key, bool by_count) {
+    const uint32_t sign = UINT32_C(1) << 31;
     return by_count ? 1 : key & sign ? kvs_float_from_bits(key ^ sign) : INFINITY;
 }
 
-/* A radix select. Each round drops the bins of one digit that the allowance covers, and goes on
- * inside the next bin. */
-static void drop_lightest(uint32_t *keys, size_t count, double allowance, bool by_count) {
-    enum { DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
-    uint32_t cutoff = 0, known = 0;
-    for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
-        double costs[DIGITS] = {0};
-        size_t undecided = 0;
-        for (size_t i = 0; i < count; i++) {
-            if ((keys[i] & known) != cutoff) continue;
-            costs[(keys[i] >> shift) % DIGITS] += cost_of(keys[i], by_count);
-            undecided++;
-        }
-        if (undecided <= 1) break;
+/* A radix select. Each round spreads the undecided keys' range over the digits, drops those that
+ * the allowance covers, and goes on inside the next one. */
+KVS_INLINE void drop_lightest(uint32_t *keys, size_t count, double allowance, bool by_count) {
+    enum { DIGIT_BITS = 6, DIGITS = 1 << DIGIT_BITS, FEW = 512 };
+    uint32_t low = UINT32_MAX, high = 0, few[FEW + 1];
+    for (size_t i = 0; i < count; i++) {
+        low = keys[i] < low ? keys[i] : low;
+        high = keys[i] > high ? keys[i] : high;
+    }
+    const uint32_t *left = keys;
+    for (size_t undecided = count; low < high && undecided > 1;) {
+        const int shift = kvs_max(32 - __builtin_clz(high - low) - DIGIT_BITS, 0);
+        double costs[DIGITS + 1] = {0};
+        for (size_t i = 0; i < undecided; i++)
+            costs[left[i] - low <= high - low ? (left[i] - low) >> shift : DIGITS] +=
+                cost_of(left[i], by_count);
         uint32_t digit = 0;
-        for (; digit < DIGITS - 1 && costs[digit] <= allowance; digit++) allowance -= costs[digit];
-        cutoff |= digit << shift;
-        known |= (uint32_t)(DIGITS - 1) << shift;
+        for (; digit < (high - low) >> shift && costs[digit] <= allowance; digit++)
+            allowance -= costs[digit];
+        low += digit << shift;
+        if ((high - low) >> shift) high = low + ((UINT32_C(1) << shift) - 1);
+        size_t within = 0;
+        for (size_t i = 0; i < undecided && within <= FEW; i++) {
+            const uint32_t key = left[i];
+            few[within] = key;
+            within += key - low <= high - low;
+        }
+        if (within <= FEW) left = few, undecided = within;
     }
     for (size_t i = 0; i < count; i++) {
-        const bool ties = (keys[i] & known) == cutoff;
-        if (ties) allowance -= cost_of(keys[i], by_count);
-        if (ties ? !(allowance >= 0) && keys[i] != KVS_DROPPED : keys[i] > cutoff)
-            keys[i] = KVS_KEPT;
+        if (keys[i] - low <= high - low) {
+            allowance -= cost_of(keys[i], by_count);
+            if (!(allowance >= 0) && keys[i] != KVS_DROPPED) keys[i] = KVS_KEPT;
+        }
+        keys[i] |= -(uint32_t)(keys[i] > high);
     }
 }
 

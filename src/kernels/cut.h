@@ -3,12 +3,17 @@
 #ifndef KVS_CUT_H
 #define KVS_CUT_H
 
+#include "kernels/half.h"
 #include "kernels/kernels.h"
 
 /* Sort keys order as their floats do, with NaN lowest, and lie strictly between these two. */
 #define KVS_DROPPED UINT32_C(0)
 #define KVS_KEPT UINT32_MAX
-uint32_t kvs_sort_key(float score);
+
+static inline uint32_t kvs_sort_key(float score) {
+    const uint32_t bits = kvs_float_bits(score + 0.0F), sign = UINT32_C(1) << 31;
+    return isnan(score) ? 1 : bits & sign ? ~bits : bits | sign;
+}
 
 /* Each raises to KVS_KEPT the keys that stay, and leaves the others. Later keys win a tie. */
 void kvs_top_k(uint32_t *keys, size_t count, size_t wanted);

@@ -53,21 +53,26 @@ static void fit_bins(int channels, chunk_coder *chunk) {
     memset(chunk->scale + channels, 0, (KVS_CHUNK - channels) * sizeof *chunk->scale);
 }
 
-/* Leaves each number's distance from its code in its place. */
-static void round_chunk(chunk_coder *chunk, uint8_t codes[KVS_PAGE][KVS_CHUNK]) {
+/* Leaves each number's distance from its code in its place. The clamp is on integers, since one on
+ * floats may trap, which keeps a compiler from vectorising it. */
+static void round_chunk(chunk_coder *chunk, uint8_t *codes) {
+    /* Adding this leaves the nearest integer in a float's low bits. */
+    const float rounder = 0x1.8p23F;
     float inverse[KVS_CHUNK];
+    int32_t whole[KVS_PAGE * KVS_CHUNK];
     for (int i = 0; i < KVS_CHUNK; i++) inverse[i] = chunk->scale[i] ? 1 / chunk->scale[i] : 0;
     for (int row = 0; row < chunk->rows; row++) {
 #pragma omp simd
         for (int i = 0; i < KVS_CHUNK; i++) {
             const float exact = (chunk->numbers[row][i] - chunk->zero[i]) * inverse[i];
-            const float above = exact > 0 ? exact : 0;
-            // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is not negative
-            const int code = (int)((above < KVS_MOST_CODE ? above : KVS_MOST_CODE) + 0.5F);
-            codes[row][i] = (uint8_t)code;
+            const int nearest = (int)(kvs_float_bits(exact + rounder) - kvs_float_bits(rounder));
+            const int code = kvs_min(kvs_max(nearest, 0), KVS_MOST_CODE);
+            whole[row * KVS_CHUNK + i] = code;
             chunk->numbers[row][i] = exact - (float)code;
         }
     }
+#pragma omp simd
+    for (int i = 0; i < chunk->rows * KVS_CHUNK; i++) codes[i] = (uint8_t)whole[i];
 }
 
 static void place_codes(const kvs_code_shape *shape, const uint8_t *codes, int rows, int column,
@@ -134,7 +139,7 @@ static bool encode_codes(const kvs_code_shape *shape, const kvs_rows *keys, cons
     assert(keys->count <= shape->rows && keys->dim <= shape->dim);
     chunk_coder chunk;
     code_errors errors = {0};
-    uint8_t codes[KVS_PAGE][KVS_CHUNK];
+    uint8_t codes[KVS_PAGE * KVS_CHUNK];
     chunk.rows = keys->count;
     memset(chunk.not_finite, 0, sizeof chunk.not_finite);
     memset(entry, 0, shape->bytes);
@@ -144,8 +149,8 @@ static bool encode_codes(const kvs_code_shape *shape, const kvs_rows *keys, cons
         store_chunk(chunk.zero, entry, column, &chunk);
         store_chunk(chunk.scale, entry + shape->codes_at / 2, column, &chunk);
         round_chunk(&chunk, codes);
-        place_codes(shape, codes[0], chunk.rows, column, entry);
-        if (shape->certified) add_errors(&chunk, codes[0], &errors);
+        place_codes(shape, codes, chunk.rows, column, entry);
+        if (shape->certified) add_errors(&chunk, codes, &errors);
     }
     if (shape->certified) store_errors(&errors, entry + shape->rest_at);
     for (int column = 0; !shape->certified && column < values->dim; column += KVS_CHUNK) {

@@ -1,8 +1,7 @@
 /* skim with a proof that each query head left out at most `certify` of its mass, as docs/skim.md
  * gives it. */
-#include <stdatomic.h>
+#include <string.h>
 
-#include "attend/tiles.h"
 #include "kernels/panels.h"
 #include "select/skim.h"
 
@@ -11,27 +10,22 @@
 enum { ROUND_HOPEFUL, ROUND_SURE, ROUND_ALL };
 static const float hopeful_share = 0.8F;
 
-typedef struct lengths {
-    float query, pinned_key;
-} lengths;
-
 typedef struct certify {
     kvs_skim skim;
-    lengths *longest;    /* [KV heads] */
-    float *longest_keys; /* [parts] */
-    double *unread;      /* [parts][lanes] bounds on the unread rows' weight */
-    float *keys;         /* [KV heads][KVS_PAGE][padded dim] */
-    _Atomic double proved;
+    float longest_query, longest_pinned_key;
+    float *longest_keys; /* [splits] */
+    double *unread;      /* [splits][lanes] bounds on the unread rows' weight */
+    float *strip;        /* [KVS_STRIP][padded dim] */
+    double proved;
 } certify;
 
-static void take(kvs_arena *arena, kvs_step *step) {
-    certify *state = step->state;
-    const size_t heads = step->call->view.heads, parts = heads * step->candidates.splits;
-    kvs_skim_take(arena, step, true);
-    KVS_TAKE(arena, state->longest, heads);
-    KVS_TAKE(arena, state->longest_keys, parts);
-    KVS_TAKE(arena, state->unread, parts * state->skim.lanes);
-    KVS_TAKE(arena, state->keys, heads * KVS_PAGE * state->skim.shape.dim);
+static void take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratch) {
+    certify *own = choice->state;
+    const size_t splits = choice->step->candidates.splits;
+    kvs_skim_take(choice, lasting, scratch, true);
+    KVS_TAKE(lasting, own->strip, (size_t)KVS_STRIP * own->skim.shape.dim);
+    KVS_TAKE(lasting, own->longest_keys, splits);
+    KVS_TAKE(lasting, own->unread, splits * own->skim.lanes);
 }
 
 static float longest_row(const float *rows, int count, int dim) {
@@ -40,156 +34,131 @@ static float longest_row(const float *rows, int count, int dim) {
     return sqrtf(longest);
 }
 
-static float longest_pinned_key(const kvs_step *step, int head) {
-    const kvs_call *call = step->call;
-    const certify *state = step->state;
-    const int dim = state->skim.shape.dim;
-    kvs_pages pages = step->pinned;
-    pages.splits = 1;
-    pages.groups = call->view.heads;
-    const kvs_list list = kvs_list_of(&pages, &step->queries, head);
-    float longest = 0, *numbers = state->keys + (size_t)head * KVS_PAGE * dim;
-    kvs_cursor cursor;
-    kvs_tile tile;
-    for (kvs_cursor_open(&cursor, call, &list); kvs_next_tile(&cursor, &tile);) {
-        const kvs_rows keys = kvs_tile_rows(pages.view, &tile, &tile, 0, KVS_KEYS);
-        call->kernels->of_type[keys.type].dequantise(&keys, numbers);
-        longest = fmaxf(longest, longest_row(numbers, tile.rows, dim));
+static float longest_pinned_key(const kvs_choice *choice) {
+    const kvs_pages *pages = &choice->step->pinned;
+    float longest = 0, *numbers = ((const certify *)choice->state)->strip;
+    for (const kvs_item *item = pages->items; item < pages->items + pages->count; item++) {
+        for (uint64_t left = item->rows; left;) {
+            const kvs_place place = kvs_place_of(pages->view, item->slot);
+            const uint8_t *at[KVS_STRIP];
+            for (int i = 0, row = 0; i < KVS_STRIP; i++, left &= left - 1) {
+                if (left) row = __builtin_ctzll(left);
+                at[i] = kvs_row_at(pages->view, place, KVS_KEYS, row);
+            }
+            const kvs_rows keys = {at, choice->head * pages->view->key_head_stride, KVS_STRIP,
+                                   pages->view->key_width, .type = pages->view->key_type};
+            choice->call->kernels->of_type[keys.type].dequantise(&keys, numbers);
+            longest = fmaxf(longest, longest_row(numbers, KVS_STRIP, (int)kvs_padded(keys.dim)));
+        }
     }
     return longest;
 }
 
 /* The most, in nats, that rounding can add to the odds of the unread rows against the read. */
-static float rounding_of(const kvs_step *step, int head) {
-    const kvs_call *call = step->call;
-    const certify *state = step->state;
-    const kvs_skim *skim = &state->skim;
-    float key = state->longest[head].pinned_key, reference = 0;
-    for (int split = 0; split < step->candidates.splits; split++)
-        key = fmaxf(key, state->longest_keys[kvs_skim_part(step, split, head)]);
+static float rounding_of(const kvs_choice *choice) {
+    const kvs_call *call = choice->call;
+    const certify *own = choice->state;
+    const kvs_skim *skim = &own->skim;
+    float key = own->longest_pinned_key, reference = 0;
+    for (int split = 0; split < choice->step->candidates.splits; split++)
+        key = fmaxf(key, own->longest_keys[split]);
     for (int lane = 0; lane < call->group; lane++)
-        reference = fmaxf(reference, fabsf(skim->references[head * skim->lanes + lane]));
+        reference = fmaxf(reference, fabsf(skim->references[lane]));
     /* For a logit in the scan and one in attention, whose queries are 16-bit on quantised keys. */
     float products = (float)(skim->shape.dim + 64) * 0x1p-22F;
     if (kvs_is_quantised(call->view.key_type)) products += sqrtf((float)skim->shape.dim) * 0x1p-15F;
     /* The sum of the weights is rounded a few times for each tile of 16 rows or more. */
-    const float sums = (float)step->queries.length * 0x1p-25F + 0x1p-10F;
-    return products * state->longest[head].query * key +
-           (reference + call->batch.softcap) * 0x1p-18F + sums;
+    const float sums = (float)choice->step->queries.length * 0x1p-25F + 0x1p-10F;
+    return products * own->longest_query * key + (reference + call->batch.softcap) * 0x1p-18F +
+           sums;
 }
 
-/* The largest share that any of the head's query heads can have left out. */
-static double bound_of(const kvs_step *step, int head) {
-    const certify *state = step->state;
-    const kvs_skim *skim = &state->skim;
-    const double rounding = rounding_of(step, head);
+/* The largest share that any lane can have left out. */
+static double bound_of(const kvs_choice *choice) {
+    const certify *own = choice->state;
+    const double rounding = rounding_of(choice);
     double most = 0;
-    for (int lane = 0; lane < step->call->group; lane++) {
+    for (int lane = 0; lane < choice->call->group; lane++) {
         double odds = 0;
-        for (int split = 0; split < step->candidates.splits; split++)
-            odds += state->unread[kvs_skim_part(step, split, head) * skim->lanes + lane];
-        odds *= exp(rounding + skim->references[head * skim->lanes + lane] -
-                    kvs_mass_read(step, head * step->call->group + lane));
+        for (int split = 0; split < choice->step->candidates.splits; split++)
+            odds += own->unread[split * own->skim.lanes + lane];
+        odds *= exp(rounding + own->skim.references[lane] - kvs_mass_read(choice, lane));
         if (!isfinite(odds)) return 1;
         most = fmax(most, odds / (1 + odds));
     }
     return most;
 }
 
-static bool is_proved(const kvs_step *step, int head) {
-    certify *state = step->state;
-    if (state->skim.heads[head].plan != KVS_SKIM_CUTS) return true;
-    const double bound = bound_of(step, head);
-    if (bound > step->settings->certify) return false;
-    double most = state->proved;
-    while (most < bound && !atomic_compare_exchange_weak(&state->proved, &most, bound)) {
-    }
-    return true;
-}
-
-static void open_head(kvs_step *step, int head, int round) {
-    const certify *state = step->state;
-    const kvs_skim *skim = &state->skim;
-    if (round != ROUND_HOPEFUL && is_proved(step, head)) {
-        skim->heads[head] = (kvs_skim_head){KVS_SKIM_READS_NONE, round};
+static void open_head(const kvs_choice *choice, int round) {
+    certify *own = choice->state;
+    kvs_skim *skim = &own->skim;
+    const double bound =
+        round != ROUND_HOPEFUL && skim->plan == KVS_SKIM_CUTS ? bound_of(choice) : 0;
+    if (round != ROUND_HOPEFUL && bound <= choice->step->settings->certify) {
+        own->proved = fmax(own->proved, bound);
+        skim->plan = KVS_SKIM_READS_NONE;
+        skim->round = round;
         return;
     }
-    kvs_skim_open(step, head, round);
-    if (round == ROUND_ALL) skim->heads[head].plan = KVS_SKIM_READS_ALL;
+    kvs_skim_open(choice, round);
+    if (round == ROUND_ALL) skim->plan = KVS_SKIM_READS_ALL;
     if (round != ROUND_HOPEFUL) return;
-    const float *queries = skim->queries + (size_t)head * skim->lanes * skim->shape.dim;
-    state->longest[head] = (lengths){longest_row(queries, step->call->group, skim->shape.dim),
-                                     longest_pinned_key(step, head)};
+    own->longest_query = longest_row(skim->queries, choice->call->group, skim->shape.dim);
+    own->longest_pinned_key = longest_pinned_key(choice);
 }
 
-static void score(kvs_step *step, kvs_list *list) {
-    const certify *state = step->state;
-    const uint8_t *entries[KVS_PAGE + KVS_ENTRIES_AHEAD];
-    kvs_skim_score(step, list);
-    for (int head = 0; head < step->call->view.heads; head++) {
-        if (state->skim.heads[head].round != ROUND_HOPEFUL) continue;
-        float longest = 0;
-        for (int first = 0; first < list->count; first += KVS_PAGE) {
-            for (int i = kvs_list_entries(step, list, head, first, entries); i--;) {
-                const float length = kvs_errors_of(&state->skim.shape, entries[i])->length;
-                if (length > longest) longest = length;
-            }
-        }
-        state->longest_keys[kvs_skim_part(step, list->split, head)] = longest;
-    }
-}
-
-/* The weight that a query head may leave unread. */
-static float allowance_of(const kvs_step *step, int head, int lane) {
-    const kvs_skim *skim = step->state;
-    const double share = step->settings->certify;
-    const float trust = skim->heads[head].round == ROUND_HOPEFUL ? hopeful_share : 0;
-    return (float)(share / (1 - share)) * expf(-rounding_of(step, head)) *
-           (1 + trust * kvs_skim_mass(step, head, lane));
-}
-
-static void tally(kvs_step *step, kvs_list *list) {
-    const kvs_skim *skim = step->state;
-    for (int head = 0; head < step->call->view.heads; head++) {
-        for (int lane = 0; skim->heads[head].plan == KVS_SKIM_CUTS && lane < skim->cuts; lane++)
-            kvs_skim_tally(step, list, head, lane, allowance_of(step, head, lane));
-    }
-}
-
-static void cut(kvs_step *step, int head) {
-    const kvs_skim *skim = step->state;
-    for (int lane = 0; skim->heads[head].plan == KVS_SKIM_CUTS && lane < skim->cuts; lane++)
-        kvs_skim_cut(step, head, lane, allowance_of(step, head, lane),
-                     ldexpf(1, KVS_MOST_WEIGHT - 1));
-}
-
-static void bound_unread(const kvs_step *step, const kvs_list *list, int head, int lane) {
-    const certify *state = step->state;
-    double *sums =
-        state->unread + kvs_skim_part(step, list->split, head) * state->skim.lanes + lane;
-    for (int i = 0; i < KVS_QUAD; i++) sums[i] = 0;
+static void score(const kvs_choice *choice, kvs_list *list) {
+    const certify *own = choice->state;
+    kvs_skim_score(choice, list);
+    if (own->skim.round != ROUND_HOPEFUL) return;
+    float longest = 0;
     for (int first = 0; first < list->count; first += KVS_PAGE) {
-        const kvs_weights weights = kvs_skim_weights(step, list, head, lane, first, KVS_PAGE);
-        float by_page[KVS_PAGE * KVS_QUAD];
-        step->call->kernels->sum_marked(&weights, kvs_skim_unread(step, list, head) + first,
-                                        by_page);
-        for (int i = 0; i < weights.pages * KVS_QUAD; i++) sums[i % KVS_QUAD] += by_page[i];
+        const uint8_t *entries[KVS_PAGE + KVS_ENTRIES_AHEAD];
+        for (int i = kvs_list_entries(choice, list, first, entries); i--;) {
+            const float length = kvs_errors_of(&own->skim.shape, entries[i])->length;
+            if (length > longest) longest = length;
+        }
+    }
+    own->longest_keys[list->split] = longest;
+}
+
+/* The weight that a lane may leave unread. */
+static float allowance_of(const kvs_choice *choice, int lane) {
+    const kvs_skim *skim = choice->state;
+    const double share = choice->step->settings->certify;
+    const float trust = skim->round == ROUND_HOPEFUL ? hopeful_share : 0;
+    return (float)(share / (1 - share)) * expf(-rounding_of(choice)) *
+           (1 + trust * kvs_skim_mass(choice, lane));
+}
+
+static void tally(const kvs_choice *choice, kvs_list *list) {
+    const kvs_skim *skim = choice->state;
+    for (int lane = 0; skim->plan == KVS_SKIM_CUTS && lane < skim->cuts; lane++)
+        kvs_skim_tally(choice, list, lane, allowance_of(choice, lane));
+}
+
+static void cut(const kvs_choice *choice) {
+    const kvs_skim *skim = choice->state;
+    for (int lane = 0; skim->plan == KVS_SKIM_CUTS && lane < skim->cuts; lane++)
+        kvs_skim_cut(choice, lane, allowance_of(choice, lane), ldexpf(1, KVS_MOST_WEIGHT - 1));
+}
+
+static void emit(const kvs_choice *choice, kvs_list *list) {
+    const certify *own = choice->state;
+    if (!kvs_skim_choose(choice, list)) return;
+    double *sums = own->unread + (size_t)list->split * own->skim.lanes;
+    memset(sums, 0, own->skim.lanes * sizeof *sums);
+    for (int lane = 0; lane < choice->call->group; lane += KVS_QUAD) {
+        float by_page[KVS_PAGE][KVS_QUAD];
+        for (int first = 0; first < list->count; first += KVS_PAGE)
+            kvs_skim_weigh_unread(choice, list, lane, first, by_page, sums + lane);
     }
 }
 
-static void emit(kvs_step *step, kvs_list *list) {
-    const kvs_skim *skim = step->state;
-    for (int head = 0; head < step->call->view.heads; head++) {
-        kvs_skim_choose(step, list, head);
-        if (skim->heads[head].plan != KVS_SKIM_CUTS) continue;
-        for (int lane = 0; lane < step->call->group; lane += KVS_QUAD)
-            bound_unread(step, list, head, lane);
-    }
-}
-
-static void close_step(kvs_step *step) {
-    kvs_counters *counters = &step->call->context->counters;
-    counters->certified_bound = fmax(counters->certified_bound, ((certify *)step->state)->proved);
+static void close_head(const kvs_choice *choice) {
+    kvs_counters *counters = &choice->call->context->counters;
+    counters->certified_bound =
+        fmax(counters->certified_bound, ((const certify *)choice->state)->proved);
 }
 
 const kvs_selector kvs_select_certify = {.summary = &kvs_format_certified_codes,
@@ -201,4 +170,4 @@ const kvs_selector kvs_select_certify = {.summary = &kvs_format_certified_codes,
                                          .tally = tally,
                                          .cut = cut,
                                          .emit = emit,
-                                         .close = close_step};
+                                         .close = close_head};

@@ -6,9 +6,9 @@ static void terms(float *of_mean, float *of_variance, int dim) {
     for (int i = 0; i < dim; i++) of_variance[i] = of_mean[i] * of_mean[i] / 2;
 }
 
-static void open_head(kvs_step *step, int head, int round) {
+static void open_head(const kvs_choice *choice, int round) {
     (void)round;
-    kvs_pages_open(step, head, terms);
+    kvs_pages_open(choice, terms);
 }
 
 /* Turns each page's log mass per row into its log mass, and hides the padding. */
@@ -25,21 +25,21 @@ static void add_log_rows(const kvs_pages *pages, int padded, float *scores) {
     }
 }
 
-static void cut(kvs_step *step, int head) {
+static void cut(const kvs_choice *choice) {
+    const kvs_step *step = choice->step;
     const kvs_call *call = step->call;
     const int pages = step->candidates.count, padded = kvs_round_up(pages, KVS_STRIP);
-    float *weights = kvs_page_weights(step, head);
+    float *weights = kvs_page_weights(choice);
     for (int first = 0; first < call->group; first += KVS_QUAD) {
         const int lanes = kvs_min(KVS_QUAD, call->group - first);
-        float *scores = kvs_page_scores(step, head, first);
+        float *scores = kvs_page_scores(choice, first);
         if (call->batch.softcap > 0)
             call->kernels->softcap(scores, (size_t)padded * KVS_QUAD, call->batch.softcap);
         add_log_rows(&step->candidates, padded, scores);
 
         /* The pinned rows open each head's softmax, so they count toward gamma. */
         float max[KVS_QUAD] = {0}, sum[KVS_QUAD] = {1, 1, 1, 1}, rescale[KVS_QUAD];
-        for (int lane = 0; lane < lanes; lane++)
-            max[lane] = kvs_mass_read(step, head * call->group + first + lane);
+        for (int lane = 0; lane < lanes; lane++) max[lane] = kvs_mass_read(choice, first + lane);
         call->kernels->softmax(scores, padded, KVS_QUAD, max, sum, rescale);
 
         float shares[KVS_QUAD] = {0};
@@ -49,15 +49,12 @@ static void cut(kvs_step *step, int head) {
             weights[page] += (scores[0] * shares[0] + scores[1] * shares[1]) +
                              (scores[2] * shares[2] + scores[3] * shares[3]);
     }
-    uint32_t *keys = kvs_page_keys(step, head);
-    kvs_top_p(keys, pages, 1 - step->settings->gamma);
-    kvs_pages_choose(step, head, keys);
+    kvs_top_p(kvs_page_keys(choice), pages, 1 - step->settings->gamma);
 }
 
 const kvs_selector kvs_select_moira = {.summary = &kvs_format_moments,
                                        .gpu = KVS_GPU_MOIRA,
-                                       .state_bytes = sizeof(kvs_page_choice),
-                                       .take = kvs_pages_take,
+                                       KVS_SELECTS_PAGES,
                                        .open = open_head,
-                                       .score = kvs_pages_score,
+
                                        .cut = cut};

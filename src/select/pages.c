@@ -2,96 +2,84 @@
 
 #include <string.h>
 
-static size_t lanes_of(const kvs_step *step) { return kvs_round_up(step->call->group, KVS_QUAD); }
-static size_t term_floats(const kvs_step *step) {
-    return kvs_padded(2 * step->call->view.key_width);
-}
-static size_t padded_pages(const kvs_step *step) { return kvs_padded(step->candidates.count); }
-
-void kvs_pages_take(kvs_arena *arena, kvs_step *step) {
-    kvs_page_choice *choice = step->state;
-    const size_t heads = step->call->view.heads, lanes = heads * lanes_of(step);
-    KVS_TAKE(arena, choice->terms, lanes * term_floats(step));
-    KVS_TAKE(arena, choice->by_split,
-             lanes * step->candidates.splits * kvs_split_capacity(&step->candidates));
-    KVS_TAKE(arena, choice->scores, heads * padded_pages(step) * KVS_QUAD);
-    KVS_TAKE(arena, choice->weights, heads * padded_pages(step));
-    KVS_TAKE(arena, choice->keys, heads * padded_pages(step));
+static size_t term_floats(const kvs_choice *choice) {
+    return kvs_padded(2 * choice->call->view.key_width);
 }
 
-static float *terms_of(const kvs_step *step, int head, int lane) {
-    const kvs_page_choice *choice = step->state;
-    return choice->terms + (head * lanes_of(step) + lane) * term_floats(step);
+static size_t scores_before(const kvs_choice *choice, int split, int lane) {
+    const size_t lanes = kvs_round_up(choice->call->group, KVS_QUAD);
+    return (split * lanes + lane) * kvs_split_capacity(&choice->step->candidates);
 }
 
-static float *split_scores(const kvs_step *step, int split, int head, int lane) {
-    const kvs_page_choice *choice = step->state;
-    const size_t heads = (size_t)split * step->call->view.heads + head;
-    return choice->by_split +
-           (heads * lanes_of(step) + lane) * kvs_split_capacity(&step->candidates);
+void kvs_pages_take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratch) {
+    kvs_page_choice *own = choice->state;
+    const size_t pages = kvs_padded(choice->step->candidates.count);
+    KVS_TAKE(lasting, own->terms, choice->call->group * term_floats(choice));
+    KVS_TAKE(scratch, own->by_split, scores_before(choice, choice->step->candidates.splits, 0));
+    KVS_TAKE(scratch, own->scores, pages * KVS_QUAD);
+    KVS_TAKE(scratch, own->weights, pages);
+    KVS_TAKE(scratch, own->keys, pages);
 }
 
-void kvs_pages_open(kvs_step *step, int head, kvs_terms *terms) {
-    const kvs_call *call = step->call;
-    const int dim = call->view.key_width;
-    for (int lane = 0; lane < call->group; lane++) {
-        const float *query = kvs_query(call, step->queries.first, head * call->group + lane);
-        float *own = memset(terms_of(step, head, lane), 0, term_floats(step) * sizeof *own);
-        for (int i = 0; i < dim; i++) own[i] = call->batch.scale * query[i];
-        terms(own, own + dim, dim);
+void kvs_pages_open(const kvs_choice *choice, kvs_terms *terms) {
+    const kvs_page_choice *own = choice->state;
+    const int dim = choice->call->view.key_width;
+    for (int lane = 0; lane < choice->call->group; lane++) {
+        float *first = own->terms + lane * term_floats(choice);
+        kvs_scale_query(choice, lane, first, term_floats(choice));
+        terms(first, first + dim, dim);
     }
 }
 
-void kvs_pages_score(kvs_step *step, kvs_list *list) {
-    const kvs_call *call = step->call;
+void kvs_pages_score(const kvs_choice *choice, kvs_list *list) {
+    const kvs_call *call = choice->call;
+    const kvs_page_choice *own = choice->state;
     const uint8_t *entries[KVS_PAGE + KVS_ENTRIES_AHEAD];
     kvs_rows summaries = {.at = entries,
                           .ahead = entries + KVS_ENTRIES_AHEAD,
                           .dim = 2 * call->view.key_width,
                           .type = KVS_F16};
-    for (int head = 0; head < call->view.heads; head++) {
-        for (int first = 0; first < list->count; first += KVS_PAGE) {
-            summaries.count = kvs_list_entries(step, list, head, first, entries);
-            for (int lane = 0; lane < call->group; lane += KVS_QUAD)
-                call->kernels->of_type[KVS_F16].qk(
-                    &summaries, terms_of(step, head, lane), kvs_min(KVS_QUAD, call->group - lane),
-                    split_scores(step, list->split, head, lane) + (size_t)first * KVS_QUAD);
-        }
+    for (int first = 0; first < list->count; first += KVS_PAGE) {
+        summaries.count = kvs_list_entries(choice, list, first, entries);
+        for (int lane = 0; lane < call->group; lane += KVS_QUAD)
+            call->kernels->of_type[KVS_F16].qk(&summaries, own->terms + lane * term_floats(choice),
+                                               kvs_min(KVS_QUAD, call->group - lane),
+                                               own->by_split +
+                                                   scores_before(choice, list->split, lane) +
+                                                   (size_t)first * KVS_QUAD);
     }
-    list->summary_bytes += step->index->entry_bytes * list->count * call->view.heads;
+    list->summary_bytes += choice->step->index->entry_bytes * list->count;
 }
 
-float *kvs_page_scores(const kvs_step *step, int head, int first) {
-    const kvs_page_choice *choice = step->state;
-    float *scores = choice->scores + head * padded_pages(step) * KVS_QUAD;
-    for (const kvs_list *list = step->lists; list < step->lists + step->candidates.splits; list++) {
-        const float *own = split_scores(step, list->split, head, first);
-        for (int i = 0; i < list->count; i++, own += KVS_QUAD)
-            memcpy(scores + (size_t)kvs_page_of(list, i) * KVS_QUAD, own, KVS_QUAD * sizeof *own);
+float *kvs_page_scores(const kvs_choice *choice, int first) {
+    const kvs_page_choice *own = choice->state;
+    for (int split = 0; split < choice->step->candidates.splits; split++) {
+        const kvs_list list = choice->step->lists[split];
+        const float *scores = own->by_split + scores_before(choice, split, first);
+        for (int i = 0; i < list.count; i++, scores += KVS_QUAD)
+            memcpy(own->scores + (size_t)kvs_page_of(&list, i) * KVS_QUAD, scores,
+                   KVS_QUAD * sizeof *scores);
     }
-    return scores;
+    return own->scores;
 }
 
-float *kvs_page_weights(const kvs_step *step, int head) {
-    const kvs_page_choice *choice = step->state;
-    return memset(choice->weights + head * padded_pages(step), 0,
-                  padded_pages(step) * sizeof(float));
+float *kvs_page_weights(const kvs_choice *choice) {
+    const kvs_page_choice *own = choice->state;
+    return memset(own->weights, 0, choice->step->candidates.count * sizeof *own->weights);
 }
 
-uint32_t *kvs_page_keys(const kvs_step *step, int head) {
-    const kvs_page_choice *choice = step->state;
-    const size_t first = head * padded_pages(step);
-    for (size_t i = first; i < first + step->candidates.count; i++)
-        choice->keys[i] = kvs_sort_key(choice->weights[i]);
-    return choice->keys + first;
+uint32_t *kvs_page_keys(const kvs_choice *choice) {
+    const kvs_page_choice *own = choice->state;
+    const int pages = choice->step->candidates.count;
+    for (int page = 0; page < pages; page++) own->keys[page] = kvs_sort_key(own->weights[page]);
+    return own->keys;
 }
 
-void kvs_pages_choose(const kvs_step *step, int head, const uint32_t *keys) {
-    for (const kvs_list *list = step->lists; list < step->lists + step->candidates.splits; list++) {
-        uint64_t *masks = kvs_masks(list->pages, list->split, head);
-        for (int i = 0; i < list->count; i++) {
-            const int page = kvs_page_of(list, i);
-            masks[i] = keys[page] == KVS_KEPT ? list->pages->items[page].rows : 0;
-        }
+void kvs_pages_emit(const kvs_choice *choice, kvs_list *list) {
+    const kvs_page_choice *own = choice->state;
+    uint64_t *masks = kvs_masks(list->pages, list->split, choice->head);
+    for (int i = 0; i < list->count; i++) {
+        const int page = kvs_page_of(list, i);
+        masks[i] = list->pages->items[page].rows & -(uint64_t)(own->keys[page] == KVS_KEPT);
     }
 }

@@ -10,9 +10,9 @@ static void terms(float *of_highest, float *of_lowest, int dim) {
     }
 }
 
-static void open_head(kvs_step *step, int head, int round) {
+static void open_head(const kvs_choice *choice, int round) {
     (void)round;
-    kvs_pages_open(step, head, terms);
+    kvs_pages_open(choice, terms);
 }
 
 static int pages_in_budget(const kvs_step *step) {
@@ -25,11 +25,12 @@ static int pages_in_budget(const kvs_step *step) {
 
 /* A softmax ignores each head's offset, so a page ranks by how close it comes to the best bound of
  * any one head in the group. */
-static void cut(kvs_step *step, int head) {
+static void cut(const kvs_choice *choice) {
+    const kvs_step *step = choice->step;
     const int pages = step->candidates.count, group = step->call->group;
-    float *weights = kvs_page_weights(step, head);
+    float *weights = kvs_page_weights(choice);
     for (int first = 0; first < group; first += KVS_QUAD) {
-        const float *bounds = kvs_page_scores(step, head, first);
+        const float *bounds = kvs_page_scores(choice, first);
         for (int lane = 0; lane < kvs_min(KVS_QUAD, group - first); lane++) {
             float best = -INFINITY;
             for (int page = 0; page < pages; page++) {
@@ -37,19 +38,16 @@ static void cut(kvs_step *step, int head) {
             }
             for (int page = 0; page < pages; page++) {
                 const float closeness = 1 / (1 + (best - bounds[page * KVS_QUAD + lane]));
-                if (closeness > weights[page]) weights[page] = closeness;
+                weights[page] = closeness > weights[page] ? closeness : weights[page];
             }
         }
     }
-    uint32_t *keys = kvs_page_keys(step, head);
-    kvs_top_k(keys, pages, pages_in_budget(step));
-    kvs_pages_choose(step, head, keys);
+    kvs_top_k(kvs_page_keys(choice), pages, pages_in_budget(step));
 }
 
 const kvs_selector kvs_select_quest = {.summary = &kvs_format_bounds,
                                        .gpu = KVS_GPU_QUEST,
-                                       .state_bytes = sizeof(kvs_page_choice),
-                                       .take = kvs_pages_take,
+                                       KVS_SELECTS_PAGES,
                                        .open = open_head,
-                                       .score = kvs_pages_score,
+
                                        .cut = cut};

@@ -24,15 +24,24 @@ typedef struct kvs_step {
     const uint64_t *held;
     size_t held_words;
 
-    float *partials;       /* [sets][lanes]. The first set sums the rows that have been read */
-    kvs_list *lists;       /* one for each split of the candidates */
-    kvs_fallback fallback; /* what to count if every row is read */
-    void *state;           /* the selector's */
+    float *partials; /* [sets][lanes]. The first set sums the rows that have been read */
+    kvs_list *lists; /* one for each split of the candidates */
+    const struct kvs_choice *choices; /* one for each KV head, if there are candidates */
+    kvs_fallback fallback;            /* what to count if every row is read */
 } kvs_step;
 
-/* The hooks run in this order, and any may be NULL. Those that take a KV head run once for each.
- * Those that take a list do the work that grows with the length, each on its list's thread. By the
- * end of `emit` every mask of the candidates must be set. */
+/* One KV head's choice in one step. It looks at no other head, since tensor parallelism may put
+ * those on another device. */
+typedef struct kvs_choice {
+    kvs_step *step;
+    const kvs_call *call;
+    int head;
+    void *state; /* the selector's; it starts as zeros */
+} kvs_choice;
+
+/* The hooks run in this order, and any may be NULL. Those that take a list do the work that grows
+ * with the length: each runs for every split of the candidates, on that split's thread. By the end
+ * of `emit` the head's masks must be set. */
 typedef struct kvs_selector {
     /* What the index holds for each candidate, or NULL. */
     const kvs_format *summary;
@@ -43,28 +52,33 @@ typedef struct kvs_selector {
 
     size_t state_bytes;
     /* Only this can fail. It must change nothing that a caller can see. */
-    kvs_status (*prepare)(kvs_step *step);
-    /* Scratch lasts from the first `open` to the last `emit`. */
-    void (*take)(kvs_arena *arena, kvs_step *step);
+    kvs_status (*prepare)(const kvs_choice *choice);
+    /* Scratch lasts only from `score` to `emit`. Heads take turns at it, so it stays in a cache. */
+    void (*take)(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratch);
 
     /* How often, after the first, the hooks from `open` to `emit` run and their rows are read. */
     int more_rounds;
-    void (*open)(kvs_step *step, int head, int round);
-    void (*score)(kvs_step *step, kvs_list *list);
-    void (*tally)(kvs_step *step, kvs_list *list);
-    void (*cut)(kvs_step *step, int head);
+    void (*open)(const kvs_choice *choice, int round);
+    void (*score)(const kvs_choice *choice, kvs_list *list);
+    void (*tally)(const kvs_choice *choice, kvs_list *list);
+    void (*cut)(const kvs_choice *choice);
     /* It may put a term for the unread rows in the list's partials. */
-    void (*emit)(kvs_step *step, kvs_list *list);
+    void (*emit)(const kvs_choice *choice, kvs_list *list);
 
     /* On the caller's thread, once the outputs are written. */
-    void (*close)(kvs_step *step);
+    void (*close)(const kvs_choice *choice);
 } kvs_selector;
 
-/* The log of a query head's mass on the rows that have been read. */
-static inline float kvs_mass_read(const kvs_step *step, int query_head) {
-    const kvs_call *call = step->call;
-    return kvs_partial_lse(call, step->partials + query_head * kvs_partial_floats(call),
-                           query_head);
+/* A lane is one of the head's query heads. */
+static inline float *kvs_lane_partial(const kvs_choice *choice, float *partials, int lane) {
+    return partials +
+           (choice->head * choice->call->group + lane) * kvs_partial_floats(choice->call);
+}
+
+/* The log of a lane's mass on the rows that have been read. */
+static inline float kvs_mass_read(const kvs_choice *choice, int lane) {
+    return kvs_partial_lse(choice->call, kvs_lane_partial(choice, choice->step->partials, lane),
+                           choice->head * choice->call->group + lane);
 }
 
 /* The rows of an archived page that are not among a KV head's pinned ones. */
@@ -75,19 +89,14 @@ static inline uint64_t kvs_rows_on_offer(const kvs_step *step, const kvs_item *i
     return item->rows & ~(words[0] >> shift | (shift ? words[1] << (KVS_PAGE - shift) : 0));
 }
 
+/* Writes a lane's scaled query, and zeros up to `floats`. */
+void kvs_scale_query(const kvs_choice *choice, int lane, float *scaled, size_t floats);
+
 enum { KVS_ENTRIES_AHEAD = 2 * KVS_STRIP };
 
 /* Lists a head's summaries for up to KVS_PAGE of a list's pages from `first`, and returns how many.
- * KVS_ENTRIES_AHEAD more follow, to prefetch. */
-static inline int kvs_list_entries(const kvs_step *step, const kvs_list *list, int head, int first,
-                                   const uint8_t *entries[KVS_PAGE + KVS_ENTRIES_AHEAD]) {
-    const int count = kvs_min(list->count - first, KVS_PAGE);
-    for (int i = 0; i < kvs_round_up(count, KVS_STRIP) + KVS_ENTRIES_AHEAD; i++) {
-        const int page = kvs_page_of(list, kvs_min(first + i, list->count - 1));
-        entries[i] = kvs_index_entry(step->index, head,
-                                     kvs_index_page(step->index, list->pages->items[page].slot));
-    }
-    return count;
-}
+ * KVS_ENTRIES_AHEAD more follow, to prefetch: those of the next pages, or of the next head. */
+int kvs_list_entries(const kvs_choice *choice, const kvs_list *list, int first,
+                     const uint8_t *entries[KVS_PAGE + KVS_ENTRIES_AHEAD]);
 
 #endif

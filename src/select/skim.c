@@ -10,196 +10,185 @@ enum { FEW_PAGES = 12 };
 /* How far Schraudolph's exp lies above the true one, on average, in nats. */
 static const float exp_excess = 0.0399F;
 
-void kvs_skim_take(kvs_arena *arena, kvs_step *step, bool certified) {
-    const kvs_call *call = step->call;
-    kvs_skim *skim = step->state;
-    const size_t heads = call->view.heads, splits = step->candidates.splits, parts = splits * heads;
-    const size_t capacity = kvs_split_capacity(&step->candidates);
-    skim->shape = kvs_code_shape_of(step->candidates.view, certified);
+void kvs_skim_take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratch,
+                   bool certified) {
+    const kvs_call *call = choice->call;
+    const kvs_pages *pages = &choice->step->candidates;
+    const size_t splits = pages->splits, capacity = kvs_split_capacity(pages);
+    kvs_skim *skim = choice->state;
+    skim->shape = kvs_code_shape_of(pages->view, certified);
     skim->lanes = kvs_round_up(call->group, KVS_QUAD);
     skim->cuts = certified ? call->group : 1;
     /* The extra lines keep the lanes out of one another's cache sets. */
     skim->lane_stride = capacity * skim->shape.rows + (size_t)5 * KVS_CODE_STRIP;
-    KVS_TAKE(arena, skim->heads, heads);
-    KVS_TAKE(arena, skim->queries, heads * skim->lanes * skim->shape.dim);
-    KVS_TAKE(arena, skim->references, heads * skim->lanes);
-    KVS_TAKE(arena, skim->limits, heads * skim->cuts);
-    KVS_TAKE(arena, skim->histograms, parts * skim->cuts);
-    KVS_TAKE(arena, skim->masses, parts * skim->lanes);
-    KVS_TAKE(arena, skim->unread, parts * capacity);
-    KVS_TAKE(arena, skim->weights, parts * (call->group + 1) * skim->lane_stride);
-    KVS_TAKE(arena, skim->value_sums, splits * KVS_QUAD * kvs_padded(call->view.value_width));
+    KVS_TAKE(lasting, skim->queries, (size_t)call->group * skim->shape.dim);
+    KVS_TAKE(lasting, skim->references, skim->lanes);
+    KVS_TAKE(lasting, skim->unread, splits * capacity);
+    KVS_TAKE(scratch, skim->weights, splits * (call->group + 1) * skim->lane_stride);
+    KVS_TAKE(scratch, skim->masses, splits * skim->lanes);
+    KVS_TAKE(scratch, skim->histograms, splits * skim->cuts);
+    KVS_TAKE(scratch, skim->limits, skim->cuts);
+    KVS_TAKE(scratch, skim->value_sums, splits * KVS_QUAD * kvs_padded(call->view.value_width));
 }
 
-void kvs_skim_open(kvs_step *step, int head, int round) {
-    const kvs_call *call = step->call;
-    const kvs_skim *skim = step->state;
-    const size_t first = (size_t)head * skim->lanes, dim = skim->shape.dim;
-    float *queries = memset(skim->queries + first * dim, 0, call->group * dim * sizeof(float));
-    float *references = memset(skim->references + first, 0, skim->lanes * sizeof(float));
-    bool finite = true;
-    for (int lane = 0; lane < call->group; lane++, queries += dim) {
-        const float *query = kvs_query(call, step->queries.first, head * call->group + lane);
-        for (int i = 0; i < call->view.key_width; i++) queries[i] = call->batch.scale * query[i];
-        references[lane] = kvs_mass_read(step, head * call->group + lane);
-        finite &= isfinite(references[lane]);
+void kvs_skim_open(const kvs_choice *choice, int round) {
+    kvs_skim *skim = choice->state;
+    skim->plan = KVS_SKIM_CUTS;
+    skim->round = round;
+    memset(skim->references, 0, skim->lanes * sizeof(float));
+    for (int lane = 0; lane < choice->call->group; lane++) {
+        kvs_scale_query(choice, lane, skim->queries + (size_t)lane * skim->shape.dim,
+                        skim->shape.dim);
+        skim->references[lane] = kvs_mass_read(choice, lane);
+        if (!isfinite(skim->references[lane])) skim->plan = KVS_SKIM_READS_ALL;
     }
-    skim->heads[head] = (kvs_skim_head){finite ? KVS_SKIM_CUTS : KVS_SKIM_READS_ALL, round};
 }
 
-kvs_weights kvs_skim_weights(const kvs_step *step, const kvs_list *list, int head, int lane,
-                             int first, int pages) {
-    const kvs_skim *skim = step->state;
-    const size_t lanes_before = kvs_skim_part(step, list->split, head) * (step->call->group + 1);
-    return (kvs_weights){.at = skim->weights + (lanes_before + lane) * skim->lane_stride +
+/* Of up to KVS_QUAD lanes from `lane`, in up to `pages` of the list's pages from `first`. */
+static kvs_weights weights_of(const kvs_choice *choice, const kvs_list *list, int lane, int first,
+                              int pages) {
+    const kvs_skim *skim = choice->state;
+    const size_t lanes_before = (size_t)list->split * (choice->call->group + 1) + lane;
+    return (kvs_weights){.at = skim->weights + lanes_before * skim->lane_stride +
                                (size_t)first * skim->shape.rows,
                          .lane_stride = skim->lane_stride,
-                         .lanes = kvs_min(KVS_QUAD, step->call->group - lane),
+                         .lanes = kvs_min(KVS_QUAD, choice->call->group - lane),
                          .pages = kvs_min(pages, list->count - first),
                          .page_rows = skim->shape.rows};
 }
 
-uint64_t *kvs_skim_unread(const kvs_step *step, const kvs_list *list, int head) {
-    const kvs_skim *skim = step->state;
-    return skim->unread + kvs_skim_part(step, list->split, head) * kvs_split_capacity(list->pages);
+static uint64_t *unread_of(const kvs_choice *choice, const kvs_list *list) {
+    const kvs_skim *skim = choice->state;
+    return skim->unread + (size_t)list->split * kvs_split_capacity(list->pages);
 }
 
-static void scan_head(const kvs_step *step, const kvs_list *list, int head) {
-    const kvs_call *call = step->call;
-    const kvs_skim *skim = step->state;
-    const uint8_t *entries[KVS_PAGE + KVS_ENTRIES_AHEAD];
-    float *masses = skim->masses + kvs_skim_part(step, list->split, head) * skim->lanes;
-    memset(masses, 0, skim->lanes * sizeof *masses);
+void kvs_skim_score(const kvs_choice *choice, kvs_list *list) {
+    const kvs_call *call = choice->call;
+    const kvs_skim *skim = choice->state;
+    uint64_t *unread = unread_of(choice, list);
+    for (int i = 0; !skim->round && i < list->count; i++)
+        unread[i] = kvs_rows_on_offer(choice->step, &list->pages->items[kvs_page_of(list, i)],
+                                      choice->head);
+    if (skim->plan != KVS_SKIM_CUTS) return;
+    float *masses =
+        memset(skim->masses + (size_t)list->split * skim->lanes, 0, skim->lanes * sizeof *masses);
     for (int first = 0; first < list->count; first += KVS_PAGE) {
-        kvs_list_entries(step, list, head, first, entries);
+        const uint8_t *entries[KVS_PAGE + KVS_ENTRIES_AHEAD];
+        kvs_list_entries(choice, list, first, entries);
+        for (int i = 0; !choice->head && !first && i < KVS_SCAN_AHEAD; i++)
+            kvs_prefetch_bytes(entries[i], skim->shape.bytes);
         for (int lane = 0; lane < call->group; lane += KVS_QUAD) {
-            const kvs_weights weights = kvs_skim_weights(step, list, head, lane, first, KVS_PAGE);
-            const size_t query = (size_t)head * skim->lanes + lane;
+            const kvs_weights weights = weights_of(choice, list, lane, first, KVS_PAGE);
             float mass[KVS_QUAD];
             call->kernels->scan_codes(
                 &(kvs_scan){.shape = &skim->shape,
                             .entries = entries,
-                            .rows = kvs_skim_unread(step, list, head) + first,
-                            .queries = skim->queries + query * skim->shape.dim,
-                            .references = skim->references + query,
+                            .rows = unread + first,
+                            .queries = skim->queries + (size_t)lane * skim->shape.dim,
+                            .references = skim->references + lane,
                             .softcap = call->batch.softcap},
                 &weights, mass);
             for (int i = 0; i < KVS_QUAD; i++) masses[lane + i] += mass[i];
         }
     }
+    list->summary_bytes += skim->shape.bytes * list->count;
 }
 
-void kvs_skim_score(kvs_step *step, kvs_list *list) {
-    const kvs_skim *skim = step->state;
-    for (int head = 0; head < step->call->view.heads; head++) {
-        uint64_t *unread = kvs_skim_unread(step, list, head);
-        for (int i = 0; !skim->heads[head].round && i < list->count; i++)
-            unread[i] = kvs_rows_on_offer(step, &list->pages->items[kvs_page_of(list, i)], head);
-        if (skim->heads[head].plan != KVS_SKIM_CUTS) continue;
-        scan_head(step, list, head);
-        list->summary_bytes += skim->shape.bytes * list->count;
-    }
-}
-
-float kvs_skim_mass(const kvs_step *step, int head, int lane) {
-    const kvs_skim *skim = step->state;
+float kvs_skim_mass(const kvs_choice *choice, int lane) {
+    const kvs_skim *skim = choice->state;
     float mass = 0;
-    for (int split = 0; split < step->candidates.splits; split++)
-        mass += skim->masses[kvs_skim_part(step, split, head) * skim->lanes + lane];
+    for (int split = 0; split < choice->step->candidates.splits; split++)
+        mass += skim->masses[split * skim->lanes + lane];
     return mass;
 }
 
-static const float *weights_of_cut(const kvs_step *step, const kvs_list *list, int head, int cut) {
-    const kvs_skim *skim = step->state;
-    return kvs_skim_weights(step, list, head, skim->shape.certified ? cut : step->call->group, 0, 0)
-        .at;
+static float *weights_of_cut(const kvs_choice *choice, const kvs_list *list, int cut) {
+    const kvs_skim *skim = choice->state;
+    return weights_of(choice, list, skim->shape.certified ? cut : choice->call->group, 0, 0).at;
 }
 
-static kvs_histogram *histograms_of(const kvs_step *step, int head, int cut) {
-    const kvs_skim *skim = step->state;
-    return skim->histograms + ((size_t)head * skim->cuts + cut) * step->candidates.splits;
+void kvs_skim_tally(const kvs_choice *choice, const kvs_list *list, int cut, float allowance) {
+    const kvs_skim *skim = choice->state;
+    kvs_tally(choice->call->kernels, (kvs_bins){allowance, list->pages->rows},
+              weights_of_cut(choice, list, cut), list->count, skim->shape.rows,
+              &skim->histograms[cut * list->pages->splits + list->split]);
 }
 
-void kvs_skim_tally(const kvs_step *step, const kvs_list *list, int head, int cut,
-                    float allowance) {
-    const kvs_skim *skim = step->state;
-    kvs_tally(step->call->kernels, (kvs_bins){allowance, step->candidates.rows},
-              weights_of_cut(step, list, head, cut), list->count, skim->shape.rows,
-              histograms_of(step, head, cut) + list->split);
-}
-
-void kvs_skim_cut(const kvs_step *step, int head, int cut, float allowance, float saturated) {
-    const kvs_skim *skim = step->state;
-    const kvs_pages *pages = &step->candidates;
-    kvs_histogram *histograms = histograms_of(step, head, cut);
-    for (int split = 1; split < pages->splits; split++) {
-#pragma omp simd
+void kvs_skim_cut(const kvs_choice *choice, int cut, float allowance, float saturated) {
+    kvs_skim *skim = choice->state;
+    const kvs_pages *pages = &choice->step->candidates;
+    kvs_histogram sum = {{0}};
+    for (int split = 0; split < pages->splits; split++) {
         for (int bin = 0; bin < KVS_BINS; bin++)
-            histograms->masses[bin] += histograms[split].masses[bin];
+            sum.masses[bin] += skim->histograms[cut * pages->splits + split].masses[bin];
     }
     double rows;
-    const float limit = kvs_histogram_limit((kvs_bins){allowance, pages->rows}, histograms, &rows);
-    skim->limits[head * skim->cuts + cut] = fminf(limit, saturated);
+    skim->limits[cut] =
+        fminf(kvs_histogram_limit((kvs_bins){allowance, pages->rows}, &sum, &rows), saturated);
     if (!(allowance > 0) || (pages->count >= FEW_PAGES && rows > flat_share * pages->rows))
-        skim->heads[head].plan = KVS_SKIM_READS_ALL;
+        skim->plan = KVS_SKIM_READS_ALL;
 }
 
-void kvs_skim_choose(const kvs_step *step, const kvs_list *list, int head) {
-    const kvs_skim *skim = step->state;
+bool kvs_skim_choose(const kvs_choice *choice, const kvs_list *list) {
+    const kvs_skim *skim = choice->state;
     const size_t bytes = list->count * sizeof(uint64_t);
-    uint64_t *masks = kvs_masks(list->pages, list->split, head);
-    uint64_t *unread = kvs_skim_unread(step, list, head);
+    uint64_t *masks = kvs_masks(list->pages, list->split, choice->head),
+             *unread = unread_of(choice, list);
     memcpy(masks, unread, bytes);
-    if (skim->heads[head].plan == KVS_SKIM_READS_ALL) memset(unread, 0, bytes);
-    for (int cut = 0; skim->heads[head].plan == KVS_SKIM_CUTS && cut < skim->cuts; cut++)
-        step->call->kernels->unmark_heavy(weights_of_cut(step, list, head, cut), list->count,
-                                          skim->shape.rows, skim->limits[head * skim->cuts + cut],
-                                          unread);
+    if (skim->plan == KVS_SKIM_READS_ALL) memset(unread, 0, bytes);
+    for (int cut = 0; skim->plan == KVS_SKIM_CUTS && cut < skim->cuts; cut++)
+        choice->call->kernels->unmark_heavy(weights_of_cut(choice, list, cut), list->count,
+                                            skim->shape.rows, skim->limits[cut], unread);
     for (int i = 0; i < list->count; i++) masks[i] &= ~unread[i];
+    return skim->plan == KVS_SKIM_CUTS;
+}
+
+void kvs_skim_weigh_unread(const kvs_choice *choice, const kvs_list *list, int lane, int first,
+                           float by_page[KVS_PAGE][KVS_QUAD], double sums[KVS_QUAD]) {
+    const kvs_weights weights = weights_of(choice, list, lane, first, KVS_PAGE);
+    choice->call->kernels->sum_marked(&weights, unread_of(choice, list) + first, by_page[0]);
+    for (int page = 0; page < weights.pages; page++) {
+        for (int i = 0; i < KVS_QUAD; i++) sums[i] += by_page[page][i];
+    }
 }
 
 /* ---- With gamma: one cut, of each row's share of the mass summed over the group ---- */
 
-static void take(kvs_arena *arena, kvs_step *step) { kvs_skim_take(arena, step, false); }
-
-static float allowance_of(const kvs_step *step) {
-    return (float)((1 - step->settings->gamma) * step->call->group);
+static void take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratch) {
+    kvs_skim_take(choice, lasting, scratch, false);
 }
 
-static float share_of_weight(const kvs_step *step, int head, int lane) {
-    return 1 / (1 + kvs_skim_mass(step, head, lane));
+static float allowance_of(const kvs_choice *choice) {
+    return (float)((1 - choice->step->settings->gamma) * choice->call->group);
 }
 
-static void tally(kvs_step *step, kvs_list *list) {
-    const kvs_call *call = step->call;
-    const kvs_skim *skim = step->state;
-    for (int head = 0; head < call->view.heads; head++) {
-        if (skim->heads[head].plan != KVS_SKIM_CUTS) continue;
-        for (int lane = 0; lane < call->group; lane += KVS_QUAD) {
-            const kvs_weights weights = kvs_skim_weights(step, list, head, lane, 0, list->count);
-            float factors[KVS_QUAD];
-            for (int i = 0; i < weights.lanes; i++)
-                factors[i] = share_of_weight(step, head, lane + i);
-            call->kernels->mix(&weights, factors, lane > 0,
-                               (float *)weights_of_cut(step, list, head, 0));
-        }
-        kvs_skim_tally(step, list, head, 0, allowance_of(step));
+static float share_of_weight(const kvs_choice *choice, int lane) {
+    return 1 / (1 + kvs_skim_mass(choice, lane));
+}
+
+static void tally(const kvs_choice *choice, kvs_list *list) {
+    if (((const kvs_skim *)choice->state)->plan != KVS_SKIM_CUTS) return;
+    for (int lane = 0; lane < choice->call->group; lane += KVS_QUAD) {
+        const kvs_weights weights = weights_of(choice, list, lane, 0, list->count);
+        float factors[KVS_QUAD];
+        for (int i = 0; i < weights.lanes; i++) factors[i] = share_of_weight(choice, lane + i);
+        choice->call->kernels->mix(&weights, factors, lane > 0, weights_of_cut(choice, list, 0));
     }
+    kvs_skim_tally(choice, list, 0, allowance_of(choice));
 }
 
-static void cut(kvs_step *step, int head) {
-    const kvs_skim *skim = step->state;
-    if (skim->heads[head].plan != KVS_SKIM_CUTS) return;
+static void cut(const kvs_choice *choice) {
+    if (((const kvs_skim *)choice->state)->plan != KVS_SKIM_CUTS) return;
     float least = 1;
-    for (int lane = 0; lane < step->call->group; lane++)
-        least = fminf(least, share_of_weight(step, head, lane));
-    kvs_skim_cut(step, head, 0, allowance_of(step), ldexpf(least, KVS_MOST_WEIGHT - 1));
+    for (int lane = 0; lane < choice->call->group; lane++)
+        least = fminf(least, share_of_weight(choice, lane));
+    kvs_skim_cut(choice, 0, allowance_of(choice), ldexpf(least, KVS_MOST_WEIGHT - 1));
 }
 
-/* For up to KVS_QUAD query heads from `lane`. */
-static void add_unread(const kvs_step *step, const kvs_list *list, int head, int lane) {
-    const kvs_call *call = step->call;
-    const kvs_skim *skim = step->state;
+static void emit(const kvs_choice *choice, kvs_list *list) {
+    const kvs_call *call = choice->call;
+    const kvs_skim *skim = choice->state;
+    if (!kvs_skim_choose(choice, list)) return;
     const size_t dim = kvs_padded(call->view.value_width);
     const uint8_t *entries[KVS_PAGE + KVS_ENTRIES_AHEAD];
     kvs_rows means = {.at = entries,
@@ -208,35 +197,25 @@ static void add_unread(const kvs_step *step, const kvs_list *list, int head, int
                       .ahead_offset = skim->shape.rest_at,
                       .dim = call->view.value_width,
                       .type = KVS_F16};
-    float *values = skim->value_sums + (size_t)list->split * KVS_QUAD * dim, masses[KVS_QUAD] = {0};
-    memset(values, 0, KVS_QUAD * dim * sizeof *values);
-    for (int first = 0; first < list->count; first += KVS_PAGE) {
-        const kvs_weights weights = kvs_skim_weights(step, list, head, lane, first, KVS_PAGE);
-        float by_page[KVS_PAGE][KVS_QUAD];
-        means.count = kvs_list_entries(step, list, head, first, entries);
-        call->kernels->sum_marked(&weights, kvs_skim_unread(step, list, head) + first, by_page[0]);
-        call->kernels->of_type[KVS_F16].pv(&means, by_page[0], (float[]){1, 1, 1, 1}, weights.lanes,
-                                           values);
-        for (int page = 0; page < means.count; page++) {
-            for (int i = 0; i < KVS_QUAD; i++) masses[i] += by_page[page][i];
+    float *values = skim->value_sums + (size_t)list->split * KVS_QUAD * dim;
+    for (int lane = 0; lane < call->group; lane += KVS_QUAD) {
+        const int lanes = kvs_min(KVS_QUAD, call->group - lane);
+        double masses[KVS_QUAD] = {0};
+        memset(values, 0, KVS_QUAD * dim * sizeof *values);
+        for (int first = 0; first < list->count; first += KVS_PAGE) {
+            float by_page[KVS_PAGE][KVS_QUAD];
+            means.count = kvs_list_entries(choice, list, first, entries);
+            kvs_skim_weigh_unread(choice, list, lane, first, by_page, masses);
+            call->kernels->of_type[KVS_F16].pv(&means, by_page[0], (float[]){1, 1, 1, 1}, lanes,
+                                               values);
         }
-    }
-    for (int i = 0; i < kvs_min(KVS_QUAD, call->group - lane); i++, values += dim) {
-        float *partial =
-            list->partials + (head * call->group + lane + i) * kvs_partial_floats(call);
-        partial[KVS_PARTIAL_MAX] = skim->references[head * skim->lanes + lane + i] - exp_excess;
-        partial[KVS_PARTIAL_UNREAD] = masses[i];
-        memcpy(partial + KVS_PARTIAL_VALUES, values, call->view.value_width * sizeof *values);
-    }
-}
-
-static void emit(kvs_step *step, kvs_list *list) {
-    const kvs_skim *skim = step->state;
-    for (int head = 0; head < step->call->view.heads; head++) {
-        kvs_skim_choose(step, list, head);
-        if (skim->heads[head].plan != KVS_SKIM_CUTS) continue;
-        for (int lane = 0; lane < step->call->group; lane += KVS_QUAD)
-            add_unread(step, list, head, lane);
+        for (int i = 0; i < lanes; i++) {
+            float *partial = kvs_lane_partial(choice, list->partials, lane + i);
+            partial[KVS_PARTIAL_MAX] = skim->references[lane + i] - exp_excess;
+            partial[KVS_PARTIAL_UNREAD] = (float)masses[i];
+            memcpy(partial + KVS_PARTIAL_VALUES, values + i * dim,
+                   call->view.value_width * sizeof *values);
+        }
     }
 }
 

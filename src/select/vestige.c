@@ -32,16 +32,17 @@ typedef struct recall {
     bool fired;
 } recall;
 
-static kvs_status prepare(kvs_step *step) {
+static kvs_status prepare(const kvs_choice *choice) {
+    kvs_step *step = choice->step;
     kvs_context *context = step->call->context;
     kvs_vestige *state = step->layer->state;
     if (state->calibrated) return KVS_OK;
-    ((recall *)step->state)->calibrator = (kvs_calibrator){.context = context,
-                                                           .state = &state->calibration,
-                                                           .sketch = &state->sketch,
-                                                           .view = step->candidates.view,
-                                                           .kept = state->kept,
-                                                           .rows = state->closed};
+    ((recall *)choice->state)->calibrator = (kvs_calibrator){.context = context,
+                                                             .state = &state->calibration,
+                                                             .sketch = &state->sketch,
+                                                             .view = step->candidates.view,
+                                                             .kept = state->kept,
+                                                             .rows = state->closed};
     if (state->calibration_memory.memory) return KVS_OK;
     /* The paper leaves half of the misses to an entropy gate, which in its runs never shuts. */
     const double tau = step->settings->tau;
@@ -51,31 +52,34 @@ static kvs_status prepare(kvs_step *step) {
                            &state->calibration_memory);
 }
 
-static void take(kvs_arena *arena, kvs_step *step) {
+static void take(const kvs_choice *choice, kvs_arena *arena, kvs_arena *scratch) {
+    const kvs_step *step = choice->step;
     const kvs_call *call = step->call;
     const kvs_vestige *state = step->layer->state;
-    recall *own = step->state;
+    recall *own = choice->state;
     kvs_trigger_take(arena, call->kernels, &state->sketch, call->group, &own->trigger);
-    own->scratch = kvs_tile_scratch_take(arena, call->context, kvs_code_dim(&state->sketch));
+    own->scratch = kvs_tile_scratch_take(scratch, call->context, kvs_code_dim(&state->sketch));
     if (own->calibrator.state) kvs_calibrator_take(arena, &own->calibrator);
 }
 
-static void open_head(kvs_step *step, int head, int round) {
-    (void)head, (void)round;
+static void open_head(const kvs_choice *choice, int round) {
+    kvs_step *step = choice->step;
+    (void)round;
     const kvs_call *call = step->call;
     const kvs_vestige *state = step->layer->state;
-    const kvs_trigger *trigger = &((recall *)step->state)->trigger;
+    const kvs_trigger *trigger = &((recall *)choice->state)->trigger;
     kvs_panels_fill(&trigger->queries, call->batch.queries,
                     call->batch.query_head_stride / sizeof(float), call->batch.scale);
     kvs_trigger_project(&state->sketch, trigger);
     for (int lane = 0; lane < call->group; lane++)
-        trigger->limits[lane] = step->partials[lane * kvs_partial_floats(call) + KVS_PARTIAL_MAX];
+        trigger->limits[lane] = kvs_lane_partial(choice, step->partials, lane)[KVS_PARTIAL_MAX];
     kvs_trigger_arm(&state->sketch, trigger);
 }
 
-static void score(kvs_step *step, kvs_list *list) {
+static void score(const kvs_choice *choice, kvs_list *list) {
+    kvs_step *step = choice->step;
     const kvs_vestige *state = step->layer->state;
-    const recall *own = step->state;
+    const recall *own = choice->state;
     uint64_t *masks = kvs_masks(list->pages, list->split, 0);
     for (int i = 0; i < list->count; i++) {
         const int page = kvs_page_of(list, i),
@@ -93,24 +97,28 @@ static void request(const kvs_layer *layer, int first, int end, const uint64_t *
 }
 
 /* If too many rows fire, every archived row is read. */
-static void cut(kvs_step *step, int head) {
+static void cut(const kvs_choice *choice) {
+    kvs_step *step = choice->step;
     const kvs_vestige *state = step->layer->state;
     const kvs_pages *pages = &step->candidates;
     int fired = 0;
     for (const kvs_list *list = step->lists; list < step->lists + pages->splits; list++) {
-        const uint64_t *masks = kvs_masks(pages, list->split, head);
+        const uint64_t *masks = kvs_masks(pages, list->split, 0);
         for (int i = 0; i < list->count; i++) {
             state->recalled[kvs_page_of(list, i)] = masks[i];
             if (masks[i]) fired += kvs_count_bits(masks[i]);
         }
     }
     const bool overflows = fired > step->settings->limit;
-    for (int page = 0; overflows && page < pages->count; page++)
-        state->recalled[page] = kvs_masks(pages, page % pages->splits, head)[page / pages->splits] =
-            ~state->kept[page];
+    for (const kvs_list *list = step->lists; overflows && list < step->lists + pages->splits;
+         list++) {
+        uint64_t *masks = kvs_masks(pages, list->split, 0);
+        for (int i = 0; i < list->count; i++)
+            masks[i] = state->recalled[kvs_page_of(list, i)] = ~state->kept[kvs_page_of(list, i)];
+    }
     if (overflows) step->fallback = KVS_FALLBACK_OVERFLOW;
     if (fired) request(step->layer, 0, state->closed, overflows ? NULL : state->recalled);
-    ((recall *)step->state)->fired = fired;
+    ((recall *)choice->state)->fired = fired;
 }
 
 /* Returns the rows that it read. */
@@ -128,9 +136,9 @@ static int calibrate(const kvs_step *step, const kvs_calibrator *calibrator) {
     return end - first;
 }
 
-/* A store has one step in a call, so its scratch is still there. */
-static void close_step(kvs_step *step) {
-    const recall *own = step->state;
+static void close_head(const kvs_choice *choice) {
+    kvs_step *step = choice->step;
+    const recall *own = choice->state;
     kvs_counters *counters = &step->call->context->counters;
     const uint64_t rows = own->calibrator.state ? calibrate(step, &own->calibrator) : 0;
     counters->bytes_read += rows * kvs_head_row_bytes(&step->call->view);
@@ -145,4 +153,4 @@ const kvs_selector kvs_select_vestige = {.state_bytes = sizeof(recall),
                                          .open = open_head,
                                          .score = score,
                                          .cut = cut,
-                                         .close = close_step};
+                                         .close = close_head};
