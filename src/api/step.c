@@ -33,7 +33,6 @@ typedef struct job {
     int list_count, phase_count;
     kvs_flash_room room;
 
-    kvs_flash *flashes;
     kvs_list *lists;    /* of all pinned rows, and then of all candidates */
     int32_t *rows_read; /* [lists][KV heads] */
     int *wave_ends;     /* [waves] choices */
@@ -74,7 +73,7 @@ static void split_steps(job *all) {
             kvs_split_decode(call, candidates < wave ? candidates : wave, false, &step->candidates);
         all->list_count +=
             list_count(&step->pinned) + list_count(&step->strays) + step->candidates.splits;
-        kvs_flash_make_room(call, &step->queries, &all->room);
+        kvs_flash_make_room(&step->queries, &all->room);
     }
 }
 
@@ -109,7 +108,7 @@ static int take_choices(kvs_arena *arena, const job *all, kvs_arena *scratch) {
 static void lay_out(kvs_arena *arena, void *argument) {
     job *all = argument;
     const kvs_plan *plan = all->plan;
-    all->flashes = kvs_flash_take(arena, all->call, all->room);
+    kvs_flash_take(arena, &all->room);
     KVS_TAKE(arena, all->lists, all->list_count);
     KVS_TAKE(arena, all->rows_read, (size_t)all->list_count * all->call->view.heads);
     KVS_TAKE(arena, all->wave_ends, plan->choice_count);
@@ -163,7 +162,7 @@ static void attend_list(void *argument, int task, int worker) {
         clear_lanes(plan->call, list->partials,
                     list->queries.count * list->queries.heads * plan->call->group);
     if (own->round < 0 && list->pages->masks) mask_pinned(&plan->steps[list->step], list);
-    kvs_flash_attend(&own->job->flashes[worker], list);
+    kvs_flash_attend(&own->job->room, worker, list);
 }
 
 /* For each of the wave's heads that are of this list's step. */
@@ -321,7 +320,7 @@ static const kvs_list *count_step(const job *all, const kvs_step *step, const kv
 
 kvs_status kvs_run_steps(kvs_plan *plan) {
     kvs_context *context = plan->call->context;
-    job all = {.plan = plan, .call = plan->call};
+    job all = {.plan = plan, .call = plan->call, .room.call = plan->call};
     kvs_status status = kvs_plan_steps(plan);
     if (status || !plan->step_count) return status;
     split_steps(&all);

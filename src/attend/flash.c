@@ -4,8 +4,29 @@
 #include <string.h>
 
 #include "attend/merge.h"
+#include "attend/tiles.h"
 
 enum { MOST_PANEL_LANES = KVS_PANEL_VECTORS * 16 };
+
+typedef struct kvs_flash {
+    const kvs_call *call;
+    kvs_queries run;
+    int lanes, padded_lanes; /* for each KV head */
+    bool as_gemm;            /* `dequantise` and `gemm`, rather than `qk` and `pv` */
+    bool latent;             /* dequantising the keys also gives the values */
+
+    /* For each KV head, panel after panel. A panel is [lane][padded dim], or its transpose when
+     * as_gemm. */
+    float *queries, *sums;
+    float *max, *sum; /* [heads][padded_lanes] */
+
+    float *scores;        /* [KVS_PAGE][lanes of a panel] */
+    float *keys, *values; /* the dequantised tile */
+    float *bias;          /* [queries][KVS_PAGE] */
+    bool *sees_tile;      /* [queries] */
+    float *partial;       /* room for one */
+    kvs_tile tiles[2];    /* the running one, and the one being prefetched */
+} kvs_flash;
 
 typedef struct panel {
     int head;         /* counted from the run's first */
@@ -19,32 +40,40 @@ static bool suits_gemm(const kvs_call *call, int lanes) {
     return lanes > 2 * KVS_QUAD && lanes * 4 > kvs_round_up(lanes, call->kernels->vector) * 3;
 }
 
-void kvs_flash_make_room(const kvs_call *call, const kvs_queries *run, kvs_flash_room *room) {
+void kvs_flash_make_room(const kvs_queries *run, kvs_flash_room *room) {
+    const kvs_call *call = room->call;
     const int lanes = kvs_round_up(run->count * call->group, call->kernels->vector);
     room->queries = kvs_max(room->queries, run->count);
     room->lanes = kvs_max(room->lanes, lanes * run->heads);
 }
 
-kvs_flash *kvs_flash_take(kvs_arena *arena, const kvs_call *call, kvs_flash_room room) {
-    const size_t key_floats = kvs_padded(call->view.key_width);
-    const size_t value_floats = kvs_padded(call->view.value_width);
-    kvs_flash *flashes, unplaced;
-    KVS_TAKE(arena, flashes, call->context->threads);
-    for (int i = 0; i < call->context->threads; i++) {
-        kvs_flash *flash = flashes ? &flashes[i] : &unplaced;
-        flash->call = call;
-        KVS_TAKE(arena, flash->queries, room.lanes * key_floats);
-        KVS_TAKE(arena, flash->sums, room.lanes * value_floats);
-        KVS_TAKE(arena, flash->max, room.lanes);
-        KVS_TAKE(arena, flash->sum, room.lanes);
-        KVS_TAKE(arena, flash->scores, (size_t)KVS_PAGE * MOST_PANEL_LANES);
-        KVS_TAKE(arena, flash->keys, KVS_PAGE * key_floats);
-        KVS_TAKE(arena, flash->values, KVS_PAGE * value_floats);
-        KVS_TAKE(arena, flash->bias, (size_t)room.queries * KVS_PAGE);
-        KVS_TAKE(arena, flash->sees_tile, room.queries);
-        KVS_TAKE(arena, flash->partial, kvs_partial_floats(call));
-    }
-    return flashes;
+static void take_arrays(kvs_arena *arena, const kvs_flash_room *room, kvs_flash *flash) {
+    const size_t key_floats = kvs_padded(room->call->view.key_width);
+    const size_t value_floats = kvs_padded(room->call->view.value_width);
+    flash->call = room->call;
+    KVS_TAKE(arena, flash->queries, room->lanes * key_floats);
+    KVS_TAKE(arena, flash->sums, room->lanes * value_floats);
+    KVS_TAKE(arena, flash->max, room->lanes);
+    KVS_TAKE(arena, flash->sum, room->lanes);
+    KVS_TAKE(arena, flash->partial, kvs_partial_floats(room->call));
+    KVS_TAKE(arena, flash->scores, (size_t)KVS_PAGE * MOST_PANEL_LANES);
+    KVS_TAKE(arena, flash->keys, KVS_PAGE * key_floats);
+    KVS_TAKE(arena, flash->values, KVS_PAGE * value_floats);
+    KVS_TAKE(arena, flash->bias, (size_t)room->queries * KVS_PAGE);
+    KVS_TAKE(arena, flash->sees_tile, room->queries);
+}
+
+void kvs_flash_take(kvs_arena *arena, kvs_flash_room *room) {
+    kvs_arena one = {0};
+    kvs_flash unplaced;
+    take_arrays(&one, room, &unplaced);
+    room->worker_bytes = one.used;
+    KVS_TAKE(arena, room->memory, one.used * room->call->context->threads);
+}
+
+static void open_flash(const kvs_flash_room *room, int worker, kvs_flash *flash) {
+    take_arrays(&(kvs_arena){room->memory + worker * room->worker_bytes, room->worker_bytes, 0},
+                room, flash);
 }
 
 static int panel_step(const kvs_flash *flash) {
@@ -240,8 +269,10 @@ static void read_partial(const kvs_flash *flash, int query, int head, float *par
     }
 }
 
-void kvs_flash_attend(kvs_flash *flash, const kvs_list *list) {
-    const kvs_call *call = flash->call;
+void kvs_flash_attend(const kvs_flash_room *room, int worker, const kvs_list *list) {
+    const kvs_call *call = room->call;
+    kvs_flash own, *flash = &own;
+    open_flash(room, worker, flash);
     const kvs_queries *run = &list->queries;
     kvs_tile *tile = &flash->tiles[0], *next = &flash->tiles[1];
     int32_t rows_read[KVS_MAX_KV_HEADS] = {0};
@@ -301,9 +332,11 @@ static void add_panel_mass(const kvs_flash *flash, const kvs_tile *tile, const k
     }
 }
 
-void kvs_flash_mass(kvs_flash *flash, const kvs_list *list, const float *lse, size_t positions,
-                    float *mass, float *squares) {
-    const kvs_call *call = flash->call;
+void kvs_flash_mass(const kvs_flash_room *room, int worker, const kvs_list *list, const float *lse,
+                    size_t positions, float *mass, float *squares) {
+    const kvs_call *call = room->call;
+    kvs_flash own, *flash = &own;
+    open_flash(room, worker, flash);
     kvs_tile *tile = &flash->tiles[0];
     kvs_cursor cursor;
     if (list->count) start(flash, &list->queries);

@@ -4,13 +4,13 @@
 
 static void lay_out(kvs_arena *arena, void *argument) {
     kvs_mass_job *job = argument;
-    kvs_flash_room room = {0};
+    job->room = (kvs_flash_room){.call = job->call};
     for (int sequence = 0; sequence < job->call->batch.sequences; sequence++) {
         kvs_queries largest;
         if (kvs_cut_prefill(job->call, sequence, 0, 0, &largest))
-            kvs_flash_make_room(job->call, &largest, &room);
+            kvs_flash_make_room(&largest, &job->room);
     }
-    job->flashes = kvs_flash_take(arena, job->call, room);
+    kvs_flash_take(arena, &job->room);
 }
 
 kvs_status kvs_mass_open(kvs_mass_job *job) {
@@ -32,8 +32,8 @@ static void add_mass(void *argument, int task, int worker) {
                                      .splits = call->context->threads,
                                      .groups = 1};
             const kvs_list list = kvs_list_of(&pages, &run, task);
-            kvs_flash_mass(&job->flashes[worker], &list, job->lse, job->positions,
-                           job->mass + start, job->squares ? job->squares + start : NULL);
+            kvs_flash_mass(&job->room, worker, &list, job->lse, job->positions, job->mass + start,
+                           job->squares ? job->squares + start : NULL);
         }
     }
 }

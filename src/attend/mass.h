@@ -9,7 +9,7 @@ typedef struct kvs_mass_job {
     const float *lse;
     size_t positions;
     float *mass, *squares;
-    kvs_flash *flashes;
+    kvs_flash_room room;
 } kvs_mass_job;
 
 /* Taking scratch can fail and needs only the call; running cannot fail. */
