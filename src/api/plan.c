@@ -75,22 +75,46 @@ static bool is_whole(const kvs_view *view, kvs_item item) {
             item.rows == kvs_low_bits(view->block_tokens - (int)item.slot % view->block_tokens));
 }
 
-static kvs_status queue_summaries(const kvs_plan *plan, const kvs_pages *pages) {
-    kvs_context *context = plan->call->context;
-    if (!plan->selector->summary) return KVS_OK;
-    const kvs_status status =
-        kvs_index_bind(context, plan->index, pages->view, plan->selector->summary);
-    for (int i = 0; !status && i < pages->count; i++) {
-        const kvs_item item = pages->items[i];
-        if (is_whole(pages->view, item) &&
-            (context->options.check_index || !kvs_index_has_summary(plan->index, item.slot)))
-            kvs_index_queue(context, plan->index, item.slot);
+/* Under a mask, rows may lie in any order, and only the order of writes tells the ends. */
+static void find_ends(const kvs_index *index, const kvs_pages *pages, int *oldest, int *newest) {
+    uint32_t most = 0, least = UINT32_MAX;
+    for (int i = 0; i < pages->count; i++) {
+        const kvs_ages ages = kvs_index_ages(index, pages->items[i].slot, pages->items[i].rows);
+        if (ages.oldest > most) most = ages.oldest, *oldest = i;
+        if (ages.newest <= least) least = ages.newest, *newest = i;
     }
-    return status;
 }
 
-static bool is_short(const kvs_plan *plan, int rows) {
-    return rows <= kvs_whole_rows(plan->policy, kvs_min(KVS_PAGE, plan->call->view.block_tokens));
+/* Moves the pages that have a summary from `from` to the candidates, and queues those that lack
+ * one. The oldest and the newest page of a view stay pinned. */
+static kvs_status take_candidates(const kvs_plan *plan, kvs_step *step, kvs_pages *from,
+                                  kvs_item **items) {
+    kvs_context *context = plan->call->context;
+    const kvs_format *summary = plan->selector->summary;
+    const kvs_status status =
+        summary ? kvs_index_bind(context, plan->index, from->view, summary) : KVS_OK;
+    if (status) return status;
+    int oldest = plan->layer ? -1 : 0, newest = plan->layer ? -1 : from->count - 1;
+    if (plan->call->batch.mask) find_ends(plan->index, from, &oldest, &newest);
+    /* The candidates are many, so they stay where they are, and the others move. */
+    const kvs_pages all = *from;
+    *from = no_pages(all.view, all.count, items);
+    const bool checks = context->options.check_index && !plan->refreshed;
+    int count = 0;
+    for (int i = 0; i < all.count; i++) {
+        const kvs_item item = all.items[i];
+        const bool whole = is_whole(all.view, item);
+        const bool ready = whole && (!summary || kvs_index_has_summary(plan->index, item.slot));
+        if (whole && summary && (!ready || checks)) kvs_index_queue(plan->index, item.slot, checks);
+        if (ready && i != oldest && i != newest) {
+            all.items[count++] = item;
+        } else {
+            add_item(from, item);
+        }
+    }
+    step->candidates = (kvs_pages){all.view, all.items, count, .rows = all.rows - from->rows};
+    if (count) step->fallback = KVS_FALLBACK_FLAT;
+    return KVS_OK;
 }
 
 /* ---- A view: every visible row starts pinned ---- */
@@ -102,11 +126,11 @@ static kvs_status list_view(const kvs_plan *plan, kvs_step *step, kvs_item **ite
         kvs_list_items(plan->call, &step->queries, step->pinned.items, &step->pinned.rows);
     step->dense_rows = step->pinned.rows;
     step->fallback = KVS_FALLBACK_SHORT;
-    if (!plan->policy->selector || is_short(plan, step->dense_rows)) return KVS_OK;
+    const int page_rows = kvs_min(KVS_PAGE, view->block_tokens);
+    if (!plan->policy->selector || step->dense_rows <= kvs_whole_rows(plan->policy, page_rows))
+        return KVS_OK;
     step->fallback = plan->selector ? KVS_FALLBACK_NO_PAGES : KVS_FALLBACK_NO_INDEX;
-    if (!plan->selector) return KVS_OK;
-    step->candidates = no_pages(view, step->pinned.count, items);
-    return queue_summaries(plan, &step->pinned);
+    return plan->selector ? take_candidates(plan, step, &step->pinned, items) : KVS_OK;
 }
 
 /* ---- A keeper's layer: its rows are pinned, and the archived ones start as strays ---- */
@@ -141,40 +165,13 @@ static kvs_status list_layer(const kvs_plan *plan, kvs_step *step, kvs_item **it
     if (!plan->selector) return KVS_OK;
     step->strays =
         list_range(&plan->archive, layer->tokens - step->dense_rows, plan->archived, items);
-    step->candidates = no_pages(&plan->archive, step->strays.count, items);
     step->held = plan->held;
     step->held_words = held_words(plan);
     mark_held(plan);
-    return queue_summaries(plan, &step->strays);
+    return take_candidates(plan, step, &step->strays, items);
 }
 
 /* ---- Both ---- */
-
-static void take_candidates(const kvs_plan *plan, kvs_step *step) {
-    kvs_pages *from = plan->layer ? &step->strays : &step->pinned;
-    kvs_pages left = {.view = from->view, .items = from->items};
-    int oldest = -1, newest = -1;
-    if (!plan->layer) newest = from->count - 1, oldest = 0;
-    /* Under a mask, rows may lie in any order. */
-    if (plan->call->batch.mask) {
-        uint32_t most = 0, least = UINT32_MAX;
-        for (int i = 0; i < from->count; i++) {
-            const kvs_ages ages =
-                kvs_index_ages(plan->index, from->items[i].slot, from->items[i].rows);
-            if (ages.oldest > most) most = ages.oldest, oldest = i;
-            if (ages.newest <= least) least = ages.newest, newest = i;
-        }
-    }
-    for (int i = 0; i < from->count; i++) {
-        const kvs_item item = from->items[i];
-        const bool optional =
-            i != oldest && i != newest && is_whole(from->view, item) &&
-            (!plan->selector->summary || kvs_index_has_summary(plan->index, item.slot));
-        add_item(optional ? &step->candidates : &left, item);
-    }
-    *from = left;
-    if (step->candidates.count) step->fallback = KVS_FALLBACK_FLAT;
-}
 
 static kvs_status list_steps(const kvs_plan *plan) {
     const kvs_call *call = plan->call;
@@ -216,10 +213,13 @@ kvs_status kvs_plan_steps(kvs_plan *plan) {
         plan->selector = selector;
     kvs_status status = kvs_arena_lay_out(context, &context->plan_scratch, lay_out, plan);
     if (!status) status = list_steps(plan);
-    if (!status && plan->index) status = kvs_index_refresh(context, plan->index);
+    if (!status && plan->index && plan->index->queued) { /* a page has filled */
+        status = kvs_index_refresh(context, plan->index);
+        plan->refreshed = true;
+        if (!status) status = list_steps(plan);
+    }
     for (int i = plan->prefill_count; !status && plan->selector && i < plan->step_count; i++) {
         kvs_step *step = &plan->steps[i];
-        if (step->candidates.view) take_candidates(plan, step);
         step->choices = plan->choices + plan->choice_count;
         for (int head = 0; !status && step->candidates.count && head < step->queries.heads;
              head++) {

@@ -211,8 +211,13 @@ static void merge_lanes(void *argument, int task, int worker) {
     for (int lane = lanes_of(step) * piece / pieces; lane < lanes_of(step) * (piece + 1) / pieces;
          lane++) {
         float *total = step->partials + lane * kvs_partial_floats(call);
-        for (int set = 1; set < sets; set++)
-            kvs_partial_add(call, total, total + set * set_floats(step));
+        const size_t stride = set_floats(step), bytes = kvs_partial_floats(call) * sizeof *total;
+        for (int set = 1; set < sets; set++) {
+            /* Each lies in the cache of the thread that wrote it. */
+            kvs_prefetch_bytes((const uint8_t *)(total + kvs_min(set + 4, sets - 1) * stride),
+                               bytes);
+            kvs_partial_add(call, total, total + set * stride);
+        }
         if (finishes) kvs_partial_finish(call, total, &step->queries, lane);
     }
 }

@@ -21,6 +21,7 @@ typedef struct kvs_plan {
     int step_count, prefill_count;
     kvs_choice *choices; /* of the steps that have candidates */
     int choice_count;
+    bool refreshed; /* the summaries, in this call */
     kvs_item *items;
     uint64_t *held;
     uint8_t *states;

@@ -250,6 +250,11 @@ static void attend_tile(kvs_flash *flash, const kvs_view *view, kvs_tile *tile, 
     for (int i = 0; i < tile->heads.count; i++) {
         const kvs_rows keys = kvs_tile_rows(view, tile, next, i, KVS_KEYS);
         const kvs_rows values = kvs_tile_rows(view, tile, next, i, KVS_VALUES);
+        /* A kernel prefetches only as many rows as it reads, which may be too few. */
+        if (i + 1 == tile->heads.count && next->rows > tile->rows && !next->streamed) {
+            prefetch_rows(&keys, tile->rows, next->rows);
+            prefetch_rows(&values, tile->rows, next->rows);
+        }
         attend_head(flash, tile, tile->heads.numbers[i], &keys, &values);
     }
 }

@@ -14,14 +14,16 @@ void kvs_partial_add(const kvs_call *call, float *partial, const float *other) {
     if (is_empty(other)) return;
     if (is_empty(partial)) {
         memcpy(partial, other, floats * sizeof *partial);
-        return;
+    } else if (other[KVS_PARTIAL_MAX] > partial[KVS_PARTIAL_MAX]) {
+        const float own = expf(partial[KVS_PARTIAL_MAX] - other[KVS_PARTIAL_MAX]);
+        partial[KVS_PARTIAL_MAX] = other[KVS_PARTIAL_MAX];
+#pragma omp simd
+        for (size_t i = KVS_PARTIAL_SUM; i < floats; i++) partial[i] = partial[i] * own + other[i];
+    } else {
+        const float added = relative(other[KVS_PARTIAL_MAX], partial[KVS_PARTIAL_MAX]);
+#pragma omp simd
+        for (size_t i = KVS_PARTIAL_SUM; i < floats; i++) partial[i] += other[i] * added;
     }
-    const float max = fmaxf(partial[KVS_PARTIAL_MAX], other[KVS_PARTIAL_MAX]);
-    const float own = relative(partial[KVS_PARTIAL_MAX], max);
-    const float added = relative(other[KVS_PARTIAL_MAX], max);
-    partial[KVS_PARTIAL_MAX] = max;
-    for (size_t i = KVS_PARTIAL_SUM; i < floats; i++)
-        partial[i] = partial[i] * own + other[i] * added;
 }
 
 /* The denominator for this sum of weights, relative to exp(*max). */

@@ -76,12 +76,13 @@ kvs_item kvs_item_of_page(const kvs_call *call, const kvs_queries *run, int page
     return item_at(call, run, page / block_pages, page % block_pages * KVS_PAGE);
 }
 
-int kvs_list_items(const kvs_call *call, const kvs_queries *run, kvs_item *items, int *rows) {
+int kvs_list_items(const kvs_call *call, const kvs_queries *run, kvs_item *restrict items,
+                   int *rows) {
     const int tokens = call->view.block_tokens;
     int count = 0, seen = 0;
     for (int entry = 0; entry * tokens < run->length; entry++) {
-        for (int token = 0; token < kvs_min(tokens, run->length - entry * tokens);
-             token += KVS_PAGE) {
+        const int end = kvs_min(tokens, run->length - entry * tokens);
+        for (int token = 0; token < end; token += KVS_PAGE) {
             const kvs_item item = item_at(call, run, entry, token);
             items[count] = item;
             count += item.rows != 0;

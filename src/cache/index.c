@@ -114,9 +114,9 @@ kvs_status kvs_index_bind(kvs_context *context, kvs_index *index, const kvs_view
     return kvs_index_invalidate(context, index, 0, slot_count(index));
 }
 
-void kvs_index_queue(const kvs_context *context, kvs_index *index, int slot) {
+void kvs_index_queue(kvs_index *index, int slot, bool checks) {
     kvs_page *page = &index->pages[kvs_index_page(index, slot)];
-    if (page->queued || (page->state != KVS_PAGE_STALE && !context->options.check_index)) return;
+    if (page->queued || (page->state != KVS_PAGE_STALE && !checks)) return;
     index->queue[index->queued++] = slot;
     index->built_pages += !page->built;
     page->built = page->queued = true;
@@ -183,7 +183,6 @@ static void refresh_page(void *argument, int task, int worker) {
 }
 
 kvs_status kvs_index_refresh(kvs_context *context, kvs_index *index) {
-    if (!index->queued) return KVS_OK;
     refresh_job job = {.kernels = context->kernels, .index = index, .changed_slot = -1};
     kvs_run_tasks(context, index->queued, refresh_page, &job);
     index->queued = 0;

@@ -60,8 +60,9 @@ kvs_ages kvs_index_ages(const kvs_index *index, int slot, uint64_t rows);
 /* Makes room for this view's summaries, and drops any of another view or format. */
 kvs_status kvs_index_bind(kvs_context *context, kvs_index *index, const kvs_view *view,
                           const kvs_format *format);
-/* Has the next refresh build the summaries of this slot's page, if they are stale. */
-void kvs_index_queue(const kvs_context *context, kvs_index *index, int slot);
+/* Has the next refresh build the summaries of this slot's page, if they are stale, or else with
+ * `checks` compare them with its rows. */
+void kvs_index_queue(kvs_index *index, int slot, bool checks);
 kvs_status kvs_index_refresh(kvs_context *context, kvs_index *index);
 
 #endif
