@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check lint build model install \
-	bench-llama bench-vllm bench-replay bench-eviction bench-transformers bench-vestige eval-vestige \
+	bench-steps bench-concurrent bench-llama bench-vllm bench-replay bench-eviction bench-transformers bench-vestige eval-vestige \
 	clean package packages shimmed-library program llama-programs tested-programs test-models \
 	environments
 
@@ -89,6 +89,14 @@ model: packages
 
 install: program
 	cmake --install build --prefix "$$PREFIX"
+
+# OTHER is the folder of another checkout, after `make build` there.
+bench-steps: tested-programs
+	build/bin/bench_steps build/lib/libkvskim.so "$${OTHER:?}/build/lib/libkvskim.so" $(OPTIONS)
+
+bench-concurrent: build
+	"$$(scripts/python.sh dev)/python" bench/bench_concurrent.py \
+		"$$(scripts/model.sh "$$MODEL")" cli/eval/tasks/frankenstein.txt $(OPTIONS)
 
 bench-llama: build
 	"$$(scripts/python.sh dev)/python" bench/bench_llama.py "$$(scripts/model.sh "$$MODEL")" $(OPTIONS)

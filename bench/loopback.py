@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +58,7 @@ class Server:
         with self.open(path, body) as response:
             return json.load(response)
 
-    def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+    def stream(self, path: str, body: dict[str, Any]) -> Generator[Any, None, None]:
         with self.open(path, {**body, "stream": True}) as response:
             for line in response:
                 if line.startswith(b"data: {"):

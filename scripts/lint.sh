@@ -4,8 +4,24 @@
 source "$(dirname "$0")/common.sh"
 
 cd "$scripts/.."
+
+# A folder of src includes only itself and those before it. Hosts and the program get only the first.
+layers=(common base kernels cache attend cuda select keep api)
+includes_only() {
+    local folder=$1 allowed=$2 layer
+    for layer in src/*/; do
+        [[ " $allowed " == *" $(basename "$layer") "* ]] && continue
+        if grep -rnE "^#include \"(\.\./)*(src/)?${layer#src/}" "$folder"; then
+            die "$folder may include only: $allowed"
+        fi
+    done
+}
+for i in "${!layers[@]}"; do includes_only "src/${layers[i]}" "${layers[*]:0:i+1}"; done
+includes_only hosts common
+includes_only cli common
+
 python=$("$scripts/python.sh" dev)
-mapfile -t c_files < <(find cli examples hosts include src tests \
+mapfile -t c_files < <(find bench cli examples hosts include src tests \
     -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 clang-format --dry-run --Werror "${c_files[@]}"
 "$python/ruff" format --check .

@@ -8,7 +8,8 @@ target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
 target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})
 
 foreach(name check_kernels fuzz_policy test_api test_certify test_faults test_keep test_million
-    test_model test_scaling test_selection test_skim test_store test_threads test_vestige)
+    test_model test_scaling test_selection test_skim test_slot_map test_store test_threads
+    test_toy_selector test_vestige)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE test_scene)
   add_test(NAME ${name} COMMAND ${name})
@@ -20,8 +21,19 @@ endforeach()
 find_package(Threads REQUIRED)
 target_link_libraries(test_threads PRIVATE Threads::Threads)
 
+# One more file and one more line in the table. The linker then leaves out the library's own table.
+file(READ ../src/api/presets.h presets)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../src/api/presets.h)
+file(CONFIGURE OUTPUT toy/api/presets.h CONTENT "${presets}SELECTS(toy, 0, .gamma = 0)\n" @ONLY)
+target_include_directories(test_toy_selector BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/toy)
+target_sources(test_toy_selector PRIVATE toy_selector.c ../src/api/policy.c)
+
 add_subdirectory(cuda)
+
+# Here the examples see the released header. test_setup.py builds them with the current one.
 add_subdirectory(../examples examples)
+target_include_directories(paged_cache BEFORE PRIVATE released)
+target_include_directories(evicting_store BEFORE PRIVATE released)
 add_test(NAME paged_cache COMMAND paged_cache)
 set_tests_properties(paged_cache PROPERTIES PASS_REGULAR_EXPRESSION
   "found 7.0, reading [0-9]% .*found 9.0, reading [0-9]% ")

@@ -8,13 +8,6 @@
 
 /* A selector's scratch grows with the length, so KV heads take it in waves of about this much for
  * each thread. That also keeps it in the threads' caches. */
-#include <stdlib.h>
-#define X(n, d)                                                                                    \
-    ({                                                                                             \
-        static int v = -1;                                                                         \
-        if (v < 0) v = getenv(n) ? atoi(getenv(n)) : d;                                            \
-        v;                                                                                         \
-    })
 enum { WAVE_BYTES = 512 << 10, WAVE_PHASES = 4 };
 
 /* What a phase works on. */
@@ -86,7 +79,7 @@ static void take_masks(kvs_arena *arena, kvs_pages *pages) {
 /* Gives each choice its memory, and returns the number of waves. */
 static int take_choices(kvs_arena *arena, const job *all, kvs_arena *scratch) {
     const kvs_plan *plan = all->plan;
-    const size_t most = (size_t)(X("WB", 512) << 10) * all->call->context->threads;
+    const size_t most = (size_t)WAVE_BYTES * all->call->context->threads;
     size_t largest = 0, bytes = 0;
     int waves = 0;
     for (int i = 0; i < plan->choice_count; i++) {

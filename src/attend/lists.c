@@ -1,13 +1,6 @@
 /* How a call's work is cut into lists. */
 #include "attend/lists.h"
 
-#include <stdlib.h>
-#define X(n, d)                                                                                    \
-    ({                                                                                             \
-        static int v = -1;                                                                         \
-        if (v < 0) v = getenv(n) ? atoi(getenv(n)) : d;                                            \
-        v;                                                                                         \
-    })
 enum {
     /* Enough lanes to hide the dequantising of a tile, few enough to stay in the L2 cache. */
     PREFILL_LANES = 384,
@@ -17,7 +10,9 @@ enum {
     DECODE_TASKS = 16,
     /* Less work than this, in rows times query heads, is not worth a task. */
     LEAST_WORK = 256,
-    FEW_PAGES = 4
+    FEW_PAGES = 4,
+    /* A range of 32 pages streams as fast as a longer one. */
+    MOST_RANGE_BITS = 5
 };
 
 /* A long chunk gets one KV head in each run. A short one is bound by memory, so it gets many, whose
@@ -52,8 +47,8 @@ void kvs_split_decode(const kvs_call *call, int64_t total, bool pinned, kvs_page
     pages->groups = pinned && pages->count <= FEW_PAGES ? kvs_min(lists, call->view.heads) : 1;
     pages->splits = kvs_max(kvs_min(lists / pages->groups, pages->count), 1);
     /* Long ranges stream best. A selector's choice clusters, so its pages need more turns. */
-    const int pages_per_turn = pages->count / pages->splits / (pinned ? 1 : X("RT", 2));
-    while (pages->range_bits < X("RB", 5) && pages_per_turn >> pages->range_bits > 1)
+    const int pages_per_turn = pages->count / pages->splits / (pinned ? 1 : 2);
+    while (pages->range_bits < MOST_RANGE_BITS && pages_per_turn >> pages->range_bits > 1)
         pages->range_bits++;
 }
 

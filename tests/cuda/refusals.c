@@ -40,6 +40,7 @@ static void wrong_pointers_and_shapes_are_refused(void) {
     REFUSES(batch.sequences = KVS_CUDA_MAX_LISTS + 1, KVS_ERR_ARGUMENT, "to 16384");
     REFUSES(batch.table_width = 0, KVS_ERR_ARGUMENT, "table_width");
     REFUSES(batch.kept = self->batch.lengths, KVS_ERR_ARGUMENT, "a policy that evicts");
+    REFUSES(view.slot_map = self->batch.lengths, KVS_ERR_UNSUPPORTED, "slot_map");
     REFUSES(view.values = self->view.keys, KVS_ERR_UNSUPPORTED, "MLA");
     REFUSES(view.key_type = KVS_Q8_0, KVS_ERR_UNSUPPORTED, "fp8 or quantised");
     REFUSES(view.value_type = KVS_F16, KVS_ERR_UNSUPPORTED, "both f16 or both bf16");
