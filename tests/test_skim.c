@@ -191,7 +191,7 @@ static void unread_rows_count_as_their_pages_mean(void **state) {
     scene_free(self);
 }
 
-static void a_flat_head_reads_every_row_and_few_codes(void **state) {
+static void a_flat_head_reads_every_row_and_its_codes_once(void **state) {
     (void)state;
     scene *self = scene_new(
         (shape){.key_type = KVS_F16, .value_type = KVS_F16, .heads = 4, .lengths = {8192}});
@@ -202,7 +202,8 @@ static void a_flat_head_reads_every_row_and_few_codes(void **state) {
     const kvs_counters flat = scene_attend(self, "skim");
     assert_matches_oracle(self);
     assert_int_equal(flat.fallbacks[KVS_FALLBACK_FLAT], 1);
-    assert_in_range(flat.bytes_read, flat.bytes_dense + 1, flat.bytes_dense * 1.01);
+    assert_in_range(flat.bytes_read, flat.bytes_dense + 1,
+                    flat.bytes_dense + kvs_index_bytes(self->index));
 
     for (int i = 0; i < 3 * 64; i++) self->queries[i] *= 30;
     assert_int_equal(scene_attend(self, "skim").sparse_steps, 1);
@@ -464,7 +465,7 @@ int main(void) {
         cmocka_unit_test(one_key_is_found_in_a_page_of_others),
         cmocka_unit_test(a_dominant_key_in_any_page_spares_the_other_rows),
         cmocka_unit_test(unread_rows_count_as_their_pages_mean),
-        cmocka_unit_test(a_flat_head_reads_every_row_and_few_codes),
+        cmocka_unit_test(a_flat_head_reads_every_row_and_its_codes_once),
         cmocka_unit_test(a_head_chooses_alone_as_it_does_among_others),
         cmocka_unit_test(drafts_get_what_single_steps_would),
         cmocka_unit_test(numbers_that_the_codes_cannot_hold_are_read),

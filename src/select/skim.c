@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-/* Past this share of its rows, a head is read faster whole: a gathered row costs nearly two
- * streamed ones. A few pages are quick either way. */
+/* Past this share of its rows, a head is read whole: that takes little longer than gathering them,
+ * and is exact. A few pages are quick either way. */
 static const double flat_share = 0.5;
 enum { FEW_PAGES = 12 };
 /* How far Schraudolph's exp lies above the true one, on average, in nats. */
