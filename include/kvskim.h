@@ -167,7 +167,8 @@ typedef struct kvs_view {
 typedef struct kvs_index kvs_index;
 
 /* The index serves any policy, and every sequence in the view. It may be made for a cache that
- * already holds rows, and may outlive the context. Summaries are built when first needed. */
+ * already holds rows, and may outlive the context. A page's summary is built by the first call that
+ * sees it full, if the policy needs one. */
 KVS_API kvs_status kvs_index_create(kvs_context *context, int32_t blocks, int32_t block_tokens,
                                     kvs_index **index);
 KVS_API void kvs_index_free(kvs_index *index);
