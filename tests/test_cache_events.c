@@ -363,13 +363,29 @@ static void placed_restore(session *run) {
     step(run);
 }
 
+/* The whole cache is saved, with two requests' tokens in turns. */
+static void placed_whole_restore(session *run) {
+    neighbours(run, 77);
+    for (int chunk = 0; chunk < 250; chunk++) {
+        prompt(run, 0, 2, 0);
+        neighbours(run, 1);
+    }
+    const size_t size = llama_state_get_size(run->context);
+    uint8_t *saved = malloc(size);
+    assert_int_equal(llama_state_get_data(run->context, saved, size), size);
+    assert_int_equal(llama_state_set_data(run->context, saved, size), size);
+    free(saved);
+    generate(run, 10, 0);
+    step(run);
+}
+
 static void a_request_gets_the_same_wherever_its_cells_lie(void **state) {
     (void)state;
     static const char *const policies[] = {"quest,keep=0.5", "moira,gamma=0.5", "skim,gamma=0.3",
                                            "snapkv,budget=64"};
     static void (*const scenarios[])(session *) = {placed_turns, placed_prefix, placed_shift,
-                                                   placed_restore};
-    for (int i = 0; i < 16; i++) {
+                                                   placed_restore, placed_whole_restore};
+    for (size_t i = 0; i < 4 * sizeof scenarios / sizeof *scenarios; i++) {
         const char *policy = policies[i % 4];
         const setup chosen = {GGML_TYPE_F16, false, scenarios[i / 4] == placed_shift};
         for (int placement = SHIFTED; placement <= INTERLEAVED; placement++) {
@@ -377,7 +393,7 @@ static void a_request_gets_the_same_wherever_its_cells_lie(void **state) {
             const double moved = difference(run_under(policy, chosen, scenarios[i / 4], ALONE),
                                             run_under(policy, chosen, scenarios[i / 4], placement));
             if (!(moved < 1e-9))
-                fail_msg("%s, scenario %d, placement %d: %g", policy, i / 4, placement, moved);
+                fail_msg("%s, scenario %zu, placement %d: %g", policy, i / 4, placement, moved);
             assert_true(plugin->stats->sparse_steps > sparse);
         }
     }

@@ -45,8 +45,12 @@ void cells_note_saved(cell_table *self, int slot, const uint8_t *row, size_t byt
     const int32_t position = self->cells[slot].position;
     uint32_t hash;
     struct saved_mark *mark = mark_of(self, row, bytes, &hash);
+    if (self->last_position < 0) self->jumps = 0;
+    if (self->jumps == MOST_JUMPS) return;
     if (position != ++self->last_position && position >= 0) {
         *mark = (struct saved_mark){hash, self->last_position = position};
+        /* So many marks overwrite one another, and the cells' own order is then the better one. */
+        if (++self->jumps == MOST_JUMPS) memset(self->marks, 0, sizeof self->marks);
     } else if (mark->hash == hash) {
         mark->position = self->last_position;
     }

@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { PAGE_CELLS = 64, SAVED_MARKS = 1 << 12 };
+enum { PAGE_CELLS = 64, SAVED_MARKS = 1 << 12, MOST_JUMPS = 128 };
 
 typedef struct cell {
     uint64_t stamp;   /* rises with each write, and within a sequence from token to token */
@@ -38,6 +38,7 @@ typedef struct cell_table {
         int32_t position;
     } marks[SAVED_MARKS];
     int32_t last_position; /* that was saved or restored, or -1 between two of those */
+    int jumps;             /* in the order of the cells that are being saved */
     bool restored;
 } cell_table;
 

@@ -115,6 +115,13 @@ static void number_cells(tracker *self, const sequence *own, int first) {
         self->table.cells[own->slots[token]].position = (own->forgotten + token) % KVS_MAX_LENGTH;
 }
 
+/* Goes on from the first cell's position, which saved state may have been marked with. */
+static void renumber(tracker *self, sequence *own) {
+    const int32_t first = self->table.cells[own->slots[0]].position;
+    own->forgotten = first < 0 ? 0 : first;
+    number_cells(self, own, 0);
+}
+
 static sequence *start(tracker *self, const run *next, int older) {
     sequence *made = memset(reallocate(NULL, 1, sizeof *made), 0, sizeof *made);
     made->next = self->sequences;
@@ -125,7 +132,7 @@ static sequence *start(tracker *self, const run *next, int older) {
     }
     qsort_r(made->slots, made->tokens, sizeof *made->slots, by_stamp, self->table.cells);
     made->tokens--; /* the query's own cell */
-    number_cells(self, made, 0);
+    renumber(self, made);
     return made;
 }
 
@@ -153,11 +160,11 @@ static void cut_back(tracker *self, const run *next, sequence *known, int older,
         for (int i = 0; i < KVS_MAX_LAYERS; i++) observation_truncate(known->observed[i], end);
         return;
     }
-    known->tokens = known->hidden = known->lost = known->forgotten = 0;
+    known->tokens = known->hidden = known->lost = 0;
     for (int token = first; token < end; token++) {
         if (is_seen(self, next, known, token)) known->slots[known->tokens++] = known->slots[token];
     }
-    number_cells(self, known, 0);
+    renumber(self, known);
     unsettle(known, older);
 }
 
