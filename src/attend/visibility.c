@@ -57,13 +57,16 @@ KVS_INLINE uint64_t see_by_position(const kvs_call *call, const kvs_queries *run
     return kvs_low_bits(last_sees) & ~kvs_low_bits(first_misses);
 }
 
+static int block_of(const kvs_batch *batch, int sequence, int entry) {
+    return batch->block_table ? batch->block_table[(size_t)sequence * batch->table_width + entry]
+                              : sequence;
+}
+
 /* The page that starts at this token of the sequence's block number `entry`. */
-KVS_INLINE kvs_item item_at(const kvs_call *call, const kvs_queries *run, int entry, int token) {
+static kvs_item item_at(const kvs_call *call, const kvs_queries *run, int entry, int token) {
     const kvs_batch *batch = &call->batch;
     const int tokens = call->view.block_tokens, position = entry * tokens + token;
-    const int block = batch->block_table
-                          ? batch->block_table[(size_t)run->sequence * batch->table_width + entry]
-                          : run->sequence;
+    const int block = block_of(batch, run->sequence, entry);
     const int count = kvs_min(kvs_min(KVS_PAGE, tokens - token), run->length - position);
     bool plain;
     const uint64_t rows = batch->mask ? see_by_mask(call, run, position, count, &plain)
@@ -78,15 +81,24 @@ kvs_item kvs_item_of_page(const kvs_call *call, const kvs_queries *run, int page
 
 int kvs_list_items(const kvs_call *call, const kvs_queries *run, kvs_item *restrict items,
                    int *rows) {
-    const int tokens = call->view.block_tokens;
+    const kvs_batch *batch = &call->batch;
+    const int tokens = call->view.block_tokens, length = run->length;
+    /* This runs before the fork, so the pages that are plainly whole must cost little. */
+    const int whole_from = kvs_window_start(call, run, run->count - 1);
+    const int whole_end = batch->mask || batch->alibi_slopes ? 0 : run->first_position + 1;
     int count = 0, seen = 0;
-    for (int entry = 0; entry * tokens < run->length; entry++) {
-        const int end = kvs_min(tokens, run->length - entry * tokens);
-        for (int token = 0; token < end; token += KVS_PAGE) {
-            const kvs_item item = item_at(call, run, entry, token);
-            items[count] = item;
-            count += item.rows != 0;
-            seen += kvs_count_bits(item.rows);
+    for (int entry = 0, start = 0; start < length; entry++, start += tokens) {
+        const int slot = block_of(batch, run->sequence, entry) * tokens;
+        for (int token = 0; token < kvs_min(tokens, length - start); token += KVS_PAGE) {
+            if (start + token >= whole_from &&
+                token + KVS_PAGE <= kvs_min(tokens, whole_end - start)) {
+                items[count++] = (kvs_item){UINT64_MAX, start + token, slot + token, true};
+                seen += KVS_PAGE;
+                continue;
+            }
+            items[count] = item_at(call, run, entry, token);
+            seen += kvs_count_bits(items[count].rows);
+            count += items[count].rows != 0;
         }
     }
     *rows = seen;
