@@ -17,6 +17,7 @@ typedef struct certify {
     double *unread;      /* [splits][lanes] bounds on the unread rows' weight */
     float *strip;        /* [KVS_STRIP][padded dim] */
     double proved;
+    size_t sampled_bytes;
 } certify;
 
 static void take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratch) {
@@ -89,6 +90,57 @@ static double bound_of(const kvs_choice *choice) {
     return most;
 }
 
+/* The weight that a lane may leave unread, if the unread rows now have this mass. */
+static float allowance_at(const kvs_choice *choice, float mass) {
+    const kvs_skim *skim = choice->state;
+    const double share = choice->step->settings->certify;
+    const float trust = skim->round == ROUND_HOPEFUL ? hopeful_share : 0;
+    return (float)(share / (1 - share)) * (1 + trust * mass);
+}
+
+static float allowance_of(const kvs_choice *choice, int lane) {
+    return allowance_at(choice, kvs_skim_mass(choice, lane)) * expf(-rounding_of(choice));
+}
+
+/* On real models a proof needs most rows in most heads, so a sample of pages often saves the scan.
+ * If the sample misses a dominant key, the head only reads more than it had to. */
+static bool sample_is_flat(const kvs_choice *choice) {
+    enum { MOST_SAMPLES = 16, LANE_FLOATS = MOST_SAMPLES * KVS_PAGE };
+    const kvs_skim *skim = choice->state;
+    const kvs_pages *pages = &choice->step->candidates;
+    if (!kvs_skim_is_flat(pages, pages->rows)) return false; /* not even if it needed all */
+    const int samples = kvs_min(3 + pages->count / 64, MOST_SAMPLES), group = choice->call->group;
+    const float pages_per_sample = (float)pages->count / (float)samples;
+    ((certify *)choice->state)->sampled_bytes = samples * skim->shape.bytes;
+    const uint8_t *entries[MOST_SAMPLES + KVS_SCAN_AHEAD];
+    uint64_t rows[MOST_SAMPLES + KVS_SCAN_AHEAD];
+    for (int i = 0; i < samples + KVS_SCAN_AHEAD; i++) {
+        const kvs_item *item = &pages->items[(2 * (i % samples) + 1) * pages->count / samples / 2];
+        const kvs_index *index = choice->step->index;
+        entries[i] = kvs_index_entry(index, choice->head, kvs_index_page(index, item->slot));
+        rows[i] = item->rows;
+    }
+    for (int first = 0; first < group; first += KVS_QUAD) {
+        _Alignas(KVS_CACHE_LINE) float at[KVS_QUAD * LANE_FLOATS];
+        float masses[KVS_QUAD];
+        const kvs_weights weights = {at, LANE_FLOATS, kvs_min(KVS_QUAD, group - first), samples,
+                                     skim->shape.rows};
+        kvs_skim_scan(choice, entries, rows, first, &weights, masses);
+        for (int lane = 0; lane < weights.lanes; lane++) {
+            const kvs_bins bins = {allowance_at(choice, masses[lane] * pages_per_sample) /
+                                       pages_per_sample,
+                                   (size_t)samples * weights.page_rows};
+            kvs_histogram histogram;
+            double needed;
+            kvs_tally(choice->call->kernels, bins, at + (size_t)lane * LANE_FLOATS, samples,
+                      weights.page_rows, &histogram);
+            kvs_histogram_limit(bins, &histogram, &needed);
+            if (kvs_skim_is_flat(pages, needed * pages_per_sample)) return true;
+        }
+    }
+    return false;
+}
+
 static void open_head(const kvs_choice *choice, int round) {
     certify *own = choice->state;
     kvs_skim *skim = &own->skim;
@@ -102,7 +154,11 @@ static void open_head(const kvs_choice *choice, int round) {
     }
     kvs_skim_open(choice, round);
     if (round == ROUND_ALL) skim->plan = KVS_SKIM_READS_ALL;
-    if (round != ROUND_HOPEFUL) return;
+    if (round != ROUND_HOPEFUL || skim->plan != KVS_SKIM_CUTS) return;
+    if (sample_is_flat(choice)) {
+        skim->plan = KVS_SKIM_READS_ALL;
+        return;
+    }
     own->longest_query = longest_row(skim->queries, choice->call->group, skim->shape.dim);
     own->longest_pinned_key = longest_pinned_key(choice);
 }
@@ -110,7 +166,7 @@ static void open_head(const kvs_choice *choice, int round) {
 static void score(const kvs_choice *choice, kvs_list *list) {
     const certify *own = choice->state;
     kvs_skim_score(choice, list);
-    if (own->skim.round != ROUND_HOPEFUL) return;
+    if (own->skim.round != ROUND_HOPEFUL || own->skim.plan != KVS_SKIM_CUTS) return;
     float longest = 0;
     for (int first = 0; first < list->count; first += KVS_PAGE) {
         const uint8_t *entries[KVS_PAGE + KVS_ENTRIES_AHEAD];
@@ -120,15 +176,6 @@ static void score(const kvs_choice *choice, kvs_list *list) {
         }
     }
     own->longest_keys[list->split] = longest;
-}
-
-/* The weight that a lane may leave unread. */
-static float allowance_of(const kvs_choice *choice, int lane) {
-    const kvs_skim *skim = choice->state;
-    const double share = choice->step->settings->certify;
-    const float trust = skim->round == ROUND_HOPEFUL ? hopeful_share : 0;
-    return (float)(share / (1 - share)) * expf(-rounding_of(choice)) *
-           (1 + trust * kvs_skim_mass(choice, lane));
 }
 
 static void tally(const kvs_choice *choice, kvs_list *list) {
@@ -157,8 +204,9 @@ static void emit(const kvs_choice *choice, kvs_list *list) {
 
 static void close_head(const kvs_choice *choice) {
     kvs_counters *counters = &choice->call->context->counters;
-    counters->certified_bound =
-        fmax(counters->certified_bound, ((const certify *)choice->state)->proved);
+    const certify *own = choice->state;
+    counters->certified_bound = fmax(counters->certified_bound, own->proved);
+    counters->bytes_read += own->sampled_bytes;
 }
 
 const kvs_selector kvs_select_certify = {.summary = &kvs_format_certified_codes,

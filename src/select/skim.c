@@ -3,10 +3,6 @@
 
 #include <string.h>
 
-/* Past this share of its rows, a head is read whole: that takes little longer than gathering them,
- * and is exact. A few pages are quick either way. */
-static const double flat_share = 0.5;
-enum { FEW_PAGES = 12 };
 /* How far Schraudolph's exp lies above the true one, on average, in nats. */
 static const float exp_excess = 0.0399F;
 
@@ -62,6 +58,18 @@ static uint64_t *unread_of(const kvs_choice *choice, const kvs_list *list) {
     return skim->unread + (size_t)list->split * kvs_split_capacity(list->pages);
 }
 
+void kvs_skim_scan(const kvs_choice *choice, const uint8_t *const *entries, const uint64_t *rows,
+                   int lane, const kvs_weights *weights, float masses[KVS_QUAD]) {
+    const kvs_skim *skim = choice->state;
+    const kvs_scan scan = {.shape = &skim->shape,
+                           .entries = entries,
+                           .rows = rows,
+                           .queries = skim->queries + (size_t)lane * skim->shape.dim,
+                           .references = skim->references + lane,
+                           .softcap = choice->call->batch.softcap};
+    choice->call->kernels->scan_codes(&scan, weights, masses);
+}
+
 void kvs_skim_score(const kvs_choice *choice, kvs_list *list) {
     const kvs_call *call = choice->call;
     const kvs_skim *skim = choice->state;
@@ -80,14 +88,7 @@ void kvs_skim_score(const kvs_choice *choice, kvs_list *list) {
         for (int lane = 0; lane < call->group; lane += KVS_QUAD) {
             const kvs_weights weights = weights_of(choice, list, lane, first, KVS_PAGE);
             float mass[KVS_QUAD];
-            call->kernels->scan_codes(
-                &(kvs_scan){.shape = &skim->shape,
-                            .entries = entries,
-                            .rows = unread + first,
-                            .queries = skim->queries + (size_t)lane * skim->shape.dim,
-                            .references = skim->references + lane,
-                            .softcap = call->batch.softcap},
-                &weights, mass);
+            kvs_skim_scan(choice, entries, unread + first, lane, &weights, mass);
             for (int i = 0; i < KVS_QUAD; i++) masses[lane + i] += mass[i];
         }
     }
@@ -125,8 +126,7 @@ void kvs_skim_cut(const kvs_choice *choice, int cut, float allowance, float satu
     double rows;
     skim->limits[cut] =
         fminf(kvs_histogram_limit((kvs_bins){allowance, pages->rows}, &sum, &rows), saturated);
-    if (!(allowance > 0) || (pages->count >= FEW_PAGES && rows > flat_share * pages->rows))
-        skim->plan = KVS_SKIM_READS_ALL;
+    if (!(allowance > 0) || kvs_skim_is_flat(pages, rows)) skim->plan = KVS_SKIM_READS_ALL;
 }
 
 bool kvs_skim_choose(const kvs_choice *choice, const kvs_list *list) {

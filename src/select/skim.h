@@ -27,6 +27,9 @@ typedef struct kvs_skim {
 void kvs_skim_take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratch,
                    bool certified);
 void kvs_skim_open(const kvs_choice *choice, int round);
+/* Weighs those `rows` of some pages, for up to KVS_QUAD lanes from `lane`. */
+void kvs_skim_scan(const kvs_choice *choice, const uint8_t *const *entries, const uint64_t *rows,
+                   int lane, const kvs_weights *weights, float masses[KVS_QUAD]);
 void kvs_skim_score(const kvs_choice *choice, kvs_list *list);
 /* A lane's estimated mass on the unread rows. */
 float kvs_skim_mass(const kvs_choice *choice, int lane);
@@ -44,5 +47,12 @@ void kvs_skim_weigh_unread(const kvs_choice *choice, const kvs_list *list, int l
                            float by_page[KVS_PAGE][KVS_QUAD], double sums[KVS_QUAD]);
 
 extern const kvs_selector kvs_select_skim, kvs_select_certify;
+
+/* A head that needs over half of its rows is read whole: that takes little longer than gathering
+ * them, and is exact. A few pages are quick either way. */
+static inline bool kvs_skim_is_flat(const kvs_pages *pages, double needed) {
+    enum { FEW_PAGES = 12 };
+    return pages->count >= FEW_PAGES && needed > pages->rows / 2.0;
+}
 
 #endif
