@@ -24,12 +24,13 @@ enum {
     FLUSHED_BYTES = 96 << 20
 };
 
+// clang-format off
 #define FOR_CALLS(X)                                                                               \
-    X(context_create)                                                                              \
-    X(context_free)                                                                                \
-    X(context_error) X(context_set_threads) X(context_take_counters) X(policy_parse)               \
-        X(policy_describe) X(policy_free) X(index_create) X(index_free) X(attend) X(store_create)  \
-            X(store_append) X(store_attend) X(store_evict) X(store_free)
+    X(context_create) X(context_free) X(context_error) X(context_set_threads)                      \
+    X(context_take_counters) X(policy_parse) X(policy_describe) X(policy_free) X(index_create)     \
+    X(index_free) X(attend) X(store_create) X(store_append) X(store_attend) X(store_evict)         \
+    X(store_free)
+// clang-format on
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name
 #define MEMBER(name) __typeof__(kvs_##name) *name;
 typedef struct library {

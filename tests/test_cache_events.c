@@ -379,12 +379,23 @@ static void placed_whole_restore(session *run) {
     step(run);
 }
 
+/* Neighbours take 40 turns in one batch, for which the plug-in must add pages. */
+static void placed_crowd(session *run) {
+    placed_prompt(run, 0);
+    step(run);
+    for (int i = 0; run->others_seed == INTERLEAVED && i < 40; i++)
+        add(run, 1 + i % 2, next_position(run, 1 + i % 2) + i / 2, 3, false);
+    step(run);
+    step(run);
+}
+
 static void a_request_gets_the_same_wherever_its_cells_lie(void **state) {
     (void)state;
     static const char *const policies[] = {"quest,keep=0.5", "moira,gamma=0.5", "skim,gamma=0.3",
                                            "snapkv,budget=64"};
-    static void (*const scenarios[])(session *) = {placed_turns, placed_prefix, placed_shift,
-                                                   placed_restore, placed_whole_restore};
+    static void (*const scenarios[])(session *) = {placed_turns,         placed_prefix,
+                                                   placed_shift,         placed_restore,
+                                                   placed_whole_restore, placed_crowd};
     for (size_t i = 0; i < 4 * sizeof scenarios / sizeof *scenarios; i++) {
         const char *policy = policies[i % 4];
         const setup chosen = {GGML_TYPE_F16, false, scenarios[i / 4] == placed_shift};

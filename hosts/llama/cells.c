@@ -6,15 +6,24 @@
 #include "plugin.h"
 
 void cells_open(cell_table *self, int slots) {
-    /* Each of llama.cpp's sequences may also need a page at either end that is not full. */
-    enum { MOST_SEQUENCES = 256 };
-    const int full = slots / PAGE_CELLS + 1;
+    enum { USUAL_SEQUENCES = 4 };
     self->slots = slots;
-    self->page_count = full + 2 * (full < MOST_SEQUENCES ? full : MOST_SEQUENCES);
     self->cells = calloc(slots, sizeof *self->cells);
-    self->pages = calloc(self->page_count, sizeof *self->pages);
-    self->slot_map = calloc(self->page_count, PAGE_CELLS * sizeof *self->slot_map);
-    if (!self->cells || !self->pages || !self->slot_map) refuse("out of memory");
+    if (!self->cells) refuse("out of memory");
+    cells_reserve_pages(self, USUAL_SEQUENCES);
+}
+
+bool cells_reserve_pages(cell_table *self, int sequences) {
+    /* Each sequence may need a page at either end that is not full. */
+    const int old = self->page_count, needed = self->slots / PAGE_CELLS + 1 + 2 * sequences;
+    if (needed <= old) return false;
+    const size_t count = self->page_count = needed + 2 * sequences; /* so that it seldom grows */
+    self->pages = reallocate(self->pages, count, sizeof *self->pages);
+    self->slot_map = reallocate(self->slot_map, count * PAGE_CELLS, sizeof *self->slot_map);
+    memset(self->pages + old, 0, (count - old) * sizeof *self->pages);
+    memset(self->slot_map + (size_t)old * PAGE_CELLS, 0,
+           (count - old) * PAGE_CELLS * sizeof *self->slot_map);
+    return true;
 }
 
 void cells_free(cell_table *self) {

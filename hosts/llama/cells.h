@@ -43,6 +43,8 @@ typedef struct cell_table {
 } cell_table;
 
 void cells_open(cell_table *self, int slots);
+/* For this many sequences in one graph. Returns whether there are now more pages. */
+bool cells_reserve_pages(cell_table *self, int sequences);
 void cells_free(cell_table *self);
 void cells_begin_graph(cell_table *self, const int64_t *slots, size_t count);
 void cells_note_saved(cell_table *self, int slot, const uint8_t *row, size_t bytes);

@@ -68,6 +68,15 @@ void plan_graph(cache_buffer *buffer, const struct ggml_tensor *mask, int cells,
                                  .first_query = stream * queries,
                                  .queries = queries});
 
+    cell_table *table = &buffer->tracker.table;
+    const bool grew = cells_reserve_pages(table, plan->run_count);
+    for (int i = 0; grew && i < buffer->layer_count; i++) {
+        kvs_index **index = &buffer->layers[i]->index;
+        kvs_index_free(*index);
+        if (kvs_index_create(buffer->context, table->page_count, PAGE_CELLS, index))
+            refuse("out of memory");
+    }
+
     /* A run's tokens are the cells that it sees, and at most three pages before a sliding window.
      */
     const size_t runs = plan->run_count;

@@ -61,6 +61,7 @@ class View(Sized):
         (c_size_t, "key_block_stride key_token_stride key_head_stride"),
         (c_size_t, "value_block_stride value_token_stride value_head_stride"),
         (c_int32, "key_type value_type key_width value_width blocks block_tokens heads"),
+        (c_void_p, "slot_map"),
     )
 
 

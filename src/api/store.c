@@ -126,7 +126,7 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     kvs_layer *own = &store->layers[layer];
     kvs_resident *resident = &own->rows;
     KVS_REQUIRE(kvs_resident_takes(resident, &source),
-                "these rows differ in heads, dim or type from layer %d's earlier ones", layer);
+                "these rows differ in heads, width or type from layer %d's earlier ones", layer);
     KVS_REQUIRE(added <= (size_t)(KVS_MAX_LENGTH - own->tokens), "a store holds at most %d tokens",
                 KVS_MAX_LENGTH);
     KVS_REQUIRE(source.keys != resident->view.keys, "these rows are the layer's own");

@@ -11,7 +11,7 @@ kvs_status kvs_check_view(kvs_context *context, const kvs_view *view) {
     KVS_REQUIRE_RANGE(view->blocks, 1, KVS_MAX_LENGTH / view->block_tokens);
     KVS_REQUIRE(!(kvs_is_quantised(view->key_type) && view->key_width % KVS_CHUNK) &&
                     !(kvs_is_quantised(view->value_type) && view->value_width % KVS_CHUNK),
-                "the dim of quantised rows must be a multiple of %d", KVS_CHUNK);
+                "the width of quantised rows must be a multiple of %d", KVS_CHUNK);
     return KVS_OK;
 }
 
