@@ -80,8 +80,8 @@ class Trial:
 def start(program: Path, arguments: argparse.Namespace) -> Iterator[Trial]:
     with tempfile.TemporaryDirectory() as folder:
         stats = Path(folder) / "stats.json"
-        under_kvskim = [program, "exec", "-p", arguments.policy, "--stats", stats, "--"]
-        with serve([*under_kvskim, BIN / "llama-server", "-m", arguments.model]) as server:
+        command: list[str | Path] = [program, "exec", "-p", arguments.policy, "--stats", stats]
+        with serve([*command, "--", BIN / "llama-server", "-m", arguments.model]) as server:
             yield Trial(server, stats, arguments.text.read_text())
 
 

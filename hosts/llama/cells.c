@@ -67,10 +67,11 @@ void cells_note_saved(cell_table *self, int slot, const uint8_t *row, size_t byt
 
 void cells_note_restored(cell_table *self, int slot, int source, const uint8_t *row, size_t bytes) {
     uint32_t hash = 0;
-    const struct saved_mark *mark = row ? mark_of(self, row, bytes, &hash) : NULL;
-    const int32_t known = source >= 0                  ? self->cells[source].position
-                          : mark && mark->hash == hash ? mark->position
-                                                       : -1;
+    int32_t known = source >= 0 ? self->cells[source].position : -1;
+    if (source < 0 && row) {
+        const struct saved_mark *mark = mark_of(self, row, bytes, &hash);
+        if (mark->hash == hash) known = mark->position;
+    }
     self->last_position = known >= 0 ? known : (self->last_position + 1) % KVS_MAX_LENGTH;
     self->cells[slot] = (cell){self->clock + 1 + self->last_position, self->last_position, 0};
     self->restored = true;

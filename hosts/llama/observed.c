@@ -44,8 +44,9 @@ kvs_status observe(const sequence_call *call, observation **observed) {
     const int32_t tokens = call->first_token + call->queries;
     /* Twice the window, so that a short rollback leaves a whole one. */
     observation shape = {.mass_heads = call->observes->sums_attention ? call->view->heads : 0,
-                         .window = {2 * call->observes->window_queries, call->batch.query_heads,
-                                    call->view->key_width}};
+                         .window = {.capacity = 2 * call->observes->window_queries,
+                                    .heads = call->batch.query_heads,
+                                    .dim = call->view->key_width}};
     const observation *old = *observed;
     observation_truncate(*observed, call->first_token);
     if (old && old->mass_heads == shape.mass_heads &&

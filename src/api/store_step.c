@@ -60,10 +60,9 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
     plan->layer = layer;
     if (selector)
         plan->archived = layer->kept ? layer->closed : layer->evicted_at ? layer->archived : 0;
-    if (plan->archived)
-        plan->archive = kvs_has_archive(layer) ? kvs_archive_view(&layer->sequence->archive,
-                                                                  layer->number, &layer->rows)
-                                               : call->view;
+    plan->archive = call->view;
+    if (plan->archived && kvs_has_archive(layer))
+        plan->archive = kvs_archive_view(&layer->sequence->archive, layer->number, &layer->rows);
 
     kvs_mass_job sums = {.call = call,
                          .positions = call->view.block_tokens,
@@ -130,7 +129,7 @@ static kvs_status check_scores(kvs_context *context, const kvs_resident *rows,
 kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer,
                            const kvs_ranking *ranking) {
     kvs_ranking given = {0};
-    kvs_call window;
+    kvs_call window = {0};
     int32_t longest;
     kvs_status status = kvs_check_layer(context, store, layer);
     if (!status && ranking)

@@ -32,10 +32,12 @@ struct kvs_context {
 kvs_status kvs_fail(kvs_context *context, kvs_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* For a function that has a `context` and returns a status. */
+/* For a function that has a `context` and returns a status. The status is repeated so that the
+ * static analyser knows that it is not KVS_OK. */
 #define KVS_REQUIRE(condition, ...)                                                                \
     do {                                                                                           \
-        if (!(condition)) return kvs_fail(context, KVS_ERR_ARGUMENT, __VA_ARGS__);                 \
+        if (!(condition))                                                                          \
+            return kvs_fail(context, KVS_ERR_ARGUMENT, __VA_ARGS__), KVS_ERR_ARGUMENT;             \
     } while (0)
 
 #define KVS_REFUSE_IF(condition, ...)                                                              \
