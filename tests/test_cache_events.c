@@ -2,7 +2,9 @@
  *
  * Each scenario runs on stock llama.cpp, under `dense`, and through a store that keeps every row;
  * their logits must agree. Then it runs under policies that always leave rows out.
- * KVSKIM_CHECK_INDEX is on, so a write that the plug-in missed makes llama_decode fail. */
+ * KVSKIM_CHECK_INDEX is on, so a write that the plug-in missed makes llama_decode fail.
+ * The last scenarios place one request alone, shifted and interleaved, and its logits must agree.
+ */
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>

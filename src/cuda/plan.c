@@ -93,7 +93,7 @@ static void plan_grids(kvs_gpu_step *step) {
     step->thread_blocks =
         kvs_max(processors * KVS_RESIDENT_BLOCKS(step->head_dim) / step->panels, 1);
     const int per_list = processors * KVS_RESIDENT_PIECES / (step->lists * step->panels);
-    step->pieces = kvs_min(kvs_max(per_list - 1, 1), /* one takes the fixed rows */
+    step->pieces = kvs_min(kvs_max(per_list - 1, 1), /* one takes the pinned rows */
                            kvs_min(MOST_PIECES, step->pages / KVS_FLASH_WARPS + 1));
 }
 

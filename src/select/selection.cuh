@@ -25,7 +25,7 @@ inline size_t score_bytes(const kvs_gpu_step *step) {
     return step->group * (step->pages * sizeof(float) + (1 + step->pieces) * sizeof(kvs_mass));
 }
 
-/* The fixed rows', and then each piece's. */
+/* The pinned rows', and then each piece's. */
 __device__ inline kvs_mass *masses_of(const kvs_gpu_step &step, int list, int member) {
     return reinterpret_cast<kvs_mass *>(items_of(step, list + 1)) -
            (member + 1) * (1 + step.pieces);
@@ -120,7 +120,7 @@ struct QueryTerms {
     __device__ uint4 own(int chunk) const { return loads[quad()][chunk * QUAD + quad_lane()]; }
 };
 
-/* A list's first thread block takes the exact mass of its fixed rows, and each other a piece. */
+/* A list's first thread block takes the exact mass of its pinned rows, and each other a piece. */
 template <kvs_type TYPE, typename Method>
 __global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void estimate(kvs_gpu_step step) {
     __shared__ QueryTerms terms;
