@@ -83,7 +83,7 @@ install(TARGETS kvskim EXPORT kvskim DESTINATION lib)
 install(EXPORT kvskim NAMESPACE kvskim:: FILE kvskim-config.cmake DESTINATION lib/cmake/kvskim)
 install(FILES ${PROJECT_BINARY_DIR}/kvskim-config-version.cmake DESTINATION lib/cmake/kvskim)
 install(FILES ${PROJECT_BINARY_DIR}/kvskim.pc DESTINATION lib/pkgconfig)
-install(FILES include/kvskim.h include/kvskim_cuda.h DESTINATION include)
+install(FILES include/kvskim.h include/kvskim_cuda.h include/kvskim_pack.h DESTINATION include)
 
 if(KVSKIM_LLAMA_SOURCE)
   enable_language(CXX) # for llama.cpp's chat templates alone

@@ -1,7 +1,8 @@
 /* kvskim: attention that reads and keeps less of a KV cache.
  *
  * A step is: write rows, report them with kvs_index_update, call kvs_attend. A program with no
- * cache of its own, or one that evicts, uses a kvs_store. kvskim_cuda.h has the calls for a GPU.
+ * cache of its own, or one that evicts, uses a kvs_store. kvskim_pack.h has the calls that pack a
+ * host's own cache, and kvskim_cuda.h those for a GPU.
  *
  * - A call that fails changes nothing, and kvs_context_error says why it failed.
  * - Structs start with their own size. Set it to sizeof, and zero the fields you do not use.
@@ -104,7 +105,7 @@ typedef struct kvs_counters {
     uint64_t bytes_dense;      /* the rows that those steps could see */
     uint64_t bytes_summarized; /* the part of bytes_read that built summaries or scored rows */
     uint64_t decode_steps;
-    uint64_t sparse_steps; /* steps that left out at least one row */
+    uint64_t sparse_steps; /* steps that left out a row, or had packed ones */
     uint64_t prompt_queries;
     uint64_t fallbacks[KVS_FALLBACK_SLOTS]; /* steps, by kvs_fallback */
     uint64_t evictions;                     /* of one layer each */
@@ -137,12 +138,15 @@ typedef struct kvs_policy_info {
     int32_t sums_attention; /* nonzero: its scores are kvs_attention_mass over every query */
     int32_t recalls;        /* nonzero: it takes only MLA rows, and its store loses none */
     int64_t whole_tokens;   /* a lossy one skips nothing in a sequence this short, in full pages */
+    int32_t packs;          /* nonzero: it runs in a kvs_store, or on a view that has a kvs_pack */
 } kvs_policy_info;
 
 KVS_API kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
                                        kvs_policy_info *info);
 
 /* ---- View: one layer's cache, as the host laid it out ---- */
+
+typedef struct kvs_pack kvs_pack;
 
 /* The cache is `blocks` blocks of `block_tokens` tokens, and token t of block b is slot
  * b * block_tokens + t. Its key for head h is the key_width contiguous numbers at
@@ -160,6 +164,9 @@ typedef struct kvs_view {
      * strides are not read. A cache that holds single tokens anywhere can so give each sequence
      * blocks of its own tokens. Report a changed entry to the index like a changed row. */
     const int32_t *slot_map;
+    /* NULL, or the pack whose layer of this number holds some of the rows: see kvskim_pack.h. */
+    kvs_pack *pack;
+    int32_t pack_layer;
 } kvs_view;
 
 /* ---- Row index: summaries of one view's pages, and the order its rows were written in ---- */
@@ -239,11 +246,12 @@ KVS_API kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view
                                       const kvs_batch *batch, const float *lse, int32_t positions,
                                       float *mass, float *squares);
 
-/* ---- Store: one sequence's cache, in memory that the library owns, packed by head ----
+/* ---- Store: one sequence's cache, in memory that the library owns, head by head ----
  *
  * For each layer in turn: kvs_store_append, then kvs_store_attend. Under a policy that evicts, or
  * with a sliding window, call kvs_store_evict when the prompt has ended, and later whenever
- * kvs_store_info says that it is due.
+ * kvs_store_info says that it is due. Under pack that call packs the rows that have aged, and if it
+ * is left out, the layer's next append does.
  */
 
 typedef struct kvs_store kvs_store;
@@ -262,8 +270,8 @@ KVS_API kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int3
                                     const kvs_view *rows, const int64_t *slots, size_t count);
 
 /* kvs_attend for the tokens that were appended last. The batch holds one sequence; its lengths and
- * block_table are not read. A policy that evicts takes no mask, ALiBi or bidirectional batch. A
- * layer's sliding_window is that of its first batch. */
+ * block_table are not read. A policy that evicts or packs takes no mask, ALiBi or bidirectional
+ * batch. A layer's sliding_window is that of its first batch. */
 KVS_API kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t layer,
                                     const kvs_batch *batch, float *out, float *lse);
 
@@ -290,14 +298,14 @@ KVS_API kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32
                                    const kvs_ranking *ranking);
 
 /* Forgets all but the first `tokens` tokens, in every layer. Rows that were evicted since then
- * come back only from an archive. KVS_ERR_UNSUPPORTED if a layer that is otherwise whole would miss
- * rows of its sliding window: see earliest_rollback. */
+ * come back only from an archive, and packed ones stay packed. KVS_ERR_UNSUPPORTED if a layer that
+ * is otherwise whole would miss rows of its sliding window: see earliest_rollback. */
 KVS_API kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t tokens);
 
 /* One layer. The pointers last until the store next changes. */
 typedef struct kvs_store_info {
     size_t size;
-    const kvs_view *rows;     /* one block, each head's rows oldest first; NULL before any */
+    const kvs_view *rows;     /* one block, each head's exact rows oldest first; NULL before any */
     const int32_t *lengths;   /* [heads] rows */
     const int32_t *positions; /* [heads][rows->block_tokens] the token that each row is of */
     uint64_t bytes_rows;      /* keys and values */
@@ -311,6 +319,7 @@ typedef struct kvs_store_info {
      * t / 64, in those that are kept and in those that the latest step recalled. */
     int32_t closed;
     const uint64_t *kept, *recalled;
+    uint64_t bytes_packed; /* the part of bytes_resident that holds packed rows */
 } kvs_store_info;
 
 KVS_API kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int32_t layer,

@@ -141,9 +141,9 @@ static int add_comparisons(const request *ask, setting *settings) {
 /* All but the last token. That one is fed alone, as a decode step, so that the whole answer comes
  * through the policy. */
 static void read_prompt(const request *ask, setting *settings, int count) {
-    /* Unless the policy also scores rows as it reads, dense would do the very same work again. */
-    setting *copier =
-        count == MOST_SETTINGS && !describe_policy(ask->policy).evicts ? &settings[1] : NULL;
+    /* Unless the policy scores or packs rows as it reads, dense would do the same work again. */
+    const kvs_policy_info info = describe_policy(ask->policy);
+    setting *copier = count == MOST_SETTINGS && !info.evicts && !info.packs ? &settings[1] : NULL;
     const engine *readers[MOST_SETTINGS];
     double seconds[MOST_SETTINGS] = {0};
     int reading = 0;

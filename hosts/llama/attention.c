@@ -222,7 +222,8 @@ static kvs_status attend_runs(node_call *all, const uint8_t *unwanted) {
     pages.slot_map = buffer->tracker.table.slot_map;
     pages.blocks = buffer->tracker.table.page_count;
     pages.block_tokens = PAGE_CELLS;
-    kvs_status status = KVS_OK;
+    kvs_context *context = all->common.context;
+    kvs_status status = planned ? packing_age(context, all->common.cache, false) : KVS_OK;
     for (int i = 0; !status && i < plan->run_count;) {
         run *own = &plan->runs[i];
         if (!planned || !own->sequence) {
@@ -247,6 +248,7 @@ static kvs_status attend_runs(node_call *all, const uint8_t *unwanted) {
         status = serve(call);
         i += batch->sequences;
     }
+    if (!status && planned) status = packing_age(context, all->common.cache, true);
     if (status) tracker_forget(&buffer->tracker), plan->mask = NULL;
     return status;
 }
@@ -276,7 +278,13 @@ enum ggml_status attention_run(attention *state, const struct ggml_tensor *node)
     if (state->new_graph) note_outputs(state, node, (size_t)(q->ne[TOKENS] * q->ne[STREAMS]));
     node_call all = {.node = node};
     cache_tensor *cache = cache_behind(node, &all.first_stream);
-    const kvs_view view = view_of(node, cache, all.first_stream);
+    kvs_view view = view_of(node, cache, all.first_stream);
+    if (cache) {
+        packing_join(cache, cache_of(node->src[VALUES]), &view);
+    } else {
+        packing_note_reader(node->src[KEYS]);
+        packing_note_reader(node->src[VALUES]);
+    }
     const parameters given = parameters_of(node);
     float slopes[KVS_MAX_QUERY_HEADS];
     if (given.max_bias > 0) fill_slopes(given.max_bias, (int)q->ne[HEADS], slopes);

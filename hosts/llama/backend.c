@@ -20,7 +20,8 @@ bool is_view_op(enum ggml_op op) {
            op == GGML_OP_PERMUTE || op == GGML_OP_TRANSPOSE;
 }
 
-static enum ggml_status forward(backend_state *state, struct ggml_tensor *node) {
+enum ggml_status backend_forward(ggml_backend_t backend, struct ggml_tensor *node) {
+    backend_state *state = backend->context;
     /* Storing a few tokens takes less time than waking the other threads. */
     enum { FEW_NUMBERS = 1 << 14 };
     const bool small = node->op == GGML_OP_SET_ROWS && ggml_nelements(node->src[0]) <= FEW_NUMBERS;
@@ -46,11 +47,17 @@ static enum ggml_status run_node(backend_state *state, struct ggml_tensor *node)
             say("no kernel for attention of this kind (%s keys, %s values); ggml runs it, with no "
                 "policy",
                 ggml_type_name(node->src[1]->type), ggml_type_name(node->src[2]->type));
+        packing_note_reader(node->src[1]);
+        packing_note_reader(node->src[2]);
     }
     cache_tensor *cache = cache_of(node);
+    if (cache && shift_packed(&state->backend, cache, node)) {
+        cache_note_moved(cache);
+        return shift_exact(&state->backend, cache, node);
+    }
     const enum ggml_status status =
         cache ? cache_note_node(cache, node, state->attention.graph) : GGML_STATUS_SUCCESS;
-    return status == GGML_STATUS_SUCCESS ? forward(state, node) : status;
+    return status == GGML_STATUS_SUCCESS ? backend_forward(&state->backend, node) : status;
 }
 
 static enum ggml_status graph_compute(ggml_backend_t backend, struct ggml_cgraph *graph) {

@@ -1,4 +1,5 @@
 /* Memory in a buffer type of our own, so that we hear of each write to the cache. */
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -16,8 +17,11 @@ static void recount(cache_buffer *buffer, size_t resident, size_t archived, size
 
 void buffer_count_bytes(cache_buffer *buffer) {
     const size_t archived = buffer->archive.bytes_out;
-    recount(buffer, buffer->bytes_written - archived + buffer->bytes_kept, archived,
-            buffer->bytes_index);
+    const packed_bytes *packed = &buffer->packed;
+    recount(buffer,
+            buffer->bytes_written - archived - packed->of_cells + buffer->bytes_kept +
+                packed->resident,
+            archived + packed->archived, buffer->bytes_index);
     stats_sum_held(buffer->stats, &buffer->stats->latest);
 }
 
@@ -28,6 +32,7 @@ const struct ggml_tensor *buffer_outputs_of(const struct ggml_tensor *node) {
 
 static void forget_contents(cache_buffer *map) {
     for (cache_tensor *cache = map->caches; cache; cache = cache->next) cache_note_cleared(cache);
+    packing_close(map);
     tracker_forget(&map->tracker);
     map->plan.mask = NULL;
     map->bytes_written = map->bytes_kept = 0;
@@ -37,6 +42,7 @@ static void forget_contents(cache_buffer *map) {
 static void free_buffer(ggml_backend_buffer_t buffer) {
     cache_buffer *map = buffer->context;
     recount(map, 0, 0, 0);
+    packing_close(map);
     for (cache_tensor *cache = map->caches, *next; cache; cache = next) {
         next = cache->next;
         cache_free(cache);
@@ -58,7 +64,8 @@ static void begin_cache(cache_buffer *map) {
     if (map->bytes > kvs_physical_memory())
         say("a full cache takes %zu MiB and this machine has %zu MiB; pass a smaller -c",
             map->bytes >> 20, kvs_physical_memory() >> 20);
-    if (settings_info()->archive) archive_open(map, settings_info()->archive);
+    if (settings_info()->evicts && settings_info()->archive)
+        archive_open(map, settings_info()->archive);
     map->stats = controls.stats;
     map->process_bytes = stats_own_bytes(map->stats);
     if (!map->process_bytes) refuse("at most %d processes can hold a cache", STATS_PROCESSES);
@@ -76,6 +83,10 @@ static enum ggml_status init_tensor(ggml_backend_buffer_t buffer, struct ggml_te
         map->outputs = tensor;
     if (tensor->view_src || !cache_root(tensor) || ggml_is_empty(tensor))
         return GGML_STATUS_SUCCESS;
+    if (settings_info()->packs && fnmatch("cache_[kv]_l*", tensor->name, 0) == 0 &&
+        tensor->type != GGML_TYPE_F16 && tensor->type != GGML_TYPE_BF16)
+        refuse("pack takes an f16 or bf16 cache, and this one is %s; drop -ctk and -ctv",
+               ggml_type_name(tensor->type));
     if (!map->context) begin_cache(map);
     cache_tensor *cache = map->context ? cache_create(tensor, map) : NULL;
     if (!cache) return GGML_STATUS_ALLOC_FAILED;
@@ -104,15 +115,21 @@ static void memset_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tens
 static void set_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, const void *data,
                        size_t offset, size_t size) {
     (void)buffer;
-    memcpy(about_to_write(tensor, data, offset, size), data, size);
+    cache_tensor *source = packing_owner(data);
+    if (source && cache_of(tensor) && size == source->cells * source->cell_bytes) {
+        /* A copy of a whole stream would take memory for the cells that were never used. */
+        const size_t start = (const uint8_t *)data - source->data;
+        if (start % size == 0) size = source->cells_used[start / size] * source->cell_bytes;
+    }
+    packing_copy(source, data, about_to_write(tensor, data, offset, size), size);
 }
 
 static void get_tensor(ggml_backend_buffer_t buffer, const struct ggml_tensor *tensor, void *data,
                        size_t offset, size_t size) {
     const uint8_t *at = (const uint8_t *)tensor->data + offset;
     archive_wake(buffer->context);
-    if (cache_of(tensor)) cache_note_saved(cache_of(tensor), at, size);
-    memcpy(data, at, size);
+    packing_copy(cache_of(tensor), at, data, size);
+    if (cache_of(tensor)) cache_note_saved(cache_of(tensor), at, data, size);
 }
 
 static void clear(ggml_backend_buffer_t buffer, uint8_t value) {

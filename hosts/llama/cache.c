@@ -79,12 +79,13 @@ static cell_table *table_that_follows(const cache_tensor *cache) {
     return NULL;
 }
 
-void cache_note_saved(cache_tensor *cache, const void *data, size_t bytes) {
+void cache_note_saved(cache_tensor *cache, const void *data, const uint8_t *copy, size_t bytes) {
     cell_table *table = table_that_follows(cache);
     int64_t end;
-    for (int64_t slot = slots_of(cache, data, bytes, &end); table && slot < end; slot++)
-        cells_note_saved(table, (int)slot, cache->data + slot * cache->cell_bytes,
-                         cache->cell_bytes);
+    const int64_t first = slots_of(cache, data, bytes, &end);
+    if (bytes != (end - first) * cache->cell_bytes) return;
+    for (int64_t slot = first; table && slot < end; slot++, copy += cache->cell_bytes)
+        cells_note_saved(table, (int)slot, copy, cache->cell_bytes);
 }
 
 void cache_note_replaced(cache_tensor *cache, const void *data, const void *source, size_t bytes) {
@@ -92,6 +93,9 @@ void cache_note_replaced(cache_tensor *cache, const void *data, const void *sour
     int64_t end;
     const int64_t first = slots_of(cache, data, bytes, &end);
     const bool whole = source && bytes == (end - first) * cache->cell_bytes;
+    packing_follow_policy(cache->buffer);
+    if (!whole) packing_undo(cache);
+    packing_forget(cache, first, end - first, true);
     for (int64_t slot = first; slot < end; slot++) {
         note_used(cache, slot);
         if (!table) continue;
@@ -101,12 +105,19 @@ void cache_note_replaced(cache_tensor *cache, const void *data, const void *sour
         cells_note_restored(table, (int)slot, row && from < (size_t)table->slots ? (int)from : -1,
                             row, cache->cell_bytes);
     }
+    if (cache->index && cache->buffer->pack) packing_count_bytes(cache->buffer);
     buffer_count_bytes(cache->buffer);
 }
 
 static void forget_summaries(const cache_tensor *cache) {
     const size_t slots = (size_t)cache->buffer->tracker.table.page_count * PAGE_CELLS;
     if (cache->index) kvs_index_invalidate(cache->buffer->context, cache->index, 0, slots);
+}
+
+void cache_note_moved(cache_tensor *cache) {
+    forget_summaries(cache);
+    tracker_forget(&cache->buffer->tracker);
+    cache->buffer->plan.mask = NULL;
 }
 
 void cache_note_cleared(cache_tensor *cache) {
@@ -122,9 +133,10 @@ static bool appends_tokens(const cache_tensor *cache, const struct ggml_tensor *
            ggml_is_vector(slots) && ggml_is_contiguous(slots) && ggml_is_matrix(node);
 }
 
-static bool prepare_slots(const cache_tensor *cache, const int64_t *slots, size_t count) {
+static bool prepare_slots(cache_tensor *cache, const int64_t *slots, size_t count) {
     for (size_t first = 0, end = 1; first < count; first = end++) {
         while (end < count && slots[end] == slots[end - 1] + 1) end++;
+        packing_forget(cache, slots[first], (int64_t)(end - first), false);
         if (!archive_prepare_write(cache->buffer, cache->data + slots[first] * cache->cell_bytes,
                                    (end - first) * cache->cell_bytes))
             return false;
@@ -138,9 +150,8 @@ static bool note_rewrite(cache_tensor *cache, const struct ggml_tensor *node) {
     const int64_t first = slots_of(cache, node->data, ggml_nbytes(node), &end);
     for (int64_t slot = end - 1; slot >= first; slot -= slot % cache->cells + 1)
         note_used(cache, slot);
-    forget_summaries(cache);
-    tracker_forget(&cache->buffer->tracker);
-    cache->buffer->plan.mask = NULL;
+    cache_note_moved(cache);
+    packing_undo(cache);
     archive_wake(cache->buffer);
     return archive_prepare_write(cache->buffer, node->data, ggml_nbytes(node));
 }
@@ -153,6 +164,7 @@ static bool note_tokens(cache_tensor *cache, const int64_t *slots, size_t count,
         (cache->graph == buffer->tracker.table.graph || graph != plan->host_graph ||
          count != plan->slot_count || memcmp(slots, plan->slots, count * sizeof *slots) != 0)) {
         if (!archive_begin_graph(buffer, count)) return false;
+        packing_follow_policy(buffer);
         tracker_begin_graph(&buffer->tracker, slots, count);
         /* A copy, since the graph reuses the list's memory before its last attention. */
         plan->slots =

@@ -63,6 +63,10 @@ static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *nod
         if (!attention_knows_inputs(node)) return false;
         attention_check_model(node);
     }
+    for (int i = 0; node->op != GGML_OP_FLASH_ATTN_EXT && i < GGML_MAX_SRC; i++) {
+        if (node->src[i] && cache_root(node->src[i]) != cache_root(node))
+            packing_note_reader(node->src[i]);
+    }
     /* A write to the cache that ran elsewhere would leave the index stale. */
     const bool claims =
         (is_fused(node->op) || cache_root(node)) &&

@@ -25,7 +25,11 @@ static kvs_status attend_cache(const sequence_call *call, kvs_fallback fallback)
         archive_wake(call->cache->buffer);
     }
     if (evicts && is_decode(call)) settings_count_fallbacks(fallback, call->queries);
-    return kvs_attend(call->context, evicts ? NULL : settings_policy(),
+    const bool unpacked = settings_info()->packs && !(call->view->pack && call->run);
+    if (unpacked && is_decode(call))
+        settings_count_fallbacks(call->view->pack ? KVS_FALLBACK_NO_PAGES : KVS_FALLBACK_NO_INDEX,
+                                 call->queries);
+    return kvs_attend(call->context, evicts || unpacked ? NULL : settings_policy(),
                       call->run && call->cache ? call->cache->index : NULL, call->view,
                       &call->batch, call->out, call->lse);
 }

@@ -4,6 +4,7 @@
 
 #include "controls.h"
 #include "ggml-backend-impl.h"
+#include "kvskim_pack.h"
 #include "sequences.h"
 
 /* ---- settings.c: the process's policy and counters ---- */
@@ -52,6 +53,12 @@ typedef struct cache_tensor {
     int number;         /* among its buffer's layers */
     uint64_t graph;     /* that last wrote to it */
     kvs_view view;      /* of its cells, as attention last saw it; no heads before that */
+
+    /* Under pack: */
+    struct cache_tensor *keys, *values; /* the layer's other tensor, if it has two */
+    bool has_other_reader;              /* than our attention, so that it cannot be packed */
+    uint64_t attended_graph;
+    int attentions, most_attentions; /* of these keys, in that graph and in any */
 } cache_tensor;
 
 /* The K or V cache tensor that this tensor is, or is a view of, or NULL. */
@@ -61,9 +68,11 @@ cache_tensor *cache_of(const struct ggml_tensor *tensor);
 
 cache_tensor *cache_create(const struct ggml_tensor *tensor, struct cache_buffer *buffer);
 void cache_free(cache_tensor *cache);
-/* Bytes that are about to be saved, or to get other tokens from `source`, which may be NULL. */
-void cache_note_saved(cache_tensor *cache, const void *data, size_t bytes);
+void cache_note_saved(cache_tensor *cache, const void *data, const uint8_t *copy, size_t bytes);
+/* Bytes that are about to get other tokens from `source`, which may be NULL. */
 void cache_note_replaced(cache_tensor *cache, const void *data, const void *source, size_t bytes);
+/* The same tokens have other keys. */
+void cache_note_moved(cache_tensor *cache);
 void cache_note_cleared(cache_tensor *cache);
 /* A node that writes to the cache is about to run, in the host's graph of this number. */
 enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *node,
@@ -103,6 +112,11 @@ typedef struct cache_archive {
     size_t idle_graphs;
 } cache_archive;
 
+typedef struct packed_bytes {
+    size_t resident, archived;
+    size_t of_cells; /* whose memory has gone back */
+} packed_bytes;
+
 /* llama.cpp puts one cache's layers in one buffer, and they share a layout of cells. */
 typedef struct cache_buffer {
     void *memory;
@@ -112,6 +126,11 @@ typedef struct cache_buffer {
     cache_tensor *layers[KVS_MAX_LAYERS]; /* those that hold keys, first layer first */
     int layer_count;
     cache_archive archive;
+    kvs_pack *pack; /* or NULL */
+    uint64_t pack_version;
+    bool slides; /* its layers have shown a sliding window, and are packed no more */
+    packed_bytes packed;
+    struct cache_buffer *next_packing;
     tracker tracker;
     graph_plan plan;
     size_t bytes_written, bytes_kept,
@@ -137,6 +156,36 @@ bool archive_prepare_write(const cache_buffer *buffer, const void *start, size_t
 void archive_wake(cache_buffer *buffer);
 /* Pages the buffer out if the last graphs did not need it. */
 bool archive_begin_graph(cache_buffer *buffer, size_t tokens);
+
+/* ---- packing.c. These do nothing to a buffer that has no pack. ---- */
+
+/* Gives the buffer a pack if the policy packs. An earlier policy's rows go back to their cells. */
+void packing_follow_policy(cache_buffer *buffer);
+/* Its packed rows are lost. */
+void packing_close(cache_buffer *buffer);
+void packing_count_bytes(cache_buffer *buffer);
+/* These slots are about to get other rows, which may be `copied` from packed ones. */
+void packing_forget(cache_tensor *cache, int64_t first, int64_t count, bool copied);
+/* Writes the layer's packed rows back to its cells. */
+void packing_undo(cache_tensor *cache);
+/* If the tensor is in a cache, something other than our attention reads that for good. */
+void packing_note_reader(const struct ggml_tensor *tensor);
+/* Names the pack in the view that attention has of these tensors, if they suit it. */
+void packing_join(cache_tensor *keys, cache_tensor *values, kvs_view *view);
+/* Packs the aged rows of the graph's runs: before attention, those that a restore has brought. */
+kvs_status packing_age(kvs_context *context, cache_tensor *keys, bool attended);
+/* The tensor at this address, if its buffer has a pack. */
+cache_tensor *packing_owner(const void *data);
+/* memcpy from cells of this tensor, which may be NULL. */
+void packing_copy(cache_tensor *cache, const uint8_t *from, uint8_t *to, size_t bytes);
+
+/* ---- shift.c ---- */
+
+/* Shifts the packed rows, if the node is a context shift that they can follow. */
+bool shift_packed(ggml_backend_t backend, cache_tensor *cache, const struct ggml_tensor *node);
+/* Then this runs the node on the others. */
+enum ggml_status shift_exact(ggml_backend_t backend, cache_tensor *cache,
+                             const struct ggml_tensor *node);
 
 /* ---- attention.c ---- */
 
@@ -168,6 +217,8 @@ void eviction_end_node(cache_tensor *cache);
 
 ggml_backend_t backend_create(ggml_backend_dev_t device, const char *parameters);
 void backend_set_threads(ggml_backend_t backend, int threads);
+/* Runs one node on ggml's CPU backend. */
+enum ggml_status backend_forward(ggml_backend_t backend, struct ggml_tensor *node);
 bool is_view_op(enum ggml_op op);
 
 #endif

@@ -130,7 +130,7 @@ uint64_t settings_version(void) { return version; }
 void settings_count_fallbacks(kvs_fallback reason, uint64_t steps) {
     static const char *const causes[KVS_FALLBACK_SLOTS] = {
         [KVS_FALLBACK_NO_PAGES] = "their mask carries ALiBi's bias, or is not plainly causal",
-        [KVS_FALLBACK_NO_INDEX] = "the cache is f32, on another device, or unsuited to auto",
+        [KVS_FALLBACK_NO_INDEX] = "the cache is f32, on another device, or unsuited to the policy",
         [KVS_FALLBACK_NO_STORE] = ("a layer has a full sliding window, ALiBi, an f32 cache or "
                                    "another layer's rows, or the context has just been shifted")};
     static atomic_bool said[KVS_FALLBACK_SLOTS];

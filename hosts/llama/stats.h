@@ -8,8 +8,8 @@
 
 #include "kvskim.h"
 
-/* Resident: the cache up to its last written cell, less what is only in the archive, and the stores
- * of kept rows. */
+/* Resident: the cache up to its last written cell, less what is packed or only in the archive,
+ * and the packs and the stores of kept rows. */
 typedef struct cache_bytes {
     _Atomic uint64_t resident, archived, index;
 } cache_bytes;
@@ -24,7 +24,7 @@ typedef struct plugin_stats {
     _Atomic uint64_t attention_nanoseconds; /* that those took */
     _Atomic uint64_t forwarded_nodes;       /* attention that ggml's CPU backend ran for us */
     _Atomic uint64_t prompt_tokens, decode_tokens;
-    _Atomic uint64_t late_evictions; /* after a step, which taking steps back may not undo */
+    _Atomic uint64_t late_evictions; /* or packings, which taking steps back may not undo */
 
     _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
     _Atomic uint64_t decode_steps, sparse_steps, prompt_queries, evictions, rows_recalled;

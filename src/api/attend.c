@@ -2,6 +2,13 @@
 #include "api/step.h"
 #include "attend/mass.h"
 
+/* Any gamma will do, if the pages have the mean values that it needs. */
+static bool suits(const kvs_pack *pack, const kvs_policy *policy) {
+    const kvs_settings *own = &pack->settings, *wanted = &policy->settings;
+    return own->key_bits == wanted->key_bits && own->value_bits == wanted->value_bits &&
+           kvs_skips_pages(own) == kvs_skips_pages(wanted) && (pack->file < 0) == !*policy->archive;
+}
+
 kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index *index,
                       const kvs_view *view, const kvs_batch *batch, float *out, float *lse) {
     kvs_call call;
@@ -10,6 +17,12 @@ kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index 
     if (!policy) policy = &kvs_dense;
     KVS_REQUIRE(out, "out is NULL");
     KVS_REFUSE_IF(policy->evicts, "%.80s evicts rows, so it needs a kvs_store", policy->text);
+    KVS_REFUSE_IF(policy->packs && !call.view.pack,
+                  "pack needs a kvs_store, or a view that has a kvs_pack");
+    KVS_REFUSE_IF(call.view.pack && policy->lossy && !policy->packs,
+                  "a view that has a kvs_pack takes pack or dense, and not %.80s", policy->text);
+    KVS_REFUSE_IF(policy->packs && !suits(call.view.pack, policy),
+                  "the view's pack was made for other settings than %.80s", policy->text);
     KVS_REQUIRE(!index || (index->blocks == call.view.blocks &&
                            index->block_tokens == call.view.block_tokens),
                 "the index covers %d blocks of %d tokens, and the view %d of %d", index->blocks,

@@ -22,7 +22,8 @@ static kvs_status read_policy(kvs_context *context, const kvs_policy *policy, kv
     const char *name = settings->certify ? "certify"
                        : settings->skims ? "recall=skim"
                                          : policy->text;
-    KVS_REFUSE_IF(own->method == KVS_GPU_NONE || settings->skims || policy->keeper->recalls,
+    KVS_REFUSE_IF(own->method == KVS_GPU_NONE || settings->skims || policy->packs ||
+                      policy->keeper->recalls,
                   "%.*s does not run on a GPU", (int)strcspn(name, ","), name);
     KVS_REFUSE_IF(*policy->archive, "an archive does not serve a GPU");
     return KVS_OK;

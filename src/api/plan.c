@@ -16,7 +16,12 @@ static size_t pages_of(const kvs_plan *plan, int sequence) {
            (plan->archived ? kvs_page_count(&plan->archive, plan->archived) : 0);
 }
 
-static size_t held_words(const kvs_plan *plan) { return plan->archived / KVS_PAGE + 2; }
+/* A keeper's tokens before this one are also archived or packed. */
+static int offered(const kvs_plan *plan) {
+    return plan->layer ? kvs_max(plan->archived, plan->packed_end) : 0;
+}
+
+static size_t held_words(const kvs_plan *plan) { return offered(plan) / KVS_PAGE + 2; }
 
 /* In whole cache lines, since each head's is written by another thread. */
 static size_t state_bytes(const kvs_plan *plan) {
@@ -33,7 +38,7 @@ static void lay_out(kvs_arena *arena, void *argument) {
         if (!steps) plan->prefill_count += kvs_cut_prefill(call, sequence, 0, 0, &(kvs_queries){0});
         plan->step_count += steps;
         /* Twice, since any page may turn out pinned or a candidate. */
-        items += 2 * pages_of(plan, sequence) * kvs_max(steps, plan->selector != NULL);
+        items += 2 * pages_of(plan, sequence) * kvs_max(steps, plan->selector || call->packed);
     }
     const size_t choices = plan->selector ? (size_t)plan->step_count * call->view.heads : 0;
     KVS_TAKE(arena, plan->choices, choices);
@@ -41,7 +46,11 @@ static void lay_out(kvs_arena *arena, void *argument) {
     plan->step_count += plan->prefill_count;
     KVS_TAKE(arena, plan->steps, plan->step_count);
     KVS_TAKE(arena, plan->items, items);
-    KVS_TAKE(arena, plan->held, plan->archived ? call->view.heads * held_words(plan) : 0);
+    /* Enough unless packed rows are scattered; the listing then tells how many there are. */
+    const size_t packed = call->packed ? items / 2 + (size_t)plan->packed_end / KVS_PAGE + 1 : 0;
+    if (packed > plan->packed_room) plan->packed_room = packed;
+    KVS_TAKE(arena, plan->packed_items, plan->packed_room);
+    KVS_TAKE(arena, plan->held, offered(plan) ? call->view.heads * held_words(plan) : 0);
 }
 
 static void add_item(kvs_pages *pages, kvs_item item) {
@@ -117,38 +126,102 @@ static kvs_status take_candidates(const kvs_plan *plan, kvs_step *step, kvs_page
     return KVS_OK;
 }
 
+/* ---- Packed pages ---- */
+
+static kvs_packed_items no_packed_items(const kvs_plan *plan) {
+    const size_t used = plan->packed_count;
+    if (used >= plan->packed_room) return (kvs_packed_items){0};
+    const size_t room = plan->packed_room - used;
+    return (kvs_packed_items){plan->packed_items + used,
+                              .room = room < KVS_MAX_LENGTH ? (int)room : KVS_MAX_LENGTH};
+}
+
+/* A selector gets the pages that the query sees unbiased, and the others are strays. */
+static void take_packed(kvs_plan *plan, kvs_step *step, kvs_packed_items found, bool chooses) {
+    plan->packed_count += found.count;
+    if (found.count > found.room) return;
+    kvs_pages pages = {&plan->call->view, found.items, found.count, found.rows, .packed = true};
+    int plain = 0, plain_rows = 0;
+    for (int i = 0; chooses && plan->selector && i < found.count; i++) {
+        const kvs_item item = found.items[i];
+        if (!item.plain) continue;
+        found.items[i] = found.items[plain];
+        found.items[plain++] = item;
+        plain_rows += kvs_count_bits(item.rows);
+    }
+    step->strays = step->candidates = pages;
+    step->strays.items += plain;
+    step->strays.count -= step->candidates.count = plain;
+    step->strays.rows -= step->candidates.rows = plain_rows;
+    step->candidates.scanned_bytes = plan->call->packed->codec.shape.keys.low_at;
+}
+
+/* Moves the packed rows out of the pinned ones. */
+static kvs_packed_items split_pinned(const kvs_plan *plan, kvs_pages *pinned) {
+    kvs_packed_items found = no_packed_items(plan);
+    const kvs_pages all = *pinned;
+    pinned->count = pinned->rows = 0;
+    for (int i = 0; i < all.count; i++) {
+        kvs_item item = all.items[i];
+        item.rows &= ~kvs_list_packed(plan->call->packed, all.view, item, &found);
+        add_item(pinned, item);
+    }
+    return found;
+}
+
+/* Those that some of a store's last `queries` see. */
+static kvs_packed_items list_packed_tokens(const kvs_plan *plan, int queries) {
+    const kvs_call *call = plan->call;
+    const int window = call->batch.sliding_window;
+    const int last_sees = window ? call->tokens - window : 0;
+    kvs_packed_items found = no_packed_items(plan);
+    kvs_list_packed_tokens(call->packed, kvs_max(last_sees - (queries - 1), 0), last_sees,
+                           plan->packed_end, &found);
+    return found;
+}
+
 /* ---- A view: every visible row starts pinned ---- */
 
-static kvs_status list_view(const kvs_plan *plan, kvs_step *step, kvs_item **items) {
+static kvs_status list_view(kvs_plan *plan, kvs_step *step, bool decodes, kvs_item **items) {
     const kvs_view *view = &plan->call->view;
     step->pinned = no_pages(view, kvs_page_count(view, step->queries.length), items);
     step->pinned.count =
         kvs_list_items(plan->call, &step->queries, step->pinned.items, &step->pinned.rows);
     step->dense_rows = step->pinned.rows;
     step->fallback = KVS_FALLBACK_SHORT;
+    if (plan->call->packed) {
+        const kvs_packed_items found =
+            view->pack ? split_pinned(plan, &step->pinned) : list_packed_tokens(plan, 1);
+        step->dense_rows = step->pinned.rows + found.rows;
+        take_packed(plan, step, found, decodes);
+    }
     const int page_rows = kvs_min(KVS_PAGE, view->block_tokens);
-    if (!plan->policy->selector || step->dense_rows <= kvs_whole_rows(plan->policy, page_rows))
+    if (!plan->policy->selector || plan->policy->packs ||
+        step->dense_rows <= kvs_whole_rows(plan->policy, page_rows))
         return KVS_OK;
     step->fallback = plan->selector ? KVS_FALLBACK_NO_PAGES : KVS_FALLBACK_NO_INDEX;
     return plan->selector ? take_candidates(plan, step, &step->pinned, items) : KVS_OK;
 }
 
-/* ---- A keeper's layer: its rows are pinned, and the archived ones start as strays ---- */
+/* ---- A keeper's layer: its rows are pinned, and the archived or packed ones start as strays ----
+ */
 
-static void mark_held(const kvs_plan *plan) {
+static void mark_held(const kvs_plan *plan, kvs_step *step) {
     const kvs_layer *layer = plan->layer;
+    step->held = plan->held;
+    step->held_words = held_words(plan);
     memset(plan->held, 0, layer->rows.view.heads * held_words(plan) * sizeof *plan->held);
     if (layer->kept)
         memcpy(plan->held, layer->kept, plan->archived / KVS_PAGE * sizeof *plan->held);
     for (int head = 0; !layer->kept && head < layer->rows.view.heads; head++) {
         const int32_t *tokens = kvs_resident_at(&layer->rows, KVS_PART_POSITIONS, head, 0);
         uint64_t *held = plan->held + head * held_words(plan);
-        for (int row = 0; row < layer->rows.lengths[head] && tokens[row] < plan->archived; row++)
+        for (int row = 0; row < layer->rows.lengths[head] && tokens[row] < offered(plan); row++)
             held[tokens[row] / KVS_PAGE] |= UINT64_C(1) << tokens[row] % KVS_PAGE;
     }
 }
 
-static kvs_status list_layer(const kvs_plan *plan, kvs_step *step, kvs_item **items) {
+static kvs_status list_layer(kvs_plan *plan, kvs_step *step, kvs_item **items) {
     const kvs_layer *layer = plan->layer;
     const int window = plan->call->batch.sliding_window;
     step->dense_rows = window ? kvs_min(layer->tokens, window) : layer->tokens;
@@ -163,17 +236,39 @@ static kvs_status list_layer(const kvs_plan *plan, kvs_step *step, kvs_item **it
     }
     step->fallback = layer->kept || plan->archived ? KVS_FALLBACK_FLAT : KVS_FALLBACK_SHORT;
     if (!plan->selector) return KVS_OK;
+    mark_held(plan, step);
+    if (plan->call->packed) {
+        take_packed(plan, step, list_packed_tokens(plan, 1), true);
+        return KVS_OK;
+    }
     step->strays =
         list_range(&plan->archive, layer->tokens - step->dense_rows, plan->archived, items);
-    step->held = plan->held;
-    step->held_words = held_words(plan);
-    mark_held(plan);
     return take_candidates(plan, step, &step->strays, items);
 }
 
 /* ---- Both ---- */
 
-static kvs_status list_steps(const kvs_plan *plan) {
+/* What all the runs of a prefill chunk share: its packed pages. For other selectors it has pages
+ * summarised as a prompt fills them, so that the first token does not wait. */
+static kvs_status list_chunk(kvs_plan *plan, kvs_step *chunk, int sequence, int end,
+                             kvs_item **items) {
+    const kvs_call *call = plan->call;
+    const int queries = kvs_query_count(call, sequence);
+    kvs_step whole = *chunk;
+    kvs_status status = KVS_OK;
+    whole.queries =
+        kvs_queries_of(call, sequence, end, 0, call->packed ? queries : 1, 0, call->view.heads);
+    if (plan->layer && call->packed) {
+        mark_held(plan, chunk);
+        take_packed(plan, &whole, list_packed_tokens(plan, queries), false);
+    } else if (!plan->layer && (plan->selector || call->packed)) {
+        status = list_view(plan, &whole, false, items);
+    }
+    chunk->strays = whole.strays;
+    return status;
+}
+
+static kvs_status list_steps(kvs_plan *plan) {
     const kvs_call *call = plan->call;
     const kvs_step blank = {.call = call,
                             .settings = &plan->policy->settings,
@@ -183,6 +278,7 @@ static kvs_status list_steps(const kvs_plan *plan) {
     kvs_step *prefill = plan->steps, *decode = prefill + plan->prefill_count;
     kvs_item *items = plan->items;
     kvs_status status = KVS_OK;
+    plan->packed_count = 0;
     for (int sequence = 0, end = 0; !status && sequence < call->batch.sequences; sequence++) {
         const int steps = decode_steps(plan, sequence);
         kvs_step step = blank;
@@ -190,17 +286,16 @@ static kvs_status list_steps(const kvs_plan *plan) {
         for (int later = steps - 1; !status && later >= 0; later--, decode++) {
             *decode = blank;
             decode->queries = kvs_queries_of(call, sequence, end, later, 1, 0, call->view.heads);
-            status = (plan->layer ? list_layer : list_view)(plan, decode, &items);
+            status = plan->layer ? list_layer(plan, decode, &items)
+                                 : list_view(plan, decode, true, &items);
         }
         if (steps || !kvs_query_count(call, sequence)) continue;
+        status = list_chunk(plan, &step, sequence, end, &items);
         for (int i = 0; i < kvs_cut_prefill(call, sequence, end, i, &step.queries); i++) {
             step.pinned = (kvs_pages){.view = &call->view,
                                       .count = kvs_page_count(&call->view, step.queries.length)};
             *prefill++ = step;
         }
-        /* Pages are summarised as a prompt fills them, so that the first token does not wait. */
-        step.queries = kvs_queries_of(call, sequence, end, 0, 1, 0, call->view.heads);
-        if (plan->selector && !plan->layer) status = list_view(plan, &step, &items);
     }
     return status;
 }
@@ -208,11 +303,19 @@ static kvs_status list_steps(const kvs_plan *plan) {
 kvs_status kvs_plan_steps(kvs_plan *plan) {
     kvs_context *context = plan->call->context;
     const kvs_selector *selector = plan->policy->selector;
-    if (selector && (plan->layer ? plan->archived : plan->index != NULL) &&
+    if (selector &&
+        (selector->packed ? plan->call->packed != NULL
+         : plan->layer    ? plan->archived != 0
+                          : plan->index != NULL) &&
         (!selector->suits || selector->suits(&plan->call->view)))
         plan->selector = selector;
     kvs_status status = kvs_arena_lay_out(context, &context->plan_scratch, lay_out, plan);
     if (!status) status = list_steps(plan);
+    if (!status && plan->packed_count > plan->packed_room) {
+        plan->packed_room = plan->packed_count;
+        status = kvs_arena_lay_out(context, &context->plan_scratch, lay_out, plan);
+        if (!status) status = list_steps(plan);
+    }
     if (!status && plan->index && plan->index->queued) { /* a page has filled */
         status = kvs_index_refresh(context, plan->index);
         plan->refreshed = true;

@@ -17,6 +17,8 @@
 
 enum {
     BASE,
+    KEY_BITS,
+    VALUE_BITS,
     GAMMA,
     CERTIFY,
     DRAFTS,
@@ -42,7 +44,9 @@ enum {
 #define BIT(key) (1U << (key))
 #define SIZED (BIT(BUDGET) | BIT(KEEP))
 #define SKIMMED (BIT(GAMMA) | BIT(CERTIFY) | BIT(DRAFTS))
-#define EVICTING (SIZED | BIT(SINKS) | BIT(ARCHIVE) | BIT(SKIMS) | BIT(GAMMA))
+#define BITS (BIT(KEY_BITS) | BIT(VALUE_BITS))
+#define PACKING (BITS | BIT(GAMMA) | BIT(DRAFTS) | BIT(WINDOW) | BIT(ARCHIVE))
+#define EVICTING (SIZED | BIT(SINKS) | BIT(ARCHIVE) | BIT(SKIMS) | BIT(GAMMA) | BITS)
 #define SCORED (EVICTING | BIT(WINDOW) | BIT(HEADS))
 #define POOLED (SCORED | BIT(POOL))
 #define GRAPH (BIT(BASE) | BIT(SOURCES) | BIT(NEIGHBOURS) | BIT(ROUNDS))
@@ -73,26 +77,30 @@ static const char *const recalls[] = {"none", "skim", NULL};
 static const char *const triggers[] = {"sketch", "sound", "none", NULL};
 
 #define AT(field) .offset = offsetof(kvs_settings, field)
-static const key keys[KEYS] = {[BASE] = {"base", .kind = TEXT},
-                               [GAMMA] = {"gamma", SHARE, AT(gamma)},
-                               [CERTIFY] = {"certify", SHARE, AT(certify)},
-                               [DRAFTS] = {"drafts", COUNT, AT(drafts), 0, 63},
-                               [BUDGET] = {"budget", COUNT, AT(budget), 1, KVS_MAX_LENGTH},
-                               [KEEP] = {"keep", SHARE, AT(keep)},
-                               [WINDOW] = {"window", COUNT, AT(window), 0, 1024},
-                               [SINKS] = {"sinks", COUNT, AT(sinks), 0, KVS_MAX_LENGTH / 2},
-                               [POOL] = {"pool", COUNT, AT(pool), 1, 255},
-                               [HEADS] = {"heads", CHOICE, AT(adaptive), .choices = head_rules},
-                               [SOURCES] = {"sources", SHARE, AT(sources)},
-                               [NEIGHBOURS] = {"neighbours", COUNT, AT(neighbours), 1, 256},
-                               [ROUNDS] = {"rounds", COUNT, AT(rounds), 1, 16},
-                               [BLOCK] = {"block", COUNT, AT(block), KVS_PAGE, 1 << 16},
-                               [RECALL] = {"recall", CHOICE, AT(recall), .choices = triggers},
-                               [SKIMS] = {"recall", CHOICE, AT(skims), .choices = recalls},
-                               [RANK] = {"rank", COUNT, AT(rank), 1, KVS_MAX_WIDTH},
-                               [TAU] = {"tau", SHARE, AT(tau)},
-                               [LIMIT] = {"limit", COUNT, AT(limit), 0, KVS_MAX_LENGTH},
-                               [ARCHIVE] = {"archive", .kind = TEXT}};
+static const key keys[KEYS] = {
+    [BASE] = {"base", .kind = TEXT},
+    [KEY_BITS] = {"key_bits", COUNT, AT(key_bits), KVS_LEAST_KEY_BITS, KVS_MOST_PACKED_BITS},
+    [VALUE_BITS] = {"value_bits", COUNT, AT(value_bits), KVS_LEAST_VALUE_BITS,
+                    KVS_MOST_PACKED_BITS},
+    [GAMMA] = {"gamma", SHARE, AT(gamma)},
+    [CERTIFY] = {"certify", SHARE, AT(certify)},
+    [DRAFTS] = {"drafts", COUNT, AT(drafts), 0, 63},
+    [BUDGET] = {"budget", COUNT, AT(budget), 1, KVS_MAX_LENGTH},
+    [KEEP] = {"keep", SHARE, AT(keep)},
+    [WINDOW] = {"window", COUNT, AT(window), 0, 1024},
+    [SINKS] = {"sinks", COUNT, AT(sinks), 0, KVS_MAX_LENGTH / 2},
+    [POOL] = {"pool", COUNT, AT(pool), 1, 255},
+    [HEADS] = {"heads", CHOICE, AT(adaptive), .choices = head_rules},
+    [SOURCES] = {"sources", SHARE, AT(sources)},
+    [NEIGHBOURS] = {"neighbours", COUNT, AT(neighbours), 1, 256},
+    [ROUNDS] = {"rounds", COUNT, AT(rounds), 1, 16},
+    [BLOCK] = {"block", COUNT, AT(block), KVS_PAGE, 1 << 16},
+    [RECALL] = {"recall", CHOICE, AT(recall), .choices = triggers},
+    [SKIMS] = {"recall", CHOICE, AT(skims), .choices = recalls},
+    [RANK] = {"rank", COUNT, AT(rank), 1, KVS_MAX_WIDTH},
+    [TAU] = {"tau", SHARE, AT(tau)},
+    [LIMIT] = {"limit", COUNT, AT(limit), 0, KVS_MAX_LENGTH},
+    [ARCHIVE] = {"archive", .kind = TEXT}};
 
 #define SKIM_GAMMA 0.97
 
@@ -124,6 +132,10 @@ static double *setting(kvs_settings *settings, int number) {
 }
 
 static double default_of(const parts *given, int number) {
+    /* An archive makes up for the keys' low bits where they matter. */
+    if (number == KEY_BITS && given->named->keys == PACKING && given->values[ARCHIVE])
+        return KVS_LEAST_KEY_BITS;
+    if (BIT(number) & BITS & given->named->keys) return number == KEY_BITS ? 6 : 4;
     kvs_settings defaults = (BIT(number) & GRAPH ? given->named : given->base)->defaults;
     return *setting(&defaults, number);
 }
@@ -253,6 +265,8 @@ static kvs_status read_settings(kvs_context *context, const parts *given, kvs_se
     const kvs_keeper *keeper = given->base->keeper;
     if (!keeper->score) return KVS_OK;
     KVS_REQUIRE(settings->skims || !settings->gamma, "gamma needs recall=skim");
+    KVS_REQUIRE(settings->skims || !(given->values[KEY_BITS] || given->values[VALUE_BITS]),
+                "key_bits and value_bits need recall=skim");
     if (settings->skims && !settings->gamma) settings->gamma = SKIM_GAMMA;
     KVS_REQUIRE(settings->window >= keeper->least_queries,
                 "window is %.0f; %s scores by the window's queries, and needs at least %d",
@@ -306,15 +320,20 @@ static kvs_status read_policy(kvs_context *context, char *text, kvs_policy *poli
     const kvs_settings *settings = &policy->settings;
     policy->keeper = given.base->keeper;
     policy->selector = settings->certify                     ? &kvs_select_certify
-                       : settings->skims                     ? &kvs_select_skim
+                       : settings->skims                     ? &kvs_select_packed
                        : settings->recall == KVS_RECALL_NONE ? NULL
                                                              : given.base->selector;
-    if (settings->gamma == 1 || settings->keep == 1) {
+    policy->packs = policy->keeper == &kvs_keep_newest;
+    if (policy->packs) {
+        policy->selector = *policy->archive            ? &kvs_select_archived
+                           : kvs_skips_pages(settings) ? &kvs_select_packed
+                                                       : NULL;
+    } else if (settings->gamma == 1 || settings->keep == 1) {
         policy->keeper = &kvs_keep_all;
         policy->selector = NULL;
     }
-    policy->evicts = policy->keeper != &kvs_keep_all;
-    policy->lossy = policy->selector || policy->evicts;
+    policy->evicts = policy->keeper != &kvs_keep_all && !policy->packs;
+    policy->lossy = policy->selector || policy->keeper != &kvs_keep_all;
     spell(&given, policy);
     return KVS_OK;
 }
@@ -361,10 +380,11 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
                              .evicts = policy->evicts,
                              .window_queries = kvs_scored_queries(keeper, &policy->settings),
                              .sums_attention = keeper->sums_attention,
-                             .recalls = keeper->recalls};
-    if (found.evicts && *policy->archive) found.archive = policy->archive;
+                             .recalls = keeper->recalls,
+                             .packs = policy->packs};
+    if (keeper != &kvs_keep_all && *policy->archive) found.archive = policy->archive;
     if (found.lossy)
-        found.whole_tokens = found.evicts ? keeper->whole_tokens(&policy->settings)
-                                          : kvs_whole_rows(policy, KVS_PAGE);
+        found.whole_tokens = keeper->whole_tokens ? keeper->whole_tokens(&policy->settings)
+                                                  : kvs_whole_rows(policy, KVS_PAGE);
     return kvs_return_sized(context, "info", &found, sizeof found, info);
 }

@@ -3,12 +3,12 @@
 
 #include <string.h>
 
-#include "attend/flash.h"
+#include "attend/packed.h"
 #include "base/phases.h"
 
 /* A selector's scratch grows with the length, so KV heads take it in waves of about this much for
  * each thread. That also keeps it in the threads' caches. */
-enum { WAVE_BYTES = 512 << 10, WAVE_PHASES = 4 };
+enum { WAVE_BYTES = 512 << 10, WAVE_PHASES = 5 };
 
 /* What a phase works on. */
 typedef struct stage {
@@ -26,9 +26,10 @@ typedef struct job {
     int list_count, phase_count;
     kvs_flash_room room;
 
-    kvs_list *lists;    /* of all pinned rows, and then of all candidates */
-    int32_t *rows_read; /* [lists][KV heads] */
-    int *wave_ends;     /* [waves] choices */
+    float *chunk_partials; /* [threads][lanes of the room], for prefill with packed pages */
+    kvs_list *lists;       /* of all pinned rows, and then of all candidates */
+    int32_t *rows_read;    /* [lists][KV heads] */
+    int *wave_ends;        /* [waves] choices */
     stage *stages;
     kvs_phase *phases;
 } job;
@@ -41,9 +42,16 @@ static size_t set_floats(const kvs_step *step) {
     return kvs_padded(lanes_of(step) * (int)kvs_partial_floats(step->call));
 }
 
-static int pinned_sets(const kvs_step *step) { return step->pinned.splits + step->strays.splits; }
-
 static int list_count(const kvs_pages *pages) { return pages->splits * pages->groups; }
+
+/* A prefill run's partials are large, so its strays have no lists, and go with its pinned rows. */
+static int pinned_sets(const kvs_step *step) {
+    return step->pinned.splits + (step->strays.groups ? step->strays.splits : 0);
+}
+
+static size_t chunk_floats(const job *all) {
+    return kvs_padded(all->room.lanes * (int)kvs_partial_floats(all->call));
+}
 
 /* ---- Memory ---- */
 
@@ -55,13 +63,17 @@ static void split_steps(job *all) {
     const int64_t wave = (int64_t)WAVE_WORK * call->context->threads / call->batch.query_heads;
     int64_t pinned = 0, candidates = 0;
     for (int i = plan->prefill_count; i < plan->step_count; i++) {
-        pinned += plan->steps[i].pinned.count;
+        pinned += plan->steps[i].pinned.count + plan->steps[i].strays.count;
         candidates += plan->steps[i].candidates.count;
     }
     for (kvs_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        if (step->dense_rows < 0) kvs_split_prefill(call, plan->prefill_count, &step->pinned);
-        if (step->dense_rows >= 0) kvs_split_decode(call, pinned, true, &step->pinned);
-        if (step->strays.count) kvs_split_decode(call, pinned, true, &step->strays);
+        if (step->dense_rows < 0) {
+            kvs_split_prefill(call, plan->prefill_count, &step->pinned);
+            if (step->strays.count) step->strays.splits = step->pinned.splits;
+        } else {
+            kvs_split_decode(call, pinned, true, &step->pinned);
+            if (step->strays.count) kvs_split_decode(call, pinned, true, &step->strays);
+        }
         if (step->candidates.count)
             kvs_split_decode(call, candidates < wave ? candidates : wave, false, &step->candidates);
         all->list_count +=
@@ -102,6 +114,9 @@ static void lay_out(kvs_arena *arena, void *argument) {
     job *all = argument;
     const kvs_plan *plan = all->plan;
     kvs_flash_take(arena, &all->room);
+    const size_t chunks =
+        all->call->packed && plan->prefill_count ? all->call->context->threads : 0;
+    KVS_TAKE(arena, all->chunk_partials, chunks * chunk_floats(all));
     KVS_TAKE(arena, all->lists, all->list_count);
     KVS_TAKE(arena, all->rows_read, (size_t)all->list_count * all->call->view.heads);
     KVS_TAKE(arena, all->wave_ends, plan->choice_count);
@@ -109,7 +124,7 @@ static void lay_out(kvs_arena *arena, void *argument) {
         const int sets = kvs_max(pinned_sets(step), 1 + step->candidates.splits);
         if (sets > 1) KVS_TAKE(arena, step->partials, sets * set_floats(step));
         if (step->pinned.items && all->call->head_lengths) take_masks(arena, &step->pinned);
-        take_masks(arena, &step->strays);
+        if (step->held) take_masks(arena, &step->strays);
         take_masks(arena, &step->candidates);
     }
     kvs_arena scratch = {0};
@@ -134,7 +149,7 @@ static void mask_pinned(const kvs_step *step, const kvs_list *list) {
         uint64_t *masks = kvs_masks(list->pages, list->split, head);
         for (int i = 0; i < list->count; i++) {
             const kvs_item item = kvs_item_of(step->call, list, i);
-            masks[i] = list->pages == &step->strays
+            masks[i] = list->pages != &step->pinned
                            ? kvs_rows_on_offer(step, &item, head)
                            : item.rows & kvs_low_bits(kvs_max(query.length - item.position, 0)) &
                                  ~kvs_low_bits(kvs_max(oldest - item.position, 0));
@@ -147,15 +162,42 @@ static void clear_lanes(const kvs_call *call, float *partials, int lanes) {
         kvs_partial_clear(partials + lane * kvs_partial_floats(call));
 }
 
+/* A list of a prefill run, and the same split of its packed pages. */
+static void attend_chunk(const job *all, const kvs_list *list, int worker) {
+    const kvs_step *step = &all->plan->steps[list->step];
+    kvs_pages strays = step->strays;
+    strays.groups = 1;
+    kvs_list exact = *list, packed = kvs_list_of(&strays, &list->queries, list->split);
+    if (!list->partials) {
+        exact.partials = all->chunk_partials + worker * chunk_floats(all);
+        clear_lanes(all->call, exact.partials, lanes_of(step));
+    }
+    packed.partials = exact.partials;
+    packed.rows_read = exact.rows_read;
+    if (strays.masks) mask_pinned(step, &packed);
+    kvs_flash_attend(&all->room, worker, &exact);
+    kvs_packed_attend(&all->room, worker, &packed);
+    for (int lane = 0; !list->partials && lane < lanes_of(step); lane++)
+        kvs_partial_finish(all->call, exact.partials + lane * kvs_partial_floats(all->call),
+                           &list->queries, lane);
+}
+
 static void attend_list(void *argument, int task, int worker) {
     const stage *own = argument;
     const kvs_plan *plan = own->job->plan;
-    const kvs_list *list = &own->lists[task];
+    kvs_list *list = &own->lists[task];
+    const kvs_step *step = &plan->steps[list->step];
     if (list->partials && (own->round < 0 || !plan->selector->emit))
         clear_lanes(plan->call, list->partials,
                     list->queries.count * list->queries.heads * plan->call->group);
-    if (own->round < 0 && list->pages->masks) mask_pinned(&plan->steps[list->step], list);
-    kvs_flash_attend(&own->job->room, worker, list);
+    if (own->round < 0 && list->pages->masks) mask_pinned(step, list);
+    if (list->pages->packed) {
+        kvs_packed_attend(&own->job->room, worker, list);
+    } else if (step->dense_rows < 0 && step->strays.count) {
+        attend_chunk(own->job, list, worker);
+    } else {
+        kvs_flash_attend(&own->job->room, worker, list);
+    }
 }
 
 /* For each of the wave's heads that are of this list's step. */
@@ -185,6 +227,12 @@ static void cut_head(void *argument, int task, int worker) {
     (void)worker;
     const stage *own = argument;
     own->job->plan->selector->cut(&own->choices[task]);
+}
+
+static void fetch_rows(void *argument, int task, int worker) {
+    (void)task, (void)worker;
+    const stage *own = argument;
+    own->job->plan->selector->fetch(own->choices, own->choice_count);
 }
 
 static int merge_pieces(const kvs_plan *plan) {
@@ -262,6 +310,7 @@ static void schedule_wave(job *all, const kvs_choice *first, const kvs_choice *e
     if ((own.hook = selector->score)) add_phase(all, own, run_hook, lists);
     if ((own.hook = selector->tally)) add_phase(all, own, run_hook, lists);
     if (selector->cut) add_phase(all, own, cut_head, own.choice_count);
+    if (selector->fetch) add_phase(all, own, fetch_rows, 1);
     if ((own.hook = selector->emit)) add_phase(all, own, run_hook, lists);
 }
 
@@ -296,7 +345,7 @@ static const kvs_list *count_step(const job *all, const kvs_step *step, const kv
     int32_t own[KVS_MAX_KV_HEADS], *by_head = call->batch.rows_read;
     by_head = memset(by_head ? by_head + (size_t)step->queries.sequence * heads : own, 0,
                      heads * sizeof *own);
-    uint64_t rows = 0, recalled = 0;
+    uint64_t rows = 0, recalled = 0, packed = 0;
     for (int i = 0; i < pinned + step->candidates.splits; i++) {
         const kvs_list *part = i < pinned ? &list[i] : &step->lists[i - pinned];
         counters->bytes_read += part->summary_bytes;
@@ -304,14 +353,15 @@ static const kvs_list *count_step(const job *all, const kvs_step *step, const kv
             by_head[head] += part->rows_read[head];
             rows += part->rows_read[head];
             if (part->pages != &step->pinned) recalled += part->rows_read[head];
+            if (part->pages->packed) packed += part->rows_read[head];
         }
     }
     const uint64_t dense = (uint64_t)step->dense_rows * heads;
-    counters->bytes_read += rows * kvs_head_row_bytes(&call->view);
+    counters->bytes_read += (rows - packed) * kvs_head_row_bytes(&call->view);
     counters->bytes_dense += dense * kvs_head_row_bytes(&call->view);
     counters->decode_steps++;
-    counters->sparse_steps += rows < dense;
-    counters->fallbacks[step->fallback] += rows == dense && all->plan->policy->lossy;
+    counters->sparse_steps += rows - packed < dense;
+    counters->fallbacks[step->fallback] += rows - packed == dense && all->plan->policy->lossy;
     if (step->layer && step->fallback != KVS_FALLBACK_OVERFLOW) counters->rows_recalled += recalled;
     return list + pinned;
 }

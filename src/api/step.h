@@ -15,6 +15,7 @@ typedef struct kvs_plan {
     kvs_layer *layer;
     kvs_view archive;
     int archived;
+    int packed_end; /* in a store: its packed tokens before this one are not pinned */
 
     const kvs_selector *selector; /* NULL if the policy's does not apply */
     kvs_step *steps;              /* prefill first, since its tasks are the longest */
@@ -23,6 +24,8 @@ typedef struct kvs_plan {
     int choice_count;
     bool refreshed; /* the summaries, in this call */
     kvs_item *items;
+    kvs_item *packed_items;
+    size_t packed_room, packed_count; /* the count may pass the room */
     uint64_t *held;
     uint8_t *states;
 } kvs_plan;

@@ -17,12 +17,14 @@ kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int3
                                     .layer_count = layers, .layers = made->layers};
     for (int number = 0; number < layers; number++)
         made->layers[number] = (kvs_layer){.sequence = &made->sequence, .number = number};
-    /* A selector that summarises the archive's pages reads from nearly all of them at every step.
+    /* A keeper's archive brings every row back for a prompt, and pack's recalls a few for a step.
      */
-    const kvs_selector *selector = made->policy.selector;
-    const bool stays = made->policy.evicts && selector && selector->summary;
-    const kvs_status status =
-        kvs_archive_open(context, made->policy.archive, stays, layers, &made->sequence.archive);
+    const kvs_policy *own = &made->policy;
+    kvs_status status =
+        kvs_archive_open(context, own->packs ? "" : own->archive, layers, &made->sequence.archive);
+    if (!status && (own->packs || (own->selector && own->selector->packed)))
+        status = kvs_pack_open(context, &own->settings, own->packs ? own->archive : "", layers,
+                               &made->sequence.pack);
     if (status) {
         kvs_store_free(made);
         return status;
@@ -50,6 +52,8 @@ static kvs_status copy_layer(kvs_context *context, const kvs_store *store, int n
     if (!status)
         status = kvs_archive_copy(context, &store->sequence.archive, number, &from->rows,
                                   from->archived, &copy->sequence.archive);
+    if (!status && store->sequence.pack)
+        status = kvs_packed_copy(context, kvs_packed_of(from), kvs_packed_of(to));
     return status;
 }
 
@@ -80,6 +84,7 @@ void kvs_store_free(kvs_store *store) {
         if (layer->state) store->policy.keeper->truncate(layer, 0);
     }
     kvs_archive_close(&store->sequence.archive);
+    kvs_pack_free(store->sequence.pack);
     kvs_release(&store->sequence.allocator, store);
 }
 
@@ -121,6 +126,8 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     if (!status) status = kvs_check_view(context, &source);
     if (!status && store->policy.keeper->check)
         status = store->policy.keeper->check(context, &source, NULL);
+    if (!status && store->sequence.pack)
+        status = kvs_packed_check(context, kvs_packed_of(&store->layers[layer]), &source);
     if (!status) status = check_slots(context, &source, slots, count, &added);
     if (status) return status;
     kvs_layer *own = &store->layers[layer];
@@ -130,6 +137,7 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     KVS_REQUIRE(added <= (size_t)(KVS_MAX_LENGTH - own->tokens), "a store holds at most %d tokens",
                 KVS_MAX_LENGTH);
     KVS_REQUIRE(source.keys != resident->view.keys, "these rows are the layer's own");
+    KVS_REFUSE_IF(source.pack, "a store cannot take rows from a view that has a kvs_pack");
     if (!added) return KVS_OK;
 
     /* With an archive there is always room for every token, so that a rollback cannot fail. */
@@ -138,12 +146,14 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     status = kvs_resident_reserve(context, resident, &source, held + (int)added);
     if (status) return status;
     if (resident->view.block_tokens != capacity) kvs_forget_index(own);
+    if (store->policy.packs && !own->awaits_batch) status = kvs_pack_aged(context, own);
+    if (status) return status;
     if (added > 1 && own->evicted_at && own->archived) restore(own);
-    if (own->index && !store->policy.evicts)
-        kvs_index_invalidate(context, own->index, resident->lengths[0], added);
+    if (own->index) kvs_index_invalidate(context, own->index, resident->lengths[0], added);
     kvs_resident_append(context, resident, &source, slots, count, (int)added, own->tokens);
     own->tokens += (int)added;
     own->generating &= added == 1;
+    own->awaits_batch = true;
     return KVS_OK;
 }
 
@@ -170,7 +180,8 @@ kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t to
         kvs_resident_truncate(&layer->rows, tokens);
         kvs_window_truncate(layer->window, tokens);
         if (layer->state) store->policy.keeper->truncate(layer, tokens);
-        if (tokens < layer->archived) kvs_forget_index(layer);
+        for (; layer->packed > tokens; layer->packed--)
+            kvs_packed_move(kvs_packed_of(layer), layer->packed - 1, KVS_EXACT);
         layer->tokens = tokens;
         layer->archived = kvs_min(layer->archived, tokens);
         layer->expired = kvs_min(layer->expired, tokens);
@@ -200,7 +211,11 @@ kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int3
                             .evicted_at = own->evicted_at,
                             .eviction_due = store->policy.keeper->is_due(store->policy.keeper, own),
                             .earliest_rollback = earliest_rollback(own)};
-    if (store->sequence.archive.stays) found.bytes_resident += found.bytes_archived;
+    if (store->sequence.pack) {
+        found.bytes_packed = kvs_packed_bytes(kvs_packed_of(own));
+        found.bytes_resident += found.bytes_packed;
+        found.bytes_archived += kvs_packed_filed_bytes(kvs_packed_of(own));
+    }
     if (own->state) store->policy.keeper->describe(own, &found);
     for (int head = 0; head < rows->view.heads; head++)
         found.bytes_rows += row_bytes * rows->lengths[head];

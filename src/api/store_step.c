@@ -18,27 +18,54 @@ static kvs_status open_call(kvs_context *context, const kvs_layer *layer, const 
     return kvs_call_open(context, &layer->rows.view, &own, call);
 }
 
-static kvs_status open_index(kvs_plan *plan, kvs_layer *layer, int blocks, int block_tokens) {
-    kvs_status status = KVS_OK;
-    if (layer->index && layer->index->blocks < blocks) kvs_forget_index(layer);
-    /* With room to grow, since a new index summarises every page again. */
-    if (!layer->index)
-        status =
-            kvs_index_create(plan->call->context, blocks + blocks / 4, block_tokens, &layer->index);
+static kvs_status open_index(kvs_plan *plan, kvs_layer *layer) {
+    const kvs_call *call = plan->call;
+    const kvs_status status =
+        layer->index ? KVS_OK
+                     : kvs_index_create(call->context, 1, call->view.block_tokens, &layer->index);
     plan->index = layer->index;
     return status;
+}
+
+/* Rows that close ranks lose the positions that these go by. */
+static kvs_status check_causal(const kvs_call *call, const char *subject) {
+    kvs_context *context = call->context;
+    KVS_REFUSE_IF(call->batch.mask || call->batch.alibi_slopes || call->batch.bidirectional,
+                  "%s takes no mask, ALiBi or bidirectional batch", subject);
+    return KVS_OK;
+}
+
+/* The plan gets the layer's packed tokens before `end`. */
+static void offer_packed(kvs_call *call, kvs_plan *plan, const kvs_layer *layer, int end) {
+    if (!end || !layer->sequence->pack || !kvs_packed_of(layer)->pages_held) return;
+    call->packed = kvs_packed_of(layer);
+    call->tokens = layer->tokens;
+    plan->packed_end = end;
+}
+
+/* The exact rows serve as a view, before all of whose queries the packed ones lie. */
+static kvs_status attend_packed(kvs_call *call, kvs_plan *plan, const kvs_layer *layer) {
+    kvs_context *context = call->context;
+    const int queries = kvs_query_count(call, 0);
+    KVS_REQUIRE(queries <= kvs_max(layer->tokens - layer->packed, 1),
+                "the batch has %d queries, and only the last %d tokens are not packed", queries,
+                layer->tokens - layer->packed);
+    offer_packed(call, plan, layer, layer->packed);
+    const kvs_status status = check_causal(call, "pack in a store");
+    return status ? status : kvs_run_steps(plan);
 }
 
 static kvs_status check_evicting(const kvs_call *call, const kvs_policy *policy,
                                  const kvs_layer *layer) {
     kvs_context *context = call->context;
     const int queries = kvs_query_count(call, 0);
-    KVS_REFUSE_IF(call->batch.mask || call->batch.alibi_slopes || call->batch.bidirectional,
-                  "a policy that evicts takes no mask, ALiBi or bidirectional batch");
+    const kvs_status status = check_causal(call, "a policy that evicts");
+    if (status) return status;
     KVS_REQUIRE(queries <= kvs_max(layer->tokens - layer->evicted_at, 1),
                 "the batch has %d queries, and %d tokens were appended since the last eviction",
                 queries, layer->tokens - layer->evicted_at);
-    KVS_REQUIRE(queries <= 1 || !layer->evicted_at || !(policy->selector || layer->kept),
+    KVS_REQUIRE(queries <= 1 || !layer->evicted_at ||
+                    !(layer->kept || (policy->selector && !policy->selector->packed)),
                 "append a prompt's tokens in one call, to bring the rows back");
     return policy->keeper->check ? policy->keeper->check(context, &call->view, &call->batch)
                                  : KVS_OK;
@@ -53,13 +80,12 @@ static void take_lse(kvs_arena *arena, void *job) {
 static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) {
     kvs_context *context = call->context;
     const kvs_keeper *keeper = plan->policy->keeper;
-    const kvs_selector *selector = plan->policy->selector;
     call->batch.prefill = NULL;
     call->head_lengths = layer->rows.lengths;
     call->head_tokens = kvs_resident_at(&layer->rows, KVS_PART_POSITIONS, 0, 0);
     plan->layer = layer;
-    if (selector)
-        plan->archived = layer->kept ? layer->closed : layer->evicted_at ? layer->archived : 0;
+    offer_packed(call, plan, layer, layer->evicted_at);
+    if (plan->policy->selector && layer->kept) plan->archived = layer->closed;
     plan->archive = call->view;
     if (plan->archived && kvs_has_archive(layer))
         plan->archive = kvs_archive_view(&layer->sequence->archive, layer->number, &layer->rows);
@@ -72,10 +98,6 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
     if (!status && !call->lse)
         status = kvs_arena_lay_out(context, &context->keep_scratch, take_lse, call);
     if (!status) status = kvs_reserve_window(context, keeper, layer, &call->batch);
-    if (!status && plan->archived && selector->summary) {
-        const int size = plan->archive.block_tokens;
-        status = open_index(plan, layer, kvs_divide_up(plan->archived, size), size);
-    }
     if (!status) status = kvs_run_steps(plan);
     if (status) return status;
     if (layer->window)
@@ -103,12 +125,15 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
     kvs_plan plan = {.call = &call, .policy = &store->policy};
     if (store->policy.evicts) {
         status = attend_kept(&call, &plan, own);
+    } else if (store->policy.packs) {
+        status = attend_packed(&call, &plan, own);
     } else {
-        if (store->policy.selector) status = open_index(&plan, own, 1, call.view.block_tokens);
+        if (store->policy.selector) status = open_index(&plan, own);
         if (!status) status = kvs_run_steps(&plan);
     }
     if (status) return status;
     own->attended = true;
+    own->awaits_batch = false;
     own->sliding_window = call.batch.sliding_window;
     return KVS_OK;
 }

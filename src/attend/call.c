@@ -66,6 +66,14 @@ static kvs_status check_batch(kvs_context *context, const kvs_view *view, const 
     return kvs_check_logits(context, view, batch);
 }
 
+static kvs_status open_pack(kvs_context *context, kvs_call *call) {
+    const kvs_view *view = &call->view;
+    KVS_REQUIRE_RANGE(view->pack_layer, 0, view->pack->layer_count - 1);
+    const kvs_packed *layer = &view->pack->layers[view->pack_layer];
+    if (layer->pages_held) call->packed = layer;
+    return kvs_packed_check(context, layer, view);
+}
+
 kvs_status kvs_call_open(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
                          kvs_call *call) {
     if (!context) return KVS_ERR_ARGUMENT;
@@ -75,6 +83,7 @@ kvs_status kvs_call_open(kvs_context *context, const kvs_view *view, const kvs_b
     if (!status) status = kvs_check_view(context, &call->view);
     if (!status) status = check_batch(context, &call->view, &call->batch);
     if (!status) status = check_sequences(context, call);
+    if (!status && call->view.pack) status = open_pack(context, call);
     if (!status) call->group = call->batch.query_heads / call->view.heads;
     return status;
 }

@@ -2,8 +2,7 @@
 #ifndef KVS_CALL_H
 #define KVS_CALL_H
 
-#include "attend/item.h"
-#include "cache/view.h"
+#include "pack/pack.h"
 
 typedef struct kvs_call {
     kvs_context *context;
@@ -14,6 +13,8 @@ typedef struct kvs_call {
     /* [heads] rows, for one sequence whose heads may differ in length. Otherwise NULL. */
     const int32_t *head_lengths;
     const int32_t *head_tokens; /* with those: [heads][block_tokens], the token of each row */
+    const kvs_packed *packed;   /* NULL if no row is packed */
+    int tokens;                 /* of a store that has packed rows; they are not in its view */
     float *out, *lse;
 } kvs_call;
 
@@ -44,8 +45,11 @@ static inline const float *kvs_query(const kvs_call *call, int query, int head) 
 kvs_queries kvs_queries_of(const kvs_call *call, int sequence, int end, int later, int count,
                            int first_head, int heads);
 /* The rows of a page that some of the queries see. */
+kvs_item kvs_item_seen(const kvs_call *call, const kvs_queries *run, int page);
+/* Those of them that are not packed. */
 kvs_item kvs_item_of_page(const kvs_call *call, const kvs_queries *run, int page);
-/* The same for each page of which they see a row. Returns how many, and *rows gets their rows. */
+/* kvs_item_seen for each page of which they see a row. Returns how many, and *rows gets their rows.
+ */
 int kvs_list_items(const kvs_call *call, const kvs_queries *run, kvs_item *items, int *rows);
 /* The position of the oldest row in the sliding window of the run's query number `query`. */
 int kvs_window_start(const kvs_call *call, const kvs_queries *run, int query);

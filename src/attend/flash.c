@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "attend/merge.h"
+#include "attend/packed.h"
 #include "attend/tiles.h"
 
 enum { MOST_PANEL_LANES = KVS_PANEL_VECTORS * 16 };
@@ -67,8 +68,9 @@ void kvs_flash_take(kvs_arena *arena, kvs_flash_room *room) {
     kvs_arena one = {0};
     kvs_flash unplaced;
     take_arrays(&one, room, &unplaced);
-    room->worker_bytes = one.used;
-    KVS_TAKE(arena, room->memory, one.used * room->call->context->threads);
+    const size_t packed = kvs_packed_worker_bytes(room);
+    room->worker_bytes = one.used > packed ? one.used : packed;
+    KVS_TAKE(arena, room->memory, room->worker_bytes * room->call->context->threads);
 }
 
 static void open_flash(const kvs_flash_room *room, int worker, kvs_flash *flash) {

@@ -17,6 +17,8 @@ typedef struct kvs_pages {
     int range_bits;  /* a range is 2 to this power pages */
     int groups;      /* of KV heads, for too few pages to split. Each split has a list for each */
     uint64_t *masks; /* [splits][KV heads][capacity]; NULL: every head reads the items' rows */
+    bool packed;     /* an item's slot is the number of one of the call's packed pages */
+    size_t scanned_bytes; /* of each of their entries, which a selector reads and counts */
 } kvs_pages;
 
 /* One task: some queries over the pages of one split. */
@@ -28,7 +30,7 @@ typedef struct kvs_list {
     float *partials;    /* [queries][heads][group] that it adds to; NULL: it writes the outputs */
     int32_t *rows_read; /* [KV heads] that it adds to */
     int step;           /* that it is part of */
-    uint64_t summary_bytes;
+    uint64_t summary_bytes; /* and those of packed pages */
 } kvs_list;
 
 /* The most pages of a split, rounded so that no two threads' masks share a cache line. */

@@ -1,5 +1,6 @@
 #include "attend/mass.h"
 
+#include "attend/packed.h"
 #include "base/phases.h"
 
 static void lay_out(kvs_arena *arena, void *argument) {
@@ -34,6 +35,9 @@ static void add_mass(void *argument, int task, int worker) {
             const kvs_list list = kvs_list_of(&pages, &run, task);
             kvs_flash_mass(&job->room, worker, &list, job->lse, job->positions, job->mass + start,
                            job->squares ? job->squares + start : NULL);
+            if (call->packed && call->view.pack)
+                kvs_packed_mass(&job->room, worker, &list, job->lse, job->positions,
+                                job->mass + start, job->squares ? job->squares + start : NULL);
         }
     }
 }

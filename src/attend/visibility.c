@@ -74,9 +74,16 @@ static kvs_item item_at(const kvs_call *call, const kvs_queries *run, int entry,
     return (kvs_item){rows, position, block * tokens + token, plain};
 }
 
-kvs_item kvs_item_of_page(const kvs_call *call, const kvs_queries *run, int page) {
+kvs_item kvs_item_seen(const kvs_call *call, const kvs_queries *run, int page) {
     const int block_pages = kvs_divide_up(call->view.block_tokens, KVS_PAGE);
     return item_at(call, run, page / block_pages, page % block_pages * KVS_PAGE);
+}
+
+kvs_item kvs_item_of_page(const kvs_call *call, const kvs_queries *run, int page) {
+    kvs_item item = kvs_item_seen(call, run, page);
+    if (call->packed && call->view.pack)
+        item.rows &= ~kvs_list_packed(call->packed, &call->view, item, NULL);
+    return item;
 }
 
 int kvs_list_items(const kvs_call *call, const kvs_queries *run, kvs_item *restrict items,
@@ -112,7 +119,7 @@ static float mask_value(const uint8_t *entries, kvs_type type, size_t position) 
         return value;
     }
     const uint16_t bits = kvs_load_u16(entries + position * sizeof bits);
-    return type == KVS_F16 ? kvs_from_half(bits) : kvs_float_from_bits((uint32_t)bits << 16);
+    return type == KVS_F16 ? kvs_from_half(bits) : kvs_from_bfloat(bits);
 }
 
 bool kvs_query_bias(const kvs_call *call, const kvs_queries *run, int query, const int *positions,

@@ -2,6 +2,8 @@
 #ifndef KVS_SETTINGS_H
 #define KVS_SETTINGS_H
 
+#include <stdbool.h>
+
 typedef enum kvs_recall { KVS_RECALL_SKETCH, KVS_RECALL_SOUND, KVS_RECALL_NONE } kvs_recall;
 
 typedef struct kvs_settings {
@@ -10,9 +12,11 @@ typedef struct kvs_settings {
     double keep;    /* the same, as a share of the rows */
     double certify; /* share of the true mass that may be left out */
     double drafts;  /* queries after the first that are still decode steps */
-    double skims;   /* 1 if evicted rows are recalled by skim */
+    double skims;   /* 1 if evicted rows are packed, and recalled by their mass */
 
-    double window, sinks; /* newest and oldest rows, which are never evicted */
+    double key_bits, value_bits; /* of packed rows */
+
+    double window, sinks; /* newest and oldest rows, which are never evicted or packed */
     double pool;          /* span of the average over neighbouring scores */
     double adaptive;      /* 1 if a layer's heads share its budget by their scores */
 
@@ -25,5 +29,9 @@ typedef struct kvs_settings {
     double tau;    /* nominal recall */
     double limit;  /* most rows that a step recalls before it reads all */
 } kvs_settings;
+
+static inline bool kvs_skips_pages(const kvs_settings *settings) {
+    return settings->gamma > 0 && settings->gamma < 1;
+}
 
 #endif

@@ -10,14 +10,9 @@
 
 enum { BLOCK_BYTES = 1 << 20 };
 
-kvs_status kvs_archive_open(kvs_context *context, const char *folder, bool stays, int layers,
+kvs_status kvs_archive_open(kvs_context *context, const char *folder, int layers,
                             kvs_archive *archive) {
-    *archive = (kvs_archive){*folder ? kvs_private_file(folder) : -1, layers, .stays = stays};
-    if (archive->stays && !*folder) {
-        archive->file = kvs_memory_file();
-        if (archive->file < 0)
-            return kvs_fail(context, KVS_ERR_FILE, "cannot make the archive: %s", strerror(errno));
-    }
+    *archive = (kvs_archive){*folder ? kvs_private_file(folder) : -1, .layers = layers};
     if (*folder && archive->file < 0)
         return kvs_fail(context, KVS_ERR_FILE, "cannot write in the archive folder '%.200s': %s",
                         folder, strerror(errno));
@@ -85,9 +80,7 @@ static bool prepare_blocks(kvs_archive *archive, int layer, const kvs_resident *
 }
 
 static kvs_status finish_write(kvs_context *context, const kvs_archive *archive, bool written) {
-    if (written &&
-        (archive->stays || kvs_page_out(archive->file, archive->memory, archive->mapped)))
-        return KVS_OK;
+    if (written && kvs_page_out(archive->file, archive->memory, archive->mapped)) return KVS_OK;
     return kvs_fail(context, KVS_ERR_FILE, "cannot write the archive: %s", strerror(errno));
 }
 
@@ -184,7 +177,7 @@ void kvs_archive_request(const kvs_archive *archive, int layer, const kvs_reside
 }
 
 void kvs_archive_release(const kvs_archive *archive) {
-    if (!archive->stays) kvs_forget_file(archive->file, archive->memory, archive->mapped);
+    kvs_forget_file(archive->file, archive->memory, archive->mapped);
 }
 
 void kvs_archive_fetch(const kvs_archive *archive, int layer, kvs_resident *rows,

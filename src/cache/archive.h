@@ -1,5 +1,5 @@
 /* A private file with every row of a store's layers, from their first token to their latest
- * eviction. It is in memory only while it is written or read, unless it `stays`. */
+ * eviction. It is in memory only while it is written or read. */
 #ifndef KVS_ARCHIVE_H
 #define KVS_ARCHIVE_H
 
@@ -8,13 +8,12 @@
 typedef struct kvs_archive {
     int file; /* -1 if the store has no archive */
     int layers;
-    bool stays; /* skim reads from nearly every page of it at every step */
     uint8_t *memory;
     size_t mapped;
 } kvs_archive;
 
-/* With an empty folder name there is no archive, or if it stays, one in memory. */
-kvs_status kvs_archive_open(kvs_context *context, const char *folder, bool stays, int layers,
+/* With an empty folder name there is no archive. */
+kvs_status kvs_archive_open(kvs_context *context, const char *folder, int layers,
                             kvs_archive *archive);
 void kvs_archive_close(kvs_archive *archive);
 /* Adds the tokens from `first` up to `end`, which are the last rows of every head. */

@@ -192,16 +192,22 @@ typedef struct compact_job {
     kvs_resident *rows;
     const uint32_t *sort_keys;
     size_t stride;
+    const kvs_packed *packed; /* or else, the rows that it holds go */
 } compact_job;
+
+static bool stays(const compact_job *job, int head, int row) {
+    if (job->sort_keys) return job->sort_keys[head * job->stride + row] == KVS_KEPT;
+    const int32_t *token = kvs_resident_at(job->rows, KVS_PART_POSITIONS, head, row);
+    return kvs_home_of(job->packed, *token) < KVS_FIRST_HOME;
+}
 
 static void compact_head(void *argument, int head, int worker) {
     (void)worker;
     const compact_job *job = argument;
     kvs_resident *rows = job->rows;
-    const uint32_t *sort_keys = job->sort_keys + head * job->stride;
     int kept = 0;
     for (int first = 0, end = 0; first < rows->lengths[head]; first = ++end) {
-        while (end < rows->lengths[head] && sort_keys[end] == KVS_KEPT) end++;
+        while (end < rows->lengths[head] && stays(job, head, end)) end++;
         for (kvs_part part = 0; first > kept && end > first && part < KVS_PARTS; part++)
             memmove(kvs_resident_at(rows, part, head, kept),
                     kvs_resident_at(rows, part, head, first),
@@ -213,7 +219,13 @@ static void compact_head(void *argument, int head, int worker) {
 
 void kvs_resident_compact(const kvs_context *context, kvs_resident *rows, const uint32_t *sort_keys,
                           size_t stride) {
-    kvs_run_tasks(context, rows->view.heads, compact_head, &(compact_job){rows, sort_keys, stride});
+    kvs_run_tasks(context, rows->view.heads, compact_head,
+                  &(compact_job){rows, sort_keys, stride, NULL});
+}
+
+void kvs_resident_drop_packed(const kvs_context *context, kvs_resident *rows,
+                              const kvs_packed *packed) {
+    kvs_run_tasks(context, rows->view.heads, compact_head, &(compact_job){rows, .packed = packed});
 }
 
 void kvs_resident_truncate(kvs_resident *rows, int tokens) {

@@ -15,9 +15,11 @@ typedef struct kvs_layer {
     int tokens;
     int evicted_at;     /* every head has all the tokens from here on */
     int archived;       /* tokens in the archive */
+    int packed;         /* the pack has been offered the tokens before this one */
     int sliding_window; /* of its batches */
     int expired;        /* tokens before this one left that window, and their rows are gone */
     bool attended;
+    bool awaits_batch;        /* tokens have come since the last one */
     bool generating;          /* no prompt has come since the latest eviction */
     double preference, share; /* under cake, from the latest prompt */
 
@@ -32,12 +34,17 @@ typedef struct kvs_sequence {
     const kvs_settings *settings;
     kvs_allocator allocator;
     kvs_archive archive;
+    kvs_pack *pack; /* or NULL */
     int layer_count;
     kvs_layer *layers;
 } kvs_sequence;
 
 static inline bool kvs_has_archive(const kvs_layer *layer) {
     return layer->sequence->archive.file >= 0;
+}
+
+static inline kvs_packed *kvs_packed_of(const kvs_layer *layer) {
+    return layer->sequence->pack ? &layer->sequence->pack->layers[layer->number] : NULL;
 }
 
 static inline void kvs_forget_index(kvs_layer *layer) {

@@ -95,12 +95,19 @@ void kvs_populate(void *start, size_t bytes) {
 void kvs_expect(void *start, size_t bytes, kvs_access access) {
     static const int advice[] = {[KVS_ACCESS_USUAL] = MADV_NORMAL,
                                  [KVS_ACCESS_RARE] = MADV_RANDOM,
-                                 [KVS_ACCESS_HUGE_PAGES] = MADV_HUGEPAGE};
+                                 [KVS_ACCESS_HUGE_PAGES] = MADV_HUGEPAGE,
+                                 [KVS_ACCESS_SMALL_PAGES] = MADV_NOHUGEPAGE};
     madvise(start, bytes, advice[access]);
 }
 
 bool kvs_drop_pages(void *start, size_t bytes) {
     return !bytes || madvise(start, bytes, MADV_DONTNEED) == 0;
+}
+
+void kvs_drop_within(void *start, size_t bytes) {
+    const size_t before = -(uintptr_t)start & (page_bytes() - 1);
+    if (bytes > before)
+        kvs_drop_pages((uint8_t *)start + before, (bytes - before) & ~(page_bytes() - 1));
 }
 
 void kvs_unmap(void *start, size_t bytes) {
@@ -126,13 +133,30 @@ void kvs_file_path(int file, char *path, size_t capacity) {
     snprintf(path, capacity, "/proc/%d/fd/%d", getpid(), file);
 }
 
-bool kvs_reserve_file(int file, size_t offset, size_t bytes) {
-    /* Passing this limit would raise SIGXFSZ. */
+/* Passing this limit would raise SIGXFSZ. */
+static bool is_too_large(size_t bytes) {
     struct rlimit limit;
-    const bool too_large = getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + bytes > limit.rlim_cur;
-    errno = too_large ? EFBIG : posix_fallocate(file, (off_t)offset, (off_t)bytes);
+    return getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur;
+}
+
+bool kvs_reserve_file(int file, size_t offset, size_t bytes) {
+    errno =
+        is_too_large(offset + bytes) ? EFBIG : posix_fallocate(file, (off_t)offset, (off_t)bytes);
     return errno == 0;
 }
+
+bool kvs_write_file(int file, size_t offset, const void *bytes, size_t count) {
+    const bool fits = !is_too_large(offset + count);
+    errno = fits ? ENOSPC : EFBIG; /* a short write sets none */
+    return fits && pwrite(file, bytes, count, (off_t)offset) == (ssize_t)count;
+}
+
+bool kvs_read_file(int file, size_t offset, void *bytes, size_t count) {
+    errno = EIO;
+    return pread(file, bytes, count, (off_t)offset) == (ssize_t)count;
+}
+
+bool kvs_sync_file(int file) { return fdatasync(file) == 0; }
 
 void *kvs_map_file(int file, size_t bytes, void *address) {
     void *memory = mmap(address, bytes, PROT_READ | PROT_WRITE,
@@ -152,7 +176,7 @@ bool kvs_page_out(int file, void *start, size_t bytes) {
 }
 
 bool kvs_forget_file(int file, void *start, size_t bytes) {
-    if (madvise(start, bytes, MADV_DONTNEED)) return false;
+    if (!kvs_drop_pages(start, bytes)) return false;
     errno = posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
     return errno == 0;
 }

@@ -17,7 +17,12 @@ char *kvs_program_path(void);
 void kvs_list_libraries(void (*visit)(const char *path, void *user), void *user);
 void kvs_end_with_parent(void);
 
-typedef enum kvs_access { KVS_ACCESS_USUAL, KVS_ACCESS_RARE, KVS_ACCESS_HUGE_PAGES } kvs_access;
+typedef enum kvs_access {
+    KVS_ACCESS_USUAL,
+    KVS_ACCESS_RARE,
+    KVS_ACCESS_HUGE_PAGES,
+    KVS_ACCESS_SMALL_PAGES
+} kvs_access;
 
 size_t kvs_whole_pages(size_t bytes);
 /* Zeroed, and taking no memory until it is written. NULL on failure. */
@@ -27,6 +32,8 @@ void kvs_populate(void *start, size_t bytes);
 void kvs_expect(void *start, size_t bytes, kvs_access access);
 /* Gives whole pages back to the system. If it can, they then read as zeros. */
 bool kvs_drop_pages(void *start, size_t bytes);
+/* The same for the pages that lie wholly in these bytes. */
+void kvs_drop_within(void *start, size_t bytes);
 void kvs_unmap(void *start, size_t bytes);
 
 /* A file with no name, which only this user can open and which ends with the process. -1 on
@@ -39,6 +46,10 @@ bool kvs_file_is_in_memory(int file);
 void kvs_file_path(int file, char *path, size_t capacity);
 /* Takes the disk space now, so that a full disk is not found out by a write to a mapping. */
 bool kvs_reserve_file(int file, size_t offset, size_t bytes);
+/* These two move all the bytes, or fail. */
+bool kvs_write_file(int file, size_t offset, const void *bytes, size_t count);
+bool kvs_read_file(int file, size_t offset, void *bytes, size_t count);
+bool kvs_sync_file(int file);
 /* Shared, and at `address` unless that is NULL. NULL on failure. */
 void *kvs_map_file(int file, size_t bytes, void *address);
 /* Whether a write to these bytes of a file's mapping will succeed. Even reserved space can run out
@@ -46,7 +57,7 @@ void *kvs_map_file(int file, size_t bytes, void *address);
 bool kvs_prepare_write(void *start, size_t bytes);
 /* Writes the mapping to its file, and frees its memory and its page cache. */
 bool kvs_page_out(int file, void *start, size_t bytes);
-/* The same for a mapping that has only been read since. */
+/* The same for a mapping that has only been read since, or for none. */
 bool kvs_forget_file(int file, void *start, size_t bytes);
 /* Starts to read these bytes into the page cache, and does not wait. */
 void kvs_read_ahead(int file, size_t offset, size_t bytes);

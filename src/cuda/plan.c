@@ -25,6 +25,7 @@ static kvs_status check_rows(kvs_context *context, const kvs_view *view) {
 kvs_status kvs_gpu_plan_view(kvs_context *context, const kvs_view *view, kvs_gpu_step *step) {
     kvs_status status = kvs_copy_sized(context, "view", view, &step->view, sizeof *view);
     if (!status) status = kvs_check_view(context, &step->view);
+    KVS_REFUSE_IF(!status && step->view.pack, "a kvs_pack does not serve a GPU");
     return status ? status : check_rows(context, &step->view);
 }
 

@@ -22,10 +22,12 @@ static int oldest_seen(const kvs_layer *layer) {
     return layer->sliding_window ? kvs_max(layer->tokens - layer->sliding_window + 1, 0) : 0;
 }
 
-/* The token before which a layer within its budget needs no rows. An archive is only written at an
- * eviction, and must get them all. */
+/* The token before which a layer within its budget needs no rows. An archive or recall's pack is
+ * only written at an eviction, and must get them all. */
 static int oldest_needed(const kvs_layer *layer) {
-    return kvs_has_archive(layer) ? 0 : oldest_seen(layer) - ROLLBACK_TOKENS;
+    return kvs_has_archive(layer) || layer->sequence->settings->skims
+               ? 0
+               : oldest_seen(layer) - ROLLBACK_TOKENS;
 }
 
 static void expire(const kvs_context *context, kvs_layer *layer, int token) {
@@ -109,6 +111,14 @@ static kvs_scoring job_of(kvs_context *context, const kvs_layer *layer) {
 
 static void cut(const kvs_scoring *job, kvs_layer *layer, int budget) {
     kvs_cut_heads(job, budget);
+    const kvs_packed *packed = kvs_packed_of(layer);
+    for (int head = 0; packed && head < job->rows->heads; head++) {
+        const int32_t *tokens = kvs_resident_at(&layer->rows, KVS_PART_POSITIONS, head, 0);
+        for (int row = 0; row < job->lengths[head]; row++) {
+            if (kvs_home_of(packed, tokens[row]) == KVS_UNCODABLE)
+                job->sort_keys[head * job->stride + row] = KVS_KEPT;
+        }
+    }
     kvs_resident_compact(job->context, &layer->rows, job->sort_keys, job->stride);
 }
 
@@ -176,7 +186,12 @@ kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_lay
     if (!status && kvs_has_archive(layer))
         status = kvs_archive_write(context, &sequence->archive, layer->number, &layer->rows,
                                    layer->archived, layer->tokens);
+    const kvs_source source = {job.rows, .lengths = job.lengths, .tokens = layer->tokens};
+    if (!status && sequence->pack)
+        status =
+            kvs_packed_fill(context, kvs_packed_of(layer), &source, layer->packed, layer->tokens);
     if (status) return status;
+    if (sequence->pack) layer->packed = layer->tokens;
 
     count_eviction(&job, (scores ? keeper->key_passes : 0) + (job.most_sources > 0));
     take_ranking(keeper, layer, given);

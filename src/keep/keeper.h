@@ -36,7 +36,10 @@ typedef struct kvs_keeper {
     void (*describe)(const kvs_layer *layer, kvs_store_info *info);
 } kvs_keeper;
 
-extern const kvs_keeper kvs_keep_all, kvs_keep_salient;
+extern const kvs_keeper kvs_keep_all, kvs_keep_salient, kvs_keep_newest;
+
+/* kvs_keep_newest's work, in a layer that has no sliding window. */
+kvs_status kvs_pack_aged(kvs_context *context, kvs_layer *layer);
 
 static inline int kvs_protected_rows(const kvs_settings *settings) {
     return (int)(settings->window + settings->sinks);

@@ -97,6 +97,8 @@ KVS_INLINE integers add_pairs(integers sum, integers a, integers b) {
     return _mm256_add_epi32(sum, multiply_pairs(a, b));
 }
 
+enum { WIDE_BYTE_SUMS = false };
+
 KVS_INLINE integers add_byte_products(integers sum, integers codes, integers factors) {
     sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, factors));
     __asm__("" : "+x"(sum)); /* or GCC regroups a run of these, and spills the products */

@@ -104,6 +104,9 @@ KVS_INLINE integers add_pairs(integers sum, integers a, integers b) {
     return _mm512_dpwssd_epi32(sum, a, b);
 }
 
+/* Whether such sums have 32 bits before they are finished, and not 16. */
+enum { WIDE_BYTE_SUMS = true };
+
 /* Adds four products of an unsigned and a signed byte to each int, once it is finished. */
 KVS_INLINE integers add_byte_products(integers sum, integers codes, integers factors) {
     return _mm512_dpbusd_epi32(sum, codes, factors);

@@ -23,6 +23,9 @@ enum {
     KVS_MOST_WEIGHT = 64
 };
 
+/* How far the weights' exp, Schraudolph's, lies above the true one on average, in nats. */
+#define KVS_EXP_EXCESS 0.0399F
+
 typedef struct kvs_code_shape {
     bool certified;
     int rows; /* padded to KVS_CODE_STRIP */

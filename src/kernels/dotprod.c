@@ -2,7 +2,9 @@
 #include "common/system.h"
 #include "kernels/neon.h"
 
-/* Codes are below 16, so they may be taken as signed. */
+enum { WIDE_BYTE_SUMS = true };
+
+/* Codes are below 128, so they may be taken as signed. */
 KVS_INLINE integers add_byte_products(integers sum, integers codes, integers factors) {
     return vdotq_s32(sum, (int8x16_t)codes, (int8x16_t)factors);
 }

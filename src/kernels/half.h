@@ -1,4 +1,4 @@
-/* Conversions between f32 and f16 in plain C. */
+/* Conversions between f32, f16 and bf16 in plain C. */
 #ifndef KVS_HALF_H
 #define KVS_HALF_H
 
@@ -43,6 +43,16 @@ static inline uint16_t kvs_to_half(float value) {
     if (magnitude < 0x1p-14F) return (uint16_t)(sign | (uint32_t)rintf(magnitude * 0x1p24F));
     const uint32_t bits = kvs_float_bits(magnitude) - (112U << 23);
     return (uint16_t)(sign | (bits + 0xFFF + ((bits >> 13) & 1)) >> 13);
+}
+
+static inline float kvs_from_bfloat(uint16_t bits) {
+    return kvs_float_from_bits((uint32_t)bits << 16);
+}
+
+/* The same, for a finite number. */
+static inline uint16_t kvs_to_bfloat(float value) {
+    const uint32_t bits = kvs_float_bits(value);
+    return (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
 #endif

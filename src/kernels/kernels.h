@@ -10,7 +10,7 @@
 #include <assert.h>
 
 #include "base/numbers.h"
-#include "kernels/codes.h"
+#include "kernels/packed.h"
 #include "kvskim.h"
 
 #define KVS_INLINE static inline __attribute__((always_inline))
@@ -68,7 +68,7 @@ typedef struct kvs_kernels {
      * for i below KVS_STRIP. A NULL rescale overwrites c. lanes is a multiple of `vector`. */
     void (*gemm)(const float *a, size_t a_row, size_t a_step, const float *b, int depth, int lanes,
                  const float *rescale, float *c);
-    /* One step of a online softmax over scores[rows][lanes]: raises max, turns scores into
+    /* One step of an online softmax over scores[rows][lanes]: raises max, turns scores into
      * exp(score - max), brings sum up to date, and gives the factor for earlier sums in rescale.
      * rows is a multiple of 4; lanes is 4 or a multiple of `vector`. */
     void (*softmax)(float *scores, int rows, int lanes, float *max, float *sum, float *rescale);
@@ -101,6 +101,23 @@ typedef struct kvs_kernels {
                          uint64_t *rows);
     /* sums[page][KVS_QUAD] = the weights that have a bit in rows[page]; spare lanes get 0. */
     void (*sum_marked)(const kvs_weights *weights, const uint64_t *rows, float *sums);
+
+    /* These two may also read and write the spare lanes, up to KVS_QUAD.
+     *
+     * logits[lane][KVS_PAGE] = queries[lane][depth] . keys, from their high bits alone if coarse.
+     */
+    void (*qk_packed)(const kvs_page_lanes *page, const float *queries, bool coarse, float *logits);
+    /* `softmax` of those, which it overwrites, and `pv` into sums[lane][outputs]. The sums are of
+     * values that are still turned. */
+    void (*pv_packed)(const kvs_page_lanes *page, float *logits, float *max, float *sum,
+                      float *sums);
+    /* Sets those logits to -INFINITY that have no bit in `rows`. */
+    void (*hide_rows)(float *logits, int lanes, uint64_t rows);
+    /* masses[KVS_QUAD] = each lane's sum of the weights that `scan_codes` gives such logits. */
+    void (*weigh_logits)(const float *logits, int lanes, const float *references, float *masses);
+    /* out[depth][outputs] = lows[depth] + steps[depth] * codes */
+    void (*unpack)(const kvs_matrix *codes, const uint8_t *entry, const float *lows,
+                   const float *steps, float *out);
 } kvs_kernels;
 
 extern const kvs_kernels kvs_kernels_ref, kvs_kernels_avx2, kvs_kernels_avx512, kvs_kernels_neon,

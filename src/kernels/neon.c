@@ -1,6 +1,8 @@
 /* The tier that every 64-bit Arm CPU runs. */
 #include "kernels/neon.h"
 
+enum { WIDE_BYTE_SUMS = false };
+
 KVS_INLINE integers add_byte_products(integers sum, integers codes, integers factors) {
     const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)factors;
     return (integers)((int16x8_t)sum +

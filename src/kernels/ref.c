@@ -9,7 +9,7 @@ static float number_at(const uint8_t *row, kvs_type type, int column) {
     switch (type) {
     case KVS_F32: memcpy(&value, chunk + i * sizeof value, sizeof value); return value;
     case KVS_F16: return kvs_from_half(kvs_load_u16(chunk + 2 * i));
-    case KVS_BF16: return kvs_float_from_bits((uint32_t)kvs_load_u16(chunk + 2 * i) << 16);
+    case KVS_BF16: return kvs_from_bfloat(kvs_load_u16(chunk + 2 * i));
     case KVS_Q8_0: return kvs_from_half(kvs_load_u16(chunk)) * (float)(int8_t)chunk[2 + i];
     case KVS_Q4_0: /* its first 16 numbers are the low nibbles */
         value = (float)(i < 16 ? chunk[2 + i] & 15 : chunk[2 + i - 16] >> 4);
@@ -144,11 +144,14 @@ static bool summarize(const kvs_rows *rows, kvs_statistic kind, uint16_t *summar
     return finite;
 }
 
+static float rough_exp(float x) {
+    const float held = fmaxf(fminf(x * 1.44269504F, KVS_MOST_WEIGHT), KVS_LEAST_WEIGHT);
+    return ldexpf(1 + (held - floorf(held)), (int)floorf(held));
+}
+
 static float weight_of(const kvs_scan *scan, int lane, float logit) {
     if (scan->softcap > 0) logit = scan->softcap * tanhf(logit / scan->softcap);
-    const float power = (logit - scan->references[lane]) * 1.44269504F;
-    const float held = fmaxf(fminf(power, KVS_MOST_WEIGHT), KVS_LEAST_WEIGHT);
-    return ldexpf(1 + (held - floorf(held)), (int)floorf(held));
+    return rough_exp(logit - scan->references[lane]);
 }
 
 /* Returns the mass. */
@@ -220,6 +223,77 @@ static void sum_marked(const kvs_weights *weights, const uint64_t *rows, float *
     }
 }
 
+/* ---- Packed pages. Queries and weights are not rounded here. ---- */
+
+static int bits_at(const kvs_matrix *codes, int bits, const uint8_t *plane, int depth, int output) {
+    int shift;
+    const size_t place = kvs_plane_place(codes, bits, depth, output, &shift);
+    return bits ? plane[place] >> shift & ((1 << bits) - 1) : 0;
+}
+
+/* A coarse code stands for the middle of those with its high bits. */
+static float code_at(const kvs_matrix *codes, const uint8_t *entry, bool coarse, int depth,
+                     int output) {
+    const int high_bits = kvs_high_bits(codes->bits), low_bits = codes->bits - high_bits;
+    return (float)(bits_at(codes, high_bits, entry + codes->high_at, depth, output) << low_bits) +
+           (coarse ? kvs_middle_code(low_bits)
+                   : (float)bits_at(codes, low_bits, entry + codes->low_at, depth, output));
+}
+
+static void qk_packed(const kvs_page_lanes *page, const float *queries, bool coarse,
+                      float *logits) {
+    const kvs_matrix *keys = &page->shape->keys;
+    memset(logits, 0, sizeof *logits * KVS_PAGE * page->lanes);
+    for (int i = 0; i < keys->depth; i++) {
+        const float low = number_at(page->entry, KVS_F16, i);
+        const float step = number_at(page->entry + page->shape->steps_at, KVS_F16, i);
+        for (int row = 0; row < KVS_PAGE; row++) {
+            const float key = low + step * code_at(keys, page->entry, coarse, i, row);
+            for (int lane = 0; lane < page->lanes; lane++)
+                logits[lane * KVS_PAGE + row] += key * queries[lane * keys->depth + i];
+        }
+    }
+}
+
+static void pv_packed(const kvs_page_lanes *page, float *logits, float *max, float *sum,
+                      float *sums) {
+    const kvs_matrix *values = &page->shape->values;
+    for (int lane = 0; lane < page->lanes; lane++) {
+        float rescale;
+        softmax(logits + (size_t)lane * KVS_PAGE, KVS_PAGE, 1, max + lane, sum + lane, &rescale);
+        for (int i = 0; i < values->outputs; i++) sums[lane * values->outputs + i] *= rescale;
+    }
+    for (int row = 0; row < KVS_PAGE; row++) {
+        const float scale = number_at(page->entry + page->shape->scales_at, KVS_BF16, row);
+        for (int i = 0; i < values->outputs; i++) {
+            const float value = scale * (code_at(values, page->entry, false, row, i) -
+                                         kvs_middle_code(values->bits));
+            for (int lane = 0; lane < page->lanes; lane++)
+                sums[lane * values->outputs + i] += value * logits[lane * KVS_PAGE + row];
+        }
+    }
+}
+
+static void hide_rows(float *logits, int lanes, uint64_t rows) {
+    for (int i = 0; i < lanes * KVS_PAGE; i++) {
+        if (!(rows >> i % KVS_PAGE & 1)) logits[i] = -INFINITY;
+    }
+}
+
+static void weigh_logits(const float *logits, int lanes, const float *references, float *masses) {
+    memset(masses, 0, KVS_QUAD * sizeof *masses);
+    for (int i = 0; i < lanes * KVS_PAGE; i++)
+        masses[i / KVS_PAGE] += rough_exp(logits[i] - references[i / KVS_PAGE]);
+}
+
+static void unpack(const kvs_matrix *codes, const uint8_t *entry, const float *lows,
+                   const float *steps, float *out) {
+    for (int depth = 0; depth < codes->depth; depth++) {
+        for (int output = 0; output < codes->outputs; output++)
+            *out++ = lows[depth] + steps[depth] * code_at(codes, entry, false, depth, output);
+    }
+}
+
 #define ANY_TYPE                                                                                   \
     { NULL, qk, pv, dequantise, summarize }
 static const kvs_row_kernels of_type[KVS_TYPES] = {ANY_TYPE, ANY_TYPE, ANY_TYPE, ANY_TYPE,
@@ -242,4 +316,9 @@ const kvs_kernels kvs_kernels_ref = {.name = "ref",
                                      .mix = mix,
                                      .sum_below = sum_below,
                                      .unmark_heavy = unmark_heavy,
-                                     .sum_marked = sum_marked};
+                                     .sum_marked = sum_marked,
+                                     .qk_packed = qk_packed,
+                                     .pv_packed = pv_packed,
+                                     .hide_rows = hide_rows,
+                                     .weigh_logits = weigh_logits,
+                                     .unpack = unpack};

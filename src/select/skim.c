@@ -3,9 +3,6 @@
 
 #include <string.h>
 
-/* How far Schraudolph's exp lies above the true one, on average, in nats. */
-static const float exp_excess = 0.0399F;
-
 void kvs_skim_take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratch,
                    bool certified) {
     const kvs_call *call = choice->call;
@@ -75,8 +72,7 @@ void kvs_skim_score(const kvs_choice *choice, kvs_list *list) {
     const kvs_skim *skim = choice->state;
     uint64_t *unread = unread_of(choice, list);
     for (int i = 0; !skim->round && i < list->count; i++)
-        unread[i] = kvs_rows_on_offer(choice->step, &list->pages->items[kvs_page_of(list, i)],
-                                      choice->head);
+        unread[i] = list->pages->items[kvs_page_of(list, i)].rows;
     if (skim->plan != KVS_SKIM_CUTS) return;
     float *masses =
         memset(skim->masses + (size_t)list->split * skim->lanes, 0, skim->lanes * sizeof *masses);
@@ -211,7 +207,7 @@ static void emit(const kvs_choice *choice, kvs_list *list) {
         }
         for (int i = 0; i < lanes; i++) {
             float *partial = kvs_lane_partial(choice, list->partials, lane + i);
-            partial[KVS_PARTIAL_MAX] = skim->references[lane + i] - exp_excess;
+            partial[KVS_PARTIAL_MAX] = skim->references[lane + i] - KVS_EXP_EXCESS;
             partial[KVS_PARTIAL_UNREAD] = (float)masses[i];
             memcpy(partial + KVS_PARTIAL_VALUES, values + i * dim,
                    call->view.value_width * sizeof *values);

@@ -92,7 +92,8 @@ static char *next_step(const finding *self, verdict given, cJSON *reasons) {
     if (given == FAIL)
         return format_text(
             "Use dense, or try a setting that reads or keeps more, on another --seed.");
-    if (self->speed <= 1 && !describe_policy(self->policy).evicts)
+    const kvs_policy_info info = describe_policy(self->policy);
+    if (self->speed <= 1 && !info.evicts && !info.packs)
         return format_text("It was no faster than dense at this length, so dense is the better "
                            "choice.");
     return format_text("Name it with -p or KVSKIM_POLICY, for this model at those lengths.");

@@ -1,5 +1,6 @@
 #include "run.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "fingerprint.h"
@@ -94,19 +95,33 @@ static void note_work(run *self, double work, double start) {
 
 /* ---- Work ---- */
 
-static void load_context(run *self) {
+static bool packs(const evaluation *self, int runner) {
+    return runner != STOCK && describe_policy(self->runners[runner]).packs;
+}
+
+static store store_of(const evaluation *self, int runner) {
+    return packs(self, runner) ? store_for_packing(&self->store, self->runners[runner])
+                               : self->store;
+}
+
+/* As the runner reads it. */
+static void load_context(run *self, int runner) {
     evaluation *job = self->job;
     const eval_context *context = &job->suite.contexts[self->context];
+    store folder = store_of(job, runner);
     session_set_context(self->model, NULL, (saved_context){0});
-    saved_context state = store_load_context(&job->store, context);
+    session_set_policy(self->model, job->runners[runner]);
+    saved_context state = store_load_context(&folder, context);
     if (!state.rows.bytes) {
-        if (!store_context_bytes(&job->store, context))
-            self->unread_tokens -= context->tokens.count;
+        if (!store_context_bytes(&folder, context))
+            self->unread_tokens = fmax(self->unread_tokens - context->tokens.count, 0);
         const double start = seconds_now();
-        char *what = format_text("Reading context %d of %d", self->context + 1, job->suite.count);
+        char *what = format_text("Reading context %d of %d%s", self->context + 1, job->suite.count,
+                                 runner == DENSE ? "" : " under pack");
         state = session_read(self->model, context, what);
         free(what);
-        store_save_context(&job->store, context, state);
+        store_save_context(&folder, context, state);
+        job->store.full = folder.full;
         self->seconds_per_token = (seconds_now() - start) / context->tokens.count;
     }
     session_set_context(self->model, context, state);
@@ -145,8 +160,8 @@ static void run_cases(run *self, int count) {
     const bool by_case = self->job->question_known;
     for (int i = 0; i < count * runners; i++) {
         self->cases_done = before + i / runners;
-        run_case(self, by_case ? i / runners : i % count,
-                 DENSE + (by_case ? i % runners : i / count));
+        const int runner = DENSE + (by_case ? i % runners : i / count);
+        if (!packs(self->job, runner)) run_case(self, by_case ? i / runners : i % count, runner);
     }
     self->cases_done = before + count;
 }
@@ -161,8 +176,9 @@ static void run_context(run *self) {
         if (prose_is_due(job, self->context, runner))
             reference = reference_predictions(self->model);
     }
-    for (int runner = DENSE; runner < job->runner_count; runner++)
-        run_prose(self, runner, reference);
+    for (int runner = DENSE; runner < job->runner_count; runner++) {
+        if (!packs(job, runner)) run_prose(self, runner, reference);
+    }
 
     if (work_due(job, self->context, STOCK, DENSE)) {
         /* Stock is much faster on short batches without flash attention. */
@@ -170,6 +186,13 @@ static void run_context(run *self) {
             session_start(self->model, ENGINE_STOCK_FLASH);
         for (int i = 0; i < count; i++) run_case(self, i, STOCK);
         run_prose(self, STOCK, reference);
+    }
+    for (int runner = DENSE; runner < job->runner_count; runner++) {
+        if (!packs(job, runner) || !work_due(job, self->context, runner, runner + 1)) continue;
+        load_context(self, runner);
+        session_start(self->model, ENGINE_KVSKIM);
+        for (int i = 0; i < count; i++) run_case(self, i, runner);
+        run_prose(self, runner, reference);
     }
     free(reference);
 }
@@ -185,19 +208,27 @@ void evaluation_run(evaluation *self, session *model) {
         state.cases += context->count;
         if (work && !store_context_bytes(&self->store, context))
             state.unread_tokens += context->tokens.count;
+        for (int runner = DENSE; runner < self->runner_count; runner++) {
+            const store folder = store_of(self, runner);
+            if (packs(self, runner) && work_due(self, i, runner, runner + 1) &&
+                !store_context_bytes(&folder, context))
+                state.unread_tokens += context->tokens.count;
+        }
     }
     for (; state.context < self->suite.count; state.context++) {
         const bool has_work = work_due(self, state.context, STOCK, self->runner_count);
         const bool needs_times = self->timed && state.context == 0 && !times_result(self);
-        if (has_work || needs_times) load_context(&state);
         if (has_work) {
+            load_context(&state, DENSE);
             run_context(&state);
         } else {
             state.cases_done += self->suite.contexts[state.context].count;
         }
-        if (needs_times)
+        if (needs_times) {
+            if (!has_work || model->policy_info.packs) load_context(&state, DENSE);
             journal_add(&self->journals[0], times_key(self),
                         measure_times(model, self->runners + DENSE, self->runner_count - DENSE));
+        }
     }
     progress_end();
 }

@@ -44,6 +44,7 @@ static void start_empty(session *self, const eval_context *context, engine_kind 
 
 static void use_policy(session *self, const char *policy) {
     self->audit.evicts = describe_policy(policy).evicts;
+    self->audit.packs = describe_policy(policy).packs;
     if (!self->plugin->set_policy(policy)) exit(EXIT_FAILURE);
 }
 
@@ -53,10 +54,11 @@ void session_set_policy(session *self, const char *policy) {
     use_policy(self, policy);
 }
 
-/* Under dense, so that what is read does not depend on which policy came first. */
-static void read_exactly(session *self, const llama_token *tokens, int count, const char *what) {
+/* Under dense, so that what is read does not depend on which policy came first. A policy that packs
+ * changes prefill, and has a context of its own. */
+static void read_prompt(session *self, const llama_token *tokens, int count, const char *what) {
     if (!count) return;
-    use_policy(self, "dense");
+    if (!self->policy_info.packs) use_policy(self, "dense");
     engines_read(&(const engine *){&self->model}, 1, tokens, count, what, &(double){0});
     if (self->policy) use_policy(self, self->policy);
 }
@@ -93,7 +95,7 @@ static void unpack_observed(saved_state packed, audit *to) {
 saved_context session_read(session *self, const eval_context *context, const char *what) {
     start_empty(self, context, ENGINE_KVSKIM);
     self->audit.recording = true;
-    read_exactly(self, context->tokens.ids, context->tokens.count, what);
+    read_prompt(self, context->tokens.ids, context->tokens.count, what);
     self->audit.recording = false;
     return (saved_context){.rows = engine_save(&self->model),
                            .observed = pack_observed(&self->audit, self->audit.layers)};
@@ -112,6 +114,8 @@ void session_set_context(session *self, const eval_context *context, saved_conte
 static bool restore(session *self) {
     const bool flash = self->model.kind != ENGINE_STOCK_NO_FLASH;
     self->fed.count = self->exact = 0;
+    self->aged = false;
+    if (self->policy_info.packs) self->plugin->stats->late_evictions = 0;
     if (!engine_restore(&self->model, flash ? self->state : self->transposed)) {
         if (flash) fail("llama.cpp could not restore a context");
         return false;
@@ -136,7 +140,7 @@ bool session_start(session *self, engine_kind kind) {
     if (kind == ENGINE_STOCK_NO_FLASH && !transpose(self)) return false;
     start_empty(self, self->context, kind);
     /* The plug-in can evict only once it has seen each layer's shape. */
-    if (kind == ENGINE_KVSKIM) read_exactly(self, self->context->tokens.ids, 1, NULL);
+    if (kind == ENGINE_KVSKIM) read_prompt(self, self->context->tokens.ids, 1, NULL);
     return restore(self);
 }
 
@@ -156,13 +160,15 @@ static void feed_many_steps(session *self, const llama_token *tokens, int count)
 
 /* Recurrent layers cannot go back, and a sliding window may have lost the rows that it needs. */
 static void rewind_to(session *self, int kept) {
+    self->aged |= self->policy_info.packs && self->plugin->stats->late_evictions;
     if (kept == self->fed.count) return;
     const int exact = kept < self->exact ? kept : self->exact;
     llama_memory_t memory = llama_get_memory(self->model.context);
-    if (!llama_memory_seq_rm(memory, 0, self->context->tokens.count + kept, -1) ||
+    if ((self->aged && kept <= self->exact) ||
+        !llama_memory_seq_rm(memory, 0, self->context->tokens.count + kept, -1) ||
         llama_memory_seq_pos_min(memory, 0) != self->first_position) {
         restore(self);
-        read_exactly(self, self->fed.ids, exact, NULL);
+        read_prompt(self, self->fed.ids, exact, NULL);
         feed_many_steps(self, self->fed.ids + exact, kept - exact);
     }
     self->fed.count = kept;
@@ -175,7 +181,7 @@ void session_begin_case(session *self, const token_list *prompt, int exact) {
         rewind_to(self, exact);
     } else {
         rewind_to(self, 0);
-        read_exactly(self, prompt->ids, exact, NULL);
+        read_prompt(self, prompt->ids, exact, NULL);
         tokens_append(&self->fed, prompt->ids, exact);
         self->exact = exact;
     }
@@ -201,7 +207,8 @@ const float *session_logits(const session *self, int output, int outputs) {
 void session_take_back(session *self, int count) {
     const int kept = self->fed.count - count;
     /* These steps may have had a say in what is evicted, so the others are taken again. */
-    if (count && (self->plugin->stats->late_evictions || self->policy_info.sums_attention) &&
+    if (count && !self->policy_info.packs &&
+        (self->plugin->stats->late_evictions || self->policy_info.sums_attention) &&
         self->model.kind == ENGINE_KVSKIM) {
         rewind_to(self, self->exact);
         feed_many_steps(self, self->fed.ids + self->exact, kept - self->exact);

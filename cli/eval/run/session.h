@@ -17,6 +17,7 @@ typedef struct session {
     kvs_policy_info policy_info;
     token_list fed; /* since the context */
     int exact;      /* of those, the first ones, which were read as a prompt */
+    bool aged;      /* they have had rows packed, which only a restore undoes */
     audit audit;
     int steps;
 } session;
@@ -26,7 +27,7 @@ void session_open(session *self, engine model, plugin_controls *plugin, char *co
                   int count);
 void session_free(session *self);
 
-/* Reads the context with exact attention. */
+/* Reads the context with exact attention, or under the policy if that packs. */
 saved_context session_read(session *self, const eval_context *context, const char *what);
 /* Takes over what was saved. */
 void session_set_context(session *self, const eval_context *context, saved_context saved);
@@ -34,7 +35,7 @@ void session_set_context(session *self, const eval_context *context, saved_conte
 bool session_start(session *self, engine_kind kind);
 void session_set_policy(session *self, const char *policy);
 
-/* Goes back to the context and the prompt's first `exact` tokens, read with exact attention, and
+/* Goes back to the context and the prompt's first `exact` tokens, read as the context was, and
  * starts counting afresh. */
 void session_begin_case(session *self, const token_list *prompt, int exact);
 /* Feeds tokens in one batch, each as a decode step, with logits for the last `outputs`. */

@@ -53,6 +53,19 @@ store store_open(const char *folder, const engine *model, const kvs_policy_info 
     return opened;
 }
 
+store store_for_packing(const store *self, const char *policy) {
+    store own = *self;
+    own.state_key = self->result_key;
+    own.observed_key = 0;
+    for (const char *key = policy; key; key = strchr(key + 1, ',')) {
+        /* These two change only decoding. */
+        if (strncmp(key, ",gamma=", strlen(",gamma=")) != 0 &&
+            strncmp(key, ",drafts=", strlen(",drafts=")) != 0)
+            own.state_key = hash_bytes(own.state_key, key, 1 + strcspn(key + 1, ","));
+    }
+    return own;
+}
+
 static char *state_path(const store *self, uint64_t key, const eval_context *context) {
     return format_text("%s/" KEY ".state", self->folder, hash_tokens(key, &context->tokens));
 }

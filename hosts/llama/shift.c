@@ -1,0 +1,96 @@
+/* A context shift under pack. llama.cpp's node turns every cell's keys in place, which would take
+ * memory for them all again. Here packed pages only note their shift, and ggml turns the rest. */
+#include <math.h>
+#include <string.h>
+
+#include "plugin.h"
+
+enum { KEYS, SHIFTS, CELLS = 2, MOST_CHANNELS = 1024 };
+
+/* The start of a ROPE node's parameters. */
+typedef struct parameters {
+    int32_t unused, channels, mode;
+} parameters;
+
+static parameters parameters_of(const struct ggml_tensor *node) {
+    parameters read;
+    memcpy(&read, node->op_params, sizeof read);
+    return read;
+}
+
+/* The node for `count` of its cells from `first`. It points into `inputs`. */
+static struct ggml_tensor part_of(const struct ggml_tensor *node, int64_t first, int64_t count,
+                                  struct ggml_tensor inputs[2]) {
+    struct ggml_tensor part = *node;
+    inputs[KEYS] = *node->src[KEYS];
+    inputs[SHIFTS] = *node->src[SHIFTS];
+    part.src[KEYS] = &inputs[KEYS];
+    part.src[SHIFTS] = &inputs[SHIFTS];
+    part.ne[CELLS] = inputs[KEYS].ne[CELLS] = inputs[SHIFTS].ne[0] = count;
+    part.data = inputs[KEYS].data = (uint8_t *)node->data + first * node->nb[CELLS];
+    inputs[SHIFTS].data = (int32_t *)inputs[SHIFTS].data + first;
+    return part;
+}
+
+/* Has ggml move a row of unit vectors by one position, so that whatever scaling the model uses, the
+ * angles are the host's own. False if the node does more than turn. */
+static bool find_frequencies(ggml_backend_t backend, const struct ggml_tensor *node,
+                             bool interleaved, float *frequencies) {
+    const size_t pairs = node->ne[0] / 2, stride = interleaved ? 2 : 1;
+    float row[MOST_CHANNELS] = {0}, *second = row + (interleaved ? 1 : pairs);
+    for (size_t i = 0; i < pairs; i++) row[i * stride] = 1;
+    struct ggml_tensor inputs[2], probe = part_of(node, 0, 1, inputs);
+    inputs[SHIFTS].data = &(int32_t){1};
+    for (struct ggml_tensor *own = &probe; own; own = own == &probe ? &inputs[KEYS] : NULL) {
+        own->type = GGML_TYPE_F32;
+        own->data = row;
+        own->ne[1] = 1;
+        own->nb[0] = sizeof *row;
+        own->nb[1] = own->nb[2] = own->nb[3] = 2 * pairs * sizeof *row;
+    }
+    bool turns = backend_forward(backend, &probe) == GGML_STATUS_SUCCESS;
+    for (size_t i = 0; i < pairs; i++) {
+        frequencies[i] = atan2f(second[i * stride], row[i * stride]);
+        turns &= fabsf(hypotf(second[i * stride], row[i * stride]) - 1) < 1e-4F;
+    }
+    return turns;
+}
+
+bool shift_packed(ggml_backend_t backend, cache_tensor *cache, const struct ggml_tensor *node) {
+    cache_buffer *buffer = cache->buffer;
+    if (!buffer->pack || node->op != GGML_OP_ROPE || !cache->view.pack) return false;
+    const parameters given = parameters_of(node);
+    const struct ggml_tensor *shifts = node->src[SHIFTS];
+    const int64_t slots = (int64_t)cache->cells * cache->streams;
+    const size_t offset = (const uint8_t *)node->data - cache->data;
+    float frequencies[MOST_CHANNELS / 2];
+    const kvs_rotation rotation = {sizeof rotation, frequencies, (int)(offset / node->nb[0]),
+                                   given.channels / 2, given.mode == GGML_ROPE_TYPE_NORMAL};
+    kvs_view view = cache->view;
+    view.pack = buffer->pack;
+    return (rotation.interleaved || given.mode == GGML_ROPE_TYPE_NEOX) &&
+           node->src[KEYS]->data == node->data && offset < cache->cell_bytes &&
+           node->ne[0] == given.channels && given.channels <= MOST_CHANNELS &&
+           node->ne[1] == view.heads && node->nb[1] * view.heads == cache->cell_bytes &&
+           node->ne[CELLS] == slots && node->nb[CELLS] == cache->cell_bytes && node->ne[3] == 1 &&
+           shifts->type == GGML_TYPE_I32 && shifts->ne[0] == slots &&
+           find_frequencies(backend, node, rotation.interleaved, frequencies) &&
+           kvs_pack_shift(buffer->context, &view, &rotation, shifts->data, (int)slots) == KVS_OK;
+}
+
+enum ggml_status shift_exact(ggml_backend_t backend, cache_tensor *cache,
+                             const struct ggml_tensor *node) {
+    const int32_t *shifts = node->src[SHIFTS]->data;
+    enum ggml_status status = GGML_STATUS_SUCCESS;
+    for (int first = 0, end = 0; status == GGML_STATUS_SUCCESS && first < node->ne[CELLS];
+         first = ++end) {
+        while (end < node->ne[CELLS] && shifts[end] &&
+               !kvs_pack_holds(cache->buffer->pack, cache->number, end))
+            end++;
+        if (end == first) continue;
+        struct ggml_tensor inputs[2], part = part_of(node, first, end - first, inputs);
+        status = backend_forward(backend, &part);
+    }
+    packing_count_bytes(cache->buffer);
+    return status;
+}

@@ -1,0 +1,72 @@
+/* The policy "pack" for a host that owns its cache. A kvs_store needs none of this.
+ *
+ * The host keeps writing exact rows to its cache. A kvs_pack takes them over as they age, and the
+ * host can then give their memory back. A view that names the pack reads both kinds.
+ *
+ * A token here is a place in the host's cache: a view's slot, or its entry in a slot_map.
+ */
+#ifndef KVSKIM_PACK_H
+#define KVSKIM_PACK_H
+
+#include "kvskim.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* For a policy that packs. The pack may outlive it and the context, and serves one call at a time.
+ */
+KVS_API kvs_status kvs_pack_create(kvs_context *context, const kvs_policy *policy, int32_t layers,
+                                   kvs_pack **pack);
+KVS_API void kvs_pack_free(kvs_pack *pack);
+
+/* Packs what is old enough of one sequence, whose `count` tokens are at these slots, oldest first.
+ * NULL slots are 0, 1, 2 and so on. The view names the pack and its layer, and its rows are f32,
+ * f16 or bf16. Unless it is NULL, *first gets the number of the oldest token that this call may
+ * have packed, or `count`. Rows that cannot be coded stay with the host. */
+KVS_API kvs_status kvs_pack_age(kvs_context *context, const kvs_view *view, const int64_t *slots,
+                                int32_t count, int32_t *first);
+/* Nonzero if the host's own rows of this token will not be read again. */
+KVS_API int32_t kvs_pack_holds(const kvs_pack *pack, int32_t layer, int32_t token);
+/* Call it for tokens that get other rows. Set `copied` if those may have come from kvs_pack_read,
+ * as saved state does: packing them again then adds no error that grows. Without it, the call
+ * needs no memory. */
+KVS_API kvs_status kvs_pack_forget(kvs_context *context, kvs_pack *pack, int32_t layer,
+                                   int32_t first_token, int32_t count, int32_t copied);
+/* Writes the rows of those tokens that the pack holds to keys and values, [count][heads][width] in
+ * the rows' own types, and leaves the others' places alone. Either may be NULL. With an archive the
+ * rows are exact. */
+KVS_API kvs_status kvs_pack_read(kvs_context *context, const kvs_pack *pack, int32_t layer,
+                                 int32_t first_token, int32_t count, void *keys, void *values);
+
+/* A rotary embedding: pair i turns by frequencies[i] radians for each position. */
+typedef struct kvs_rotation {
+    size_t size;
+    const float *frequencies;
+    int32_t first_channel, pairs;
+    int32_t interleaved; /* nonzero: a pair is two neighbours; or else, channels i and i + pairs */
+} kvs_rotation;
+
+/* Moves the keys of each packed token t by shifts[t] positions, with no loss. Tokens from `count`
+ * on stay. A page moves as one, so rows that part from theirs are first written back to the view,
+ * which has no slot_map. Then shift the tokens that the pack does not hold. A layer has one
+ * rotation for good. */
+KVS_API kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view,
+                                  const kvs_rotation *rotation, const int32_t *shifts,
+                                  int32_t count);
+
+/* What one layer holds. */
+typedef struct kvs_pack_info {
+    size_t size;
+    uint64_t bytes_resident, bytes_archived;
+    int32_t tokens;
+} kvs_pack_info;
+
+KVS_API kvs_status kvs_pack_describe(kvs_context *context, const kvs_pack *pack, int32_t layer,
+                                     kvs_pack_info *info);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

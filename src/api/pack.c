@@ -1,0 +1,185 @@
+/* The public calls on a host's pack. */
+#include <math.h>
+#include <string.h>
+
+#include "api/policy.h"
+#include "pack/pack.h"
+
+/* A page of fewer rows would take more memory than they do in f16. */
+enum { LEAST_PAGE_ROWS = KVS_PAGE / 3 + 1 };
+
+kvs_status kvs_pack_create(kvs_context *context, const kvs_policy *policy, int32_t layers,
+                           kvs_pack **pack) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    KVS_REQUIRE(pack, "pack is NULL");
+    KVS_REQUIRE(policy && policy->packs, "%.80s is not the policy pack", kvs_policy_text(policy));
+    KVS_REQUIRE_RANGE(layers, 1, KVS_MAX_LAYERS);
+    return kvs_pack_open(context, &policy->settings, policy->archive, layers, pack);
+}
+
+static kvs_status check_tokens(kvs_context *context, const kvs_pack *pack, int layer,
+                               int first_token, int count) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    KVS_REQUIRE(pack, "the pack is NULL");
+    KVS_REQUIRE_RANGE(layer, 0, pack->layer_count - 1);
+    KVS_REQUIRE_RANGE(first_token, 0, KVS_MAX_LENGTH);
+    KVS_REQUIRE_RANGE(count, 0, KVS_MAX_LENGTH - first_token);
+    return KVS_OK;
+}
+
+static kvs_status open_view(kvs_context *context, const kvs_view *given, int count,
+                            kvs_view *view) {
+    if (!context) return KVS_ERR_ARGUMENT;
+    kvs_status status = kvs_copy_sized(context, "view", given, view, sizeof *view);
+    if (!status) status = kvs_check_view(context, view);
+    if (!status) status = check_tokens(context, view->pack, view->pack_layer, 0, count);
+    return status ? status : kvs_packed_check(context, &view->pack->layers[view->pack_layer], view);
+}
+
+kvs_status kvs_pack_age(kvs_context *context, const kvs_view *view, const int64_t *slots,
+                        int32_t count, int32_t *first) {
+    kvs_view own;
+    kvs_status status = open_view(context, view, count, &own);
+    if (status) return status;
+    kvs_packed *layer = &own.pack->layers[own.pack_layer];
+    const kvs_source source = {&own, .slots = slots};
+    const int64_t room = (int64_t)own.blocks * own.block_tokens;
+    KVS_REQUIRE(slots || count <= room, "count is %d, and the view has %lld slots", count,
+                (long long)room);
+    /* Pages start at the same tokens whenever the sequence is packed. The first stays exact. */
+    const int end = kvs_max(count - (int)own.pack->settings.window, 0) / KVS_PAGE * KVS_PAGE;
+    int start = end;
+    for (; start > KVS_PAGE; start -= KVS_PAGE) {
+        for (int i = start - KVS_PAGE; i < start; i++)
+            KVS_REQUIRE((!slots || (slots[i] >= 0 && slots[i] < room)) &&
+                            (unsigned)kvs_source_token(&source, i) < KVS_MAX_LENGTH,
+                        "token %d of the sequence lies outside the view", i);
+        if (kvs_count_bits(kvs_packable(layer, &source, start - KVS_PAGE, end)) < LEAST_PAGE_ROWS)
+            break;
+    }
+    status = kvs_packed_fill(context, layer, &source, start, end);
+    if (!status && first) *first = start < end ? start : count;
+    return status;
+}
+
+int32_t kvs_pack_holds(const kvs_pack *pack, int32_t layer, int32_t token) {
+    return pack && layer >= 0 && layer < pack->layer_count && token >= 0 &&
+           kvs_home_of(&pack->layers[layer], token) >= KVS_FIRST_HOME;
+}
+
+kvs_status kvs_pack_forget(kvs_context *context, kvs_pack *pack, int32_t layer, int32_t first_token,
+                           int32_t count, int32_t copied) {
+    kvs_status status = check_tokens(context, pack, layer, first_token, count);
+    if (status) return status;
+    kvs_packed *own = &pack->layers[layer];
+    /* What an archive gives back is exact. */
+    const kvs_home home = copied && pack->file < 0 ? KVS_COPIED : KVS_EXACT;
+    if (home) status = kvs_packed_reserve_tokens(context, own, first_token + count);
+    for (int i = first_token; !status && i < kvs_min(first_token + count, own->tokens); i++)
+        kvs_packed_move(own, i, home);
+    return status;
+}
+
+kvs_status kvs_pack_read(kvs_context *context, const kvs_pack *pack, int32_t layer,
+                         int32_t first_token, int32_t count, void *keys, void *values) {
+    const kvs_status status = check_tokens(context, pack, layer, first_token, count);
+    if (status) return status;
+    const kvs_packed *own = &pack->layers[layer];
+    const size_t key = kvs_row_bytes(own->rows.key_type, own->rows.key_width);
+    const size_t value = kvs_row_bytes(own->rows.value_type, own->rows.value_width);
+    if (keys)
+        kvs_packed_read(context, own, KVS_KEYS, first_token, count, keys, key * own->rows.heads,
+                        key);
+    if (values)
+        kvs_packed_read(context, own, KVS_VALUES, first_token, count, values,
+                        value * own->rows.heads, value);
+    return KVS_OK;
+}
+
+static kvs_status take_rotation(kvs_context *context, kvs_packed *layer, const kvs_view *view,
+                                const kvs_rotation *given) {
+    kvs_rotation own, *known = &layer->rotation;
+    const kvs_status status = kvs_copy_sized(context, "rotation", given, &own, sizeof own);
+    if (status) return status;
+    KVS_REQUIRE(own.frequencies, "rotation->frequencies is NULL");
+    /* An MLA row's value must stay as it is. */
+    KVS_REQUIRE_RANGE(own.first_channel, kvs_value_is_in_key(view) ? view->value_width : 0,
+                      view->key_width - 2);
+    KVS_REQUIRE_RANGE(own.pairs, 1, (view->key_width - own.first_channel) / 2);
+    for (int i = 0; i < own.pairs; i++)
+        KVS_REQUIRE(isfinite(own.frequencies[i]), "frequency %d is not finite", i);
+    const size_t bytes = own.pairs * sizeof *own.frequencies;
+    if (known->frequencies) {
+        KVS_REFUSE_IF(own.first_channel != known->first_channel || own.pairs != known->pairs ||
+                          !own.interleaved != !known->interleaved ||
+                          memcmp(own.frequencies, known->frequencies, bytes) != 0,
+                      "this rotation differs from the layer's earlier one");
+        return KVS_OK;
+    }
+    float *frequencies = kvs_allocate(context, &layer->pack->allocator, bytes);
+    if (!frequencies) return KVS_ERR_MEMORY;
+    *known = own;
+    known->frequencies = memcpy(frequencies, own.frequencies, bytes);
+    return KVS_OK;
+}
+
+typedef struct page_shifts {
+    int32_t *at;
+    int count;
+} page_shifts;
+
+static void take_shifts(kvs_arena *arena, void *argument) {
+    page_shifts *own = argument;
+    KVS_TAKE(arena, own->at, own->count + 1);
+}
+
+static void give_back(const kvs_context *context, kvs_packed *layer, const kvs_view *view,
+                      int token) {
+    const kvs_place place = kvs_place_of(view, token);
+    kvs_packed_read(context, layer, KVS_KEYS, token, 1, (uint8_t *)place.keys, 0,
+                    view->key_head_stride);
+    kvs_packed_read(context, layer, KVS_VALUES, token, 1, (uint8_t *)place.values, 0,
+                    view->value_head_stride);
+    kvs_packed_move(layer, token, KVS_COPIED);
+}
+
+kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view, const kvs_rotation *rotation,
+                          const int32_t *shifts, int32_t count) {
+    kvs_view own;
+    kvs_status status = open_view(context, view, count, &own);
+    if (status) return status;
+    kvs_packed *layer = &own.pack->layers[own.pack_layer];
+    KVS_REQUIRE(shifts && !own.slot_map, "a shift needs shifts, and a view with no slot_map");
+    for (int token = own.blocks * own.block_tokens; token < layer->tokens; token++)
+        KVS_REQUIRE(layer->homes[token] < KVS_FIRST_HOME, "the view lacks packed token %d", token);
+    page_shifts pages = {.count = layer->page_count};
+    status = kvs_arena_lay_out(context, &context->pack_scratch, take_shifts, &pages);
+    if (!status) status = take_rotation(context, layer, &own, rotation);
+    if (status) return status;
+    /* A page goes with its last token. Those before it are usually the ones that were cut out. */
+    for (int pass = 0; pass < 2; pass++) {
+        for (int token = 0; token < layer->tokens; token++) {
+            if (layer->homes[token] < KVS_FIRST_HOME) continue;
+            int32_t *chosen = &pages.at[kvs_page_of_home(layer->homes[token])];
+            const int32_t shift = token < count ? shifts[token] : 0;
+            if (!pass) *chosen = shift;
+            if (shift != *chosen) give_back(context, layer, &own, token);
+        }
+    }
+    for (int i = 0; i < pages.count; i++) {
+        kvs_packed_page *page = &layer->pages[i];
+        if (page->held) page->shift = (int32_t)((int64_t)page->shift + pages.at[i]);
+    }
+    return KVS_OK;
+}
+
+kvs_status kvs_pack_describe(kvs_context *context, const kvs_pack *pack, int32_t layer,
+                             kvs_pack_info *info) {
+    const kvs_status status = check_tokens(context, pack, layer, 0, 0);
+    if (status) return status;
+    const kvs_packed *own = &pack->layers[layer];
+    const kvs_pack_info found = {.bytes_resident = kvs_packed_bytes(own),
+                                 .bytes_archived = kvs_packed_filed_bytes(own),
+                                 .tokens = own->tokens_held};
+    return kvs_return_sized(context, "info", &found, sizeof found, info);
+}

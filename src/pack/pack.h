@@ -1,0 +1,175 @@
+/* A cache's packed rows. A page is coded once and never changes; it only loses rows. */
+#ifndef KVS_PACK_H
+#define KVS_PACK_H
+
+#include "attend/item.h"
+#include "base/settings.h"
+#include "kvskim_pack.h"
+#include "pack/codec.h"
+
+typedef struct kvs_packed_page {
+    uint8_t *entries;    /* one for each head */
+    size_t filed_at;     /* its exact rows in the archive: [heads][KVS_PAGE][key, value] */
+    uint64_t held;       /* the rows that a token has; 0 if the page is free */
+    int32_t first_token; /* row i is this token + i, or if it is -1 they are scattered */
+    int32_t shift;       /* positions that its keys have moved since they were coded */
+} kvs_packed_page;
+
+/* Where a token's rows are. From KVS_FIRST_HOME on, it counts the rows of the pages. */
+typedef uint32_t kvs_home;
+enum {
+    KVS_EXACT = 0,
+    KVS_COPIED = 1,    /* exact for now, but they may have been packed before */
+    KVS_UNCODABLE = 2, /* exact for good */
+    KVS_FIRST_HOME = KVS_PAGE
+};
+
+static inline int kvs_page_of_home(kvs_home home) { return (int)(home / KVS_PAGE) - 1; }
+static inline kvs_home kvs_home_at(int page, int row) { return (page + 1U) * KVS_PAGE + row; }
+
+/* The latest exact rows that one head took from the archive. */
+typedef struct kvs_row_cache {
+    kvs_home homes[KVS_PAGE];
+    uint32_t used_at[KVS_PAGE], clock;
+    uint8_t *rows;
+} kvs_row_cache;
+
+typedef struct kvs_packed {
+    struct kvs_pack *pack;
+    kvs_view rows; /* its heads, widths and types; no heads before the first rows */
+    kvs_codec codec;
+    kvs_home *homes; /* [tokens] */
+    kvs_packed_page *pages;
+    int tokens, page_count, page_room;
+    int pages_held, tokens_held, lowest_free;
+    kvs_rotation rotation; /* of its shifts */
+    kvs_row_cache *caches; /* [heads], with an archive */
+} kvs_packed;
+
+enum { KVS_MOST_SEGMENTS = 24 };
+
+struct kvs_pack {
+    kvs_settings settings;
+    kvs_allocator allocator;
+    int file; /* -1 if there is no archive */
+    size_t filed;
+    /* Pages of all layers lie in mappings that never move, each twice the last. */
+    struct kvs_segment {
+        uint8_t *memory;
+        size_t bytes, used;
+    } segments[KVS_MOST_SEGMENTS];
+    int segment_count, layer_count;
+    kvs_packed layers[];
+};
+
+static inline kvs_home kvs_home_of(const kvs_packed *layer, int token) {
+    return token < layer->tokens ? layer->homes[token] : KVS_EXACT;
+}
+
+static inline const uint8_t *kvs_entry_of(const kvs_packed *layer, int page, int head) {
+    return layer->pages[page].entries + head * layer->codec.shape.bytes;
+}
+
+static inline size_t kvs_filed_row_bytes(const kvs_packed *layer) {
+    const kvs_view *rows = &layer->rows;
+    return kvs_row_bytes(rows->key_type, rows->key_width) +
+           (layer->codec.shape.latent ? 0 : kvs_row_bytes(rows->value_type, rows->value_width));
+}
+
+/* ---- pack.c ---- */
+
+/* With an empty folder name there is no archive. */
+kvs_status kvs_pack_open(kvs_context *context, const kvs_settings *settings, const char *folder,
+                         int layers, kvs_pack **pack);
+/* `copy` is empty, and of the same settings. */
+kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *layer, kvs_packed *copy);
+size_t kvs_packed_bytes(const kvs_packed *layer);
+size_t kvs_packed_filed_bytes(const kvs_packed *layer);
+
+/* Refuses rows that cannot be packed, or that differ from the layer's. */
+kvs_status kvs_packed_check(kvs_context *context, const kvs_packed *layer, const kvs_view *rows);
+kvs_status kvs_packed_reserve_tokens(kvs_context *context, kvs_packed *layer, int tokens);
+/* Makes sure of that many free pages, for rows like these. */
+kvs_status kvs_packed_reserve_pages(kvs_context *context, kvs_packed *layer, const kvs_view *rows,
+                                    int pages);
+/* Gives the token another home, which is not in a page. There is room for it. */
+void kvs_packed_move(kvs_packed *layer, int token, kvs_home home);
+
+/* ---- fill.c ---- */
+
+/* A sequence's rows, by their number in it. */
+typedef struct kvs_source {
+    const kvs_view *view;
+    const int64_t *slots; /* NULL is 0, 1, 2 and so on */
+    /* Or else, in a store: numbers are tokens, and the last of `tokens` is at lengths[head] - 1. */
+    const int32_t *lengths;
+    int tokens;
+} kvs_source;
+
+int kvs_source_token(const kvs_source *source, int number);
+/* Those of KVS_PAGE rows from `first`, and before `end`, that may yet be packed. */
+uint64_t kvs_packable(const kvs_packed *layer, const kvs_source *source, int first, int end);
+/* Packs them, a page for each KVS_PAGE from `first`. */
+kvs_status kvs_packed_fill(kvs_context *context, kvs_packed *layer, const kvs_source *source,
+                           int first, int end);
+
+/* ---- items.c: work lists, whose slots are numbers of pages ---- */
+
+typedef struct kvs_packed_items {
+    kvs_item *items;
+    int room, count; /* the count goes on past the room */
+    int rows;
+    kvs_item last;
+} kvs_packed_items;
+
+/* Adds the packed rows of an item of the view, unless `to` is NULL, and returns them. */
+uint64_t kvs_list_packed(const kvs_packed *layer, const kvs_view *view, kvs_item item,
+                         kvs_packed_items *to);
+/* Adds a store's packed tokens from `first` up to `end`. They are plain from `plain` on. */
+void kvs_list_packed_tokens(const kvs_packed *layer, int first, int plain, int end,
+                            kvs_packed_items *to);
+
+/* ---- rotation.c ---- */
+
+/* The angles of the last shift that it was used for. It starts with a shift of 0. */
+typedef struct kvs_rotor {
+    int shift;
+    float cosines[KVS_MOST_PACKED_WIDTH / 2], sines[KVS_MOST_PACKED_WIDTH / 2];
+} kvs_rotor;
+
+/* Moves a key by `shift` positions. A query meets a page's keys once it is moved the other way. */
+void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int shift, float *vector);
+
+/* Queries that follow the shifts of the pages that they visit. */
+typedef struct kvs_shifted {
+    const float *queries; /* [lanes][padded width] */
+    float *moved;
+    int lanes, shift;
+} kvs_shifted;
+
+const float *kvs_shifted_for(const kvs_packed *layer, kvs_shifted *own, int page);
+
+/* ---- read.c ---- */
+
+/* Writes one side of the packed ones among some tokens, the first at `to`, in the rows' own type.
+ */
+void kvs_packed_read(const kvs_context *context, const kvs_packed *layer, kvs_side side, int first,
+                     int count, uint8_t *to, size_t token_stride, size_t head_stride);
+
+/* ---- archive.c ---- */
+
+/* Adds a head's rows to the file. They are only safe after kvs_pack_sync. */
+bool kvs_packed_file(const kvs_packed *layer, int page, int head, const kvs_page_rows *rows,
+                     uint8_t *scratch);
+bool kvs_packed_copy_filed(const kvs_packed *layer, const kvs_packed *copy, int page);
+bool kvs_pack_sync(const kvs_pack *pack);
+/* Reads one exact row, key and value, past the cache. */
+bool kvs_packed_read_filed(const kvs_packed *layer, int head, kvs_home home, uint8_t *row);
+/* Has the disk start on the row, unless it is in the cache. Returns whether it is not. */
+bool kvs_packed_request(const kvs_packed *layer, int head, kvs_home home);
+/* The row in the cache, until the next call, or NULL if it cannot be read. */
+const uint8_t *kvs_packed_recall(const kvs_packed *layer, int head, kvs_home home);
+/* Frees the page cache that reading has taken. */
+void kvs_pack_release(const kvs_pack *pack);
+
+#endif

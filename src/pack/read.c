@@ -1,0 +1,68 @@
+/* Gives packed rows back to a host. */
+#include <string.h>
+
+#include "base/phases.h"
+#include "kernels/half.h"
+#include "pack/pack.h"
+
+typedef struct job {
+    const kvs_kernels *kernels;
+    const kvs_packed *layer;
+    kvs_side side;
+    int first, count;
+    uint8_t *to;
+    size_t token_stride, head_stride;
+} job;
+
+static void store_row(const kvs_kernels *kernels, const float *numbers, kvs_type type, int width,
+                      uint8_t *to) {
+    uint16_t halves[KVS_MOST_PACKED_WIDTH];
+    if (type == KVS_F16) kernels->to_f16(numbers, width, halves);
+    for (int i = 0; type == KVS_BF16 && i < width; i++) halves[i] = kvs_to_bfloat(numbers[i]);
+    memcpy(to, type == KVS_F32 ? (const void *)numbers : halves, kvs_row_bytes(type, width));
+}
+
+static void read_head(void *argument, int head, int worker) {
+    (void)worker;
+    const job *all = argument;
+    const kvs_packed *layer = all->layer;
+    const kvs_view *rows = &layer->rows;
+    const bool keys = all->side == KVS_KEYS, in_key = keys || layer->codec.shape.latent;
+    const kvs_type type = keys ? rows->key_type : rows->value_type;
+    const int width = keys ? rows->key_width : rows->value_width;
+    float numbers[KVS_MOST_PACKED_WIDTH] = {0}, grid[2 * KVS_MOST_PACKED_WIDTH];
+    uint8_t filed[sizeof(float) * 2 * KVS_MOST_PACKED_WIDTH];
+    kvs_rotor rotor = {0};
+    for (int i = 0, grid_page = -1; i < all->count; i++) {
+        const kvs_home home = kvs_home_of(layer, all->first + i);
+        if (home < KVS_FIRST_HOME) continue;
+        const int page = kvs_page_of_home(home), row = (int)(home % KVS_PAGE);
+        const uint8_t *entry = kvs_entry_of(layer, page, head);
+        if (layer->pack->file >= 0 && kvs_packed_read_filed(layer, head, home, filed)) {
+            kvs_load_row(filed + (in_key ? 0 : kvs_row_bytes(rows->key_type, rows->key_width)),
+                         type, in_key ? rows->key_width : width, numbers);
+        } else if (in_key) {
+            if (page != grid_page) kvs_decode_grid(&layer->codec, entry, grid);
+            grid_page = page;
+            kvs_decode_key(&layer->codec, entry, grid, row, numbers);
+        } else {
+            kvs_decode_value(&layer->codec, entry, row, numbers);
+        }
+        if (in_key) kvs_rotate(layer, &rotor, layer->pages[page].shift, numbers);
+        store_row(all->kernels, numbers, type, width,
+                  all->to + i * all->token_stride + head * all->head_stride);
+    }
+}
+
+void kvs_packed_read(const kvs_context *context, const kvs_packed *layer, kvs_side side, int first,
+                     int count, uint8_t *to, size_t token_stride, size_t head_stride) {
+    job all = {context->kernels, layer, side, first, count, NULL, token_stride, head_stride};
+    all.to = to;
+    if (!layer->pages_held) return;
+    if (count >= KVS_PAGE) {
+        kvs_run_tasks(context, layer->rows.heads, read_head, &all);
+    } else {
+        for (int head = 0; head < layer->rows.heads; head++) read_head(&all, head, 0);
+    }
+    if (layer->pack->file >= 0) kvs_pack_release(layer->pack);
+}
