@@ -25,6 +25,7 @@ fetch_cmocka() {
 runs=(
     "cortex-a72 check_kernels *" "cortex-a72 test_skim every_tier*" "cortex-a72 test_selection *"
     "neoverse-n1 test_skim every_tier*" "neoverse-n1 test_certify the_output*"
+    "neoverse-n1 check_kernels packed_*s_*" "neoverse-n1 test_pack gamma*"
     "cortex-a72 test_keep each_scorer*" "neoverse-n1 test_vestige the_sound*"
     "Nehalem test_selection *" "Nehalem test_skim every_tier*" "Nehalem check_kernels every_length*"
 )
@@ -32,6 +33,7 @@ runs=(
 run() {
     local folder=build/arm64 emulator=(qemu-aarch64 -L /usr/aarch64-linux-gnu) output
     local -x TIER=neon
+    [[ $1 != neoverse-n1 ]] || TIER=dotprod
     [[ $1 != Nehalem ]] || { folder=build/library; emulator=(qemu-x86_64); TIER=ref; }
     SECONDS=0
     output=$(OMP_WAIT_POLICY=passive ONLY=$3 "${emulator[@]}" -cpu "$1" "$folder/tests/$2" 2>&1) ||

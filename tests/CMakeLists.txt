@@ -2,20 +2,21 @@ find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 add_library(test_scene STATIC
-  conversation.c mutate.c numbers.c released_layout.c revealed.c scene.c scene_asserts.c stored.c)
+  conversation.c mutate.c numbers.c packed.c released_layout.c revealed.c scene.c scene_asserts.c
+  stored.c)
 target_include_directories(test_scene PUBLIC ../cli)
 target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
 target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})
 
 foreach(name check_kernels fuzz_policy test_api test_certify test_faults test_keep test_million
-    test_model test_scaling test_selection test_skim test_slot_map test_store test_threads
-    test_toy_selector test_vestige)
+    test_model test_pack test_scaling test_selection test_skim test_slot_map test_store
+    test_threads test_toy_selector test_vestige)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE test_scene)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
-foreach(call close madvise memfd_create mkostemp mmap msync munmap newlocale posix_fadvise
-    posix_fallocate)
+foreach(call close fdatasync madvise mkostemp mmap msync munmap newlocale posix_fadvise
+    posix_fallocate pread pwrite)
   target_link_options(test_faults PRIVATE LINKER:--wrap=${call})
 endforeach()
 find_package(Threads REQUIRED)

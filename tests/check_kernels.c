@@ -7,10 +7,10 @@
 #include <string.h>
 #include <time.h>
 
-#include "kernels/kernels.h"
 #include "numbers.h"
+#include "pack/codec.h"
+#include "packed.h"
 #include "random.h"
-#include "scene_asserts.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 #define PICK(random, array) (array)[random_below(random, COUNT(array))]
@@ -257,7 +257,8 @@ static void assert_mass(const scene *self, const float *mass, const float *squar
             }
         }
     }
-    const double tolerance = is_quantised(self->view.key_type) ? 5e-4 : 2e-5;
+    const double tolerance =
+        (is_quantised(self->view.key_type) ? 5e-4 : 2e-5) + 2 * self->logit_slack;
     for (size_t i = 0; i < cells; i++) {
         assert_true(fabs(mass[i] - want[i]) <= tolerance * want[i] + 1e-12);
         assert_true(fabs(squares[i] - want_squares[i]) <= 2 * tolerance * want_squares[i] + 1e-12);
@@ -325,6 +326,91 @@ static void page_summaries(void **state) {
     }
 }
 
+/* ---- Packed pages ---- */
+
+static void check_packed(scene *self, int key_bits, int value_bits) {
+    char policy[64];
+    snprintf(policy, sizeof policy, "pack,window=8,key_bits=%d,value_bits=%d", key_bits,
+             value_bits);
+    const size_t cells = (size_t)self->shape.sequences * self->shape.heads * self->positions;
+    float *mass = calloc(2 * cells, sizeof *mass);
+    scene_pack(self, policy);
+    scene_attend(self, policy);
+    assert_ok(kvs_attention_mass(self->context, &self->view, &self->batch, self->lse,
+                                 self->positions, mass, mass + cells));
+    scene_unpack(self);
+    if (!scene_matches(self, true)) fail_msg("%s, seed %d", policy, (int)self->shape.seed);
+    assert_mass(self, mass, mass + cells);
+    free(mass);
+    kvs_pack_free(self->view.pack);
+    scene_free(self);
+}
+
+static void packed_bits_widths_and_groups(void **state) {
+    (void)state;
+    static const int widths[] = {7, 32, 40, 64, 96, 128, 256, 576},
+                     groups[] = {1, 2, 3, 4, 7, 16, 40};
+    for (int i = 0; i < 4 * 15; i++) {
+        const int width = widths[i % COUNT(widths)];
+        const bool latent = width == 576 || width == 40;
+        check_packed(open_scene((shape){.key_width = width,
+                                        .value_width = latent ? width * 8 / 9 : width,
+                                        .values_in_keys = latent,
+                                        .group = groups[i % COUNT(groups)],
+                                        .lengths = {210},
+                                        .seed = i},
+                                2),
+                     4 + i % 3, 2 + i % 5);
+    }
+}
+
+static void packed_random_batches(void **state) {
+    (void)state;
+    for (int seed = 300; seed < 360; seed++) {
+        shape wanted = random_shape(seed);
+        wanted.key_type = (kvs_type)(seed % 2 ? KVS_F32 : seed / 2 % 3);
+        wanted.value_type = (kvs_type)(seed % 2 ? KVS_F32 : seed / 6 % 3);
+        wanted.lengths[0] += 140;
+        scene *self = open_scene(wanted, 1 + seed % 4);
+        if (wanted.masked) scatter_mask(self);
+        check_packed(self, 4 + seed % 3, 2 + seed % 5);
+    }
+}
+
+/* With every code and every factor at its largest nothing is rounded, and 16-bit sums are at their
+ * limit. With any codes, factors of one size are not rounded either. */
+static void packed_sums_are_exact(void **state) {
+    (void)state;
+    enum { DIM = 96 };
+    if (!tier->runs_here()) skip();
+    uint64_t random = 1;
+    for (int i = 0; i < 2 * 4 * 15; i++) {
+        const kvs_view view = {.values = "", .key_width = DIM, .value_width = DIM};
+        const kvs_packed_shape form = kvs_codec_of(&view, 4 + i % 3, 2 + i % 5, false).shape;
+        _Alignas(KVS_CACHE_LINE) uint8_t entry[10000];
+        float queries[KVS_QUAD * DIM], got[2][KVS_QUAD * (DIM + KVS_PAGE)] = {0};
+        const bool largest = i < 4 * 15;
+        for (size_t at = 0; at < form.bytes; at++)
+            entry[at] = largest ? 255 : (uint8_t)random_next(&random);
+        for (int at = 0; at < 2 * DIM; at++) ((uint16_t *)entry)[at] = 0x3C00;
+        for (int at = 0; at < KVS_PAGE; at++) ((uint16_t *)(entry + form.scales_at))[at] = 0x3F80;
+        for (int at = 0; at < KVS_QUAD * DIM; at++)
+            queries[at] = largest || random_below(&random, 2) ? 1 : -1;
+        const kvs_page_lanes page = {&form, entry, entry, 1 + i / 15 % 4};
+        for (int j = 0; j < 2; j++) {
+            const kvs_kernels *own = j ? tier : &kvs_kernels_ref;
+            float logits[KVS_QUAD * KVS_PAGE] = {0}, max[KVS_QUAD] = {0}, sum[KVS_QUAD] = {0};
+            own->qk_packed(&page, queries, i % 2, got[j]);
+            own->hide_rows(logits, page.lanes, largest ? UINT64_MAX : 0x9E3779B97F4A7C15);
+            own->pv_packed(&page, logits, max, sum, got[j] + (size_t)KVS_QUAD * KVS_PAGE);
+        }
+        for (int at = 0; at < page.lanes * KVS_PAGE; at++)
+            assert_true(fabsf(got[0][at] - got[1][at]) < 0.01F);
+        for (int at = KVS_QUAD * KVS_PAGE; at < KVS_QUAD * KVS_PAGE + page.lanes * DIM; at++)
+            assert_true(fabsf(got[0][at] - got[1][at]) < 0.01F);
+    }
+}
+
 static void time_tier(void) {
     static const char *const names[] = {"f32", "f16", "bf16", "q8_0", "q4_0"};
     enum { ROWS = 1024, WIDTH = 128, GROUP = 4 };
@@ -360,7 +446,10 @@ int main(int argc, char **argv) {
                                        cmocka_unit_test(sums_are_wider_than_f16),
                                        cmocka_unit_test(layouts_give_identical_results),
                                        cmocka_unit_test(attention_mass),
-                                       cmocka_unit_test(page_summaries)};
+                                       cmocka_unit_test(page_summaries),
+                                       cmocka_unit_test(packed_bits_widths_and_groups),
+                                       cmocka_unit_test(packed_random_batches),
+                                       cmocka_unit_test(packed_sums_are_exact)};
     const char *only = getenv("TIER");
     int failed = 0;
     for (int i = 0; (tier = kvs_tiers[i]); i++) {

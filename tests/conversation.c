@@ -23,6 +23,9 @@ const char *const every_policy[] = {"auto",
                                     "graphkv,budget=70,heads=adaptive",
                                     "vestige,block=128,tau=0.1",
                                     "vestige,block=64,recall=sound,archive=.",
+                                    "pack,window=16",
+                                    "pack,key_bits=5,value_bits=3,gamma=0.8,window=0",
+                                    "pack,window=16,archive=.",
                                     NULL};
 
 stored *conversation_new(const char *policy, uint64_t seed, int most_tokens) {

@@ -52,6 +52,8 @@ static const char *const words[] = {",",
                                     ",tau=1e-9",
                                     ",limit=0",
                                     ",recall=skim",
+                                    ",key_bits=4",
+                                    ",value_bits=6",
                                     ",recall=none",
                                     NULL};
 

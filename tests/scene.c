@@ -325,7 +325,7 @@ static bool head_matches(const scene *self, int query, int head, double *weights
     const size_t row = (size_t)query * self->batch.query_heads + head;
     double magnitude;
     const double lse = weigh(self, query, head, weights, &magnitude);
-    const double tolerance = FLT_EPSILON * (16 + 2 * magnitude);
+    const double tolerance = FLT_EPSILON * (16 + 2 * magnitude) + self->logit_slack;
     if (self->lse[row] != lse && !(fabs(self->lse[row] - lse) <= tolerance)) {
         if (explain)
             fprintf(stderr, "query %d head %d: lse %.9g, want %.9g\n", query, head, self->lse[row],
@@ -345,7 +345,7 @@ static bool head_matches(const scene *self, int query, int head, double *weights
         const float got = self->out[row * width + column];
         /* Against quantised values, which are below 1 here, weights are rounded to 16 bits. */
         const double slack = is_quantised(self->view.value_type) ? 0x1p-13 : 1e-30;
-        if (fabs(got - want) <= (tolerance + self->rounding) * size + slack)
+        if (fabs(got - want) <= (tolerance + self->rounding) * size + slack + self->value_slack)
             continue; /* NaN fails */
         if (explain)
             fprintf(stderr, "query %d head %d column %d: %.9g, want %.9g\n", query, head, column,

@@ -49,7 +49,8 @@ typedef struct scene {
     /* If set, the oracle leaves out the rows for which it returns false. */
     bool (*reads)(const struct scene *self, int head, int position);
     void *user;
-    double rounding; /* of weights and outputs that are narrower than f32 */
+    double rounding;                 /* of weights and outputs that are narrower than f32 */
+    double logit_slack, value_slack; /* for packed rows: see packed.h */
     struct mapping *mappings;
 } scene;
 

@@ -134,6 +134,21 @@ static session run_under(const char *policy, setup chosen, void (*scenario)(sess
     return run_scenario(plugin_model, chosen, scenario, others_seed);
 }
 
+/* Six bits hold a row to 2%, so a row that was lost or not shifted stands far out. */
+static void check_packing(setup chosen, void (*scenario)(session *)) {
+    static const char *const policies[] = {
+        "knorm,budget=64,recall=skim,value_bits=6,gamma=0.999999", "pack,window=16,value_bits=6",
+        "pack,key_bits=6,value_bits=6,gamma=0.999999,archive=."};
+    for (int i = 0; i < (chosen.cache_type == GGML_TYPE_Q8_0 ? 1 : 3); i++) {
+        const uint64_t sparse_before = plugin->stats->sparse_steps;
+        const double packed = difference(run_under("dense", chosen, scenario, 1),
+                                         run_under(policies[i], chosen, scenario, 1));
+        printf("PK %d %g\n", i, packed);
+        if (!(packed < 2e-2)) fail_msg("%s changes the logits by %g", policies[i], packed);
+        assert_true(plugin->stats->sparse_steps > sparse_before);
+    }
+}
+
 static void check_scenario(setup chosen, void (*scenario)(session *)) {
     /* llama.cpp aborts, with or without the plug-in, if it must shift a quantised MLA cache. */
     if (is_latent && chosen.shifts && chosen.cache_type == GGML_TYPE_Q8_0) skip();
@@ -157,14 +172,11 @@ static void check_scenario(setup chosen, void (*scenario)(session *)) {
         assert_true(plugin->stats->fallbacks[KVS_FALLBACK_OVERFLOW] > overflows);
     }
 
-    /* Random weights give flat attention, so these read every row that they have coded. */
-    static const char *const coded[] = {"skim,gamma=0.999999",
-                                        "knorm,budget=64,recall=skim,gamma=0.999999"};
-    for (int i = 0; i < 2; i++) {
-        const double skimmed = difference(run_under("dense", chosen, scenario, 1),
-                                          run_under(coded[i], chosen, scenario, 1));
-        if (!(skimmed < 1e-6)) fail_msg("%s changes the logits by %g", coded[i], skimmed);
-    }
+    /* Random weights give flat attention, so this reads every row that it has coded. */
+    const double skimmed = difference(run_under("dense", chosen, scenario, 1),
+                                      run_under("skim,gamma=0.999999", chosen, scenario, 1));
+    if (!(skimmed < 1e-6)) fail_msg("skim changes the logits by %g", skimmed);
+    check_packing(chosen, scenario);
 
     for (int i = 0; i < 2 + is_latent; i++) {
         const uint64_t sparse_before = plugin->stats->sparse_steps;
@@ -215,12 +227,18 @@ static void context_shift(session *run) {
     step(run);
 }
 
+static uint8_t *save(const session *run, size_t *size) {
+    *size = llama_state_seq_get_size(run->context, 0);
+    uint8_t *saved = malloc(*size);
+    assert_int_equal(llama_state_seq_get_data(run->context, saved, *size, 0), *size);
+    return saved;
+}
+
 static void save_and_restore(session *run) {
     prompt(run, 0, PROMPT, 0);
     step(run);
-    const size_t size = llama_state_seq_get_size(run->context, 0);
-    uint8_t *saved = malloc(size);
-    assert_int_equal(llama_state_seq_get_data(run->context, saved, size, 0), size);
+    size_t size;
+    uint8_t *saved = save(run, &size);
     assert_true(llama_memory_seq_rm(run->memory, 0, -1, -1));
     prompt(run, 0, PROMPT + 50, run->others_seed);
     unseen_step(run, 0);
@@ -301,6 +319,30 @@ static void a_restored_cache_is_evicted_once_there_are_queries(void **state) {
             .logits);
 }
 
+/* With others_seed 2, the state goes through a save and a restore after each detour. */
+static void restored_often(session *run) {
+    prompt(run, 0, PROMPT, 0);
+    for (int turn = 0; turn < (run->others_seed == 2 ? 30 : 1); turn++) {
+        size_t size;
+        uint8_t *saved = save(run, &size);
+        assert_int_equal(llama_state_seq_set_data(run->context, saved, size, 0), size);
+        free(saved);
+        unseen_step(run, 0);
+        assert_true(llama_memory_seq_rm(run->memory, 0, PROMPT, -1));
+    }
+    step(run);
+}
+
+static void packed_rows_do_not_wear_out(void **state) {
+    (void)state;
+    const setup plain = {.cache_type = GGML_TYPE_F16};
+    const double once = difference(run_under("dense", plain, restored_often, 1),
+                                   run_under("pack,window=16", plain, restored_often, 1));
+    const double often = difference(run_under("pack,window=16", plain, restored_often, 1),
+                                    run_under("pack,window=16", plain, restored_often, 2));
+    if (!(once > 0 && often < once / 10)) fail_msg("packing once: %g; often: %g more", once, often);
+}
+
 /* ---- The same request, wherever its cells lie. others_seed is the placement. ---- */
 
 enum { ALONE, SHIFTED, INTERLEAVED };
@@ -354,9 +396,8 @@ static void placed_shift(session *run) {
 
 static void placed_restore(session *run) {
     placed_prompt(run, 0);
-    const size_t size = llama_state_seq_get_size(run->context, 0);
-    uint8_t *saved = malloc(size);
-    assert_int_equal(llama_state_seq_get_data(run->context, saved, size, 0), size);
+    size_t size;
+    uint8_t *saved = save(run, &size);
     assert_true(llama_memory_seq_rm(run->memory, 0, -1, -1));
     neighbours(run, 30);
     assert_int_equal(llama_state_seq_set_data(run->context, saved, size, 0), size);
@@ -394,19 +435,19 @@ static void placed_crowd(session *run) {
 static void a_request_gets_the_same_wherever_its_cells_lie(void **state) {
     (void)state;
     static const char *const policies[] = {"quest,keep=0.5", "moira,gamma=0.5", "skim,gamma=0.3",
-                                           "snapkv,budget=64"};
+                                           "snapkv,budget=64", "pack,gamma=0.5"};
     static void (*const scenarios[])(session *) = {placed_turns,         placed_prefix,
                                                    placed_shift,         placed_restore,
                                                    placed_whole_restore, placed_crowd};
-    for (size_t i = 0; i < 4 * sizeof scenarios / sizeof *scenarios; i++) {
-        const char *policy = policies[i % 4];
-        const setup chosen = {GGML_TYPE_F16, false, scenarios[i / 4] == placed_shift};
+    for (size_t i = 0; i < 5 * sizeof scenarios / sizeof *scenarios; i++) {
+        const char *policy = policies[i % 5];
+        const setup chosen = {GGML_TYPE_F16, false, scenarios[i / 5] == placed_shift};
         for (int placement = SHIFTED; placement <= INTERLEAVED; placement++) {
             const uint64_t sparse = plugin->stats->sparse_steps;
-            const double moved = difference(run_under(policy, chosen, scenarios[i / 4], ALONE),
-                                            run_under(policy, chosen, scenarios[i / 4], placement));
+            const double moved = difference(run_under(policy, chosen, scenarios[i / 5], ALONE),
+                                            run_under(policy, chosen, scenarios[i / 5], placement));
             if (!(moved < 1e-9))
-                fail_msg("%s, scenario %zu, placement %d: %g", policy, i / 4, placement, moved);
+                fail_msg("%s, scenario %zu, placement %d: %g", policy, i / 5, placement, moved);
             assert_true(plugin->stats->sparse_steps > sparse);
         }
     }
@@ -482,6 +523,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_request_gets_the_same_wherever_its_cells_lie),
         cmocka_unit_test(rollbacks_and_new_prompts_choose_as_if_nothing_had_been_evicted),
         cmocka_unit_test(a_restored_cache_is_evicted_once_there_are_queries),
+        cmocka_unit_test(packed_rows_do_not_wear_out),
         cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};
     const int failed = cmocka_run_group_tests(tests, NULL, NULL);
     llama_model_free(stock_model);

@@ -16,7 +16,7 @@ enum { TURNS = 5 }; /* the time is quadratic in it */
 #else
 enum { TURNS = 14 };
 #endif
-enum { MOST_CALLS = 256, PAST_FIRST_MAPPING = 4100 };
+enum { MOST_CALLS = 256, PAST_FIRST_MAPPING = 4100, ONE_ROW = 128 };
 
 static struct {
     bool armed, lasting;
@@ -52,8 +52,13 @@ WRAP(int, mkostemp, char *path, int flags) {
     return fails(EMFILE) ? -1 : opened(__real_mkostemp(path, flags));
 }
 
-WRAP(int, memfd_create, const char *name, unsigned flags) {
-    return fails(EMFILE) ? -1 : opened(__real_memfd_create(name, flags));
+WRAP(ssize_t, pwrite, int file, const void *bytes, size_t count, off_t offset) {
+    return fails(ENOSPC) ? -1 : __real_pwrite(file, bytes, count, offset);
+}
+
+/* A step that cannot read one row attends its packed twin, which test_pack.c checks. */
+WRAP(ssize_t, pread, int file, void *bytes, size_t count, off_t offset) {
+    return count > ONE_ROW && fails(EIO) ? -1 : __real_pread(file, bytes, count, offset);
 }
 
 WRAP(int, close, int file) {
@@ -72,7 +77,12 @@ WRAP(int, munmap, void *start, size_t bytes) {
     return __real_munmap(start, bytes);
 }
 
-/* These two succeed with no work, which would only be waiting for the disk and zeroing pages. */
+/* These three succeed with no work, which would only be waiting for the disk and zeroing pages. */
+WRAP(int, fdatasync, int file) {
+    (void)file;
+    return fails(EIO) ? -1 : 0;
+}
+
 WRAP(int, msync, void *start, size_t bytes, int flags) {
     (void)start, (void)bytes, (void)flags;
     return fails(EIO) ? -1 : 0;

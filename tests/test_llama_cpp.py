@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from conftest import BUILD, FULL, KVSKIM, LLAMA, PLUGIN, run
+from conftest import BUILD, FULL, KVSKIM, LLAMA, PLUGIN, refusal, run
 
 OUR_TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0"}
 
@@ -39,7 +39,7 @@ def test_every_architecture_matches_the_cpu_and_keeps_its_fused_operations():
 )
 def test_the_index_follows_every_cache_operation(random_model, shape):
     result = run(BUILD / "tests" / "test_cache_events", PLUGIN, random_model(shape))
-    assert f"[  PASSED  ] {15 - (shape == 'tiny-deepseek')} test(s)" in result.stderr
+    assert f"[  PASSED  ] {16 - (shape == 'tiny-deepseek')} test(s)" in result.stderr
 
 
 def bench_under(policy, path, stats, **options):
@@ -61,3 +61,20 @@ def test_vestige_serves_both_mla_architectures(random_model, shape, tmp_path):
 def test_vestige_refuses_a_model_without_mla(random_model, tmp_path):
     result = bench_under("vestige", random_model("tiny"), tmp_path / "stats.json", status=1)
     assert "kvskim: vestige needs an MLA cache, and this model has none" in result.stderr
+
+
+@pytest.mark.parametrize("shape", ["tiny", "tiny-kimi", "tiny-deepseek"])
+def test_pack_serves_plain_hybrid_and_mla_models(random_model, shape, tmp_path):
+    held = {}
+    for policy in ("dense", "pack"):
+        bench_under(policy, random_model(shape), tmp_path / "stats.json")
+        held[policy] = json.loads((tmp_path / "stats.json").read_text())
+    assert held["pack"]["sparse_steps"] > 2 * 60 and held["pack"]["forwarded_nodes"] == 0
+    assert held["pack"]["bytes_resident"] < 0.65 * held["dense"]["bytes_resident"]
+
+
+@pytest.mark.parametrize("cache_type", ["f32", "q8_0"])
+def test_pack_refuses_other_cache_types_at_the_start(random_model, cache_type):
+    server = [LLAMA / "llama-server", "-m", random_model("tiny-text"), "-ctk", cache_type]
+    message = refusal(KVSKIM, "exec", "-p", "pack", "--", *server, "--port", "0", timeout=60)
+    assert f"pack takes an f16 or bf16 cache, and this one is {cache_type}" in message

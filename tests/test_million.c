@@ -18,7 +18,7 @@ static double bytes_held(const stored *self) {
     const kvs_context *context = self->context;
     return (double)(stored_info(self, 0).bytes_resident + context->plan_scratch.capacity +
                     context->step_scratch.capacity + context->mass_scratch.capacity +
-                    context->keep_scratch.capacity);
+                    context->keep_scratch.capacity + context->pack_scratch.capacity);
 }
 
 static void append(stored *self, int first, int count) {
@@ -30,7 +30,13 @@ static void attend(stored *self, int queries) {
     scene *source = self->scene;
     source->shape.queries[0] = queries;
     assert_ok(kvs_store_attend(self->context, self->store, 0, &source->batch, source->out, NULL));
-    /* Only the needle has this value. */
+    /* Only the needle has this value, which four bits hold to within 1 in the mean. */
+    if (stored_info(self, 0).bytes_packed) {
+        float error = 0;
+        for (int i = 0; i < 32; i++) error += fabsf(source->out[i] - 7) / 32;
+        assert_true(error < 1);
+        return;
+    }
     assert_true(fabsf(source->out[0] - source->out[1]) < 0.1F && source->out[0] > 6.5F);
 }
 
@@ -66,8 +72,13 @@ static cost run(const char *policy, int tokens) {
 
 static void a_needle_is_found_in_linear_memory(void **state) {
     (void)state;
-    static const char *const policies[] = {
-        "dense", "moira", "skim", "graphkv,budget=256", "knorm,budget=256,recall=skim", "vestige"};
+    static const char *const policies[] = {"dense",
+                                           "moira",
+                                           "skim",
+                                           "pack,gamma=0.97",
+                                           "graphkv,budget=256",
+                                           "knorm,budget=256,recall=skim",
+                                           "vestige"};
     for (size_t i = 0; i < sizeof policies / sizeof *policies; i++) {
         const cost quarter = run(policies[i], MILLION / 4), whole = run(policies[i], MILLION);
         print_message("%-29s prompt %4.2f s (%.1fx), step %5.2f ms (%.1fx), %3.0f MB (%.1fx)\n",

@@ -1,14 +1,17 @@
 /* Random conversations under every policy, against a model that is only the list of all rows. */
+#include <math.h>
 #include <string.h>
 
 #include "conversation.h"
 #include "numbers.h"
+#include "packed.h"
 
 enum { MOST_FLOATS = 12 * 4 * 32, MOST_TOKENS = 1200 };
 
 static const char *policy;
 static bool indexed;
-static uint64_t lossy_steps;
+static uint64_t lossy_steps, packed_checks;
+static uint8_t model_keys[MOST_TOKENS * 2 * 32 * 2];
 
 static void assert_row(const void *rows, size_t at, const void *model, size_t model_at,
                        size_t bytes) {
@@ -21,7 +24,13 @@ static void assert_holds_rows_of_the_model(const stored *self, int layer) {
     assert_int_equal(info.tokens, self->tokens);
     for (size_t head = 0; head < (size_t)own->heads; head++) {
         const int32_t *tokens = info.positions + head * own->block_tokens;
-        const int newer = self->tokens - info.evicted_at, length = info.lengths[head];
+        int newer = self->tokens - info.evicted_at;
+        const int length = info.lengths[head];
+        for (int token = 0; info.bytes_packed && token < self->tokens; token++) {
+            const bool packed = stored_packs(self, layer, token);
+            assert_true(packed || stored_holds(self, layer, (int)head, token));
+            if (packed && !strstr(policy, "recall=skim")) newer = self->tokens - token - 1;
+        }
         assert_in_range(length, newer, self->tokens);
         for (int row = 0; row < length; row++) {
             assert_in_range(tokens[row], row ? tokens[row - 1] + 1 : 0, self->tokens - 1);
@@ -63,24 +72,30 @@ static void assert_index_is_as_new(scene *source) {
     source->index = followed;
 }
 
-/* A store that is given the model's rows and evicted to the same ones must recall the same. */
-static void assert_recalls_as_if_new(const stored *self) {
-    static float scores[2 * MOST_TOKENS];
+static void assert_matches_every_row(stored *self) {
+    self->scene->reads = NULL;
+    assert_matches_oracle(self->scene);
+}
+
+/* Codes that outlived their rows, or went to other tokens, would be off by the rows' whole range.
+ */
+static void assert_codes_are_of_the_model(stored *self) {
     const scene *source = self->scene;
-    const kvs_store_info info = stored_info(self, 0);
-    for (int i = 0; i < 2 * info.evicted_at; i++)
-        scores[i] = stored_holds(self, 0, i / info.evicted_at, i % info.evicted_at);
-    stored fresh = {.scene = self->scene, .context = self->context, .layers = 1};
-    stored_restart(&fresh, policy);
-    stored_append(&fresh, info.evicted_at);
-    stored_evict(&fresh, &(kvs_ranking){.size = sizeof(kvs_ranking),
-                                        .scores = scores,
-                                        .head_scores = info.evicted_at});
-    while (fresh.tokens < self->tokens) stored_append(&fresh, 1);
-    float out[MOST_FLOATS];
-    assert_ok(kvs_store_attend(self->context, fresh.store, 0, &source->batch, out, NULL));
-    assert_memory_equal(out, source->out, out_bytes(source));
-    kvs_store_free(fresh.store);
+    for (int i = 0; i < self->tokens * 2 * 32; i++)
+        assert_true(fabs(decode_number(KVS_F16, source->view.keys, i) -
+                         decode_number(KVS_F16, model_keys, i)) < 0.07);
+}
+
+/* With an archive, a step's heaviest rows are exact. */
+static void check_packed(stored *self, const kvs_counters *counters, const int32_t *rows_read) {
+    const scene *source = self->scene;
+    memcpy(model_keys, source->view.keys, sizeof model_keys);
+    stored_with_packed_rows(self, assert_codes_are_of_the_model);
+    const bool whole = !counters->decode_steps || (source->total_queries == 1 &&
+                                                   rows_read[0] + rows_read[1] == 2 * self->tokens);
+    if (!whole || (strstr(policy, "pack,") && counters->rows_recalled)) return;
+    stored_with_packed_rows(self, assert_matches_every_row);
+    packed_checks++;
 }
 
 static void check(stored *self) {
@@ -90,14 +105,15 @@ static void check(stored *self) {
     lossy_steps += counters.sparse_steps;
     for (int layer = 0; layer < self->layers; layer++) assert_holds_rows_of_the_model(self, layer);
 
+    if (stored_info(self, 0).bytes_packed) {
+        check_packed(self, &counters, source->batch.rows_read);
+        return;
+    }
     if (indexed) assert_index_is_as_new(source);
-    const bool recalls =
-        strstr(policy, "recall=skim") && stored_info(self, 0).evicted_at && counters.decode_steps;
-    if (recalls) assert_recalls_as_if_new(self);
     assert_ok(kvs_context_take_counters(self->context, &(kvs_counters){.size = sizeof counters}));
-    /* Which rows those two choose is checked against their definitions elsewhere. */
-    if ((indexed || recalls) && counters.sparse_steps) return;
-    source->reads = recalls ? NULL : is_attended;
+    /* Which rows a selector chooses is checked against its definition elsewhere. */
+    if (indexed && counters.sparse_steps) return;
+    source->reads = is_attended;
     assert_matches_oracle(source);
 }
 
@@ -107,16 +123,19 @@ static bool keeps_every_row(kvs_context *context) {
     assert_ok(kvs_policy_parse(context, policy, &parsed));
     assert_ok(kvs_policy_describe(context, parsed, &info));
     kvs_policy_free(parsed);
-    return !info.evicts;
+    return !info.evicts && !info.packs;
 }
 
 static void any_conversation_matches_the_model(void **state) {
     (void)state;
     for (int i = 0; (policy = every_policy[i]); i++) {
-        lossy_steps = 0;
+        lossy_steps = packed_checks = 0;
         stored *self = conversation_new(policy, 2 * i, MOST_TOKENS);
         indexed = keeps_every_row(self->context);
+        self->scene->batch.rows_read = (int32_t[2]){0};
         converse(self, 100, check);
+        assert_int_equal(packed_checks > 5,
+                         strstr(policy, "pack") || strstr(policy, "recall=skim"));
         stored_free(self);
         const bool exact = strcmp(policy, "dense") == 0 || strcmp(policy, "auto") == 0;
         if (exact != !lossy_steps) fail_msg("%s took %d lossy steps", policy, (int)lossy_steps);

@@ -75,8 +75,9 @@ def test_a_restored_slot_answers_from_its_own_document(start, stats_path, tmp_pa
     assert bound == 0 if policy == "moira" else 0 < bound <= 0.05
 
 
-def test_generation_goes_on_through_a_context_shift(start, stats_path):
-    with start("-c", "768", "-np", "1", "--context-shift") as server:
+@pytest.mark.parametrize("policy", ["moira", "pack"])
+def test_generation_goes_on_through_a_context_shift(start, stats_path, policy):
+    with start("-c", "768", "-np", "1", "--context-shift", policy=policy) as server:
         reply = ask_name(server, "Ottoline", max_tokens=250, ignore_eos=True)
     assert reply["usage"]["completion_tokens"] == 250 and reply["usage"]["total_tokens"] > 768
     assert json.loads(stats_path.read_text())["sparse_steps"] > 0
@@ -108,6 +109,41 @@ def test_eviction_frees_memory_and_the_next_question_still_sees_every_row(
     stats = json.loads(stats_path.read_text())
     assert stats["bytes_archived"] > 0.95 * cache_bytes > 2 * stats["bytes_resident"]
     assert stats["evictions"] == 2 * 28 and stats["sparse_steps"] >= 2 * 23 * 28
+
+
+def test_pack_frees_memory_and_trades_slot_files_with_stock(start, model, tmp_path):
+    options = ["-c", "4096", "--slot-save-path", tmp_path, "--cache-ram", "0"]
+
+    def ask(server):
+        reply = ask_name(server, "Ottoline", 9000, id_slot=0)
+        assert "Ottoline" in text_of(reply)
+        return reply
+
+    def ask_restored(server, filename):
+        server.request("/slots/0?action=restore", {"filename": filename})
+        assert ask(server)["timings"]["prompt_n"] < 10
+
+    with start(*options, policy="pack") as server:
+        cache_bytes = ask(server)["usage"]["total_tokens"] * 28 * 1024
+        packed = server.memory().resident
+        server.request("/slots/0?action=save", {"filename": "packed"})
+        with serve([LLAMA / "llama-server", "-m", model, *options]) as stock:
+            ask_restored(stock, "packed")
+            stock.request("/slots/0?action=save", {"filename": "stock"})
+        server.request("/slots/0?action=restore", {"filename": "stock"})
+        assert server.memory().resident > packed + 0.5 * cache_bytes, "a restore brings f16 rows"
+        ask_restored(server, "stock")
+        assert server.memory().resident < packed + 0.1 * cache_bytes
+
+
+def test_pack_serves_several_slots_and_the_prompt_cache(start, stats_path):
+    with start("-np", "2", "-kvu", policy="pack") as server, ThreadPoolExecutor(2) as pool:
+        for names in (NAMES[:2], NAMES[2:], NAMES[:2]):
+            replies = list(pool.map(lambda name: ask_name(server, name), names))
+            for name, reply in zip(names, replies, strict=True):
+                assert [other for other in NAMES if other in text_of(reply)] == [name]
+    stats = json.loads(stats_path.read_text())
+    assert stats["sparse_steps"] == stats["decode_steps"] > 0
 
 
 def test_concurrent_requests_each_keep_their_own_rows(start, stats_path):

@@ -6,9 +6,9 @@
 
 #include "cache/index.h"
 #include "kernels/half.h"
+#include "packed.h"
 #include "random.h"
 #include "revealed.h"
-#include "stored.h"
 
 enum { ROWS = 2048 };
 
@@ -360,6 +360,17 @@ static void auto_builds_no_codes_that_it_will_not_use(void **state) {
 
 /* ---- recall=skim ---- */
 
+static void assert_read_most_mass(stored *self) {
+    const scene *source = self->scene;
+    for (int head = 0; head < source->batch.query_heads; head++) {
+        const double left_out =
+            -expm1(source->lse[head] - oracle_weights(source, 0, head, (double[ROWS]){0}));
+        if (left_out < -1e-3 || left_out > 0.1) fail_msg("head %d left out %g", head, left_out);
+    }
+}
+
+static void assert_read_all(stored *self) { assert_matches_oracle(self->scene); }
+
 /* No row counts twice, and the rows that were read hold nearly all of the mass. */
 static void assert_recalls(stored *self) {
     scene *source = self->scene;
@@ -376,11 +387,7 @@ static void assert_recalls(stored *self) {
         recalled += rows_read[head] - stored_info(self, 0).lengths[head];
     if (!source->shape.sliding_window)
         assert_int_equal(counters.rows_recalled, recalled * self->layers);
-    for (int head = 0; head < source->batch.query_heads; head++) {
-        const double left_out =
-            -expm1(source->lse[head] - oracle_weights(source, 0, head, (double[ROWS]){0}));
-        if (left_out < -1e-3 || left_out > 0.1) fail_msg("head %d left out %g", head, left_out);
-    }
+    stored_with_packed_rows(self, assert_read_most_mass);
 }
 
 static void recall_brings_back_what_a_keeper_dropped(void **state) {
@@ -398,6 +405,7 @@ static void recall_brings_back_what_a_keeper_dropped(void **state) {
         wanted.queries[0] = 32;
         stored *self = stored_new(wanted, policies[i / 3], 2);
         self->scene->reads = NULL;
+        assert_ok(kvs_context_set_kernels(self->context, "ref")); /* which rounds no query */
         scale_queries(self->scene, 3);
         stored_append(self, 1300);
         stored_feed(self, 32);
@@ -414,32 +422,27 @@ static void recall_brings_back_what_a_keeper_dropped(void **state) {
         plant_needle(self->scene, 1100, 0, 3.5F);
         stored_append(self, 400);
         stored_feed(self, 32);
-        assert_matches_oracle(self->scene);
+        stored_with_packed_rows(self, assert_read_all);
         stored_evict(self, NULL);
         assert_recalls(self);
         stored_free(self);
     }
 }
 
-static void recall_takes_nothing_from_outside_the_window_and_no_split_prompt(void **state) {
+static void recall_takes_nothing_from_outside_the_window(void **state) {
     (void)state;
     stored *self = stored_new((shape){.lengths = {ROWS}, .queries = {2}, .sliding_window = 1000},
                               "knorm,budget=64,recall=skim,gamma=0.8", 1);
     scene *source = self->scene;
-    scene_fill_value(source, 0, 990, 0, 1e6F);
+    scene_fill_value(source, 0, 990, 0, 3e4F);
     stored_append(self, 1999);
     stored_feed(self, 1);
     stored_evict(self, NULL);
     stored_feed(self, 1);
     assert_true(fabsf(source->out[0]) < 1);
-
-    stored_append(self, 1);
-    stored_append(self, 1);
-    source->shape.queries[0] = 2;
-    assert_int_equal(
-        kvs_store_attend(self->context, self->store, 0, &source->batch, source->out, NULL),
-        KVS_ERR_ARGUMENT);
-    assert_error_mentions(self->context, "in one call");
+    stored_truncate(self, 1990);
+    stored_feed(self, 2);
+    assert_true(fabsf(source->out[0]) < 1);
     stored_free(self);
 }
 
@@ -473,7 +476,7 @@ int main(void) {
         cmocka_unit_test(auto_is_skim_on_long_steps_and_exact_on_the_rest),
         cmocka_unit_test(auto_builds_no_codes_that_it_will_not_use),
         cmocka_unit_test(recall_brings_back_what_a_keeper_dropped),
-        cmocka_unit_test(recall_takes_nothing_from_outside_the_window_and_no_split_prompt),
+        cmocka_unit_test(recall_takes_nothing_from_outside_the_window),
         cmocka_unit_test(wrong_settings_are_refused)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -146,6 +146,10 @@ static request parse_request(int argc, char **argv) {
     if (!eval.engine.model_path || !eval.policy_count)
         fail_usage("eval needs -m GGUF and -p POLICY; see kvskim eval --help");
     if (optind < argc) fail_usage("unexpected '%s'; put -p before each policy", argv[optind]);
+    for (int i = 0; ggml_is_quantized(eval.engine.cache_type) && i < eval.policy_count; i++) {
+        if (describe_policy(eval.policies[i]).packs)
+            fail_usage("pack takes an f16 or bf16 cache; drop --cache-type");
+    }
     if (!wanted->tasks) wanted->tasks = ALL_TASKS;
     return eval;
 }

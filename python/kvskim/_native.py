@@ -52,6 +52,7 @@ class PolicyInfo(Sized):
         (c_char_p, "archive"),
         (c_int32, "lossy evicts window_queries sums_attention recalls"),
         (c_int64, "whole_tokens"),
+        (c_int32, "packs"),
     )
 
 
@@ -61,7 +62,8 @@ class View(Sized):
         (c_size_t, "key_block_stride key_token_stride key_head_stride"),
         (c_size_t, "value_block_stride value_token_stride value_head_stride"),
         (c_int32, "key_type value_type key_width value_width blocks block_tokens heads"),
-        (c_void_p, "slot_map"),
+        (c_void_p, "slot_map pack"),
+        (c_int32, "pack_layer"),
     )
 
 
@@ -92,6 +94,7 @@ class StoreInfo(Sized):
         (c_uint64, "bytes_rows bytes_resident bytes_archived"),
         (c_int32, "tokens evicted_at eviction_due earliest_rollback closed"),
         (POINTER(c_uint64), "kept recalled"),
+        (c_uint64, "bytes_packed"),
     )
 
 

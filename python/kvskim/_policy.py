@@ -12,6 +12,7 @@ class Policy(NamedTuple):
     lossy: bool
     evicts: bool
     recalls: bool
+    packs: bool
     scored_queries: int
 
 
@@ -30,6 +31,7 @@ def describe(text: str) -> Policy:
         lossy=bool(info.lossy),
         evicts=bool(info.evicts),
         recalls=bool(info.recalls),
+        packs=bool(info.packs),
         scored_queries=sys.maxsize if info.sums_attention else info.window_queries,
     )
 

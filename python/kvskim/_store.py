@@ -81,7 +81,8 @@ class Store:
     ) -> SameArray:
         """Attention for the tokens that were appended last. Queries and the result are float32.
 
-        Several queries are a prompt, and exact, unless `drafts` lets the policy take them as steps.
+        Several queries are a prompt, which reads every row, unless `drafts` lets the policy take
+        them as steps.
         """
         options = {"scale": scale, "softcap": softcap, "sliding_window": sliding_window}
         with self._lock:
@@ -120,7 +121,7 @@ class Store:
 
     @eager
     def rows(self, layer: int) -> Rows:
-        """A copy of the rows that the layer keeps."""
+        """A copy of the rows that the layer keeps exact."""
         with self._lock:
             return copy_rows(self._describe_filled(layer))
 

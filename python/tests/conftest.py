@@ -14,6 +14,9 @@ ROOT = Path(__file__).resolve().parent.parent.parent
 LETTERS = (ROOT / "examples" / "letters.txt").read_text()
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 97
+# Four bits hold a value to about 9%, and these models' logits follow their attention closely.
+# Without the packed rows they are off by over 50%.
+PACKED_ERROR = 0.15
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -96,6 +99,10 @@ def generate(model, ids, new=12, cache=None, **options):
         **options,
     )
     return result.sequences, torch.stack(result.logits, 1)
+
+
+def relative_error(got, expected):
+    return float((got - expected).float().norm() / expected.float().norm())
 
 
 def assert_same(got, expected):

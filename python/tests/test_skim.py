@@ -5,7 +5,7 @@ from unittest.mock import patch
 import kvskim
 import pytest
 import torch
-from conftest import LETTERS, feed, generate, tiny, tokens
+from conftest import LETTERS, feed, generate, tiny, tokens, PACKED_ERROR, relative_error
 from kvskim._transformers.sequence import Sequence
 from transformers import DynamicCache
 
@@ -55,14 +55,12 @@ def test_the_certificate_holds_at_every_step_of_a_generation(real_model, tokeniz
     assert counted["sparse_steps"] > counted["decode_steps"] / 2
 
 
-def test_a_crop_loses_no_rows_that_skim_can_recall(recwarn):
+def test_a_crop_loses_no_rows_that_skim_can_recall(recwarn, tmp_path):
     model, cache, ids = tiny(), DynamicCache(), tokens(600)
-    kvskim.enable(model, "knorm,budget=30,recall=skim,gamma=0.9999")
+    kvskim.enable(model, f"knorm,budget=30,recall=skim,gamma=0.9999,archive={tmp_path}")
     feed(model, ids[:, :599], cache)
     expected = feed(tiny(), ids, None)
-    torch.testing.assert_close(
-        feed(model, ids[:, 599:], cache), expected[:, 599:], atol=0.01, rtol=0
-    )
+    assert 0 < relative_error(feed(model, ids[:, 599:], cache), expected[:, 599:]) < PACKED_ERROR
     assert kvskim.counters(model)["rows_recalled"] > 0
     cache.crop(-50)
     torch.testing.assert_close(

@@ -136,23 +136,30 @@ static kvs_packed_items no_packed_items(const kvs_plan *plan) {
                               .room = room < KVS_MAX_LENGTH ? (int)room : KVS_MAX_LENGTH};
 }
 
-/* A selector gets the pages that the query sees unbiased, and the others are strays. */
+/* A page's mean value stands for it only if the query sees all of it, unbiased. */
+static bool is_candidate(const kvs_plan *plan, kvs_item item) {
+    const kvs_packed_page *page = &plan->call->packed->pages[item.slot];
+    return item.plain &&
+           (!kvs_skips_pages(&plan->policy->settings) || (page->intact && item.rows == page->held));
+}
+
+/* The pages that are no candidates are strays. */
 static void take_packed(kvs_plan *plan, kvs_step *step, kvs_packed_items found, bool chooses) {
     plan->packed_count += found.count;
     if (found.count > found.room) return;
     kvs_pages pages = {&plan->call->view, found.items, found.count, found.rows, .packed = true};
-    int plain = 0, plain_rows = 0;
+    int chosen = 0, chosen_rows = 0;
     for (int i = 0; chooses && plan->selector && i < found.count; i++) {
         const kvs_item item = found.items[i];
-        if (!item.plain) continue;
-        found.items[i] = found.items[plain];
-        found.items[plain++] = item;
-        plain_rows += kvs_count_bits(item.rows);
+        if (!is_candidate(plan, item)) continue;
+        found.items[i] = found.items[chosen];
+        found.items[chosen++] = item;
+        chosen_rows += kvs_count_bits(item.rows);
     }
     step->strays = step->candidates = pages;
-    step->strays.items += plain;
-    step->strays.count -= step->candidates.count = plain;
-    step->strays.rows -= step->candidates.rows = plain_rows;
+    step->strays.items += chosen;
+    step->strays.count -= step->candidates.count = chosen;
+    step->strays.rows -= step->candidates.rows = chosen_rows;
     step->candidates.scanned_bytes = plan->call->packed->codec.shape.keys.low_at;
 }
 

@@ -188,7 +188,7 @@ static void read_partial(const sweep *own, int head, int lane) {
         for (int i = 0; i < dim; i++)
             values[i] = own->sums[(at - within) * floats + i * lanes + within];
     } else {
-        kvs_turn_value(memcpy(values, own->sums + at * floats, dim * sizeof *values), dim);
+        kvs_turn_back(memcpy(values, own->sums + at * floats, dim * sizeof *values), dim);
     }
 }
 

@@ -46,7 +46,8 @@ KVS_INLINE void turn_block(float *numbers, int count) {
     for (int i = 0; i < count; i++) numbers[i] *= scale;
 }
 
-void kvs_turn_value(float *value, int width) {
+/* The Hadamard transform, which undoes itself. */
+static void turn_blocks(float *value, int width) {
     for (; width >= KVS_CHUNK; width -= KVS_CHUNK, value += KVS_CHUNK) turn_block(value, KVS_CHUNK);
     /* Padding would take a share of each number, and lose it. */
     for (int count = KVS_CHUNK / 2; count; count /= 2) {
@@ -54,6 +55,22 @@ void kvs_turn_value(float *value, int width) {
         turn_block(value, count);
         value += count;
     }
+}
+
+/* Without these arbitrary signs, what all channels share would end up in one. */
+static void flip_signs(float *value, int width) {
+    static const float signs[KVS_CHUNK] = {1,  -1, -1, 1,  -1, 1,  1,  1,  -1, -1, 1,
+                                           -1, 1,  1,  -1, 1,  -1, -1, -1, 1,  1,  -1,
+                                           -1, -1, 1,  -1, 1,  1,  1,  1,  -1, -1};
+    for (; width > 0; width -= KVS_CHUNK, value += KVS_CHUNK) {
+#pragma omp simd
+        for (int i = 0; i < kvs_min(width, KVS_CHUNK); i++) value[i] *= signs[i];
+    }
+}
+
+void kvs_turn_back(float *value, int width) {
+    turn_blocks(value, width);
+    flip_signs(value, width);
 }
 
 /* The bits of magnitudes order as they do, with NaN highest. */
@@ -198,7 +215,8 @@ static void encode_values(const kvs_codec *codec, float *rows, uint8_t *entry) {
     float lows[KVS_PAGE], steps[KVS_PAGE];
     for (size_t row = 0; row < KVS_PAGE; row++) {
         float *value = rows + row * codes->outputs;
-        kvs_turn_value(value, codec->value_width);
+        flip_signs(value, codec->value_width);
+        turn_blocks(value, codec->value_width);
         const uint16_t scale = kvs_to_bfloat(peak_of(value, codes->outputs) / middle);
         ((uint16_t *)(entry + codec->shape.scales_at))[row] = scale;
         steps[row] = kvs_from_bfloat(scale);
@@ -274,7 +292,7 @@ void kvs_decode_value(const kvs_codec *codec, const uint8_t *entry, int row, flo
         for (int i = 0; i < KVS_CODE_STRIP; i++)
             value[first + i] = scale * ((float)(int)(words[i] >> 8 * within & UINT8_MAX) - middle);
     }
-    kvs_turn_value(value, codec->value_width);
+    kvs_turn_back(value, codec->value_width);
 }
 
 void kvs_load_row(const uint8_t *row, kvs_type type, int width, float *numbers) {

@@ -35,7 +35,7 @@ void kvs_decode_key(const kvs_codec *codec, const uint8_t *entry, const float *g
 void kvs_decode_value(const kvs_codec *codec, const uint8_t *entry, int row, float *value);
 /* An f32, f16 or bf16 row as floats. */
 void kvs_load_row(const uint8_t *row, kvs_type type, int width, float *numbers);
-/* The Hadamard transform, which undoes itself, in blocks of up to KVS_CHUNK numbers. */
-void kvs_turn_value(float *value, int width);
+/* Undoes the turn of a value, or of a sum of them. */
+void kvs_turn_back(float *value, int width);
 
 #endif

@@ -125,8 +125,8 @@ static void move_in(const job *all, int number) {
     }
     if (!own->coded) return;
     kvs_packed_page *page = &layer->pages[own->page];
-    *page =
-        (kvs_packed_page){page->entries, page->filed_at, own->coded, consecutive ? first : -1, 0};
+    *page = (kvs_packed_page){
+        page->entries, page->filed_at, own->coded, consecutive ? first : -1, 0, true};
     layer->pages_held++;
     layer->tokens_held += kvs_count_bits(own->coded);
     layer->lowest_free = own->page + 1;

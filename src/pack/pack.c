@@ -175,6 +175,7 @@ void kvs_packed_move(kvs_packed *layer, int token, kvs_home home) {
     if (old < KVS_FIRST_HOME) return;
     kvs_packed_page *page = &layer->pages[kvs_page_of_home(old)];
     page->held &= ~(UINT64_C(1) << old % KVS_PAGE);
+    page->intact = false;
     layer->tokens_held--;
     if (!page->held) free_page(layer, kvs_page_of_home(old));
 }
@@ -194,6 +195,7 @@ kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *layer, kvs_pa
         const kvs_packed_page *page = &layer->pages[i];
         if (!page->held) continue;
         copy->pages[i].held = page->held;
+        copy->pages[i].intact = page->intact;
         copy->pages[i].first_token = page->first_token;
         memcpy(copy->pages[i].entries, page->entries, page_bytes(layer));
         filed = layer->pack->file < 0 || kvs_packed_copy_filed(layer, copy, i);

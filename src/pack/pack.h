@@ -13,6 +13,7 @@ typedef struct kvs_packed_page {
     uint64_t held;       /* the rows that a token has; 0 if the page is free */
     int32_t first_token; /* row i is this token + i, or if it is -1 they are scattered */
     int32_t shift;       /* positions that its keys have moved since they were coded */
+    bool intact;         /* it has lost no row, so its mean value is that of the held ones */
 } kvs_packed_page;
 
 /* Where a token's rows are. From KVS_FIRST_HOME on, it counts the rows of the pages. */

@@ -60,6 +60,7 @@ static void policies_that_need_the_cpu_are_refused_by_name(void) {
     static const char *const cases[][2] = {{"vestige", "vestige"},
                                            {"skim,certify=0.1", "certify"},
                                            {"snapkv,recall=skim", "recall=skim"},
+                                           {"pack", "pack does not run"},
                                            {"snapkv,archive=.", "archive"}};
     device_scene *self = plain_scene("dense");
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {

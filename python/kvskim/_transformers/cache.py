@@ -35,6 +35,11 @@ def check_layers(config: PreTrainedConfig) -> None:
         raise UnsupportedError("this model has no attention layer with a KV cache")
 
 
+def _forgets(layer: StoreInfo) -> bool:
+    """Whether the rows that it evicts are gone."""
+    return not (layer.bytes_archived or layer.bytes_packed)
+
+
 class StoredLayer(cache_utils.CacheLayerMixin):
     """Answers transformers' questions about a layer. The cache does the work for all at once."""
 
@@ -121,6 +126,11 @@ class StoredCache(DynamicCache):
     @property
     def _seen(self) -> int:
         return next(iter(self._stored.values())).seen
+
+    @property
+    def _awaits_prompt(self) -> bool:
+        """Eviction needs the whole prompt. Packing goes on as it comes."""
+        return self._mid_prefill and not self.settings.policy.packs
 
     # ---- A forward pass ----
 
@@ -250,7 +260,7 @@ class StoredCache(DynamicCache):
         settings = self.settings
         if settings.warned_of_lost_rows or not settings.policy.evicts:
             return
-        if any(layer.evicted_at and not layer.bytes_archived for layer in self._describe()):
+        if any(layer.evicted_at and _forgets(layer) for layer in self._describe()):
             settings.warned_of_lost_rows = True
             log.turn_after_eviction(settings.policy)
 
@@ -264,12 +274,12 @@ class StoredCache(DynamicCache):
         sequence, layer = self._sequences[number], self._stored[index].number
         queries, keys, values = inputs
         result = sequence.attend(layer, queries, keys, values, options, shared)
-        if not (self.speculating or self._mid_prefill or self._shared):
+        if not (self.speculating or self._awaits_prompt or self._shared):
             sequence.evict_if_due(layer, index, self.settings)
         return result
 
     def _evict_if_due(self) -> None:
-        for sequence in () if self._mid_prefill else self._sequences:
+        for sequence in () if self._awaits_prompt else self._sequences:
             for index, layer in self._stored.items():
                 sequence.evict_if_due(layer.number, index, self.settings)
 
@@ -295,10 +305,8 @@ class StoredCache(DynamicCache):
         return all(left >= layer.earliest_rollback for left, layer in self._layers_cut_to(position))
 
     def _loses_rows(self, position: int) -> bool:
-        return any(
-            left < layer.evicted_at and not layer.bytes_archived
-            for left, layer in self._layers_cut_to(position)
-        )
+        layers = self._layers_cut_to(position)
+        return any(left < layer.evicted_at and _forgets(layer) for left, layer in layers)
 
     def _cut_back(self, position: int) -> None:
         for sequence in self._sequences:
@@ -363,7 +371,7 @@ class StoredCache(DynamicCache):
         self._sequences, self._closed = [], ""
 
     def rows(self, layer: int, sequence: int = 0) -> Rows:
-        """A copy of the rows that a layer keeps. Positions count the sequence's own tokens."""
+        """A copy of a layer's exact rows. Positions count the sequence's own tokens."""
         self._check_open()
         if layer not in self._stored or not 0 <= sequence < len(self._sequences):
             raise ArgumentError(f"the cache has no rows for layer {layer} of sequence {sequence}")

@@ -21,7 +21,7 @@ def totals(line: str) -> None:
 def lossy(policy: Policy) -> None:
     _logger.warning(
         "kvskim: active with policy %s. Treat this policy as lossy: check it on your model with "
-        "`kvskim eval`. A prompt is read exactly, so model(ids, labels=ids).loss shows none of the "
+        "`kvskim eval`. A first pass is exact, so model(ids, labels=ids).loss shows none of the "
         "loss; to measure it here, feed the tokens after a prompt one at a time through a cache.",
         policy.text,
     )

@@ -35,6 +35,11 @@ def _policy_text() -> str:
             f"KVSKIM_POLICY: {policy.text} chooses rows once for each sequence, and vLLM tells "
             "attention nothing of sequences. Use dense, auto, skim, moira or quest"
         )
+    if policy.packs:
+        raise UnsupportedError(
+            "KVSKIM_POLICY: pack cannot shrink vLLM's pool of blocks. "
+            "Use dense, auto, skim, moira or quest"
+        )
     return policy.text
 
 

@@ -1,0 +1,84 @@
+"""pack, and packed rows behind a keeper, in transformers."""
+
+import copy
+from unittest.mock import patch
+
+import kvskim
+import pytest
+import torch
+from conftest import LETTERS, PACKED_ERROR, feed, generate, relative_error, tiny, tokens
+from kvskim._transformers.sequence import Sequence
+from transformers import DynamicCache
+
+
+def logits_after(model, ids, prompt, cache):
+    feed(model, ids[:, :prompt], cache)
+    steps = [feed(model, ids[:, at : at + 1], cache) for at in range(prompt, prompt + 4)]
+    return torch.cat([*steps, feed(model, ids[:, prompt + 4 :], cache)], 1)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma4_text", "gpt_oss", "lfm2"])
+def test_full_attention_layers_are_packed_and_keep_the_logits(family):
+    model, ids = tiny(family), tokens(640, batch=2)
+    expected = feed(model, ids, None)[:, 600:]
+    errors = []
+    for policy in ("pack,key_bits=6,value_bits=6", "pack,key_bits=4,value_bits=2"):
+        kvskim.enable(model, policy)
+        cache = DynamicCache(config=model.config)
+        errors.append(relative_error(logits_after(model, ids, 600, cache), expected))
+        assert cache.rows(1).positions[0].tolist() == [*range(64), *range(512, 640)]
+    assert 0 < 4 * errors[0] < errors[1] and errors[0] < PACKED_ERROR
+
+
+def test_a_chunked_prompt_is_packed_as_it_comes():
+    model, longest, attend = tiny(), [], Sequence.attend
+
+    def watch(sequence, layer, *arguments):
+        result = attend(sequence, layer, *arguments)
+        longest.append(sequence.rows(layer).keys.shape[1])
+        return result
+
+    kvskim.enable(model, "pack")
+    with patch.object(Sequence, "attend", autospec=True, side_effect=watch):
+        generate(model, tokens(1000), prefill_chunk_size=100)
+    assert max(longest) < 64 + 128 + 64 + 100
+
+
+@pytest.mark.parametrize("policy", ["pack", "pack,archive={}", "knorm,budget=30,recall=skim"])
+def test_a_crop_into_packed_rows_and_a_copy_lose_nothing(policy, tmp_path, recwarn):
+    model, cache, ids = tiny(), DynamicCache(), tokens(700)
+    expected = feed(model, ids, None)[:, 300:]
+    kvskim.enable(model, policy.format(tmp_path))
+    feed(model, torch.cat([ids[:, :300], tokens(300, seed=2)], 1), cache)
+    cache.crop(-300)
+    twin = copy.deepcopy(cache)
+    got = feed(model, ids[:, 300:], cache)
+    assert torch.equal(got, feed(model, ids[:, 300:], twin))
+    assert 0 < relative_error(got, expected) < PACKED_ERROR and not recwarn
+
+
+def test_a_gpu_is_refused_by_name(gpu):
+    model = tiny(dtype=torch.float16).to(gpu)
+    kvskim.enable(model, "pack")
+    with pytest.raises(kvskim.UnsupportedError, match="pack does not run on a GPU"):
+        generate(model, tokens(9).to(gpu))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("policy", "share"), [("pack", 0.45), ("graphkv,budget=128,recall=skim", 0.47)]
+)
+def test_real_weights_answer_a_later_question_from_less_memory(
+    real_model, tokenizer, policy, share
+):
+    text = f"{LETTERS[:3000]}\n\nThe lighthouse keeper is called Ottoline.\n\n{LETTERS[3000:9000]}"
+    document = tokenizer(text, return_tensors="pt").input_ids
+    question = tokenizer("\n\nThe lighthouse keeper is called", return_tensors="pt").input_ids
+    cache = DynamicCache()
+    kvskim.enable(real_model, policy)
+    feed(real_model, document, cache)
+    f16_bytes = document.shape[1] * 30 * 3 * 2 * 64 * 2
+    exact_rows = cache.rows(0).keys.shape[1] / document.shape[1]  # which are f32 here
+    assert kvskim.counters(real_model)["bytes_resident"] < (share + exact_rows) * f16_bytes
+    ids, _ = generate(real_model, torch.cat([document, question], 1), 4, cache, attention_mask=None)
+    assert "Ottoline" in tokenizer.decode(ids[0, -4:])
