@@ -15,7 +15,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check lint build model install \
-	bench-steps bench-concurrent bench-llama bench-vllm bench-replay bench-eviction bench-transformers bench-vestige eval-vestige \
+	bench-steps bench-concurrent bench-llama bench-vllm bench-replay bench-eviction bench-pack study-packing \
+	bench-transformers bench-vestige eval-vestige \
 	clean package packages shimmed-library program llama-programs tested-programs test-models \
 	environments
 
@@ -108,6 +109,14 @@ bench-replay: build
 bench-eviction: build
 	"$$(scripts/python.sh dev)/python" bench/bench_eviction.py "$$(scripts/model.sh "$$MODEL")" \
 		cli/eval/tasks/frankenstein.txt $(OPTIONS)
+
+bench-pack: build
+	"$$(scripts/python.sh dev)/python" bench/bench_pack.py "$$(scripts/model.sh "$$MODEL")" \
+		cli/eval/tasks/frankenstein.txt $(OPTIONS)
+
+study-packing:
+	"$$(scripts/python.sh transformers)/python" bench/study_packing.py cli/eval/tasks/frankenstein.txt \
+		$(DEFAULT_MODEL) HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM3-3B
 
 bench-transformers: package
 	"$$(scripts/python.sh transformers)/python" bench/bench_transformers.py \

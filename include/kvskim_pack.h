@@ -39,6 +39,16 @@ KVS_API kvs_status kvs_pack_forget(kvs_context *context, kvs_pack *pack, int32_t
 KVS_API kvs_status kvs_pack_read(kvs_context *context, const kvs_pack *pack, int32_t layer,
                                  int32_t first_token, int32_t count, void *keys, void *values);
 
+/* Sets some tokens' packed rows aside as they are, for kvs_pack_import into the same layer of the
+ * same pack. The bytes are no format to store. *size is their room, and gets their count; with NULL
+ * bytes that is all. A pack that has an archive refuses both calls. */
+KVS_API kvs_status kvs_pack_export(kvs_context *context, const kvs_pack *pack, int32_t layer,
+                                   const int32_t *tokens, int32_t count, void *bytes, size_t *size);
+/* As many tokens, which may be others, take the exported ones' places in order. */
+KVS_API kvs_status kvs_pack_import(kvs_context *context, kvs_pack *pack, int32_t layer,
+                                   const int32_t *tokens, int32_t count, const void *bytes,
+                                   size_t size);
+
 /* A rotary embedding: pair i turns by frequencies[i] radians for each position. */
 typedef struct kvs_rotation {
     size_t size;

@@ -6,7 +6,7 @@ source "$(dirname "$0")/common.sh"
 cd "$scripts/.."
 
 # A folder of src includes only itself and those before it. Hosts and the program get only the first.
-layers=(common base kernels cache attend cuda select keep api)
+layers=(common base kernels cache pack attend cuda select keep api)
 includes_only() {
     local folder=$1 allowed=$2 layer
     for layer in src/*/; do

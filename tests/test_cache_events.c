@@ -143,8 +143,7 @@ static void check_packing(setup chosen, void (*scenario)(session *)) {
         const uint64_t sparse_before = plugin->stats->sparse_steps;
         const double packed = difference(run_under("dense", chosen, scenario, 1),
                                          run_under(policies[i], chosen, scenario, 1));
-        printf("PK %d %g\n", i, packed);
-        if (!(packed < 2e-2)) fail_msg("%s changes the logits by %g", policies[i], packed);
+        if (!(packed < 1e-2)) fail_msg("%s changes the logits by %g", policies[i], packed);
         assert_true(plugin->stats->sparse_steps > sparse_before);
     }
 }
@@ -406,6 +405,47 @@ static void placed_restore(session *run) {
     step(run);
 }
 
+static size_t get_state(const host_state *self, uint8_t *bytes, size_t count) {
+    return llama_state_seq_get_data(self->context, bytes, count, self->sequence);
+}
+
+static size_t set_state(const host_state *self, uint8_t *bytes, size_t count) {
+    return llama_state_seq_set_data(self->context, bytes, count, self->sequence);
+}
+
+/* Shifted rows go through llama-server's prompt cache and into other cells, unless ALONE. */
+static void through_prompt_cache(session *run) {
+    placed_shift(run);
+    if (run->others_seed != ALONE) {
+        const host_state out = {get_state, run->context, 0}, in = {set_state, run->context, 0};
+        const size_t full = llama_state_seq_get_size(run->context, 0);
+        const size_t size = plugin->save(&out, full, NULL, 0);
+        uint8_t *saved = malloc(size);
+        assert_in_range(size, 1, full * 3 / 4); /* a sliding window's layers are not packed */
+        assert_int_equal(plugin->save(&out, full, saved, size - 1), 0);
+        assert_int_equal(plugin->restore(&in, saved, size), 0);
+        assert_int_equal(plugin->save(&out, full, saved, size), size);
+        if (run->others_seed == SHIFTED) llama_memory_clear(run->memory, true);
+        assert_true(llama_memory_seq_rm(run->memory, 0, -1, -1));
+        prompt(run, 2, 300, 3);
+        assert_int_equal(plugin->restore(&in, saved, size), size);
+        free(saved);
+    }
+    generate(run, 70, 0);
+    step(run);
+}
+
+static void the_prompt_cache_keeps_packed_rows_as_they_are(void **state) {
+    (void)state;
+    const setup chosen = {GGML_TYPE_F16, false, true};
+    for (int placement = SHIFTED; placement <= INTERLEAVED; placement++) {
+        const char *policy = "pack,window=16,gamma=0.5";
+        const double moved = difference(run_under(policy, chosen, through_prompt_cache, ALONE),
+                                        run_under(policy, chosen, through_prompt_cache, placement));
+        if (!(moved < 1e-9)) fail_msg("placement %d: %g", placement, moved);
+    }
+}
+
 /* The whole cache is saved, with two requests' tokens in turns. */
 static void placed_whole_restore(session *run) {
     neighbours(run, 77);
@@ -524,6 +564,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(rollbacks_and_new_prompts_choose_as_if_nothing_had_been_evicted),
         cmocka_unit_test(a_restored_cache_is_evicted_once_there_are_queries),
         cmocka_unit_test(packed_rows_do_not_wear_out),
+        cmocka_unit_test(the_prompt_cache_keeps_packed_rows_as_they_are),
         cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};
     const int failed = cmocka_run_group_tests(tests, NULL, NULL);
     llama_model_free(stock_model);

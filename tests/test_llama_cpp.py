@@ -39,7 +39,7 @@ def test_every_architecture_matches_the_cpu_and_keeps_its_fused_operations():
 )
 def test_the_index_follows_every_cache_operation(random_model, shape):
     result = run(BUILD / "tests" / "test_cache_events", PLUGIN, random_model(shape))
-    assert f"[  PASSED  ] {16 - (shape == 'tiny-deepseek')} test(s)" in result.stderr
+    assert f"[  PASSED  ] {17 - (shape == 'tiny-deepseek')} test(s)" in result.stderr
 
 
 def bench_under(policy, path, stats, **options):

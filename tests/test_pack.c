@@ -181,6 +181,38 @@ static void scattered_tokens_get_what_ordered_ones_do(void **state) {
     }
 }
 
+static void an_export_comes_back_whole_or_is_refused(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){.heads = 2, .lengths = {ROWS}});
+    kvs_context *context = self->context;
+    int32_t tokens[ROWS];
+    for (int i = 0; i < ROWS; i++) tokens[i] = i;
+    scene_pack(self, "pack,gamma=0.5");
+    scene_attend(self, "pack,gamma=0.5");
+    kvs_pack *pack = self->view.pack;
+    float before[2 * 64];
+    memcpy(before, self->out, sizeof before);
+    size_t size;
+    assert_ok(kvs_pack_export(context, pack, LAYER, tokens, ROWS, NULL, &size));
+    uint8_t *bytes = malloc(size);
+    assert_ok(kvs_pack_export(context, pack, LAYER, tokens, ROWS, bytes, &size));
+    assert_ok(kvs_pack_forget(context, pack, LAYER, 0, ROWS, false));
+    assert_int_equal(kvs_pack_import(context, pack, 0, tokens, ROWS, bytes, size),
+                     KVS_ERR_ARGUMENT);
+    assert_int_equal(kvs_pack_import(context, pack, LAYER, tokens, ROWS, bytes, size - 1),
+                     KVS_ERR_ARGUMENT);
+    bytes[402] ^= 1;
+    assert_int_equal(kvs_pack_import(context, pack, LAYER, tokens, ROWS, bytes, size),
+                     KVS_ERR_ARGUMENT);
+    assert_int_equal(info_of(self).tokens, 0);
+    bytes[402] ^= 1;
+    assert_ok(kvs_pack_import(context, pack, LAYER, tokens, ROWS, bytes, size));
+    scene_attend(self, "pack,gamma=0.5");
+    assert_memory_equal(before, self->out, sizeof before);
+    free(bytes);
+    close_scene(self);
+}
+
 /* ---- Shifts ---- */
 
 static void turn_key(scene *self, const kvs_rotation *rotation, int token, int head, int shift) {
@@ -473,6 +505,7 @@ int main(void) {
         cmocka_unit_test(packing_again_and_again_adds_no_error_that_grows),
         cmocka_unit_test(rows_that_cannot_be_coded_stay_exact),
         cmocka_unit_test(scattered_tokens_get_what_ordered_ones_do),
+        cmocka_unit_test(an_export_comes_back_whole_or_is_refused),
         cmocka_unit_test(shifts_lose_nothing),
         cmocka_unit_test(gamma_reads_the_pages_that_hold_the_mass),
         cmocka_unit_test(unread_pages_count_as_their_mean),

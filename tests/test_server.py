@@ -136,7 +136,23 @@ def test_pack_frees_memory_and_trades_slot_files_with_stock(start, model, tmp_pa
         assert server.memory().resident < packed + 0.1 * cache_bytes
 
 
-def test_pack_serves_several_slots_and_the_prompt_cache(start, stats_path):
+def test_the_prompt_cache_holds_packed_rows(start):
+    def ask(server, name):
+        document = f"This is a letter from {name}.\n\n{document_with_fact('', 9000)}"
+        question = [{"role": "user", "content": f"{document}\n\nWho is this letter from?"}]
+        return server.chat(question, max_tokens=8)
+
+    with start("-c", "4096", "-np", "1", policy="pack") as server:
+        first = ask(server, "Ottoline")
+        one = server.memory().resident
+        ask(server, "Barnaby")
+        cache_bytes = first["usage"]["total_tokens"] * 28 * 1024
+        assert 0.3 * cache_bytes < server.memory().resident - one < 0.55 * cache_bytes
+        again = ask(server, "Ottoline")
+    assert again["timings"]["prompt_n"] < 10 and text_of(again) == text_of(first)
+
+
+def test_pack_serves_several_slots(start, stats_path):
     with start("-np", "2", "-kvu", policy="pack") as server, ThreadPoolExecutor(2) as pool:
         for names in (NAMES[:2], NAMES[2:], NAMES[:2]):
             replies = list(pool.map(lambda name: ask_name(server, name), names))

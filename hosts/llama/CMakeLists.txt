@@ -18,7 +18,7 @@ add_custom_command(OUTPUT built_for.h COMMAND write_identity > built_for.h DEPEN
 # Not linked to ggml: its symbols must come from the host, whose identity the plug-in then checks.
 add_library(ggml-kvskim MODULE
   archive.c attention.c backend.c buffer.c cache.c cells.c device.c eviction.c observed.c
-  packing.c plan.c sequences.c settings.c shift.c stats.c
+  packing.c plan.c prompt_cache.c sequences.c settings.c shift.c stats.c
   ${CMAKE_CURRENT_BINARY_DIR}/built_for.h)
 target_include_directories(ggml-kvskim PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(ggml-kvskim SYSTEM PRIVATE ${KVSKIM_LLAMA_SOURCE}/ggml/src)

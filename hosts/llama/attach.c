@@ -2,10 +2,12 @@
  *
  * Many llama.cpp programs never read GGML_BACKEND_PATH, and the rest carry on if the plug-in fails
  * to load, so this loads it before main. It also stands in front of the calls that load a model and
- * make a context. */
+ * make a context, and those by which llama-server fills its prompt cache. */
 #include <dlfcn.h>
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "controls.h"
 #include "llama.h"
@@ -14,6 +16,8 @@
 #pragma weak ggml_backend_load_all
 #pragma weak ggml_backend_reg_by_name
 #pragma weak ggml_backend_reg_get_proc_address
+#pragma weak llama_get_memory
+#pragma weak llama_memory_seq_rm
 #pragma weak llama_model_is_recurrent
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -93,4 +97,45 @@ EXPORTED struct llama_context *llama_init_from_model(struct llama_model *model,
             bypass_cause(model, &params, plugin->backends != backends));
     if (!claims) _Exit(EXIT_FAILURE);
     return context;
+}
+
+/* ---- The prompt cache ---- */
+
+/* llama-server keeps such state in its memory alone. Another program may write it to a file, which
+ * must have llama.cpp's format. */
+static bool is_for_prompt_cache(llama_state_seq_flags flags) {
+    return plugin && !flags && strcmp(program_invocation_short_name, "llama-server") == 0;
+}
+
+static size_t get_state(const host_state *self, uint8_t *bytes, size_t count) {
+    return ORIGINAL(llama_state_seq_get_data_ext)(self->context, bytes, count, self->sequence, 0);
+}
+
+static size_t set_state(const host_state *self, uint8_t *bytes, size_t count) {
+    return ORIGINAL(llama_state_seq_set_data_ext)(self->context, bytes, count, self->sequence, 0);
+}
+
+EXPORTED size_t llama_state_seq_get_size_ext(struct llama_context *ctx, llama_seq_id seq_id,
+                                             llama_state_seq_flags flags) {
+    const size_t full = ORIGINAL(llama_state_seq_get_size_ext)(ctx, seq_id, flags);
+    if (!is_for_prompt_cache(flags)) return full;
+    return plugin->save(&(host_state){get_state, ctx, seq_id}, full, NULL, 0);
+}
+
+EXPORTED size_t llama_state_seq_get_data_ext(struct llama_context *ctx, uint8_t *dst, size_t size,
+                                             llama_seq_id seq_id, llama_state_seq_flags flags) {
+    if (!is_for_prompt_cache(flags))
+        return ORIGINAL(llama_state_seq_get_data_ext)(ctx, dst, size, seq_id, flags);
+    return plugin->save(&(host_state){get_state, ctx, seq_id},
+                        ORIGINAL(llama_state_seq_get_size_ext)(ctx, seq_id, flags), dst, size);
+}
+
+EXPORTED size_t llama_state_seq_set_data_ext(struct llama_context *ctx, const uint8_t *src,
+                                             size_t size, llama_seq_id dest_seq_id,
+                                             llama_state_seq_flags flags) {
+    if (!is_for_prompt_cache(flags))
+        return ORIGINAL(llama_state_seq_set_data_ext)(ctx, src, size, dest_seq_id, flags);
+    const size_t read = plugin->restore(&(host_state){set_state, ctx, dest_seq_id}, src, size);
+    if (!read) llama_memory_seq_rm(llama_get_memory(ctx), dest_seq_id, -1, -1);
+    return read;
 }

@@ -32,7 +32,7 @@ const struct ggml_tensor *buffer_outputs_of(const struct ggml_tensor *node) {
 
 static void forget_contents(cache_buffer *map) {
     for (cache_tensor *cache = map->caches; cache; cache = cache->next) cache_note_cleared(cache);
-    packing_close(map);
+    map->packed = (packed_bytes){0};
     tracker_forget(&map->tracker);
     map->plan.mask = NULL;
     map->bytes_written = map->bytes_kept = 0;
@@ -121,13 +121,15 @@ static void set_tensor(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor,
         const size_t start = (const uint8_t *)data - source->data;
         if (start % size == 0) size = source->cells_used[start / size] * source->cell_bytes;
     }
-    packing_copy(source, data, about_to_write(tensor, data, offset, size), size);
+    uint8_t *at = about_to_write(tensor, data, offset, size);
+    if (!prompt_cache_set(cache_of(tensor), at, data, size)) packing_copy(source, data, at, size);
 }
 
 static void get_tensor(ggml_backend_buffer_t buffer, const struct ggml_tensor *tensor, void *data,
                        size_t offset, size_t size) {
     const uint8_t *at = (const uint8_t *)tensor->data + offset;
     archive_wake(buffer->context);
+    if (prompt_cache_get(cache_of(tensor), at, data, size)) return;
     packing_copy(cache_of(tensor), at, data, size);
     if (cache_of(tensor)) cache_note_saved(cache_of(tensor), at, data, size);
 }

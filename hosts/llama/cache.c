@@ -121,6 +121,7 @@ void cache_note_moved(cache_tensor *cache) {
 }
 
 void cache_note_cleared(cache_tensor *cache) {
+    packing_forget(cache, 0, (int64_t)cache->cells * cache->streams, false);
     memset(cache->cells_used, 0, cache->streams * sizeof *cache->cells_used);
     forget_summaries(cache);
 }

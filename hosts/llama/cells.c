@@ -65,6 +65,12 @@ void cells_note_saved(cell_table *self, int slot, const uint8_t *row, size_t byt
     }
 }
 
+void cells_note_placed(cell_table *self, int slot, int32_t position) {
+    self->last_position = position >= 0 ? position : (self->last_position + 1) % KVS_MAX_LENGTH;
+    self->cells[slot] = (cell){self->clock + 1 + self->last_position, self->last_position, 0};
+    self->restored = true;
+}
+
 void cells_note_restored(cell_table *self, int slot, int source, const uint8_t *row, size_t bytes) {
     uint32_t hash = 0;
     int32_t known = source >= 0 ? self->cells[source].position : -1;
@@ -72,9 +78,7 @@ void cells_note_restored(cell_table *self, int slot, int source, const uint8_t *
         const struct saved_mark *mark = mark_of(self, row, bytes, &hash);
         if (mark->hash == hash) known = mark->position;
     }
-    self->last_position = known >= 0 ? known : (self->last_position + 1) % KVS_MAX_LENGTH;
-    self->cells[slot] = (cell){self->clock + 1 + self->last_position, self->last_position, 0};
-    self->restored = true;
+    cells_note_placed(self, slot, known);
 }
 
 static int32_t *slots_of(const cell_table *self, int number) {

@@ -48,6 +48,8 @@ bool cells_reserve_pages(cell_table *self, int sequences);
 void cells_free(cell_table *self);
 void cells_begin_graph(cell_table *self, const int64_t *slots, size_t count);
 void cells_note_saved(cell_table *self, int slot, const uint8_t *row, size_t bytes);
+/* A restored cell, whose position is that, or if it is -1, the next. */
+void cells_note_placed(cell_table *self, int slot, int32_t position);
 /* `source` is the slot that it is a copy of, or -1. The row may be NULL. */
 void cells_note_restored(cell_table *self, int slot, int source, const uint8_t *row, size_t bytes);
 /* A page of these cells that lasts through this graph, or -1 if there is no room. *is_new tells

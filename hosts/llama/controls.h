@@ -50,6 +50,13 @@ typedef struct sequence_call {
 
 typedef kvs_status sequence_server(sequence_call call);
 
+/* One sequence of a llama.cpp context, and the host's call that saves or restores it. */
+typedef struct host_state {
+    size_t (*move)(const struct host_state *self, uint8_t *bytes, size_t count);
+    void *context;
+    int32_t sequence;
+} host_state;
+
 typedef struct plugin_controls {
     plugin_stats *stats; /* a cache counts its bytes in the one that was set when it was made */
     /* In this process: times that the host took the device, and that the device took attention. */
@@ -61,6 +68,10 @@ typedef struct plugin_controls {
     bool logs;  /* the counters' line, unless a kvskim command reports them itself */
     /* Call it between graphs. Returns false if the text is no policy. */
     bool (*set_policy)(const char *text);
+    /* Like the host's calls, but packed rows stay packed, and the bytes serve only that context.
+     * With nowhere to save to, it gives the size. 0 is a failure. */
+    size_t (*save)(const host_state *host, size_t hosts_size, uint8_t *to, size_t room);
+    size_t (*restore)(const host_state *host, const uint8_t *from, size_t bytes);
 } plugin_controls;
 
 #endif

@@ -25,6 +25,10 @@ static bool is_packed(const cache_tensor *keys, int slot) {
     return kvs_pack_holds(keys->buffer->pack, keys->number, slot);
 }
 
+bool packing_holds(cache_tensor *cache, int slot) {
+    return keys_of(cache) && is_packed(keys_of(cache), slot);
+}
+
 void packing_count_bytes(cache_buffer *buffer) {
     buffer->packed = (packed_bytes){0};
     for (int i = 0; i < buffer->layer_count; i++) {
@@ -143,6 +147,18 @@ static void release_cells(const cache_tensor *keys, int first, int end) {
                         (end - first) * cache->cell_bytes);
 }
 
+bool packing_release(const cache_tensor *keys, const int32_t *slots, int count) {
+    bool any = false;
+    for (int first = 0, end = 1; first < count; first = end++) {
+        if (!is_packed(keys, slots[first])) continue;
+        while (end < count && slots[end] == slots[end - 1] + 1 && is_packed(keys, slots[end]))
+            end++;
+        release_cells(keys, slots[first], slots[end - 1] + 1);
+        any = true;
+    }
+    return any;
+}
+
 static kvs_status age(kvs_context *context, cache_tensor *keys, const sequence *own, int tokens,
                       bool *packed_any) {
     kvs_view view = keys->view;
@@ -151,15 +167,7 @@ static kvs_status age(kvs_context *context, cache_tensor *keys, const sequence *
     view.block_tokens = own->tokens;
     int32_t first;
     const kvs_status status = kvs_pack_age(context, &view, NULL, tokens, &first);
-    for (int end; !status && first < tokens; first = end) {
-        end = first + 1;
-        if (!is_packed(keys, own->slots[first])) continue;
-        while (end < tokens && own->slots[end] == own->slots[end - 1] + 1 &&
-               is_packed(keys, own->slots[end]))
-            end++;
-        release_cells(keys, own->slots[first], own->slots[end - 1] + 1);
-        *packed_any = true;
-    }
+    if (!status) *packed_any |= packing_release(keys, own->slots + first, tokens - first);
     return status;
 }
 

@@ -164,6 +164,9 @@ void packing_follow_policy(cache_buffer *buffer);
 /* Its packed rows are lost. */
 void packing_close(cache_buffer *buffer);
 void packing_count_bytes(cache_buffer *buffer);
+bool packing_holds(cache_tensor *cache, int slot);
+/* Gives back the memory of those of these cells that are packed, and returns whether any is. */
+bool packing_release(const cache_tensor *keys, const int32_t *slots, int count);
 /* These slots are about to get other rows, which may be `copied` from packed ones. */
 void packing_forget(cache_tensor *cache, int64_t first, int64_t count, bool copied);
 /* Writes the layer's packed rows back to its cells. */
@@ -178,6 +181,14 @@ kvs_status packing_age(kvs_context *context, cache_tensor *keys, bool attended);
 cache_tensor *packing_owner(const void *data);
 /* memcpy from cells of this tensor, which may be NULL. */
 void packing_copy(cache_tensor *cache, const uint8_t *from, uint8_t *to, size_t bytes);
+
+/* ---- prompt_cache.c ---- */
+
+size_t prompt_cache_save(const host_state *host, size_t full_bytes, uint8_t *to, size_t room);
+size_t prompt_cache_restore(const host_state *host, const uint8_t *from, size_t bytes);
+/* Each copies the cells and returns true, if that is part of one of those. `cache` may be NULL. */
+bool prompt_cache_get(cache_tensor *cache, const uint8_t *cells, uint8_t *to, size_t bytes);
+bool prompt_cache_set(cache_tensor *cache, uint8_t *cells, const uint8_t *from, size_t bytes);
 
 /* ---- shift.c ---- */
 

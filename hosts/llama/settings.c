@@ -86,7 +86,10 @@ static bool set_policy(const char *text) {
     return valid;
 }
 
-plugin_controls controls = {.stats = &own_stats, .set_policy = set_policy};
+plugin_controls controls = {.stats = &own_stats,
+                            .set_policy = set_policy,
+                            .save = prompt_cache_save,
+                            .restore = prompt_cache_restore};
 
 static void share_stats(const char *path) {
     const int file = open(path, O_RDWR | O_CLOEXEC);

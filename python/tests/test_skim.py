@@ -5,7 +5,7 @@ from unittest.mock import patch
 import kvskim
 import pytest
 import torch
-from conftest import LETTERS, feed, generate, tiny, tokens, PACKED_ERROR, relative_error
+from conftest import LETTERS, PACKED_ERROR, feed, generate, relative_error, tiny, tokens
 from kvskim._transformers.sequence import Sequence
 from transformers import DynamicCache
 

@@ -96,6 +96,32 @@ kvs_status kvs_pack_read(kvs_context *context, const kvs_pack *pack, int32_t lay
     return KVS_OK;
 }
 
+static kvs_status check_list(kvs_context *context, const kvs_pack *pack, int layer,
+                             const int32_t *tokens, int count) {
+    const kvs_status status = check_tokens(context, pack, layer, 0, count);
+    if (status) return status;
+    KVS_REFUSE_IF(pack->file >= 0, "a pack that has an archive takes no export or import");
+    KVS_REQUIRE(tokens || !count, "tokens is NULL");
+    for (int i = 0; i < count; i++) KVS_REQUIRE_RANGE(tokens[i], 0, KVS_MAX_LENGTH - 1);
+    return KVS_OK;
+}
+
+kvs_status kvs_pack_export(kvs_context *context, const kvs_pack *pack, int32_t layer,
+                           const int32_t *tokens, int32_t count, void *bytes, size_t *size) {
+    const kvs_status status = check_list(context, pack, layer, tokens, count);
+    if (status) return status;
+    KVS_REQUIRE(size, "size is NULL");
+    return kvs_packed_export(context, &pack->layers[layer], tokens, count, bytes, size);
+}
+
+kvs_status kvs_pack_import(kvs_context *context, kvs_pack *pack, int32_t layer,
+                           const int32_t *tokens, int32_t count, const void *bytes, size_t size) {
+    const kvs_status status = check_list(context, pack, layer, tokens, count);
+    if (status) return status;
+    KVS_REQUIRE(bytes, "bytes is NULL");
+    return kvs_packed_import(context, &pack->layers[layer], tokens, count, bytes, size);
+}
+
 static kvs_status take_rotation(kvs_context *context, kvs_packed *layer, const kvs_view *view,
                                 const kvs_rotation *given) {
     kvs_rotation own, *known = &layer->rotation;

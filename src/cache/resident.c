@@ -192,13 +192,14 @@ typedef struct compact_job {
     kvs_resident *rows;
     const uint32_t *sort_keys;
     size_t stride;
-    const kvs_packed *packed; /* or else, the rows that it holds go */
+    bool (*goes)(const void *user, int token); /* if there are no keys */
+    const void *user;
 } compact_job;
 
 static bool stays(const compact_job *job, int head, int row) {
     if (job->sort_keys) return job->sort_keys[head * job->stride + row] == KVS_KEPT;
     const int32_t *token = kvs_resident_at(job->rows, KVS_PART_POSITIONS, head, row);
-    return kvs_home_of(job->packed, *token) < KVS_FIRST_HOME;
+    return !job->goes(job->user, *token);
 }
 
 static void compact_head(void *argument, int head, int worker) {
@@ -220,12 +221,13 @@ static void compact_head(void *argument, int head, int worker) {
 void kvs_resident_compact(const kvs_context *context, kvs_resident *rows, const uint32_t *sort_keys,
                           size_t stride) {
     kvs_run_tasks(context, rows->view.heads, compact_head,
-                  &(compact_job){rows, sort_keys, stride, NULL});
+                  &(compact_job){rows, sort_keys, .stride = stride});
 }
 
-void kvs_resident_drop_packed(const kvs_context *context, kvs_resident *rows,
-                              const kvs_packed *packed) {
-    kvs_run_tasks(context, rows->view.heads, compact_head, &(compact_job){rows, .packed = packed});
+void kvs_resident_drop_tokens(const kvs_context *context, kvs_resident *rows,
+                              bool (*goes)(const void *user, int token), const void *user) {
+    kvs_run_tasks(context, rows->view.heads, compact_head,
+                  &(compact_job){rows, .goes = goes, .user = user});
 }
 
 void kvs_resident_truncate(kvs_resident *rows, int tokens) {

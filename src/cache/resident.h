@@ -2,7 +2,7 @@
 #ifndef KVS_ROWS_H
 #define KVS_ROWS_H
 
-#include "pack/pack.h"
+#include "cache/view.h"
 
 /* Each part is [heads][capacity] items, and each head's run starts on a page. */
 typedef enum kvs_part {
@@ -44,8 +44,9 @@ void kvs_resident_append(const kvs_context *context, kvs_resident *rows, const k
 /* Keeps the rows whose sort_keys[heads][stride] are KVS_KEPT. */
 void kvs_resident_compact(const kvs_context *context, kvs_resident *rows, const uint32_t *sort_keys,
                           size_t stride);
-void kvs_resident_drop_packed(const kvs_context *context, kvs_resident *rows,
-                              const kvs_packed *packed);
+/* Drops the rows of the tokens that `goes` names. */
+void kvs_resident_drop_tokens(const kvs_context *context, kvs_resident *rows,
+                              bool (*goes)(const void *user, int token), const void *user);
 void kvs_resident_truncate(kvs_resident *rows, int tokens);
 void kvs_resident_drop_before(const kvs_context *context, kvs_resident *rows, int token);
 

@@ -43,10 +43,6 @@ static inline bool kvs_has_archive(const kvs_layer *layer) {
     return layer->sequence->archive.file >= 0;
 }
 
-static inline kvs_packed *kvs_packed_of(const kvs_layer *layer) {
-    return layer->sequence->pack ? &layer->sequence->pack->layers[layer->number] : NULL;
-}
-
 static inline void kvs_forget_index(kvs_layer *layer) {
     kvs_index_free(layer->index);
     layer->index = NULL;

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "attend/item.h"
+#include "cache/item.h"
 #include "cuda/method.h"
 #include "kvskim_cuda.h"
 

@@ -3,6 +3,7 @@
 #define KVS_KEEPER_H
 
 #include "cache/sequence.h"
+#include "pack/pack.h"
 
 typedef enum kvs_layer_rule {
     KVS_LAYERS_EQUAL,
@@ -40,6 +41,10 @@ extern const kvs_keeper kvs_keep_all, kvs_keep_salient, kvs_keep_newest;
 
 /* kvs_keep_newest's work, in a layer that has no sliding window. */
 kvs_status kvs_pack_aged(kvs_context *context, kvs_layer *layer);
+
+static inline kvs_packed *kvs_packed_of(const kvs_layer *layer) {
+    return layer->sequence->pack ? &layer->sequence->pack->layers[layer->number] : NULL;
+}
 
 static inline int kvs_protected_rows(const kvs_settings *settings) {
     return (int)(settings->window + settings->sinks);

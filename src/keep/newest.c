@@ -9,6 +9,10 @@ static int pages_due(const kvs_layer *layer) {
     return layer->attended && !layer->sliding_window ? kvs_max(aged, 0) / KVS_PAGE : 0;
 }
 
+static bool is_packed(const void *packed, int token) {
+    return kvs_home_of(packed, token) >= KVS_FIRST_HOME;
+}
+
 kvs_status kvs_pack_aged(kvs_context *context, kvs_layer *layer) {
     const int first = first_unpacked(layer), end = first + pages_due(layer) * KVS_PAGE;
     kvs_resident *rows = &layer->rows;
@@ -16,7 +20,7 @@ kvs_status kvs_pack_aged(kvs_context *context, kvs_layer *layer) {
     const kvs_source source = {&rows->view, .lengths = rows->lengths, .tokens = layer->tokens};
     const kvs_status status = kvs_packed_fill(context, kvs_packed_of(layer), &source, first, end);
     if (status) return status;
-    kvs_resident_drop_packed(context, rows, kvs_packed_of(layer));
+    kvs_resident_drop_tokens(context, rows, is_packed, kvs_packed_of(layer));
     layer->packed = end;
     return KVS_OK;
 }

@@ -2,8 +2,8 @@
 #ifndef KVS_PACK_H
 #define KVS_PACK_H
 
-#include "attend/item.h"
 #include "base/settings.h"
+#include "cache/item.h"
 #include "kvskim_pack.h"
 #include "pack/codec.h"
 
@@ -11,7 +11,7 @@ typedef struct kvs_packed_page {
     uint8_t *entries;    /* one for each head */
     size_t filed_at;     /* its exact rows in the archive: [heads][KVS_PAGE][key, value] */
     uint64_t held;       /* the rows that a token has; 0 if the page is free */
-    int32_t first_token; /* row i is this token + i, or if it is -1 they are scattered */
+    int32_t first_token; /* row i is this token + i, or if it is negative they may lie anywhere */
     int32_t shift;       /* positions that its keys have moved since they were coded */
     bool intact;         /* it has lost no row, so its mean value is that of the held ones */
 } kvs_packed_page;
@@ -156,6 +156,13 @@ const float *kvs_shifted_for(const kvs_packed *layer, kvs_shifted *own, int page
  */
 void kvs_packed_read(const kvs_context *context, const kvs_packed *layer, kvs_side side, int first,
                      int count, uint8_t *to, size_t token_stride, size_t head_stride);
+
+/* ---- export.c: the public calls of these names, on checked tokens ---- */
+
+kvs_status kvs_packed_export(kvs_context *context, const kvs_packed *layer, const int32_t *tokens,
+                             int count, uint8_t *bytes, size_t *size);
+kvs_status kvs_packed_import(kvs_context *context, kvs_packed *layer, const int32_t *tokens,
+                             int count, const uint8_t *bytes, size_t size);
 
 /* ---- archive.c ---- */
 
