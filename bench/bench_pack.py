@@ -75,9 +75,7 @@ def report(name: str, run: Run, dense: Run, restored: bool) -> None:
     )
     print(f"  token      {statistics.median(run.whole) * 1e3:.1f} ms")
     print(f"  read       {stats['bytes_read'] / stats['bytes_dense']:.1%} of dense's bytes")
-    print(
-        f"  recalled   {stats['rows_recalled'] / stats['decode_steps']:.1f} rows a layer and token"
-    )
+    print(f"  recalled   {stats['rows_recalled'] / stats['decode_steps']:.1f} rows a step")
 
 
 def main() -> None:
@@ -101,8 +99,9 @@ def main() -> None:
             under = ["exec", "-p", name.format(folder), "--stats", str(stats_path), "--"]
             server = running.enter_context(serve([BUILD / "bin" / "kvskim", *under, *stock]))
             runs.append(Run(server, stats_path))
-        content = arguments.file.read_text()
-        text = [run.server.request("/tokenize", {"content": content})["tokens"] for run in runs][0]
+        body = {"content": arguments.file.read_text()}
+        for run in runs:  # each, since that takes memory
+            text = run.server.request("/tokenize", body)["tokens"]
         if len(text) < arguments.tokens:
             parser.error(f"{arguments.file} is too short for {arguments.tokens} tokens")
         read_prompt(runs[:1] if arguments.restore else runs, text[:length])

@@ -33,7 +33,8 @@ def with_facts(encode: Callable[[str], list[int]], text: str) -> list[int]:
     """Prose with 16 look-alike facts in it, of which the end repeats half."""
     draw = random.Random(1)
     ids = encode(text[20000 : 20000 + 6 * TOKENS])[: TOKENS - ROOM_FOR_FACTS]
-    firsts, seconds = (
+    firsts = ["amber", "quiet", "broken", "swift"]
+    seconds = ["fox", "lamp", "river", "stone", "gate"]
         ["amber", "quiet", "broken", "swift"],
         ["fox", "lamp", "river", "stone", "gate"],
     )
@@ -147,7 +148,8 @@ def main() -> None:
     arguments = parser.parse_args()
     columns: dict[str, list[float]] = defaultdict(list)
     for name in arguments.models:
-        by_layer = [
+        layers = record(name, arguments.file.read_text())
+        by_layer = [dict(measure(layer)) for layer in layers[1::3]]
             dict(measure(layer)) for layer in record(name, arguments.file.read_text())[1::3]
         ]
         for line in by_layer[0]:

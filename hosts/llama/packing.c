@@ -70,6 +70,7 @@ void packing_close(cache_buffer *buffer) {
     pthread_mutex_unlock(&buffers_lock);
     kvs_pack_free(buffer->pack);
     buffer->pack = NULL;
+    for (int i = 0; i < buffer->layer_count; i++) buffer->layers[i]->view.pack = NULL;
     buffer->packed = (packed_bytes){0};
 }
 
