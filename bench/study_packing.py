@@ -35,9 +35,6 @@ def with_facts(encode: Callable[[str], list[int]], text: str) -> list[int]:
     ids = encode(text[20000 : 20000 + 6 * TOKENS])[: TOKENS - ROOM_FOR_FACTS]
     firsts = ["amber", "quiet", "broken", "swift"]
     seconds = ["fox", "lamp", "river", "stone", "gate"]
-        ["amber", "quiet", "broken", "swift"],
-        ["fox", "lamp", "river", "stone", "gate"],
-    )
     facts = [
         f"The secret number of {draw.choice(firsts)}-{draw.choice(seconds)}-{number} "
         f"is {draw.randrange(10**6, 10**7)}."
@@ -150,8 +147,6 @@ def main() -> None:
     for name in arguments.models:
         layers = record(name, arguments.file.read_text())
         by_layer = [dict(measure(layer)) for layer in layers[1::3]]
-            dict(measure(layer)) for layer in record(name, arguments.file.read_text())[1::3]
-        ]
         for line in by_layer[0]:
             columns[line].append(statistics.mean(layer[line] for layer in by_layer))
     for line, figures in columns.items():

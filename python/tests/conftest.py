@@ -15,7 +15,6 @@ LETTERS = (ROOT / "examples" / "letters.txt").read_text()
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 97
 # Four bits hold a value to about 9%, and these models' logits follow their attention closely.
-# Without the packed rows they are off by over 50%.
 PACKED_ERROR = 0.15
 SHAPE = {
     "vocab_size": VOCABULARY,

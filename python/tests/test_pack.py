@@ -44,7 +44,9 @@ def test_a_chunked_prompt_is_packed_as_it_comes():
     assert max(longest) < 64 + 128 + 64 + 100
 
 
-@pytest.mark.parametrize("policy", ["pack", "pack,archive={}", "knorm,budget=30,recall=skim"])
+@pytest.mark.parametrize(
+    "policy", ["pack", "pack,key_bits=6,archive={}", "knorm,budget=30,recall=skim"]
+)
 def test_a_crop_into_packed_rows_and_a_copy_lose_nothing(policy, tmp_path, recwarn):
     model, cache, ids = tiny(), DynamicCache(), tokens(700)
     expected = feed(model, ids, None)[:, 300:]
@@ -57,6 +59,14 @@ def test_a_crop_into_packed_rows_and_a_copy_lose_nothing(policy, tmp_path, recwa
     assert 0 < relative_error(got, expected) < PACKED_ERROR and not recwarn
 
 
+def test_rows_that_are_gone_cost_far_more_than_packed_ones():
+    model, ids = tiny(), tokens(640)
+    expected = feed(model, ids, None)[:, 600:]
+    kvskim.enable(model, "streaming,sinks=64,budget=256")
+    got = logits_after(model, ids, 600, DynamicCache())
+    assert relative_error(got, expected) > 3 * PACKED_ERROR
+
+
 def test_a_gpu_is_refused_by_name(gpu):
     model = tiny(dtype=torch.float16).to(gpu)
     kvskim.enable(model, "pack")
@@ -65,12 +75,8 @@ def test_a_gpu_is_refused_by_name(gpu):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(
-    ("policy", "share"), [("pack", 0.45), ("graphkv,budget=128,recall=skim", 0.47)]
-)
-def test_real_weights_answer_a_later_question_from_less_memory(
-    real_model, tokenizer, policy, share
-):
+@pytest.mark.parametrize("policy", ["pack", "streaming,budget=128,recall=skim"])
+def test_real_weights_answer_a_later_question_from_less_memory(real_model, tokenizer, policy):
     text = f"{LETTERS[:3000]}\n\nThe lighthouse keeper is called Ottoline.\n\n{LETTERS[3000:9000]}"
     document = tokenizer(text, return_tensors="pt").input_ids
     question = tokenizer("\n\nThe lighthouse keeper is called", return_tensors="pt").input_ids
@@ -79,6 +85,6 @@ def test_real_weights_answer_a_later_question_from_less_memory(
     feed(real_model, document, cache)
     f16_bytes = document.shape[1] * 30 * 3 * 2 * 64 * 2
     exact_rows = cache.rows(0).keys.shape[1] / document.shape[1]  # which are f32 here
-    assert kvskim.counters(real_model)["bytes_resident"] < (share + exact_rows) * f16_bytes
+    assert kvskim.counters(real_model)["bytes_resident"] < (0.38 + 2 * exact_rows) * f16_bytes
     ids, _ = generate(real_model, torch.cat([document, question], 1), 4, cache, attention_mask=None)
     assert "Ottoline" in tokenizer.decode(ids[0, -4:])

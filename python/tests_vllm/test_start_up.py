@@ -20,6 +20,11 @@ def test_a_policy_with_state_for_each_sequence(plug_in, policy):
         plug_in(policy)
 
 
+def test_pack(plug_in):
+    with pytest.raises(UnsupportedError, match=r"KVSKIM_POLICY: pack cannot shrink"):
+        plug_in("pack")
+
+
 def test_a_misspelt_policy(plug_in):
     with pytest.raises(ArgumentError, match=r"KVSKIM_POLICY: .*miora.*moira"):
         plug_in("miora")
