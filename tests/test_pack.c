@@ -332,7 +332,7 @@ static double distance(const scene *a, const scene *b) {
 
 static size_t resident_bytes(const void *start, size_t bytes) {
     const size_t page = kvs_whole_pages(1), pages = kvs_whole_pages(bytes) / page;
-    unsigned char *present = malloc(pages + 1);
+    unsigned char *present = calloc(pages + 1, 1);
     size_t total = 0;
     assert_true(!bytes || mincore((void *)start, bytes, present) == 0);
     for (size_t i = 0; i < pages; i++) total += present[i] & 1 ? page : 0;

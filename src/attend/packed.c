@@ -7,7 +7,7 @@
 
 enum { PANEL_VECTORS = 2, MOST_PANEL_LANES = PANEL_VECTORS * 16 };
 
-typedef struct sweep {
+typedef struct page_loop {
     const kvs_call *call;
     const kvs_packed *layer;
     const kvs_packed_shape *shape;
@@ -24,7 +24,7 @@ typedef struct sweep {
     bool *sees_page; /* [queries] */
     float *partial;
     float *keys, *scores; /* for MLA: [padded dim][KVS_PAGE], and [KVS_PAGE][lanes of a panel] */
-} sweep;
+} page_loop;
 
 /* One head's rows of one page. */
 typedef struct visit {
@@ -33,7 +33,7 @@ typedef struct visit {
     const uint8_t *entry;
 } visit;
 
-static void take_arrays(kvs_arena *arena, const kvs_flash_room *room, sweep *own) {
+static void take_arrays(kvs_arena *arena, const kvs_flash_room *room, page_loop *own) {
     const kvs_packed_shape *shape = &room->call->packed->codec.shape;
     const size_t lanes = room->lanes;
     KVS_TAKE(arena, own->queries, lanes * shape->keys.depth);
@@ -51,22 +51,22 @@ static void take_arrays(kvs_arena *arena, const kvs_flash_room *room, sweep *own
 
 size_t kvs_packed_worker_bytes(const kvs_flash_room *room) {
     kvs_arena sized = {0};
-    if (room->call->packed) take_arrays(&sized, room, &(sweep){0});
+    if (room->call->packed) take_arrays(&sized, room, &(page_loop){0});
     return sized.used;
 }
 
-static int query_head_of(const sweep *own, int head, int lane) {
+static int query_head_of(const page_loop *own, int head, int lane) {
     return head * own->call->group + lane % own->call->group;
 }
 
-static size_t lane_at(const sweep *own, int head, int lane) {
+static size_t lane_at(const page_loop *own, int head, int lane) {
     return (size_t)(head - own->run.first_head) * own->padded_lanes + lane;
 }
 
-static void start(const kvs_flash_room *room, int worker, const kvs_queries *run, sweep *own) {
+static void start(const kvs_flash_room *room, int worker, const kvs_queries *run, page_loop *own) {
     const kvs_call *call = room->call;
-    *own = (sweep){call, call->packed, &call->packed->codec.shape, *run,
-                   .lanes = run->count * call->group};
+    *own = (page_loop){call, call->packed, &call->packed->codec.shape, *run,
+                       .lanes = run->count * call->group};
     take_arrays(&(kvs_arena){room->memory + worker * room->worker_bytes, room->worker_bytes, 0},
                 room, own);
     own->padded_lanes =
@@ -88,7 +88,7 @@ static void start(const kvs_flash_room *room, int worker, const kvs_queries *run
     }
 }
 
-static void read_bias(const sweep *own, kvs_item item) {
+static void read_bias(const page_loop *own, kvs_item item) {
     if (item.plain) return;
     /* A keeper's rows have closed ranks, and its packed ones stand at their tokens. */
     kvs_call call = *own->call;
@@ -104,7 +104,7 @@ static void read_bias(const sweep *own, kvs_item item) {
 }
 
 /* Leaves the logits of the lanes from `first`, and returns whether any of them sees a row. */
-static bool score(sweep *own, const visit *at, const kvs_page_lanes *page, int first) {
+static bool score(page_loop *own, const visit *at, const kvs_page_lanes *page, int first) {
     const kvs_call *call = own->call;
     bool seen = at->item.plain;
     for (int lane = first; !seen && lane < first + page->lanes; lane++)
@@ -125,13 +125,13 @@ static bool score(sweep *own, const visit *at, const kvs_page_lanes *page, int f
 }
 
 /* Only the first lanes prefetch. */
-static kvs_page_lanes lanes_from(const sweep *own, const visit *at, const uint8_t *ahead,
+static kvs_page_lanes lanes_from(const page_loop *own, const visit *at, const uint8_t *ahead,
                                  int first) {
     return (kvs_page_lanes){own->shape, at->entry, first ? at->entry : ahead,
                             kvs_min(KVS_QUAD, own->lanes - first)};
 }
 
-static void attend_entry(sweep *own, const visit *at, const uint8_t *ahead) {
+static void attend_entry(page_loop *own, const visit *at, const uint8_t *ahead) {
     for (int first = 0; first < own->lanes; first += KVS_QUAD) {
         const kvs_page_lanes page = lanes_from(own, at, ahead, first);
         const size_t lane = lane_at(own, at->head, first);
@@ -141,15 +141,15 @@ static void attend_entry(sweep *own, const visit *at, const uint8_t *ahead) {
     }
 }
 
-static int panel_step(const sweep *own) { return PANEL_VECTORS * own->call->kernels->vector; }
+static int panel_step(const page_loop *own) { return PANEL_VECTORS * own->call->kernels->vector; }
 
-static int panel_lanes(const sweep *own, int first) {
+static int panel_lanes(const page_loop *own, int first) {
     return kvs_min(panel_step(own), own->padded_lanes - first);
 }
 
 /* MLA's values are its keys, whose codes cannot be summed along rows. Its many lanes pay for
  * turning them into floats. */
-static void attend_latent(sweep *own, const visit *at, const uint8_t *ahead) {
+static void attend_latent(page_loop *own, const visit *at, const uint8_t *ahead) {
     const kvs_kernels *kernels = own->call->kernels;
     const kvs_packed_shape *shape = own->shape;
     float grid[2 * KVS_MOST_PACKED_WIDTH], rescale[MOST_PANEL_LANES];
@@ -175,7 +175,7 @@ static void attend_latent(sweep *own, const visit *at, const uint8_t *ahead) {
     }
 }
 
-static void read_partial(const sweep *own, int head, int lane) {
+static void read_partial(const page_loop *own, int head, int lane) {
     const int dim = own->call->view.value_width;
     const size_t at = lane_at(own, head, lane), floats = own->shape->values.outputs;
     float *values = own->partial + KVS_PARTIAL_VALUES;
@@ -211,7 +211,7 @@ void kvs_packed_attend(const kvs_flash_room *room, int worker, kvs_list *list) {
     const kvs_queries *run = &list->queries;
     visit next = {.head = run->first_head - 1};
     if (!advance(call, list, &next)) return;
-    sweep own;
+    page_loop own;
     int32_t rows_read[KVS_MAX_KV_HEADS] = {0};
     size_t entries = 0;
     kvs_prefetch_bytes(next.entry, call->packed->codec.shape.bytes);
@@ -234,7 +234,8 @@ void kvs_packed_attend(const kvs_flash_room *room, int worker, kvs_list *list) {
     }
 }
 
-static void add_mass(sweep *own, const visit *at, const float *lse, float *mass, float *squares) {
+static void add_mass(page_loop *own, const visit *at, const float *lse, float *mass,
+                     float *squares) {
     const kvs_call *call = own->call;
     for (int first = 0; first < own->lanes; first += KVS_QUAD) {
         const kvs_page_lanes page = lanes_from(own, at, at->entry, first);
@@ -258,7 +259,7 @@ void kvs_packed_mass(const kvs_flash_room *room, int worker, const kvs_list *lis
                      size_t positions, float *mass, float *squares) {
     const kvs_call *call = room->call;
     const kvs_queries *run = &list->queries;
-    sweep own;
+    page_loop own;
     start(room, worker, run, &own);
     for (int number = 0; number < list->count; number++) {
         kvs_item items[KVS_PAGE], seen = kvs_item_seen(call, run, kvs_page_of(list, number));

@@ -22,12 +22,13 @@ KVS_INLINE size_t vector_offset(int bits, size_t blocks, size_t i) {
     return i / STRIP_VECTORS * blocks * bits * KVS_CODE_LINE + i % STRIP_VECTORS * sizeof(vec);
 }
 
+/* How many words a tier without a byte dot product can add up before it widens the sums. */
+KVS_INLINE int words_in_16_bits(int bits) { return BLOCK_WORDS >> kvs_max(bits - 4, 0); }
+
 KVS_INLINE void multiply_pass(int bits, int lanes, size_t blocks, const uint8_t *high,
                               const uint8_t *low, ptrdiff_t ahead, const int8_t *factors,
                               ints totals[KVS_QUAD][PASS_VECTORS]) {
     const int high_bits = kvs_high_bits(bits), low_bits = bits - high_bits;
-    /* How many words a tier without a byte dot product can add up in 16 bits. */
-    const int run = bits <= 4 ? BLOCK_WORDS : BLOCK_WORDS >> (bits - 4);
     integers sums[KVS_QUAD][PASS_VECTORS] = {0};
     for (size_t block = 0; block < blocks; block++) {
         FOR_UNROLLED (int word = 0; word < BLOCK_WORDS; word++) {
@@ -49,7 +50,7 @@ KVS_INLINE void multiply_pass(int bits, int lanes, size_t blocks, const uint8_t 
                 FOR_UNROLLED (int i = 0; i < PASS_VECTORS; i++) {
                     sums[lane][i] = add_byte_products(sums[lane][i], (integers)codes[i],
                                                       (integers)((ints){0} + factor));
-                    if (WIDE_BYTE_SUMS || (word + 1) % run) continue;
+                    if (WIDE_BYTE_SUMS || (word + 1) % words_in_16_bits(bits)) continue;
                     totals[lane][i] += (ints)finish_byte_products(sums[lane][i]);
                     sums[lane][i] = (integers)(ints){0};
                 }

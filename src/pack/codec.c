@@ -5,7 +5,7 @@
 #include "kernels/half.h"
 
 static const float largest_half = 65504, least_step = 0x1p-24F;
-/* Adding and subtracting this rounds to a whole number. */
+/* Adding this rounds to a whole number, which it leaves in the low bits. */
 static const float rounder = 0x1.8p23F;
 
 static size_t plane_bytes(const kvs_matrix *codes, int bits) {
@@ -13,9 +13,10 @@ static size_t plane_bytes(const kvs_matrix *codes, int bits) {
 }
 
 kvs_codec kvs_codec_of(const kvs_view *view, int key_bits, int value_bits, bool has_mean) {
-    kvs_packed_shape shape = {.keys = {key_bits, (int)kvs_padded(view->key_width), KVS_PAGE},
-                              .values = {value_bits, KVS_PAGE, (int)kvs_padded(view->value_width)},
-                              .latent = kvs_value_is_in_key(view)};
+    kvs_packed_shape shape = {
+        .keys = {key_bits, (int)kvs_padded(view->key_width), .outputs = KVS_PAGE},
+        .values = {value_bits, KVS_PAGE, .outputs = (int)kvs_padded(view->value_width)},
+        .latent = kvs_value_is_in_key(view)};
     shape.steps_at = kvs_row_bytes(KVS_F16, shape.keys.depth);
     shape.keys.high_at = 2 * shape.steps_at;
     shape.mean_at = shape.keys.high_at + plane_bytes(&shape.keys, KVS_LEAST_KEY_BITS);

@@ -5,7 +5,7 @@
 #include "pack/pack.h"
 
 typedef struct header {
-    const kvs_packed *layer; /* only compared */
+    uintptr_t layer; /* its address */
     int32_t tokens, pages;
 } header;
 
@@ -26,13 +26,9 @@ static void take_numbering(kvs_arena *arena, void *argument) {
     KVS_TAKE(arena, own->rows, own->count + 1);
 }
 
-static size_t entry_bytes(const kvs_packed *layer) {
-    return layer->rows.heads * layer->codec.shape.bytes;
-}
-
-static size_t page_offset(const header *head, int page) {
+static size_t page_offset(const kvs_packed *layer, const header *head, int page) {
     return sizeof *head + head->tokens * sizeof(kvs_home) +
-           page * (sizeof(page_header) + entry_bytes(head->layer));
+           page * (sizeof(page_header) + kvs_page_bytes(layer));
 }
 
 kvs_status kvs_packed_export(kvs_context *context, const kvs_packed *layer, const int32_t *tokens,
@@ -41,7 +37,7 @@ kvs_status kvs_packed_export(kvs_context *context, const kvs_packed *layer, cons
     const kvs_status status =
         kvs_arena_lay_out(context, &context->pack_scratch, take_numbering, &pages);
     if (status) return status;
-    header head = {layer, count, 0};
+    header head = {(uintptr_t)layer, count, 0};
     memset(pages.rows, 0, pages.count * sizeof *pages.rows);
     for (int i = 0; i < count; i++) {
         const kvs_home home = kvs_home_of(layer, tokens[i]);
@@ -50,7 +46,7 @@ kvs_status kvs_packed_export(kvs_context *context, const kvs_packed *layer, cons
         if (!pages.rows[page]) pages.numbers[page] = head.pages++;
         pages.rows[page] |= UINT64_C(1) << home % KVS_PAGE;
     }
-    const size_t needed = page_offset(&head, head.pages);
+    const size_t needed = page_offset(layer, &head, head.pages);
     KVS_REQUIRE(!bytes || *size >= needed, "the export takes %zu bytes, and has room for %zu",
                 needed, *size);
     *size = needed;
@@ -67,8 +63,8 @@ kvs_status kvs_packed_export(kvs_context *context, const kvs_packed *layer, cons
         const kvs_packed_page *page = &layer->pages[i];
         if (!pages.rows[i]) continue;
         const page_header own = {page->shift, page->intact && pages.rows[i] == page->held};
-        uint8_t *at = memcpy(bytes + page_offset(&head, pages.numbers[i]), &own, sizeof own);
-        memcpy(at + sizeof own, page->entries, entry_bytes(layer));
+        uint8_t *at = memcpy(bytes + page_offset(layer, &head, pages.numbers[i]), &own, sizeof own);
+        memcpy(at + sizeof own, page->entries, kvs_page_bytes(layer));
     }
     return KVS_OK;
 }
@@ -98,14 +94,14 @@ static bool lists_its_pages(const uint8_t *bytes, const header *head, uint64_t *
 static void place_pages(kvs_packed *layer, const uint8_t *bytes, const header *head,
                         const numbering *pages) {
     for (int i = 0; i < head->pages; i++) {
-        const uint8_t *at = bytes + page_offset(head, i);
+        const uint8_t *at = bytes + page_offset(layer, head, i);
         page_header own;
         memcpy(&own, at, sizeof own);
         while (layer->pages[layer->lowest_free].held) layer->lowest_free++;
         kvs_packed_page *page = &layer->pages[pages->numbers[i] = layer->lowest_free];
         *page = (kvs_packed_page){page->entries, .held = pages->rows[i], .first_token = INT32_MIN,
                                   .shift = own.shift, .intact = own.intact};
-        memcpy(page->entries, at + sizeof own, entry_bytes(layer));
+        memcpy(page->entries, at + sizeof own, kvs_page_bytes(layer));
         layer->pages_held++;
         layer->tokens_held += kvs_count_bits(page->held);
     }
@@ -115,9 +111,9 @@ kvs_status kvs_packed_import(kvs_context *context, kvs_packed *layer, const int3
                              int count, const uint8_t *bytes, size_t size) {
     header head = {0};
     if (size >= sizeof head) memcpy(&head, bytes, sizeof head);
-    KVS_REQUIRE(head.layer == layer && head.tokens == count && head.pages >= 0 &&
+    KVS_REQUIRE(head.layer == (uintptr_t)layer && head.tokens == count && head.pages >= 0 &&
                     head.pages <= (layer->rows.heads ? count : 0) &&
-                    size == page_offset(&head, head.pages),
+                    size == page_offset(layer, &head, head.pages),
                 "these bytes are no export of %d tokens from this layer of this pack", count);
     numbering pages = {.count = head.pages};
     int end = 0;

@@ -41,16 +41,13 @@ void kvs_pack_free(kvs_pack *pack) {
     kvs_release(&pack->allocator, pack);
 }
 
-static size_t page_bytes(const kvs_packed *layer) {
-    return layer->rows.heads * layer->codec.shape.bytes;
-}
-
 static size_t filed_page_bytes(const kvs_packed *layer) {
-    return layer->pack->file < 0 ? 0 : kvs_filed_row_bytes(layer) * layer->rows.heads * KVS_PAGE;
+    return layer->pack->file < 0 ? 0
+                                 : kvs_head_row_bytes(&layer->rows) * layer->rows.heads * KVS_PAGE;
 }
 
 size_t kvs_packed_bytes(const kvs_packed *layer) {
-    return layer->pages_held * (page_bytes(layer) + KVS_PAGE * sizeof(kvs_home)) +
+    return layer->pages_held * (kvs_page_bytes(layer) + KVS_PAGE * sizeof(kvs_home)) +
            layer->page_room * sizeof(kvs_packed_page) +
            (layer->caches ? filed_page_bytes(layer) + layer->rows.heads * sizeof(kvs_row_cache)
                           : 0);
@@ -134,7 +131,7 @@ static kvs_status add_pages(kvs_context *context, kvs_packed *layer, int count) 
         layer->page_room = room;
     }
     for (; layer->page_count < count; pack->filed += filed_page_bytes(layer)) {
-        uint8_t *entries = take_bytes(pack, page_bytes(layer));
+        uint8_t *entries = take_bytes(pack, kvs_page_bytes(layer));
         if (!entries) return kvs_fail(context, KVS_ERR_MEMORY, "could not map memory for pages");
         layer->pages[layer->page_count++] = (kvs_packed_page){entries, .filed_at = pack->filed};
     }
@@ -161,7 +158,7 @@ static void free_page(kvs_packed *layer, int number) {
     }
     /* Free neighbours may share the system's pages at either end. */
     const kvs_packed_page *page = &layer->pages[number];
-    const size_t bytes = page_bytes(layer);
+    const size_t bytes = kvs_page_bytes(layer);
     const bool before = number && !page[-1].held && page[-1].entries + bytes == page->entries;
     const bool after =
         number + 1 < layer->page_count && !page[1].held && page[1].entries == page->entries + bytes;
@@ -197,7 +194,7 @@ kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *layer, kvs_pa
         copy->pages[i].held = page->held;
         copy->pages[i].intact = page->intact;
         copy->pages[i].first_token = page->first_token;
-        memcpy(copy->pages[i].entries, page->entries, page_bytes(layer));
+        memcpy(copy->pages[i].entries, page->entries, kvs_page_bytes(layer));
         filed = layer->pack->file < 0 || kvs_packed_copy_filed(layer, copy, i);
     }
     copy->pages_held = layer->pages_held;

@@ -67,14 +67,12 @@ static inline kvs_home kvs_home_of(const kvs_packed *layer, int token) {
     return token < layer->tokens ? layer->homes[token] : KVS_EXACT;
 }
 
-static inline const uint8_t *kvs_entry_of(const kvs_packed *layer, int page, int head) {
-    return layer->pages[page].entries + head * layer->codec.shape.bytes;
+static inline size_t kvs_page_bytes(const kvs_packed *layer) {
+    return layer->rows.heads * layer->codec.shape.bytes;
 }
 
-static inline size_t kvs_filed_row_bytes(const kvs_packed *layer) {
-    const kvs_view *rows = &layer->rows;
-    return kvs_row_bytes(rows->key_type, rows->key_width) +
-           (layer->codec.shape.latent ? 0 : kvs_row_bytes(rows->value_type, rows->value_width));
+static inline const uint8_t *kvs_entry_of(const kvs_packed *layer, int page, int head) {
+    return layer->pages[page].entries + head * layer->codec.shape.bytes;
 }
 
 /* ---- pack.c ---- */

@@ -285,7 +285,7 @@ static void emit(const kvs_choice *choice, kvs_list *list) {
         kvs_partial_add(call, kvs_lane_partial(choice, list->partials, lane),
                         own->recalled + lane * kvs_partial_floats(call));
     list->rows_read[choice->head] += own->heavy_count;
-    list->summary_bytes += own->heavy_count * kvs_filed_row_bytes(call->packed);
+    list->summary_bytes += own->heavy_count * kvs_head_row_bytes(&call->view);
 }
 
 #define PACKED                                                                                     \
