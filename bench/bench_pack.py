@@ -84,9 +84,9 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--tokens", type=int, default=8192, help="of the cache, a multiple of 256")
     parser.add_argument("--policy", action="append", help="{} is an archive's folder")
-    parser.add_argument("--restore", action="store_true", help="only dense reads the prompt")
+    parser.add_argument("--restore", action="store_true", help="only the last policy reads the prompt")
     arguments = parser.parse_args()
-    names = ["dense", *(arguments.policy or ["pack", "pack,gamma=0.97", "pack,archive={}"])]
+    names = ["dense", *(arguments.policy or ["pack", "pack,gamma=0.99", "pack,archive={}"])]
     length = arguments.tokens - ROUNDS - REPLY_TOKENS - 8
 
     with ExitStack() as running:
@@ -104,9 +104,9 @@ def main() -> None:
             text = run.server.request("/tokenize", body)["tokens"]
         if len(text) < arguments.tokens:
             parser.error(f"{arguments.file} is too short for {arguments.tokens} tokens")
-        read_prompt(runs[:1] if arguments.restore else runs, text[:length])
-        for run in runs if arguments.restore else []:
-            action = "save" if run is runs[0] else "restore"
+        read_prompt(runs[-1:] if arguments.restore else runs, text[:length])
+        for run in runs[::-1] if arguments.restore else []:
+            action = "save" if run is runs[-1] else "restore"
             run.server.request(f"/slots/0?action={action}", {"filename": "prompt"})
         generate(runs, text, length)
         for name, run in zip(names, runs, strict=True):

@@ -30,7 +30,7 @@ static void attend(stored *self, int queries) {
     scene *source = self->scene;
     source->shape.queries[0] = queries;
     assert_ok(kvs_store_attend(self->context, self->store, 0, &source->batch, source->out, NULL));
-    /* Only the needle has this value, which four bits hold to within 1 in the mean. */
+    /* Only the needle has this value, which its codes hold to within 1 in the mean. */
     if (stored_info(self, 0).bytes_packed) {
         float error = 0;
         for (int i = 0; i < 32; i++) error += fabsf(source->out[i] - 7) / 32;

@@ -80,7 +80,7 @@ static void a_value_that_is_the_same_in_all_channels_is_coded_as_well(void **sta
     (void)state;
     scene *self = scene_new((shape){.lengths = {ROWS}});
     scene_fill_value(self, 0, 100, 0, 7);
-    scene_pack(self, "pack");
+    scene_pack(self, "pack,value_bits=4");
     read_back(self);
     double squares = 0;
     for (int i = 0; i < 64; i++)
@@ -346,8 +346,8 @@ static void heavy_rows_are_recalled_exactly(void **state) {
     scene *exact = scene_new(wanted), *plain = scene_new(wanted), *self = scene_new(wanted);
     for (int i = 0; i < 3; i++) plant_needles((scene *[]){exact, plain, self}[i], 70, 3);
     scene_attend(exact, "dense");
-    scene_pack(plain, "pack,key_bits=4");
-    scene_attend(plain, "pack,key_bits=4");
+    scene_pack(plain, "pack,key_bits=4,value_bits=4");
+    scene_attend(plain, "pack,key_bits=4,value_bits=4");
     scene_pack(self, "pack,archive=.");
     assert_int_equal(scene_attend(self, "pack,archive=.").rows_recalled, 2 * 3);
     assert_true(distance(self, exact) < distance(plain, exact) / 20);
@@ -406,8 +406,8 @@ static size_t store_bytes(const stored *self) {
 static void a_store_never_holds_a_full_cache_and_gives_memory_back(void **state) {
     (void)state;
     enum { TOKENS = 8192, CHUNK = 256, FULL = TOKENS * 4 * 256 };
-    stored *self =
-        stored_new((shape){KVS_F16, KVS_F16, .heads = 4, .lengths = {TOKENS}}, "pack", 1);
+    stored *self = stored_new((shape){KVS_F16, KVS_F16, .heads = 4, .lengths = {TOKENS}},
+                              "pack,value_bits=4", 1);
     while (self->tokens < TOKENS) { /* with no call to evict */
         stored_append(self, CHUNK - 1);
         stored_feed(self, 1);

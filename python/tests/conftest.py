@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent.parent
 LETTERS = (ROOT / "examples" / "letters.txt").read_text()
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 97
-# Four bits hold a value to about 9%, and these models' logits follow their attention closely.
+# Five bits hold a value to about 5%, and these models amplify that.
 PACKED_ERROR = 0.15
 SHAPE = {
     "vocab_size": VOCABULARY,

@@ -45,7 +45,7 @@ def test_a_chunked_prompt_is_packed_as_it_comes():
 
 
 @pytest.mark.parametrize(
-    "policy", ["pack", "pack,key_bits=6,archive={}", "knorm,budget=30,recall=skim"]
+    "policy", ["pack", "pack,key_bits=6,value_bits=5,archive={}", "knorm,budget=30,recall=skim"]
 )
 def test_a_crop_into_packed_rows_and_a_copy_lose_nothing(policy, tmp_path, recwarn):
     model, cache, ids = tiny(), DynamicCache(), tokens(700)
@@ -85,6 +85,6 @@ def test_real_weights_answer_a_later_question_from_less_memory(real_model, token
     feed(real_model, document, cache)
     f16_bytes = document.shape[1] * 30 * 3 * 2 * 64 * 2
     exact_rows = cache.rows(0).keys.shape[1] / document.shape[1]  # which are f32 here
-    assert kvskim.counters(real_model)["bytes_resident"] < (0.38 + 2 * exact_rows) * f16_bytes
+    assert kvskim.counters(real_model)["bytes_resident"] < (0.41 + 2 * exact_rows) * f16_bytes
     ids, _ = generate(real_model, torch.cat([document, question], 1), 4, cache, attention_mask=None)
     assert "Ottoline" in tokenizer.decode(ids[0, -4:])
