@@ -1,10 +1,13 @@
 /* Damaged policy strings: each is refused with a message, or is a policy that really runs. */
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "api/policy.h"
 #include "conversation.h"
 #include "mutate.h"
+#include "numbers.h"
+#include "packed.h"
 #include "random.h"
 
 static const char *const words[] = {",",
@@ -66,11 +69,20 @@ static void assert_spelling_parses_back(kvs_context *context, const kvs_policy *
     kvs_policy_free(again);
 }
 
-static void assert_outputs_are_means(stored *self) {
+/* Exact values lie within 1, and packed ones as far out as their codes put them. */
+static void assert_within_values(stored *self) {
     const scene *source = self->scene;
+    const kvs_view *view = &source->view;
+    double peak = 1;
+    for (int i = 0; source->value_slack && i < self->tokens * view->heads * view->value_width; i++)
+        peak = fmax(peak, fabs(decode_number(view->value_type, view->values, i)));
     const int count = source->total_queries * source->batch.query_heads * source->view.value_width;
     for (int i = 0; i < count; i++)
-        assert_true(source->out[i] >= -1.01F && source->out[i] <= 1.01F);
+        assert_true(fabsf(source->out[i]) <= 1.01 * peak + source->value_slack);
+}
+
+static void assert_outputs_are_means(stored *self) {
+    stored_with_packed_rows(self, assert_within_values);
 }
 
 static void damaged_policies_are_refused_or_run(void **state) {
