@@ -84,7 +84,9 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--tokens", type=int, default=8192, help="of the cache, a multiple of 256")
     parser.add_argument("--policy", action="append", help="{} is an archive's folder")
-    parser.add_argument("--restore", action="store_true", help="only the last policy reads the prompt")
+    parser.add_argument(
+        "--restore", action="store_true", help="only the last policy reads the prompt"
+    )
     arguments = parser.parse_args()
     names = ["dense", *(arguments.policy or ["pack", "pack,gamma=0.99", "pack,archive={}"])]
     length = arguments.tokens - ROUNDS - REPLY_TOKENS - 8
