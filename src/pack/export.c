@@ -111,9 +111,9 @@ kvs_status kvs_packed_import(kvs_context *context, kvs_packed *layer, const int3
                              int count, const uint8_t *bytes, size_t size) {
     header head = {0};
     if (size >= sizeof head) memcpy(&head, bytes, sizeof head);
-    KVS_REQUIRE(head.layer == (uintptr_t)layer && head.tokens == count && head.pages >= 0 &&
-                    head.pages <= (layer->rows.heads ? count : 0) &&
-                    size == page_offset(layer, &head, head.pages),
+    KVS_REQUIRE(head.pages >= 0 && head.pages <= (layer->rows.heads ? count : 0) &&
+                    head.tokens == count && size == page_offset(layer, &head, head.pages) &&
+                    head.layer == (uintptr_t)layer,
                 "these bytes are no export of %d tokens from this layer of this pack", count);
     numbering pages = {.count = head.pages};
     int end = 0;
