@@ -65,8 +65,9 @@ def report(name: str, run: Run, dense: Run, restored: bool) -> None:
     own, base = run.server.memory(), dense.server.memory()
     speed = statistics.median(a / b for a, b in zip(dense.attention, run.attention, strict=True))
     print(f"\n{name}")
-    print(f"  cache      {1 + (own.resident - base.resident) / full:.1%} of {full / 1e6:.0f} MB")
-    if not restored:
+    if not restored:  # or else only one server has used the memory for a prompt's batches
+        share = 1 + (own.resident - base.resident) / full
+        print(f"  cache      {share:.1%} of {full / 1e6:.0f} MB")
         print(f"  peak       {1 + (own.peak - base.peak) / full:.1%}")
         ratio = run.prompt_seconds / dense.prompt_seconds
         print(f"  prompt     {run.prompt_seconds:.1f} s, {ratio:.2f} of dense's")
