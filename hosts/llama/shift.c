@@ -58,7 +58,7 @@ static bool find_frequencies(ggml_backend_t backend, const struct ggml_tensor *n
 
 bool shift_packed(ggml_backend_t backend, cache_tensor *cache, const struct ggml_tensor *node) {
     cache_buffer *buffer = cache->buffer;
-    if (!buffer->pack || node->op != GGML_OP_ROPE || !cache->view.pack) return false;
+    if (node->op != GGML_OP_ROPE || !cache->view.pack) return false;
     const parameters given = parameters_of(node);
     const struct ggml_tensor *shifts = node->src[SHIFTS];
     const int64_t slots = (int64_t)cache->cells * cache->streams;
@@ -66,16 +66,15 @@ bool shift_packed(ggml_backend_t backend, cache_tensor *cache, const struct ggml
     float frequencies[MOST_CHANNELS / 2];
     const kvs_rotation rotation = {sizeof rotation, frequencies, (int)(offset / node->nb[0]),
                                    given.channels / 2, given.mode == GGML_ROPE_TYPE_NORMAL};
-    kvs_view view = cache->view;
-    view.pack = buffer->pack;
+    const kvs_view *view = &cache->view;
     return (rotation.interleaved || given.mode == GGML_ROPE_TYPE_NEOX) &&
            node->src[KEYS]->data == node->data && offset < cache->cell_bytes &&
            node->ne[0] == given.channels && given.channels <= MOST_CHANNELS &&
-           node->ne[1] == view.heads && node->nb[1] * view.heads == cache->cell_bytes &&
+           node->ne[1] == view->heads && node->nb[1] * view->heads == cache->cell_bytes &&
            node->ne[CELLS] == slots && node->nb[CELLS] == cache->cell_bytes && node->ne[3] == 1 &&
            shifts->type == GGML_TYPE_I32 && shifts->ne[0] == slots &&
            find_frequencies(backend, node, rotation.interleaved, frequencies) &&
-           kvs_pack_shift(buffer->context, &view, &rotation, shifts->data, (int)slots) == KVS_OK;
+           kvs_pack_shift(buffer->context, view, &rotation, shifts->data, (int)slots) == KVS_OK;
 }
 
 enum ggml_status shift_exact(ggml_backend_t backend, cache_tensor *cache,

@@ -149,16 +149,6 @@ static kvs_status take_rotation(kvs_context *context, kvs_packed *layer, const k
     return KVS_OK;
 }
 
-typedef struct page_shifts {
-    int32_t *at;
-    int count;
-} page_shifts;
-
-static void take_shifts(kvs_arena *arena, void *argument) {
-    page_shifts *own = argument;
-    KVS_TAKE(arena, own->at, own->count + 1);
-}
-
 static void give_back(const kvs_context *context, kvs_packed *layer, const kvs_view *view,
                       int token) {
     const kvs_place place = kvs_place_of(view, token);
@@ -178,15 +168,15 @@ kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view, const kvs_
     KVS_REQUIRE(shifts && !own.slot_map, "a shift needs shifts, and a view with no slot_map");
     for (int token = own.blocks * own.block_tokens; token < layer->tokens; token++)
         KVS_REQUIRE(layer->homes[token] < KVS_FIRST_HOME, "the view lacks packed token %d", token);
-    page_shifts pages = {.count = layer->page_count};
-    status = kvs_arena_lay_out(context, &context->pack_scratch, take_shifts, &pages);
+    kvs_page_scratch pages = {.count = layer->page_count}; /* its numbers are their shifts */
+    status = kvs_take_page_scratch(context, &pages);
     if (!status) status = take_rotation(context, layer, &own, rotation);
     if (status) return status;
     /* A page goes with its last token. Those before it are usually the ones that were cut out. */
     for (int pass = 0; pass < 2; pass++) {
         for (int token = 0; token < layer->tokens; token++) {
             if (layer->homes[token] < KVS_FIRST_HOME) continue;
-            int32_t *chosen = &pages.at[kvs_page_of_home(layer->homes[token])];
+            int32_t *chosen = &pages.numbers[kvs_page_of_home(layer->homes[token])];
             const int32_t shift = token < count ? shifts[token] : 0;
             if (!pass) *chosen = shift;
             if (shift != *chosen) give_back(context, layer, &own, token);
@@ -194,7 +184,7 @@ kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view, const kvs_
     }
     for (int i = 0; i < pages.count; i++) {
         kvs_packed_page *page = &layer->pages[i];
-        if (page->held) page->shift = (int32_t)((int64_t)page->shift + pages.at[i]);
+        if (page->held) page->shift = (int32_t)((int64_t)page->shift + pages.numbers[i]);
     }
     return KVS_OK;
 }

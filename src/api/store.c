@@ -132,7 +132,7 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     if (status) return status;
     kvs_layer *own = &store->layers[layer];
     kvs_resident *resident = &own->rows;
-    KVS_REQUIRE(kvs_resident_takes(resident, &source),
+    KVS_REQUIRE(kvs_rows_join(&resident->view, &source),
                 "these rows differ in heads, width or type from layer %d's earlier ones", layer);
     KVS_REQUIRE(added <= (size_t)(KVS_MAX_LENGTH - own->tokens), "a store holds at most %d tokens",
                 KVS_MAX_LENGTH);

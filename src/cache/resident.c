@@ -46,15 +46,6 @@ size_t kvs_resident_bytes(const kvs_resident *rows) {
     return bytes;
 }
 
-bool kvs_resident_takes(const kvs_resident *rows, const kvs_view *source) {
-    const kvs_view *own = &rows->view;
-    return !own->heads ||
-           (own->heads == source->heads && own->key_type == source->key_type &&
-            own->value_type == source->value_type && own->key_width == source->key_width &&
-            own->value_width == source->value_width &&
-            (rows->item_bytes[KVS_PART_VALUES] || kvs_value_is_in_key(source)));
-}
-
 static kvs_resident shape_of(const kvs_view *source) {
     const size_t key_bytes = kvs_row_bytes(source->key_type, source->key_width);
     const size_t value_bytes = kvs_row_bytes(source->value_type, source->value_width);

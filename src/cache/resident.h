@@ -30,8 +30,6 @@ int kvs_tokens_before(const int32_t *tokens, int count, int token);
 
 int kvs_resident_longest(const kvs_resident *rows);
 size_t kvs_resident_bytes(const kvs_resident *rows);
-/* Whether the view's rows can join these. */
-bool kvs_resident_takes(const kvs_resident *rows, const kvs_view *source);
 /* Makes room for `length` rows in each head. The first call takes the shape from the source. */
 kvs_status kvs_resident_reserve(kvs_context *context, kvs_resident *rows, const kvs_view *source,
                                 int length);

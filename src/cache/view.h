@@ -18,6 +18,15 @@ static inline bool kvs_value_is_in_key(const kvs_view *view) {
            view->value_head_stride == view->key_head_stride;
 }
 
+/* Whether the rows of `source` can join those of `own`, which has no heads before its first. */
+static inline bool kvs_rows_join(const kvs_view *own, const kvs_view *source) {
+    return !own->heads ||
+           (own->heads == source->heads && own->key_type == source->key_type &&
+            own->value_type == source->value_type && own->key_width == source->key_width &&
+            own->value_width == source->value_width &&
+            (!kvs_value_is_in_key(own) || kvs_value_is_in_key(source)));
+}
+
 /* One head's key and value. */
 static inline size_t kvs_head_row_bytes(const kvs_view *view) {
     return kvs_row_bytes(view->key_type, view->key_width) +

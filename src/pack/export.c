@@ -14,18 +14,6 @@ typedef struct page_header {
     int32_t shift, intact;
 } page_header;
 
-typedef struct numbering {
-    int32_t *numbers; /* from a page on one side to its number on the other */
-    uint64_t *rows;
-    int count;
-} numbering;
-
-static void take_numbering(kvs_arena *arena, void *argument) {
-    numbering *own = argument;
-    KVS_TAKE(arena, own->numbers, own->count + 1);
-    KVS_TAKE(arena, own->rows, own->count + 1);
-}
-
 static size_t page_offset(const kvs_packed *layer, const header *head, int page) {
     return sizeof *head + head->tokens * sizeof(kvs_home) +
            page * (sizeof(page_header) + kvs_page_bytes(layer));
@@ -33,9 +21,8 @@ static size_t page_offset(const kvs_packed *layer, const header *head, int page)
 
 kvs_status kvs_packed_export(kvs_context *context, const kvs_packed *layer, const int32_t *tokens,
                              int count, uint8_t *bytes, size_t *size) {
-    numbering pages = {.count = layer->page_count};
-    const kvs_status status =
-        kvs_arena_lay_out(context, &context->pack_scratch, take_numbering, &pages);
+    kvs_page_scratch pages = {.count = layer->page_count};
+    const kvs_status status = kvs_take_page_scratch(context, &pages);
     if (status) return status;
     header head = {(uintptr_t)layer, count, 0};
     memset(pages.rows, 0, pages.count * sizeof *pages.rows);
@@ -92,7 +79,7 @@ static bool lists_its_pages(const uint8_t *bytes, const header *head, uint64_t *
 }
 
 static void place_pages(kvs_packed *layer, const uint8_t *bytes, const header *head,
-                        const numbering *pages) {
+                        const kvs_page_scratch *pages) {
     for (int i = 0; i < head->pages; i++) {
         const uint8_t *at = bytes + page_offset(layer, head, i);
         page_header own;
@@ -115,10 +102,10 @@ kvs_status kvs_packed_import(kvs_context *context, kvs_packed *layer, const int3
                     head.tokens == count && size == page_offset(layer, &head, head.pages) &&
                     head.layer == (uintptr_t)layer,
                 "these bytes are no export of %d tokens from this layer of this pack", count);
-    numbering pages = {.count = head.pages};
+    kvs_page_scratch pages = {.count = head.pages};
     int end = 0;
     for (int i = 0; i < count; i++) end = kvs_max(end, tokens[i] + 1);
-    kvs_status status = kvs_arena_lay_out(context, &context->pack_scratch, take_numbering, &pages);
+    kvs_status status = kvs_take_page_scratch(context, &pages);
     KVS_REQUIRE(status || lists_its_pages(bytes, &head, pages.rows), "the export is damaged");
     if (!status) status = kvs_packed_reserve_tokens(context, layer, end);
     if (!status && head.pages)

@@ -58,7 +58,6 @@ size_t kvs_packed_filed_bytes(const kvs_packed *layer) {
 }
 
 kvs_status kvs_packed_check(kvs_context *context, const kvs_packed *layer, const kvs_view *rows) {
-    const kvs_view *own = &layer->rows;
     const int widest = kvs_max(rows->key_width, rows->value_width);
     KVS_REFUSE_IF(widest > KVS_MOST_PACKED_WIDTH,
                   "packed rows are at most %d wide, and these are %d wide", KVS_MOST_PACKED_WIDTH,
@@ -67,11 +66,7 @@ kvs_status kvs_packed_check(kvs_context *context, const kvs_packed *layer, const
     KVS_REFUSE_IF(!layer->pack->settings.skims &&
                       (kvs_is_quantised(rows->key_type) || kvs_is_quantised(rows->value_type)),
                   "pack takes f32, f16 or bf16 rows, and these are quantised already");
-    KVS_REQUIRE(!own->heads ||
-                    (own->heads == rows->heads && own->key_type == rows->key_type &&
-                     own->value_type == rows->value_type && own->key_width == rows->key_width &&
-                     own->value_width == rows->value_width &&
-                     (!layer->codec.shape.latent || kvs_value_is_in_key(rows))),
+    KVS_REQUIRE(kvs_rows_join(&layer->rows, rows),
                 "these rows differ in heads, width or type from the layer's packed ones");
     return KVS_OK;
 }
@@ -147,6 +142,16 @@ kvs_status kvs_packed_reserve_pages(kvs_context *context, kvs_packed *layer, con
                                     kvs_skips_pages(settings));
     }
     return add_pages(context, layer, layer->pages_held + pages);
+}
+
+static void take_page_arrays(kvs_arena *arena, void *argument) {
+    kvs_page_scratch *own = argument;
+    KVS_TAKE(arena, own->numbers, own->count + 1);
+    KVS_TAKE(arena, own->rows, own->count + 1);
+}
+
+kvs_status kvs_take_page_scratch(kvs_context *context, kvs_page_scratch *pages) {
+    return kvs_arena_lay_out(context, &context->pack_scratch, take_page_arrays, pages);
 }
 
 static void free_page(kvs_packed *layer, int number) {

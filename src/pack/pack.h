@@ -91,6 +91,14 @@ kvs_status kvs_packed_reserve_tokens(kvs_context *context, kvs_packed *layer, in
 /* Makes sure of that many free pages, for rows like these. */
 kvs_status kvs_packed_reserve_pages(kvs_context *context, kvs_packed *layer, const kvs_view *rows,
                                     int pages);
+/* Scratch for a pass over some pages. It lasts until the context's next call on a pack. */
+typedef struct kvs_page_scratch {
+    int32_t *numbers;
+    uint64_t *rows;
+    int count;
+} kvs_page_scratch;
+
+kvs_status kvs_take_page_scratch(kvs_context *context, kvs_page_scratch *pages);
 /* Gives the token another home, which is not in a page. There is room for it. */
 void kvs_packed_move(kvs_packed *layer, int token, kvs_home home);
 
