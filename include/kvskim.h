@@ -112,6 +112,8 @@ typedef struct kvs_counters {
     uint64_t rows_recalled;                 /* from an archive, by steps that did not overflow */
     /* Under certify, the largest share of its true mass that a query head can have left out. */
     double certified_bound;
+    /* In prompt chunks: logits that were worked out in integers, and those that PV then skipped. */
+    uint64_t logits_rounded, logits_skipped;
 } kvs_counters;
 
 /* Copies out the counts since they were last taken, and sets them to zero. */
@@ -119,7 +121,7 @@ KVS_API kvs_status kvs_context_take_counters(kvs_context *context, kvs_counters 
 /* "short", "flat" and so on; NULL for a slot that has no reason. */
 KVS_API const char *kvs_fallback_name(int32_t fallback);
 
-/* ---- Policy: which rows a decode step reads ---- */
+/* ---- Policy: which rows a query reads ---- */
 
 typedef struct kvs_policy kvs_policy;
 
@@ -139,6 +141,7 @@ typedef struct kvs_policy_info {
     int32_t recalls;        /* nonzero: it takes only MLA rows, and its store loses none */
     int64_t whole_tokens;   /* a lossy one skips nothing in a sequence this short, in full pages */
     int32_t packs;          /* nonzero: it runs in a kvs_store, or on a view that has a kvs_pack */
+    int32_t rounds_prefill; /* nonzero: its prompt chunks are lossy too */
 } kvs_policy_info;
 
 KVS_API kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
@@ -231,9 +234,9 @@ typedef struct kvs_batch {
  * sees nothing gets zeros and -INFINITY.
  *
  * A sequence with one query is a decode step, which reads the rows that the policy picks. One with
- * more is a prompt chunk, which is exact, unless the policy takes that many drafts as steps. A NULL
- * policy is "dense". With a NULL index every step is dense. Memory is allocated only when a call
- * needs more scratch than any before it. */
+ * more is a prompt chunk, unless the policy takes that many drafts as steps. A chunk is exact under
+ * all policies but "auto" and "pack". A NULL policy is "dense". With a NULL index every step is
+ * dense. Memory is allocated only when a call needs more scratch than any before it. */
 KVS_API kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index *index,
                               const kvs_view *view, const kvs_batch *batch, float *out, float *lse);
 

@@ -11,6 +11,17 @@ static int decode_steps(const kvs_plan *plan, int sequence) {
     return queries > most || (call->batch.prefill && call->batch.prefill[sequence]) ? 0 : queries;
 }
 
+/* Of a sequence that is a prefill chunk. auto leaves MLA exact: see suits_auto. */
+static bool in_integers(const kvs_plan *plan, int sequence) {
+    return plan->policy->rounds_prefill && kvs_suits_integers(plan->call, sequence) &&
+           (plan->policy->packs || !kvs_value_is_in_key(&plan->call->view));
+}
+
+static int cut_chunk(const kvs_plan *plan, int sequence, int end, int wanted, kvs_queries *run) {
+    return (in_integers(plan, sequence) ? kvs_cut_integer_prefill
+                                        : kvs_cut_prefill)(plan->call, sequence, end, wanted, run);
+}
+
 static size_t pages_of(const kvs_plan *plan, int sequence) {
     return kvs_page_count(&plan->call->view, plan->call->batch.lengths[sequence]) +
            (plan->archived ? kvs_page_count(&plan->archive, plan->archived) : 0);
@@ -32,10 +43,15 @@ static void lay_out(kvs_arena *arena, void *argument) {
     kvs_plan *plan = argument;
     const kvs_call *call = plan->call;
     size_t items = 0;
-    plan->step_count = plan->prefill_count = 0;
+    plan->step_count = plan->prefill_count = plan->integer_count = 0;
     for (int sequence = 0; sequence < call->batch.sequences; sequence++) {
         const int steps = decode_steps(plan, sequence);
-        if (!steps) plan->prefill_count += kvs_cut_prefill(call, sequence, 0, 0, &(kvs_queries){0});
+        const int runs = steps ? 0 : cut_chunk(plan, sequence, 0, 0, &(kvs_queries){0});
+        plan->prefill_count += runs;
+        if (runs && in_integers(plan, sequence)) {
+            plan->integer_count += runs;
+            items += pages_of(plan, sequence);
+        }
         plan->step_count += steps;
         /* Twice, since any page may turn out pinned or a candidate. */
         items += 2 * pages_of(plan, sequence) * kvs_max(steps, plan->selector || call->packed);
@@ -255,8 +271,8 @@ static kvs_status list_layer(kvs_plan *plan, kvs_step *step, kvs_item **items) {
 
 /* ---- Both ---- */
 
-/* What all the runs of a prefill chunk share: its packed pages. For other selectors it has pages
- * summarised as a prompt fills them, so that the first token does not wait. */
+/* What all the runs of a prefill chunk share: its packed pages, and its far ones. A selector has
+ * pages summarised as a prompt fills them, so that the first token does not wait. */
 static kvs_status list_chunk(kvs_plan *plan, kvs_step *chunk, int sequence, int end,
                              kvs_item **items) {
     const kvs_call *call = plan->call;
@@ -272,6 +288,11 @@ static kvs_status list_chunk(kvs_plan *plan, kvs_step *chunk, int sequence, int 
         status = list_view(plan, &whole, false, items);
     }
     chunk->strays = whole.strays;
+    if (in_integers(plan, sequence)) {
+        const kvs_queries all = kvs_queries_of(call, sequence, end, 0, queries, 0, 1);
+        chunk->far = kvs_find_far_pages(call, &all, &chunk->strays, *items);
+        *items += pages_of(plan, sequence);
+    }
     return status;
 }
 
@@ -282,7 +303,8 @@ static kvs_status list_steps(kvs_plan *plan) {
                             .index = plan->index,
                             .layer = plan->layer,
                             .dense_rows = -1};
-    kvs_step *prefill = plan->steps, *decode = prefill + plan->prefill_count;
+    kvs_step *integer = plan->steps, *prefill = integer + plan->integer_count;
+    kvs_step *decode = plan->steps + plan->prefill_count;
     kvs_item *items = plan->items;
     kvs_status status = KVS_OK;
     plan->packed_count = 0;
@@ -298,10 +320,11 @@ static kvs_status list_steps(kvs_plan *plan) {
         }
         if (steps || !kvs_query_count(call, sequence)) continue;
         status = list_chunk(plan, &step, sequence, end, &items);
-        for (int i = 0; i < kvs_cut_prefill(call, sequence, end, i, &step.queries); i++) {
+        for (int i = 0; i < cut_chunk(plan, sequence, end, i, &step.queries); i++) {
             step.pinned = (kvs_pages){.view = &call->view,
                                       .count = kvs_page_count(&call->view, step.queries.length)};
-            *prefill++ = step;
+            kvs_unpin_tiles(call, &step.far, &step.queries, &step.pinned);
+            *(in_integers(plan, sequence) ? integer++ : prefill++) = step;
         }
     }
     return status;

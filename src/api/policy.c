@@ -22,6 +22,7 @@ enum {
     GAMMA,
     CERTIFY,
     DRAFTS,
+    SKIP,
     BUDGET,
     KEEP,
     WINDOW,
@@ -45,7 +46,7 @@ enum {
 #define SIZED (BIT(BUDGET) | BIT(KEEP))
 #define SKIMMED (BIT(GAMMA) | BIT(CERTIFY) | BIT(DRAFTS))
 #define BITS (BIT(KEY_BITS) | BIT(VALUE_BITS))
-#define PACKING (BITS | BIT(GAMMA) | BIT(DRAFTS) | BIT(WINDOW) | BIT(ARCHIVE))
+#define PACKING (BITS | BIT(GAMMA) | BIT(DRAFTS) | BIT(SKIP) | BIT(WINDOW) | BIT(ARCHIVE))
 #define EVICTING (SIZED | BIT(SINKS) | BIT(ARCHIVE) | BIT(SKIMS) | BIT(GAMMA) | BITS)
 #define SCORED (EVICTING | BIT(WINDOW) | BIT(HEADS))
 #define POOLED (SCORED | BIT(POOL))
@@ -85,6 +86,7 @@ static const key keys[KEYS] = {
     [GAMMA] = {"gamma", SHARE, AT(gamma)},
     [CERTIFY] = {"certify", SHARE, AT(certify)},
     [DRAFTS] = {"drafts", COUNT, AT(drafts), 0, 63},
+    [SKIP] = {"skip", SHARE, AT(skip)},
     [BUDGET] = {"budget", COUNT, AT(budget), 1, KVS_MAX_LENGTH},
     [KEEP] = {"keep", SHARE, AT(keep)},
     [WINDOW] = {"window", COUNT, AT(window), 0, 1024},
@@ -103,6 +105,7 @@ static const key keys[KEYS] = {
     [ARCHIVE] = {"archive", .kind = TEXT}};
 
 #define SKIM_GAMMA 0.97
+#define PREFILL_SKIP 0.25
 
 #define PRESET(...)
 #define SELECTS(name, ...) extern const kvs_selector kvs_select_##name;
@@ -228,7 +231,8 @@ static kvs_status read_value(kvs_context *context, const parts *given, const key
     char *end;
     *value = strtod(text, &end);
     if (which->kind == SHARE && end != text && *end == '/') *value /= strtod(end + 1, &end);
-    const bool number = end != text && !*end, zero = may_be_zero(given, which);
+    const bool number = end != text && !*end,
+               zero = may_be_zero(given, which) || which == &keys[SKIP];
     KVS_REQUIRE(which->kind != COUNT || (number && *value >= which->least &&
                                          *value <= which->most && *value == floor(*value)),
                 "%s is '%.40s'; it must be a whole number%s from %d to %d", which->name, text,
@@ -333,6 +337,7 @@ static kvs_status read_policy(kvs_context *context, char *text, kvs_policy *poli
         policy->selector = NULL;
     }
     policy->evicts = policy->keeper != &kvs_keep_all && !policy->packs;
+    policy->rounds_prefill = given.named->keys & BIT(SKIP);
     policy->lossy = policy->selector || policy->keeper != &kvs_keep_all;
     spell(&given, policy);
     return KVS_OK;
@@ -381,10 +386,13 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
                              .window_queries = kvs_scored_queries(keeper, &policy->settings),
                              .sums_attention = keeper->sums_attention,
                              .recalls = keeper->recalls,
-                             .packs = policy->packs};
+                             .packs = policy->packs,
+                             .rounds_prefill = policy->rounds_prefill};
     if (keeper != &kvs_keep_all && *policy->archive) found.archive = policy->archive;
     if (found.lossy)
         found.whole_tokens = keeper->whole_tokens ? keeper->whole_tokens(&policy->settings)
                                                   : kvs_whole_rows(policy, KVS_PAGE);
+    if (found.rounds_prefill && found.whole_tokens > KVS_MOST_EXACT_ROWS)
+        found.whole_tokens = KVS_MOST_EXACT_ROWS;
     return kvs_return_sized(context, "info", &found, sizeof found, info);
 }

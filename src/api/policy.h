@@ -11,7 +11,7 @@ struct kvs_policy {
     const kvs_keeper *keeper;
     const kvs_selector *selector; /* NULL reads the rows that the keeper keeps, and no others */
     kvs_settings settings;
-    bool lossy, evicts, packs;
+    bool lossy, evicts, packs, rounds_prefill;
     kvs_allocator allocator;
     char archive[KVS_LONGEST_FOLDER + 1];
     char text[KVS_LONGEST_POLICY + 1];

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "api/rounding.h"
 #include "attend/packed.h"
 #include "base/phases.h"
 
@@ -25,8 +26,9 @@ typedef struct job {
     const kvs_call *call;
     int list_count, phase_count;
     kvs_flash_room room;
+    kvs_rounding rounding;
 
-    float *chunk_partials; /* [threads][lanes of the room], for prefill with packed pages */
+    float *chunk_partials; /* [threads][lanes of the room], for prefill with packed or far pages */
     kvs_list *lists;       /* of all pinned rows, and then of all candidates */
     int32_t *rows_read;    /* [lists][KV heads] */
     int *wave_ends;        /* [waves] choices */
@@ -68,7 +70,10 @@ static void split_steps(job *all) {
     }
     for (kvs_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
         if (step->dense_rows < 0) {
-            kvs_split_prefill(call, plan->prefill_count, &step->pinned);
+            step->pinned.groups = step->pinned.splits = 1;
+            if (step >= plan->steps + plan->integer_count)
+                step->pinned.splits =
+                    kvs_prefill_splits(call, plan->prefill_count - plan->integer_count);
             if (step->strays.count) step->strays.splits = step->pinned.splits;
         } else {
             kvs_split_decode(call, pinned, true, &step->pinned);
@@ -114,8 +119,9 @@ static void lay_out(kvs_arena *arena, void *argument) {
     job *all = argument;
     const kvs_plan *plan = all->plan;
     kvs_flash_take(arena, &all->room);
-    const size_t chunks =
-        all->call->packed && plan->prefill_count ? all->call->context->threads : 0;
+    const size_t tile_phases = kvs_rounding_take(arena, plan, &all->room, &all->rounding);
+    const bool has_chunks = plan->integer_count || (all->call->packed && plan->prefill_count);
+    const size_t chunks = has_chunks ? all->call->context->threads : 0;
     KVS_TAKE(arena, all->chunk_partials, chunks * chunk_floats(all));
     KVS_TAKE(arena, all->lists, all->list_count);
     KVS_TAKE(arena, all->rows_read, (size_t)all->list_count * all->call->view.heads);
@@ -133,7 +139,8 @@ static void lay_out(kvs_arena *arena, void *argument) {
     KVS_TAKE(arena, scratch.memory, scratch.capacity);
     take_choices(arena, all, &scratch);
     const size_t phases =
-        2 + (waves ? (1 + plan->selector->more_rounds) * (3 + waves * WAVE_PHASES) : 0);
+        2 + tile_phases +
+        (waves ? (1 + plan->selector->more_rounds) * (3 + waves * WAVE_PHASES) : 0);
     KVS_TAKE(arena, all->stages, phases);
     KVS_TAKE(arena, all->phases, phases);
 }
@@ -162,11 +169,12 @@ static void clear_lanes(const kvs_call *call, float *partials, int lanes) {
         kvs_partial_clear(partials + lane * kvs_partial_floats(call));
 }
 
-/* A list of a prefill run, and the same split of its packed pages. */
-static void attend_chunk(const job *all, const kvs_list *list, int worker) {
+/* A list of a prefill run, the same split of its packed pages, and its byte tiles. */
+static void attend_chunk(const job *all, kvs_list *list, int worker) {
     const kvs_step *step = &all->plan->steps[list->step];
     kvs_pages strays = step->strays;
     strays.groups = 1;
+    strays.splits = step->pinned.splits;
     kvs_list exact = *list, packed = kvs_list_of(&strays, &list->queries, list->split);
     if (!list->partials) {
         exact.partials = all->chunk_partials + worker * chunk_floats(all);
@@ -177,6 +185,9 @@ static void attend_chunk(const job *all, const kvs_list *list, int worker) {
     if (strays.masks) mask_pinned(step, &packed);
     kvs_flash_attend(&all->room, worker, &exact);
     kvs_packed_attend(&all->room, worker, &packed);
+    kvs_attend_tiles(&all->rounding.room, worker, &step->far, (float)step->settings->skip, &exact);
+    list->logits_rounded = exact.logits_rounded;
+    list->logits_skipped = exact.logits_skipped;
     for (int lane = 0; !list->partials && lane < lanes_of(step); lane++)
         kvs_partial_finish(all->call, exact.partials + lane * kvs_partial_floats(all->call),
                            &list->queries, lane);
@@ -193,7 +204,7 @@ static void attend_list(void *argument, int task, int worker) {
     if (own->round < 0 && list->pages->masks) mask_pinned(step, list);
     if (list->pages->packed) {
         kvs_packed_attend(&own->job->room, worker, list);
-    } else if (step->dense_rows < 0 && step->strays.count) {
+    } else if (list->step < plan->integer_count || (step->dense_rows < 0 && step->strays.count)) {
         attend_chunk(own->job, list, worker);
     } else {
         kvs_flash_attend(&own->job->room, worker, list);
@@ -290,7 +301,7 @@ static void add_phase(job *all, stage own, kvs_task *run, int tasks) {
 
 static void schedule_pinned(job *all) {
     const kvs_plan *plan = all->plan;
-    const stage own = {all, .lists = all->lists, .round = -1};
+    stage own = {all, .round = -1};
     bool merges = false;
     all->list_count = 0;
     for (kvs_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
@@ -298,7 +309,14 @@ static void schedule_pinned(job *all) {
         add_lists(all, step, &step->strays, step->pinned.splits);
         merges |= pinned_sets(step) > 1;
     }
-    add_phase(all, own, attend_list, all->list_count);
+    for (int i = 0; i < all->rounding.wave_count; i++) { /* each of these steps is one list */
+        kvs_tile_wave *wave = &all->rounding.waves[i];
+        all->phase_count += kvs_rounding_phases(wave, all->phases + all->phase_count);
+        own.lists = all->lists + wave->first_step;
+        add_phase(all, own, attend_list, wave->steps);
+    }
+    own.lists = all->lists + plan->integer_count;
+    add_phase(all, own, attend_list, all->list_count - plan->integer_count);
     if (merges) add_phase(all, own, merge_lanes, plan->step_count * merge_pieces(plan));
 }
 
@@ -340,6 +358,8 @@ static const kvs_list *count_step(const job *all, const kvs_step *step, const kv
     const int pinned = list_count(&step->pinned) + list_count(&step->strays);
     if (step->dense_rows < 0) {
         if (!step->queries.first_head) counters->prompt_queries += step->queries.count;
+        counters->logits_rounded += list->logits_rounded;
+        counters->logits_skipped += list->logits_skipped;
         return list + pinned;
     }
     int32_t own[KVS_MAX_KV_HEADS], *by_head = call->batch.rows_read;

@@ -20,6 +20,7 @@ typedef struct kvs_plan {
     const kvs_selector *selector; /* NULL if the policy's does not apply */
     kvs_step *steps;              /* prefill first, since its tasks are the longest */
     int step_count, prefill_count;
+    int integer_count;   /* the first of the prefill steps */
     kvs_choice *choices; /* of the steps that have candidates */
     int choice_count;
     bool refreshed; /* the summaries, in this call */

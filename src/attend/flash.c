@@ -13,7 +13,9 @@ typedef struct kvs_flash {
     const kvs_call *call;
     kvs_queries run;
     int lanes, padded_lanes; /* for each KV head */
+    int panel_lanes;         /* at most */
     bool as_gemm;            /* `dequantise` and `gemm`, rather than `qk` and `pv` */
+    bool in_pairs[2];        /* by side: that GEMM is in integers */
     bool latent;             /* dequantising the keys also gives the values */
 
     /* For each KV head, panel after panel. A panel is [lane][padded dim], or its transpose when
@@ -22,7 +24,8 @@ typedef struct kvs_flash {
     float *max, *sum; /* [heads][padded_lanes] */
 
     float *scores;        /* [KVS_PAGE][lanes of a panel] */
-    float *keys, *values; /* the dequantised tile */
+    float *weights;       /* those in pairs, and their steps */
+    float *keys, *values; /* the converted tile */
     float *bias;          /* [queries][KVS_PAGE] */
     bool *sees_tile;      /* [queries] */
     float *partial;       /* room for one */
@@ -58,6 +61,7 @@ static void take_arrays(kvs_arena *arena, const kvs_flash_room *room, kvs_flash 
     KVS_TAKE(arena, flash->sum, room->lanes);
     KVS_TAKE(arena, flash->partial, kvs_partial_floats(room->call));
     KVS_TAKE(arena, flash->scores, (size_t)KVS_PAGE * MOST_PANEL_LANES);
+    KVS_TAKE(arena, flash->weights, (size_t)(KVS_PAGE / 2 + 1) * MOST_PANEL_LANES);
     KVS_TAKE(arena, flash->keys, KVS_PAGE * key_floats);
     KVS_TAKE(arena, flash->values, KVS_PAGE * value_floats);
     KVS_TAKE(arena, flash->bias, (size_t)room->queries * KVS_PAGE);
@@ -78,11 +82,13 @@ static void open_flash(const kvs_flash_room *room, int worker, kvs_flash *flash)
                 room, flash);
 }
 
-static int panel_step(const kvs_flash *flash) {
-    const int vector = flash->call->kernels->vector;
+static int lanes_of_panels(const kvs_flash *flash) {
+    const kvs_kernels *kernels = flash->call->kernels;
     if (!flash->as_gemm) return KVS_QUAD;
     /* Four vectors run faster as two and two than as three and one. */
-    return (flash->padded_lanes == 4 * vector ? 2 : KVS_PANEL_VECTORS) * vector;
+    if (flash->padded_lanes == 4 * kernels->vector) return 2 * kernels->vector;
+    const bool in_pairs = flash->in_pairs[KVS_KEYS] || flash->in_pairs[KVS_VALUES];
+    return (in_pairs ? kernels->pairs->panel_vectors : KVS_PANEL_VECTORS) * kernels->vector;
 }
 
 static inline panel panel_at(const kvs_flash *flash, int head, int first) {
@@ -90,8 +96,8 @@ static inline panel panel_at(const kvs_flash *flash, int head, int first) {
     const size_t lane = (size_t)head * flash->padded_lanes + first;
     return (panel){.head = head,
                    .first = first,
-                   .lanes = kvs_min(panel_step(flash), flash->lanes - first),
-                   .padded = kvs_min(panel_step(flash), flash->padded_lanes - first),
+                   .lanes = kvs_min(flash->panel_lanes, flash->lanes - first),
+                   .padded = kvs_min(flash->panel_lanes, flash->padded_lanes - first),
                    .queries = flash->queries + lane * kvs_padded(view->key_width),
                    .sums = flash->sums + lane * kvs_padded(view->value_width),
                    .max = flash->max + lane,
@@ -129,18 +135,24 @@ static void start_panel(const kvs_flash *flash, const panel *part) {
             if (of_keys->prepare_query) of_keys->prepare_query(dim, scaled);
         }
     }
+    if (flash->in_pairs[KVS_KEYS])
+        call->kernels->pairs->pair_lanes(part->queries, NULL, dim, part->padded, part->queries);
 }
 
 static void start(kvs_flash *flash, const kvs_queries *run) {
     const kvs_call *call = flash->call;
     flash->run = *run;
     flash->lanes = run->count * call->group;
-    flash->latent = kvs_value_is_in_key(&call->view);
     flash->as_gemm = suits_gemm(call, flash->lanes);
+    const bool has_pairs = flash->as_gemm && call->kernels->pairs;
+    flash->in_pairs[KVS_KEYS] = has_pairs && kvs_is_quantised(call->view.key_type);
+    flash->in_pairs[KVS_VALUES] = has_pairs && kvs_is_quantised(call->view.value_type);
+    flash->latent = kvs_value_is_in_key(&call->view) && !flash->in_pairs[KVS_KEYS];
     flash->padded_lanes =
         kvs_round_up(flash->lanes, flash->as_gemm ? call->kernels->vector : KVS_QUAD);
+    flash->panel_lanes = lanes_of_panels(flash);
     for (int head = 0; head < run->heads; head++) {
-        for (int first = 0; first < flash->lanes; first += panel_step(flash)) {
+        for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
             const panel part = panel_at(flash, head, first);
             start_panel(flash, &part);
         }
@@ -196,8 +208,14 @@ static int qk_panel(const kvs_flash *flash, const kvs_tile *tile, const kvs_rows
         const size_t stride = kvs_padded(keys->dim);
         for (int row = 0; row < rows; row += KVS_STRIP) {
             if (part->first == 0) prefetch_rows(keys, row, row + KVS_STRIP);
-            kernels->gemm(flash->keys + row * stride, stride, 1, part->queries, keys->dim,
-                          part->padded, NULL, flash->scores + (size_t)row * part->padded);
+            float *scores = flash->scores + (size_t)row * part->padded;
+            if (flash->in_pairs[KVS_KEYS]) {
+                kernels->pairs->qk(flash->keys, row, keys->dim, part->queries, part->padded,
+                                   scores);
+            } else {
+                kernels->gemm(flash->keys + row * stride, stride, 1, part->queries, keys->dim,
+                              part->padded, NULL, scores);
+            }
         }
     } else {
         kernels->of_type[keys->type].qk(keys, part->queries, part->lanes, flash->scores);
@@ -208,6 +226,19 @@ static int qk_panel(const kvs_flash *flash, const kvs_tile *tile, const kvs_rows
     for (int i = tile->rows * part->padded; i < rows * part->padded; i++)
         flash->scores[i] = -INFINITY;
     return rows;
+}
+
+/* Each chunk of a row has a scale of its own, so the weights are rounded again for each. */
+static void pv_in_pairs(const kvs_flash *flash, const kvs_rows *values, const panel *part,
+                        size_t column, const float *rescale) {
+    const kvs_pair_kernels *pairs = flash->call->kernels->pairs;
+    const int rows = kvs_round_up(values->count, KVS_STRIP);
+    const float *scales = kvs_scales_of_pairs(flash->values, values->dim);
+    if (column % KVS_CHUNK == 0)
+        pairs->pair_lanes(flash->scores, scales + column / KVS_CHUNK * KVS_PAGE, rows, part->padded,
+                          flash->weights);
+    pairs->pv(flash->values + column, values->dim, flash->weights, rows, part->padded, rescale,
+              part->sums + column * part->padded);
 }
 
 static void pv_panel(const kvs_flash *flash, const kvs_rows *values, const panel *part,
@@ -224,19 +255,32 @@ static void pv_panel(const kvs_flash *flash, const kvs_rows *values, const panel
         const size_t column = (size_t)strip * KVS_STRIP;
         if (part->first == 0 && !flash->latent)
             prefetch_rows(values, strip * KVS_PAGE / strips, (strip + 1) * KVS_PAGE / strips);
-        kernels->gemm(dequantised + column, 1, stride, flash->scores, values->count, part->padded,
-                      rescale, part->sums + column * part->padded);
+        if (flash->in_pairs[KVS_VALUES]) {
+            pv_in_pairs(flash, values, part, column, rescale);
+        } else {
+            kernels->gemm(dequantised + column, 1, stride, flash->scores, values->count,
+                          part->padded, rescale, part->sums + column * part->padded);
+        }
+    }
+}
+
+/* Into the form that this side's GEMM reads. */
+static void convert(const kvs_flash *flash, const kvs_rows *rows, kvs_side side) {
+    const kvs_kernels *kernels = flash->call->kernels;
+    float *out = side == KVS_KEYS ? flash->keys : flash->values;
+    if (flash->in_pairs[side]) {
+        kernels->pairs->widen(rows, side == KVS_VALUES, out);
+    } else if (flash->as_gemm && (side == KVS_KEYS || !flash->latent)) {
+        kernels->of_type[rows->type].dequantise(rows, out);
     }
 }
 
 static void attend_head(const kvs_flash *flash, const kvs_tile *tile, int head,
                         const kvs_rows *keys, const kvs_rows *values) {
     const kvs_kernels *kernels = flash->call->kernels;
-    if (flash->as_gemm) {
-        kernels->of_type[keys->type].dequantise(keys, flash->keys);
-        if (!flash->latent) kernels->of_type[values->type].dequantise(values, flash->values);
-    }
-    for (int first = 0; first < flash->lanes; first += panel_step(flash)) {
+    convert(flash, keys, KVS_KEYS);
+    convert(flash, values, KVS_VALUES);
+    for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
         const panel part = panel_at(flash, head - flash->run.first_head, first);
         if (!panel_sees(flash, tile, &part)) continue;
         float rescale[MOST_PANEL_LANES];
@@ -264,7 +308,7 @@ static void attend_tile(kvs_flash *flash, const kvs_view *view, kvs_tile *tile, 
 /* For a query and a query head, both counted from the run's first. */
 static void read_partial(const kvs_flash *flash, int query, int head, float *partial) {
     const int group = flash->call->group, dim = flash->call->view.value_width;
-    const int head_lane = query * group + head % group, lane = head_lane % panel_step(flash);
+    const int head_lane = query * group + head % group, lane = head_lane % flash->panel_lanes;
     const panel part = panel_at(flash, head / group, head_lane - lane);
     partial[KVS_PARTIAL_MAX] = part.max[lane];
     partial[KVS_PARTIAL_SUM] = part.sum[lane];
@@ -352,8 +396,8 @@ void kvs_flash_mass(const kvs_flash_room *room, int worker, const kvs_list *list
         for (int i = 0; i < tile->heads.count; i++) {
             const kvs_rows keys = kvs_tile_rows(&call->view, tile, tile, i, KVS_KEYS);
             const size_t at = tile->heads.numbers[i] * positions;
-            if (flash->as_gemm) call->kernels->of_type[keys.type].dequantise(&keys, flash->keys);
-            for (int first = 0; first < flash->lanes; first += panel_step(flash)) {
+            convert(flash, &keys, KVS_KEYS);
+            for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
                 const panel part = panel_at(flash, i, first);
                 if (panel_sees(flash, tile, &part))
                     add_panel_mass(flash, tile, &keys, &part, lse, mass + at,

@@ -32,10 +32,25 @@ int kvs_cut_prefill(const kvs_call *call, int sequence, int end, int wanted, kvs
     return runs;
 }
 
-void kvs_split_prefill(const kvs_call *call, int runs, kvs_pages *pages) {
+/* Runs share their tiles, so they can be short. That keeps their exact rows few, and gives every
+ * thread work with no split. */
+int kvs_cut_integer_prefill(const kvs_call *call, int sequence, int end, int wanted,
+                            kvs_queries *queries) {
+    enum { LEAST_QUERIES = 8, MOST_QUERIES = 32 };
+    const int count = kvs_query_count(call, sequence);
+    const int fair = kvs_max(count / (PREFILL_TASKS * call->context->threads), LEAST_QUERIES);
+    const int most = kvs_min(kvs_divide_up(PREFILL_LANES, call->group), MOST_QUERIES);
+    const int size = kvs_round_up(kvs_min(fair, most), KVS_QUAD);
+    const int head_runs = kvs_divide_up(count, size), later = wanted % head_runs * size;
+    if (wanted < head_runs * call->view.heads)
+        *queries = kvs_queries_of(call, sequence, end, later, kvs_min(size, count - later),
+                                  wanted / head_runs, 1);
+    return head_runs * call->view.heads;
+}
+
+int kvs_prefill_splits(const kvs_call *call, int runs) {
     const int threads = call->context->threads;
-    pages->splits = kvs_min(kvs_divide_up(PREFILL_TASKS * threads, runs), threads);
-    pages->groups = 1;
+    return kvs_min(kvs_divide_up(PREFILL_TASKS * threads, runs), threads);
 }
 
 void kvs_split_decode(const kvs_call *call, int64_t total, bool pinned, kvs_pages *pages) {

@@ -17,7 +17,9 @@ typedef struct kvs_pages {
     int range_bits;  /* a range is 2 to this power pages */
     int groups;      /* of KV heads, for too few pages to split. Each split has a list for each */
     uint64_t *masks; /* [splits][KV heads][capacity]; NULL: every head reads the items' rows */
-    bool packed;     /* an item's slot is the number of one of the call's packed pages */
+    /* With no items: the whole pages that start between these positions are in byte tiles. */
+    int rounded_from, rounded_end;
+    bool packed;          /* an item's slot is the number of one of the call's packed pages */
     size_t scanned_bytes; /* of each of their entries, which a selector reads and counts */
 } kvs_pages;
 
@@ -31,6 +33,7 @@ typedef struct kvs_list {
     int32_t *rows_read; /* [KV heads] that it adds to */
     int step;           /* that it is part of */
     uint64_t summary_bytes; /* and those of packed pages */
+    uint64_t logits_rounded, logits_skipped;
 } kvs_list;
 
 /* The most pages of a split, rounded so that no two threads' masks share a cache line. */
@@ -52,17 +55,24 @@ static inline int kvs_page_of(const kvs_list *list, int i) {
 }
 
 static inline kvs_item kvs_item_of(const kvs_call *call, const kvs_list *list, int i) {
-    const kvs_item *items = list->pages->items;
-    return items ? items[kvs_page_of(list, i)]
-                 : kvs_item_of_page(call, &list->queries, kvs_page_of(list, i));
+    const kvs_pages *pages = list->pages;
+    if (pages->items) return pages->items[kvs_page_of(list, i)];
+    kvs_item item = kvs_item_of_page(call, &list->queries, kvs_page_of(list, i));
+    if (item.position >= pages->rounded_from && item.position < pages->rounded_end &&
+        item.rows == UINT64_MAX)
+        item.rows = 0;
+    return item;
 }
 
 /* Cuts a prefill chunk into runs of queries that fill a GEMM. Writes run number `wanted` if there
  * is one, and returns how many there are. `end` is one past the sequence's last query. */
 int kvs_cut_prefill(const kvs_call *call, int sequence, int end, int wanted, kvs_queries *queries);
-/* Sets how one of `runs` such runs is split. */
-void kvs_split_prefill(const kvs_call *call, int runs, kvs_pages *pages);
-/* The same for a decode step's pages, which run beside others: `total` in all. */
+/* The same for integer prefill. These runs have one KV head, and those of a head come together. */
+int kvs_cut_integer_prefill(const kvs_call *call, int sequence, int end, int wanted,
+                            kvs_queries *queries);
+/* Of each of `runs` exact runs. */
+int kvs_prefill_splits(const kvs_call *call, int runs);
+/* Sets how a decode step's pages are split. They run beside others: `total` in all. */
 void kvs_split_decode(const kvs_call *call, int64_t total, bool pinned, kvs_pages *pages);
 /* List number `number` of the splits * groups. */
 kvs_list kvs_list_of(const kvs_pages *pages, const kvs_queries *queries, int number);

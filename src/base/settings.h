@@ -12,6 +12,7 @@ typedef struct kvs_settings {
     double keep;    /* the same, as a share of the rows */
     double certify; /* share of the true mass that may be left out */
     double drafts;  /* queries after the first that are still decode steps */
+    double skip;    /* most of the estimated mass that integer prefill leaves to mean values */
     double skims;   /* 1 if evicted rows are packed, and recalled by their mass */
 
     double key_bits, value_bits; /* of packed rows */

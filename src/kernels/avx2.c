@@ -109,12 +109,15 @@ KVS_INLINE integers finish_byte_products(integers sum) {
     return multiply_pairs(sum, _mm256_set1_epi16(1));
 }
 
-KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
+KVS_INLINE integers pack_bytes(const vec x[4]) {
     const __m256i bytes =
         _mm256_packs_epi16(_mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1])),
                            _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3])));
-    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-    _mm256_storeu_si256((__m256i *)at, _mm256_permutevar8x32_epi32(bytes, order));
+    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
+    _mm256_storeu_si256((__m256i *)at, pack_bytes(x));
 }
 
 KVS_INLINE integers splat_shorts(const int16_t *at) {
@@ -162,4 +165,6 @@ KVS_INLINE integers in_column_order(const integers sums[2], int half) {
 
 #include "kernels/vector_kernels.h"
 
-const kvs_kernels kvs_kernels_avx2 = VECTOR_KERNELS("avx2", kvs_cpu_has_avx2);
+#include "kernels/pair_kernels.h"
+
+const kvs_kernels kvs_kernels_avx2 = VECTOR_KERNELS("avx2", kvs_cpu_has_avx2, &pair_kernels);

@@ -100,8 +100,11 @@ typedef __m512i integers;
 
 KVS_INLINE integers splat_pair(int32_t pair) { return _mm512_set1_epi32(pair); }
 KVS_INLINE integers multiply_pairs(integers a, integers b) { return _mm512_madd_epi16(a, b); }
+
+/* With the intrinsics for these dot products, GCC copies every sum at each turn of a loop. */
 KVS_INLINE integers add_pairs(integers sum, integers a, integers b) {
-    return _mm512_dpwssd_epi32(sum, a, b);
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
 }
 
 /* Whether such sums have 32 bits before they are finished, and not 16. */
@@ -109,7 +112,8 @@ enum { WIDE_BYTE_SUMS = true };
 
 /* Adds four products of an unsigned and a signed byte to each int, once it is finished. */
 KVS_INLINE integers add_byte_products(integers sum, integers codes, integers factors) {
-    return _mm512_dpbusd_epi32(sum, codes, factors);
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(factors));
+    return sum;
 }
 
 KVS_INLINE integers finish_byte_products(integers sum) { return sum; }
@@ -118,6 +122,15 @@ KVS_INLINE integers finish_byte_products(integers sum) { return sum; }
 KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
     _mm_storeu_si128((__m128i *)at, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x[0])));
     _mm_storeu_si128((__m128i *)at + 1, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x[1])));
+}
+
+/* Rounds four vectors to one of signed bytes. */
+KVS_INLINE integers pack_bytes(const vec x[4]) {
+    const __m512i bytes =
+        _mm512_packs_epi16(_mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1])),
+                           _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3])));
+    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return _mm512_permutexvar_epi32(order, bytes);
 }
 
 /* The same eight shorts in every quad. */
@@ -182,4 +195,6 @@ KVS_INLINE integers in_column_order(const integers sums[2], int half) {
 
 #include "kernels/vector_kernels.h"
 
-const kvs_kernels kvs_kernels_avx512 = VECTOR_KERNELS("avx512", kvs_cpu_has_avx512);
+#include "kernels/pair_kernels.h"
+
+const kvs_kernels kvs_kernels_avx512 = VECTOR_KERNELS("avx512", kvs_cpu_has_avx512, &pair_kernels);

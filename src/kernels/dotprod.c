@@ -13,4 +13,4 @@ KVS_INLINE integers finish_byte_products(integers sum) { return sum; }
 
 #include "kernels/vector_kernels.h"
 
-const kvs_kernels kvs_kernels_dotprod = VECTOR_KERNELS("dotprod", kvs_cpu_has_dotprod);
+const kvs_kernels kvs_kernels_dotprod = VECTOR_KERNELS("dotprod", kvs_cpu_has_dotprod, NULL);

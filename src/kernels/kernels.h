@@ -10,6 +10,7 @@
 #include <assert.h>
 
 #include "base/numbers.h"
+#include "kernels/byte_tile.h"
 #include "kernels/packed.h"
 #include "kvskim.h"
 
@@ -58,12 +59,35 @@ typedef struct kvs_row_kernels {
     bool (*summarize)(const kvs_rows *rows, kvs_statistic kind, uint16_t *summary);
 } kvs_row_kernels;
 
+/* Quantised rows as a GEMM's operands. A pair is two shorts in the place of a float. */
+typedef struct kvs_pair_kernels {
+    int panel_vectors; /* the most that leave the registers room for a product */
+    /* Writes the codes as pairs[row][dim / 2], or by rows as pairs[row / 2][dim], and their scales.
+     */
+    void (*widen)(const kvs_rows *rows, bool by_rows, float *out);
+    /* Rounds numbers[rows][lanes] * scales[rows] to pairs[rows / 2][lanes], and writes each lane's
+     * step after them. scales may be NULL, and pairs may be numbers. */
+    void (*pair_lanes)(const float *numbers, const float *scales, int rows, int lanes,
+                       float *pairs);
+    /* scores[KVS_STRIP][lanes], for the keys from `row` on. */
+    void (*qk)(float *keys, int row, int dim, const float *queries, int lanes, float *scores);
+    /* As `gemm`, for KVS_STRIP columns of one chunk, whose scales are in the weights. */
+    void (*pv)(const float *values, int dim, const float *weights, int rows, int lanes,
+               const float *rescale, float *sums);
+} kvs_pair_kernels;
+
+/* [dim / KVS_CHUNK][KVS_PAGE] */
+static inline float *kvs_scales_of_pairs(float *widened, int dim) {
+    return widened + (size_t)KVS_PAGE / 2 * dim;
+}
+
 typedef struct kvs_kernels {
     const char *name;
     bool (*runs_here)(void);
     int vector; /* floats in a vector */
 
     const kvs_row_kernels *of_type; /* [KVS_TYPES] */
+    const kvs_pair_kernels *pairs;  /* NULL where shorts multiply no faster than floats */
     /* c[i][lanes] = c * rescale[lanes] + sum over k of a[i * a_row + k * a_step] * b[k][lanes],
      * for i below KVS_STRIP. A NULL rescale overwrites c. lanes is a multiple of `vector`. */
     void (*gemm)(const float *a, size_t a_row, size_t a_step, const float *b, int depth, int lanes,
@@ -118,6 +142,18 @@ typedef struct kvs_kernels {
     /* out[depth][outputs] = lows[depth] + steps[depth] * codes */
     void (*unpack)(const kvs_matrix *codes, const uint8_t *entry, const float *lows,
                    const float *steps, float *out);
+
+    /* From keys[KVS_TILE_PAGES][key_dim][KVS_PAGE], which it overwrites, and
+     * values[KVS_TILE_ROWS][value_dim]. */
+    void (*round_tile)(float *keys, const float *values, const float *balance,
+                       const kvs_byte_tile *tile);
+    /* Sets the lanes' codes, starts and units from their queries. */
+    void (*round_lanes)(const kvs_byte_lanes *lanes, const float *balance, int key_dim);
+    /* QK, online softmax and PV, while it prefetches the tile at `ahead`. PV skips four rows if
+     * they are light for a whole quad: their weight then goes to the mean value. Returns how many
+     * weights it skipped. */
+    int (*attend_byte_tile)(const kvs_byte_tile *tile, const kvs_byte_lanes *lanes,
+                            const uint8_t *ahead);
 } kvs_kernels;
 
 extern const kvs_kernels kvs_kernels_ref, kvs_kernels_avx2, kvs_kernels_avx512, kvs_kernels_neon,

@@ -112,11 +112,15 @@ KVS_INLINE integers pair_up(vec first, vec second) {
     return vsliq_n_s32(vcvtnq_s32_f32(first), vcvtnq_s32_f32(second), 16);
 }
 
+KVS_INLINE integers pack_bytes(const vec x[4]) {
+    const int16x8_t low = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(x[0])), vcvtnq_s32_f32(x[1]));
+    const int16x8_t high = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(x[2])), vcvtnq_s32_f32(x[3]));
+    return (integers)vqmovn_high_s16(vqmovn_s16(low), high);
+}
+
 KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
-    for (size_t i = 0; i < KVS_CHUNK / VECTOR; i += 2) {
-        const int16x4_t low = vqmovn_s32(vcvtnq_s32_f32(x[i]));
-        vst1_s8(at + i * VECTOR, vqmovn_s16(vqmovn_high_s32(low, vcvtnq_s32_f32(x[i + 1]))));
-    }
+    for (size_t i = 0; i < KVS_CHUNK / VECTOR; i += 4)
+        vst1q_s8(at + i * VECTOR, (int8x16_t)pack_bytes(x + i));
 }
 
 KVS_INLINE integers splat_shorts(const int16_t *at) {

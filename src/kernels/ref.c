@@ -1,4 +1,6 @@
 /* The kernels in plain C: what each one means, and the tier for CPUs with no other. */
+#include <float.h>
+
 #include "kernels/half.h"
 #include "kernels/kernels.h"
 
@@ -294,6 +296,110 @@ static void unpack(const kvs_matrix *codes, const uint8_t *entry, const float *l
     }
 }
 
+/* ---- Byte tiles. Weights are not rounded here, and exp is exact. ---- */
+
+/* A row that is not finite gets any codes, since its tile's mean is not finite either. */
+static int to_code(float number) { return (int)rintf(fmaxf(fminf(number, INT8_MAX), -INT8_MAX)); }
+
+static size_t word_place(size_t depth, size_t output, size_t outputs) {
+    return (depth / KVS_CODE_WORD * outputs + output) * KVS_CODE_WORD + depth % KVS_CODE_WORD;
+}
+
+static void round_tile(float *keys, const float *values, const float *balance,
+                       const kvs_byte_tile *tile) {
+    const size_t dim = tile->key_dim, width = tile->value_dim;
+    for (size_t row = 0; row < KVS_TILE_ROWS; row++) tile->key_units[row] = FLT_MIN;
+    for (size_t i = 0; i < dim; i++) {
+        float *at[KVS_TILE_ROWS], sum = 0;
+        for (size_t row = 0; row < KVS_TILE_ROWS; row++) {
+            at[row] = keys + (row / KVS_PAGE * dim + i) * KVS_PAGE + row % KVS_PAGE;
+            sum += *at[row];
+        }
+        tile->key_mean[i] = sum / KVS_TILE_ROWS;
+        for (size_t row = 0; row < KVS_TILE_ROWS; row++) {
+            *at[row] = (*at[row] - tile->key_mean[i]) * balance[i];
+            tile->key_units[row] =
+                fmaxf(tile->key_units[row], fabsf(*at[row]) / KVS_MOST_TILE_CODE);
+        }
+    }
+    for (size_t at = 0; at < dim * KVS_TILE_ROWS; at++) {
+        const size_t row = at / KVS_PAGE / dim * KVS_PAGE + at % KVS_PAGE;
+        tile->keys[word_place(at / KVS_PAGE % dim, row, KVS_TILE_ROWS)] =
+            (uint8_t)(KVS_KEY_ZERO + to_code(keys[at] / tile->key_units[row]));
+    }
+    for (size_t i = 0; i < width; i++) {
+        float mean = 0, unit = FLT_MIN;
+        for (size_t row = 0; row < KVS_TILE_ROWS; row++)
+            mean += values[row * width + i] / KVS_TILE_ROWS;
+        for (size_t row = 0; row < KVS_TILE_ROWS; row++)
+            unit = fmaxf(unit, fabsf(values[row * width + i] - mean) / KVS_MOST_TILE_CODE);
+        for (size_t row = 0; row < KVS_TILE_ROWS; row++)
+            tile->values[word_place(row, i, width)] =
+                (int8_t)to_code((values[row * width + i] - mean) / unit);
+        tile->value_mean[i] = mean;
+        tile->value_units[i] = unit;
+    }
+}
+
+/* This tier keeps each lane's codes together, and needs no starts. */
+static void round_lanes(const kvs_byte_lanes *lanes, const float *balance, int key_dim) {
+    for (size_t lane = 0; lane < (size_t)lanes->count; lane++) {
+        const float *query = lanes->queries + lane * key_dim;
+        float unit = FLT_MIN;
+        for (int i = 0; i < key_dim; i++)
+            unit = fmaxf(unit, fabsf(query[i] / balance[i]) / INT8_MAX);
+        for (int i = 0; i < key_dim; i++)
+            lanes->codes[lane * key_dim + i] = (int8_t)to_code(query[i] / balance[i] / unit);
+        lanes->units[lane] = unit;
+    }
+}
+
+static void score_tile(const kvs_byte_tile *tile, const kvs_byte_lanes *lanes, size_t lane,
+                       float *logits) {
+    const size_t dim = tile->key_dim;
+    float offset = 0;
+    for (size_t i = 0; i < dim; i++) offset += lanes->queries[lane * dim + i] * tile->key_mean[i];
+    for (size_t row = 0; row < KVS_TILE_ROWS; row++) {
+        int dot = 0;
+        for (size_t i = 0; i < dim; i++)
+            dot += lanes->codes[lane * dim + i] *
+                   (tile->keys[word_place(i, row, KVS_TILE_ROWS)] - KVS_KEY_ZERO);
+        logits[row] = offset + (float)dot * tile->key_units[row] * lanes->units[lane];
+    }
+    if (lanes->softcap > 0) softcap(logits, KVS_TILE_ROWS, lanes->softcap);
+}
+
+static int attend_byte_tile(const kvs_byte_tile *tile, const kvs_byte_lanes *lanes,
+                            const uint8_t *ahead) {
+    (void)ahead;
+    const size_t width = tile->value_dim;
+    int skipped = 0;
+    for (size_t first = 0; first < (size_t)lanes->count; first += KVS_QUAD) {
+        float weights[KVS_QUAD][KVS_TILE_ROWS], keeps[KVS_QUAD];
+        bool heavy[KVS_TILE_WORDS] = {0};
+        for (size_t lane = 0; lane < KVS_QUAD; lane++) {
+            float *sum = lanes->sum + first + lane;
+            score_tile(tile, lanes, first + lane, weights[lane]);
+            softmax(weights[lane], KVS_TILE_ROWS, 1, lanes->max + first + lane, sum, keeps + lane);
+            for (size_t row = 0; row < KVS_TILE_ROWS; row++)
+                heavy[row / KVS_CODE_WORD] |= !(weights[lane][row] < lanes->light_share * *sum);
+        }
+        for (size_t at = 0; at < KVS_QUAD * width; at++) {
+            const size_t lane = at / width, i = at % width;
+            float mass = 0, added = 0, *sum = lanes->sums + first * width + at;
+            for (size_t row = 0; row < KVS_TILE_ROWS; row++) {
+                mass += weights[lane][row];
+                if (heavy[row / KVS_CODE_WORD])
+                    added += weights[lane][row] * (float)tile->values[word_place(row, i, width)];
+            }
+            *sum = *sum * keeps[lane] + mass * tile->value_mean[i] + added * tile->value_units[i];
+        }
+        for (int word = 0; word < KVS_TILE_WORDS; word++)
+            skipped += !heavy[word] * KVS_CODE_WORD * KVS_QUAD;
+    }
+    return skipped;
+}
+
 #define ANY_TYPE                                                                                   \
     { NULL, qk, pv, dequantise, summarize }
 static const kvs_row_kernels of_type[KVS_TYPES] = {ANY_TYPE, ANY_TYPE, ANY_TYPE, ANY_TYPE,
@@ -321,4 +427,7 @@ const kvs_kernels kvs_kernels_ref = {.name = "ref",
                                      .pv_packed = pv_packed,
                                      .hide_rows = hide_rows,
                                      .weigh_logits = weigh_logits,
-                                     .unpack = unpack};
+                                     .unpack = unpack,
+                                     .round_tile = round_tile,
+                                     .round_lanes = round_lanes,
+                                     .attend_byte_tile = attend_byte_tile};

@@ -266,6 +266,8 @@ static void softcap(float *scores, size_t count, float cap) {
 #include "kernels/code_kernels.h"
 #include "kernels/packed_kernels.h"
 
+#include "kernels/byte_tile_kernels.h"
+
 /* ---- sketches ---- */
 
 static unsigned exceeds(const float *dots, int lanes, const float *factors, const float *slopes,
@@ -383,12 +385,14 @@ static const kvs_row_kernels of_type[KVS_TYPES] = {FOR_TYPES(ROW_KERNELS)};
 
 #include "kernels/encode_kernels.h"
 
-#define VECTOR_KERNELS(tier, test)                                                                 \
+#define VECTOR_KERNELS(tier, test, pair_table)                                                     \
     {                                                                                              \
-        .name = (tier), .runs_here = (test), .vector = VECTOR, .of_type = of_type, .gemm = gemm,   \
-        .softmax = softmax, .softcap = softcap, .exceeds = exceeds, .to_f16 = to_f16,              \
-        .scan_mask = scan_mask, .encode_codes = encode_codes, .scan_codes = scan_codes,            \
-        .mix = mix, .sum_below = sum_below, .unmark_heavy = unmark_heavy,                          \
-        .sum_marked = sum_marked, .qk_packed = qk_packed, .pv_packed = pv_packed,                  \
-        .hide_rows = hide_rows, .weigh_logits = weigh_logits, .unpack = unpack                     \
+        .name = (tier), .runs_here = (test), .vector = VECTOR, .of_type = of_type,                 \
+        .pairs = (pair_table), .gemm = gemm, .softmax = softmax, .softcap = softcap,               \
+        .exceeds = exceeds, .to_f16 = to_f16, .scan_mask = scan_mask,                              \
+        .encode_codes = encode_codes, .scan_codes = scan_codes, .mix = mix,                        \
+        .sum_below = sum_below, .unmark_heavy = unmark_heavy, .sum_marked = sum_marked,            \
+        .qk_packed = qk_packed, .pv_packed = pv_packed, .hide_rows = hide_rows,                    \
+        .weigh_logits = weigh_logits, .unpack = unpack, .round_tile = round_tile,                  \
+        .round_lanes = round_lanes, .attend_byte_tile = attend_byte_tile                           \
     }

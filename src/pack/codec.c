@@ -258,6 +258,15 @@ void kvs_decode_grid(const kvs_codec *codec, const uint8_t *entry, float *grid) 
         grid[i] = kvs_from_half(((const uint16_t *)entry)[i]);
 }
 
+void kvs_decode_value_grid(const kvs_codec *codec, const uint8_t *entry, float *grid) {
+    const uint16_t *scales = (const uint16_t *)(entry + codec->shape.scales_at);
+    const float middle = kvs_middle_code(codec->shape.values.bits);
+    for (int row = 0; row < KVS_PAGE; row++) {
+        grid[KVS_PAGE + row] = kvs_from_bfloat(scales[row]);
+        grid[row] = -middle * grid[KVS_PAGE + row];
+    }
+}
+
 /* The words of `count` outputs of one strip, with a whole code in each byte. */
 KVS_INLINE void load_words(const kvs_matrix *codes, const uint8_t *entry, int depth, int output,
                            int count, uint32_t *words) {

@@ -29,6 +29,8 @@ void kvs_encode(const kvs_kernels *kernels, const kvs_codec *codec, const kvs_pa
 
 /* grid[2][padded width] = the keys' lows and steps. */
 void kvs_decode_grid(const kvs_codec *codec, const uint8_t *entry, float *grid);
+/* grid[2][KVS_PAGE] = the same of the turned values, which have a grid for each row. */
+void kvs_decode_value_grid(const kvs_codec *codec, const uint8_t *entry, float *grid);
 /* These two also write the padding. */
 void kvs_decode_key(const kvs_codec *codec, const uint8_t *entry, const float *grid, int row,
                     float *key);

@@ -2,7 +2,7 @@
 #ifndef KVS_SELECTOR_H
 #define KVS_SELECTOR_H
 
-#include "attend/lists.h"
+#include "attend/integer.h"
 #include "attend/merge.h"
 #include "cache/index.h"
 #include "cache/sequence.h"
@@ -20,6 +20,7 @@ typedef struct kvs_step {
     kvs_pages pinned;     /* always read */
     kvs_pages strays;     /* the same: archived or packed pages that are not candidates */
     kvs_pages candidates; /* what the selector chooses from, oldest first */
+    kvs_far_pages far;    /* in integer prefill; the pinned ones and the strays are the rest */
     /* [KV heads][held_words], or NULL: a bit for each token that is both pinned and elsewhere. */
     const uint64_t *held;
     size_t held_words;

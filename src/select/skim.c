@@ -229,5 +229,5 @@ static bool suits_auto(const kvs_view *view) {
 }
 
 /* A CUDA graph would launch the selection at every length, and that slows short steps. */
-const kvs_selector kvs_select_auto = {SKIM, .gpu = KVS_GPU_DENSE, .least_rows = 16384,
+const kvs_selector kvs_select_auto = {SKIM, .gpu = KVS_GPU_DENSE, .least_rows = 4096,
                                       .suits = suits_auto};
