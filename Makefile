@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check lint build model install \
-	bench-steps bench-concurrent bench-llama bench-vllm bench-replay bench-eviction bench-pack study-packing \
+	bench-steps bench-prefill bench-prompt bench-concurrent bench-llama bench-vllm bench-replay bench-eviction bench-pack study-packing \
 	bench-transformers bench-vestige eval-vestige \
 	clean package packages shimmed-library program llama-programs tested-programs test-models \
 	environments
@@ -34,7 +34,7 @@ run:
 	$(call needs,15 minutes,7 GB)
 	$(MAKE) --no-print-directory $(SIDE_BY_SIDE) program model >/dev/null
 	echo "Asking about examples/letters.txt: $(QUESTION)" >&2
-	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt -p skim --compare \
+	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt -p auto --compare \
 		"$(QUESTION)"
 
 test:
@@ -94,6 +94,18 @@ install: program
 # OTHER is the folder of another checkout, after `make build` there.
 bench-steps: tested-programs
 	build/bin/bench_steps build/lib/libkvskim.so "$${OTHER:?}/build/lib/libkvskim.so" $(OPTIONS)
+
+# The rows are recorded once, at these depths.
+bench-prefill: DEPTHS ?= 8192 32768
+bench-prefill: tested-programs
+	rows="build/rows/$$MODEL-$$(echo $(DEPTHS) | tr ' ' -)" && mkdir -p "$${rows%/*}" && \
+		{ [ -f "$$rows" ] || build/bin/record_rows "$$(scripts/model.sh "$$MODEL")" \
+			cli/eval/tasks/frankenstein.txt "$$rows" $(DEPTHS); } && \
+		build/bin/bench_prefill "$$rows" $(OPTIONS)
+
+bench-prompt: build
+	"$$(scripts/python.sh dev)/python" bench/bench_prompt.py "$$(scripts/model.sh "$$MODEL")" \
+		cli/eval/tasks/frankenstein.txt $(OPTIONS)
 
 bench-concurrent: build
 	"$$(scripts/python.sh dev)/python" bench/bench_concurrent.py \

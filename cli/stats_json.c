@@ -13,6 +13,8 @@ cJSON *stats_json(const plugin_stats *stats, const cache_bytes *bytes) {
     ADD(decode_steps);
     ADD(sparse_steps);
     ADD(prompt_queries);
+    ADD(logits_rounded);
+    ADD(logits_skipped);
     ADD(evictions);
     ADD(rows_recalled);
     ADD(certified_bound);

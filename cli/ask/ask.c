@@ -141,9 +141,10 @@ static int add_comparisons(const request *ask, setting *settings) {
 /* All but the last token. That one is fed alone, as a decode step, so that the whole answer comes
  * through the policy. */
 static void read_prompt(const request *ask, setting *settings, int count) {
-    /* Unless the policy scores or packs rows as it reads, dense would do the same work again. */
+    /* Unless the policy scores or rounds rows as it reads, dense would do the same work again. */
     const kvs_policy_info info = describe_policy(ask->policy);
-    setting *copier = count == MOST_SETTINGS && !info.evicts && !info.packs ? &settings[1] : NULL;
+    setting *copier =
+        count == MOST_SETTINGS && !info.evicts && !info.rounds_prefill ? &settings[1] : NULL;
     const engine *readers[MOST_SETTINGS];
     double seconds[MOST_SETTINGS] = {0};
     int reading = 0;
@@ -155,7 +156,11 @@ static void read_prompt(const request *ask, setting *settings, int count) {
                  count > 1 ? "Reading, in turns with stock llama.cpp" : "Reading", seconds);
     for (int i = 0, reader = 0; i < count; i++) {
         settings[i].prompt_seconds = seconds[&settings[i] == copier ? 0 : reader++];
-        stats_restart(&settings[i].stats);
+        plugin_stats *stats = &settings[i].stats;
+        const uint64_t rounded = stats->logits_rounded, skipped = stats->logits_skipped;
+        stats_restart(stats); /* the other counts are to be the answer's */
+        stats->logits_rounded = rounded;
+        stats->logits_skipped = skipped;
     }
     if (!copier) return;
     const saved_state prompt = engine_save(&settings->model);
@@ -197,12 +202,19 @@ static void answer(const request *ask, setting *settings, int count) {
 
 /* Frees the setting. */
 static ask_run finish(setting *self) {
+    const cache_bytes *held = &self->stats.latest;
+    const size_t bytes = self->model.policy ? held->resident + held->index
+                                            : llama_state_seq_get_size(self->model.context, 0);
+    double answer_seconds = 0;
+    for (int i = 0; i < self->steps; i++) answer_seconds += self->step_seconds[i];
     const ask_run run = {.policy = self->model.policy,
                          .flash_attention = self->model.kind == ENGINE_STOCK_FLASH,
                          .answer = tokens_text(&self->model, self->reply.ids, self->reply.count),
                          .answer_tokens = self->reply.count,
                          .cut_short = !self->ended,
                          .prompt_seconds = self->prompt_seconds,
+                         .answer_seconds = answer_seconds,
+                         .cache_bytes = (double)bytes,
                          .ms_per_token = median(self->step_seconds, self->steps) * 1e3,
                          .stats = self->model.policy ? stats_json(&self->stats, &self->stats.latest)
                                                      : NULL};

@@ -11,8 +11,8 @@ static const char *run_name(const ask_run *run) {
     return run->flash_attention ? "stock -fa on" : "stock -fa off";
 }
 
-static double megabytes_per_token(const ask_run *run) {
-    return counter(run, "bytes_read") * 1e-6 / (run->answer_tokens + !run->cut_short);
+static double whole_seconds(const ask_run *run) {
+    return run->prompt_seconds + run->answer_seconds;
 }
 
 static double percent_read(const ask_run *run) {
@@ -21,24 +21,22 @@ static double percent_read(const ask_run *run) {
 
 static void print_comparison(const ask_run *runs, int count) {
     const ask_run *stock = &runs[count - 2];
-    const double stock_prompt = fmin(stock[0].prompt_seconds, stock[1].prompt_seconds);
+    const double stock_whole = fmin(whole_seconds(stock), whole_seconds(stock + 1));
     const double stock_ms = fmin(stock[0].ms_per_token, stock[1].ms_per_token);
-    fprintf(stderr, "\n%-23s %9s %9s %9s %9s %16s  %s\n", "", "prompt, s", "speed-up", "ms/token",
-            "speed-up", "read per token", "answer");
+    fprintf(stderr, "\n%-21s %9s %9s %9s %9s %9s %9s %5s  %s\n", "", "prompt, s", "answer, s",
+            "speed-up", "ms/token", "speed-up", "cache, MB", "read", "answer");
     for (const ask_run *run = runs + count - 1; run >= runs; run--) {
-        char read[48] = "";
-        if (run->stats)
-            snprintf(read, sizeof read, "%.1f MB (%.0f%%)", megabytes_per_token(run),
-                     percent_read(run));
-        fprintf(stderr, "%-7s%-16s %9.1f %8.2fx %9.1f %8.2fx %16s  %s\n",
+        fprintf(stderr, "%-7s%-14s %9.1f %9.2f %8.2fx %9.1f %8.2fx %9.1f %4.0f%%  %s\n",
                 run->policy ? "kvskim" : "llama", run_name(run), run->prompt_seconds,
-                stock_prompt / run->prompt_seconds, run->ms_per_token, stock_ms / run->ms_per_token,
-                read,
+                run->answer_seconds, stock_whole / whole_seconds(run), run->ms_per_token,
+                stock_ms / run->ms_per_token, run->cache_bytes * 1e-6,
+                run->stats ? percent_read(run) : 100,
                 run == runs                              ? "above"
                 : strcmp(run->answer, runs->answer) == 0 ? "the same"
                                                          : "differs");
     }
-    fprintf(stderr, "The settings took turns. Each speed-up is over the faster stock setting.\n");
+    fprintf(stderr, "The settings took turns. The speed-ups, of the whole wait and of a token, are "
+                    "over the faster stock setting.\n");
     for (const ask_run *run = runs + count - 1; run > runs; run--) {
         if (strcmp(run->answer, runs->answer) != 0)
             fprintf(stderr, "\n%s answered: %s\n", run_name(run), run->answer);
@@ -59,6 +57,9 @@ void ask_print_report(const ask_run *runs, int count, int prompt_tokens) {
     cJSON_ArrayForEach (fallback, cJSON_GetObjectItem(runs->stats, "fallbacks"))
         fprintf(stderr, ", %.0f dense as \"%s\"", fallback->valuedouble, fallback->string);
     fputs(".\n", stderr);
+    if (counter(runs, "logits_rounded") > 0)
+        fprintf(stderr, "It read the prompt in integers, and skipped %.0f%% of PV.\n",
+                100 * counter(runs, "logits_skipped") / counter(runs, "logits_rounded"));
     if (counter(runs, "certified_bound") > 0)
         fprintf(stderr, "It is proved that no head left out more than %.3g%% of its attention.\n",
                 100 * counter(runs, "certified_bound"));
@@ -73,6 +74,8 @@ static cJSON *run_json(const ask_run *run) {
     cJSON_AddNumberToObject(object, "answer_tokens", run->answer_tokens);
     cJSON_AddNumberToObject(object, "ms_per_token", run->ms_per_token);
     cJSON_AddNumberToObject(object, "prompt_seconds", run->prompt_seconds);
+    cJSON_AddNumberToObject(object, "answer_seconds", run->answer_seconds);
+    cJSON_AddNumberToObject(object, "cache_bytes", run->cache_bytes);
     if (run->stats) cJSON_AddItemToObject(object, "stats", cJSON_Duplicate(run->stats, true));
     return object;
 }

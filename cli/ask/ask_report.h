@@ -10,7 +10,8 @@ typedef struct ask_run {
     char *answer;
     int answer_tokens;
     bool cut_short;
-    double prompt_seconds;
+    double prompt_seconds, answer_seconds;
+    double cache_bytes;  /* in memory at the end, an index included */
     double ms_per_token; /* the median */
     cJSON *stats;        /* NULL for stock */
 } ask_run;

@@ -12,7 +12,7 @@ static const char help[] =
     "usage: kvskim bench [options]\n"
     "\n"
     "Times attention on a made-up cache, and gives each result as a share of the memory bandwidth\n"
-    "and the f32 arithmetic peak that this machine reaches between the same repetitions. Then it\n"
+    "and the arithmetic peak that this machine reaches between the same repetitions. Then it\n"
     "times MLA rows at four times the depth, eviction at a short and a long length, and auto and\n"
     "certify against dense, from flat attention to sharp.\n"
     "\n"
@@ -37,7 +37,7 @@ typedef struct bench {
 
 typedef struct timing {
     double seconds, dense_seconds; /* for one layer */
-    double stream, fma;            /* the machine's rates meanwhile */
+    double stream, peak;           /* the machine's rates meanwhile */
     double bytes_read;
 } timing;
 
@@ -78,14 +78,14 @@ static kvs_counters take_counters(const bench *run) {
 static timing time_case(bench *run, const kvs_policy *policy, int queries) {
     /* A long chunk is bound by arithmetic, so one layer tells as much as four. */
     const int layers = queries > 16 ? 1 : BENCH_LAYERS;
-    double seconds[MOST_REPEATS], dense[MOST_REPEATS], stream[MOST_REPEATS], fma[MOST_REPEATS];
+    double seconds[MOST_REPEATS], dense[MOST_REPEATS], stream[MOST_REPEATS], peak[MOST_REPEATS];
     kvs_counters counters;
     bench_cache_attend(&run->cache, run->context, policy, queries, layers);
     int count = 0;
     for (const double start = seconds_now();
          count < LEAST_REPEATS || (count < MOST_REPEATS && seconds_now() - start < case_seconds);
          count++) {
-        fma[count] = fma_rate(run->threads);
+        peak[count] = (policy && queries > 1 ? byte_rate : fma_rate)(run->threads);
         dense[count] =
             policy ? bench_cache_attend(&run->cache, run->context, NULL, queries, layers) : 0;
         stream[count] = stream_once(run, run->stream_pattern);
@@ -99,7 +99,7 @@ static timing time_case(bench *run, const kvs_policy *policy, int queries) {
     return (timing){.seconds = median(seconds, count) / layers,
                     .dense_seconds = median(dense, count) / layers,
                     .stream = median(stream, count),
-                    .fma = median(fma, count),
+                    .peak = median(peak, count),
                     .bytes_read = queries == 1 ? (double)counters.bytes_read / layers : every_row};
 }
 
@@ -113,7 +113,7 @@ static void run_case(bench *run, const kvs_policy *policy, int queries) {
     const double flops =
         4.0 * queries * shape->heads * shape->group * shape->width * visible * read_share;
     const double bandwidth_share = time.bytes_read / time.seconds / time.stream;
-    const double peak_share = flops / time.seconds / time.fma;
+    const double peak_share = flops / time.seconds / time.peak;
     const double index_share =
         (double)kvs_index_bytes(run->cache.indexes[0]) / (double)run->cache.layer_bytes;
     const char *kernels = kvs_context_kernels(run->context), *type = type_names[view->key_type];
@@ -123,7 +123,10 @@ static void run_case(bench *run, const kvs_policy *policy, int queries) {
                kvs_policy_text(policy), queries, time.seconds * 1e3,
                time.bytes_read / time.seconds * 1e-9, bandwidth_share * 100,
                flops / time.seconds * 1e-9, peak_share * 100);
-        if (policy)
+        if (policy && queries > 1)
+            printf("%14s%.2f times as fast as dense; its peak is that of bytes\n", "",
+                   time.dense_seconds / time.seconds);
+        if (policy && queries == 1)
             printf(
                 "%14s%.2f times as fast as dense, reading %.1f%% of its bytes; the index is %.2f%% "
                 "of the cache\n",
@@ -148,21 +151,29 @@ static void run_case(bench *run, const kvs_policy *policy, int queries) {
     cJSON_AddNumberToObject(result, "index_share", index_share);
 }
 
+static void run_policy(bench *run, const char *text, int queries) {
+    kvs_policy *policy;
+    if (kvs_policy_parse(run->context, text, &policy)) fail("%s", kvs_context_error(run->context));
+    run_case(run, policy, queries);
+    kvs_policy_free(policy);
+}
+
 static void run_tier(bench *run, const char *kernels) {
     static const kvs_type types[] = {KVS_F32, KVS_BF16, KVS_Q4_0, KVS_Q8_0, KVS_F16};
     static const int chunks[] = {2, 3, 4, 8, 16, 64, BENCH_MOST_QUERIES};
-    kvs_policy *moira;
-    if (kvs_context_set_kernels(run->context, kernels) ||
-        kvs_policy_parse(run->context, "moira", &moira))
-        fail("%s", kvs_context_error(run->context));
+    if (kvs_context_set_kernels(run->context, kernels)) fail("%s", kvs_context_error(run->context));
     for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
         bench_cache_fill(&run->cache, run->context, types[i]);
         run_case(run, NULL, 1);
+        if (types[i] == KVS_Q4_0 || types[i] == KVS_Q8_0) run_case(run, NULL, BENCH_MOST_QUERIES);
     }
+    /* Attention is flat here, so the first finds nothing to skip. */
+    run_policy(run, "auto", BENCH_MOST_QUERIES);
+    run_policy(run, "auto,skip=0", BENCH_MOST_QUERIES);
+    bench_cache_fill(&run->cache, run->context, KVS_F16);
     bench_cache_raise_quarter(&run->cache);
-    run_case(run, moira, 1);
+    run_policy(run, "moira", 1);
     for (size_t i = 0; i < sizeof chunks / sizeof *chunks; i++) run_case(run, NULL, chunks[i]);
-    kvs_policy_free(moira);
 }
 
 /* The plain C tier is far slower than the rest, so it is timed only if it is asked for or alone. */

@@ -8,7 +8,7 @@
 #include "random.h"
 
 enum { PAGE_ROWS = 64, BLOCK = 32, HUGE_PAGE = 2 << 20 };
-enum { HALF_EIGHT = 0x4800, HALF_SMALL_SCALE = 0x2000, HALF_MINUS_INFINITY = 0xFC00 };
+enum { HALF_EIGHT = 0x4800, HALF_SMALL_SCALE = 0x2000 };
 
 static int cache_rows(const bench_cache *cache) { return cache->shape.depth + BENCH_MOST_QUERIES; }
 
@@ -37,11 +37,6 @@ void bench_cache_open(bench_cache *cache, kvs_context *context, bench_shape shap
     for (size_t i = 0; i < floats; i++)
         cache->queries[i] = i % shape.width ? random_signed(&seed) : 2 * sqrtf((float)shape.width);
 
-    cache->mask = allocate(BENCH_MOST_QUERIES * rows, sizeof *cache->mask);
-    for (size_t query = 0; query < BENCH_MOST_QUERIES; query++) {
-        for (size_t row = 0; row < rows; row++)
-            cache->mask[query * rows + row] = row > shape.depth + query ? HALF_MINUS_INFINITY : 0;
-    }
     for (int layer = 0; layer < BENCH_LAYERS; layer++) {
         if (kvs_index_create(context, 1, (int)rows, &cache->indexes[layer]))
             fail("%s", kvs_context_error(context));
@@ -53,7 +48,6 @@ void bench_cache_close(bench_cache *cache) {
     free(cache->memory);
     free(cache->queries);
     free(cache->out);
-    free(cache->mask);
 }
 
 /* Random signs and fractions under a fixed exponent: every number is below 1 and far from 0. */
@@ -131,9 +125,6 @@ double bench_cache_attend(bench_cache *cache, kvs_context *context, const kvs_po
                              .query_head_stride = query_head_stride,
                              .lengths = &length,
                              .query_counts = &queries,
-                             .mask = cache->mask,
-                             .mask_stride = cache_rows(cache) * sizeof *cache->mask,
-                             .mask_type = KVS_F16,
                              .sequences = 1,
                              .query_heads = shape->heads * shape->group,
                              .scale = 1 / sqrtf((float)shape->width)};

@@ -1,4 +1,4 @@
-/* A made-up cache to time the kernels on, laid out and masked as llama.cpp does it. */
+/* A made-up cache to time the kernels on, laid out as llama.cpp does it. */
 #ifndef KVSKIM_BENCH_CACHE_H
 #define KVSKIM_BENCH_CACHE_H
 
@@ -19,7 +19,6 @@ typedef struct bench_cache {
     kvs_index *indexes[BENCH_LAYERS];
     size_t layer_bytes;
     float *queries, *out;
-    uint16_t *mask;
 } bench_cache;
 
 void bench_cache_open(bench_cache *cache, kvs_context *context, bench_shape shape);

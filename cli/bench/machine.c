@@ -1,6 +1,10 @@
 #include "machine.h"
 
+#include <math.h>
 #include <stdint.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 #include "cli.h"
 
@@ -74,4 +78,44 @@ double fma_rate(int threads) {
 #pragma omp parallel for num_threads(threads) reduction(+ : floats)
     for (int i = 0; i < threads; i++) floats += widest_burst(seed);
     return 2.0 * floats * FMA_CHAINS * FMA_ROUNDS / (seconds_now() - start);
+}
+
+/* ---- Bytes ---- */
+
+#ifdef __x86_64__
+/* In assembly, or a compiler would hoist the products. Each returns its bytes in a vector. */
+__attribute__((target("avx512f"))) static int byte_burst_512(void) {
+    __m512i sums[FMA_CHAINS] = {0}, codes = {0};
+    for (int round = 0; round < FMA_ROUNDS; round++) {
+        _Pragma("GCC unroll 12") for (int i = 0; i < FMA_CHAINS; i++) __asm__ volatile(
+            "vpdpbusd %1, %1, %0" : "+v"(sums[i]) : "v"(codes));
+    }
+    return sizeof codes;
+}
+
+__attribute__((target("avx2"))) static int byte_burst_256(void) {
+    __m256i sums[FMA_CHAINS] = {0}, codes = {0}, products;
+    for (int round = 0; round < FMA_ROUNDS; round++) {
+        _Pragma("GCC unroll 12") for (int i = 0; i < FMA_CHAINS; i++) __asm__ volatile(
+            "vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+x"(sums[i]),
+            "=&x"(products) : "x"(codes));
+    }
+    return sizeof codes;
+}
+#endif
+
+static int widest_byte_burst(void) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512vnni")) return byte_burst_512();
+    if (__builtin_cpu_supports("avx2")) return byte_burst_256();
+#endif
+    return 0;
+}
+
+double byte_rate(int threads) {
+    int bytes = 0;
+    const double start = seconds_now();
+#pragma omp parallel for num_threads(threads) reduction(+ : bytes)
+    for (int i = 0; i < threads; i++) bytes += widest_byte_burst();
+    return bytes ? 2.0 * bytes * FMA_CHAINS * FMA_ROUNDS / (seconds_now() - start) : NAN;
 }

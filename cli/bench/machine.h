@@ -10,5 +10,7 @@ enum { STREAM_PATTERNS = 6 };
 double stream_rate(const void *memory, size_t bytes, int threads, int pattern);
 /* f32 operations per second for a burst of fused multiply-adds in the widest vectors. */
 double fma_rate(int threads);
+/* The same for products of bytes, on x86. NAN elsewhere. */
+double byte_rate(int threads);
 
 #endif

@@ -156,6 +156,8 @@ kvs_counters settings_collect(kvs_context *context, bool by_mask) {
     stats->prompt_queries += counters.prompt_queries;
     stats->evictions += counters.evictions;
     stats->rows_recalled += counters.rows_recalled;
+    stats->logits_rounded += counters.logits_rounded;
+    stats->logits_skipped += counters.logits_skipped;
     for (double most = stats->certified_bound; most < counters.certified_bound;) {
         if (atomic_compare_exchange_weak(&stats->certified_bound, &most, counters.certified_bound))
             break;

@@ -58,7 +58,7 @@ void stats_restart(plugin_stats *stats) {
     stats->decode_steps = stats->sparse_steps = stats->prompt_queries = stats->evictions = 0;
     stats->rows_recalled = stats->attention_nodes = stats->forwarded_nodes = 0;
     stats->attention_nanoseconds = stats->prompt_tokens = stats->decode_tokens = 0;
-    stats->late_evictions = 0;
+    stats->late_evictions = stats->logits_rounded = stats->logits_skipped = 0;
     stats->certified_bound = 0;
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) stats->fallbacks[i] = 0;
 }
@@ -95,6 +95,9 @@ void stats_log_line(const char *policy, const plugin_stats *stats) {
     fprintf(line, "%" PRIu64 " prompt and %" PRIu64 " decode tokens, %.1f s in attention",
             stats->prompt_tokens, stats->decode_tokens,
             (double)stats->attention_nanoseconds * 1e-9);
+    if (stats->logits_rounded)
+        fprintf(line, ", integer prefill skipped %.0f%% of PV",
+                100 * (double)stats->logits_skipped / (double)stats->logits_rounded);
     if (stats->bytes_dense)
         fprintf(line, ", decode read %.0f%% of the cache",
                 100 * (double)stats->bytes_read / (double)stats->bytes_dense);

@@ -28,6 +28,7 @@ typedef struct plugin_stats {
 
     _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
     _Atomic uint64_t decode_steps, sparse_steps, prompt_queries, evictions, rows_recalled;
+    _Atomic uint64_t logits_rounded, logits_skipped;
     _Atomic uint64_t fallbacks[KVS_FALLBACK_SLOTS];
     _Atomic double certified_bound;
 

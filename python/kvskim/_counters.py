@@ -21,6 +21,8 @@ class Counters(TypedDict):
     decode_steps: int
     sparse_steps: int
     prompt_queries: int
+    logits_rounded: int
+    logits_skipped: int
     evictions: int
     rows_recalled: int
     certified_bound: float
@@ -73,6 +75,8 @@ class Tally:
             decode_steps=sums.decode_steps,
             sparse_steps=sums.sparse_steps,
             prompt_queries=sums.prompt_queries,
+            logits_rounded=sums.logits_rounded,
+            logits_skipped=sums.logits_skipped,
             evictions=sums.evictions,
             rows_recalled=sums.rows_recalled,
             certified_bound=self._certified_bound,

@@ -44,6 +44,7 @@ class Counters(Sized):
         (c_uint64 * FALLBACK_SLOTS, "fallbacks"),
         (c_uint64, "evictions rows_recalled"),
         (c_double, "certified_bound"),
+        (c_uint64, "logits_rounded logits_skipped"),
     )
 
 
@@ -52,7 +53,7 @@ class PolicyInfo(Sized):
         (c_char_p, "archive"),
         (c_int32, "lossy evicts window_queries sums_attention recalls"),
         (c_int64, "whole_tokens"),
-        (c_int32, "packs"),
+        (c_int32, "packs rounds_prefill"),
     )
 
 

@@ -13,6 +13,7 @@ class Policy(NamedTuple):
     evicts: bool
     recalls: bool
     packs: bool
+    rounds_prefill: bool
     scored_queries: int
 
 
@@ -32,6 +33,7 @@ def describe(text: str) -> Policy:
         evicts=bool(info.evicts),
         recalls=bool(info.recalls),
         packs=bool(info.packs),
+        rounds_prefill=bool(info.rounds_prefill),
         scored_queries=sys.maxsize if info.sums_attention else info.window_queries,
     )
 

@@ -146,6 +146,7 @@ char *page_html(const cJSON *summary) {
     free(description);
     put_verdicts(out, summary);
     put_table(out, "h2", gate_table(summary));
+    put_table(out, "h2", prefill_table(summary));
     put_table(out, "h2", cost_table(summary));
     put_charts(out, summary);
     put_table(out, "h2", oracle_table(summary));

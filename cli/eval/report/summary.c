@@ -22,6 +22,8 @@ typedef struct tally {
     series answer_kl, above_stock; /* on the counted answers' tokens */
     int contexts, shortest, longest, idle_cases;
     cJSON *work;
+    double logits_rounded, logits_skipped;
+    bool rounded; /* as it read the present context */
 } tally;
 
 /* Both have the same shape. A field named "most..." is a maximum, and the rest are sums. */
@@ -52,9 +54,9 @@ static void add_all(series *self, const cJSON *numbers) {
     cJSON_ArrayForEach (number, numbers) series_add(self, number->valuedouble);
 }
 
-/* Where a lossy policy read every row, it was only dense under another name. */
+/* Where a lossy policy read every row exactly, it was only dense under another name. */
 static bool is_idle(const tally *self, const cJSON *result) {
-    return self->lossy && number_of(member(result, "work"), "sparse_steps") == 0;
+    return self->lossy && !self->rounded && number_of(member(result, "work"), "sparse_steps") == 0;
 }
 
 static void add_answer_kl(tally *self, const cJSON *result, const cJSON *stock) {
@@ -87,6 +89,12 @@ static bool tally_case(tally *self, const evaluation *job, int context, int numb
 }
 
 static void tally_context(tally *self, const evaluation *job, int context, int runner) {
+    const cJSON *reading = reading_result(job, context, runner);
+    self->rounded = number_of(reading, "logits_rounded") > 0;
+    if (self->rounded) {
+        self->logits_rounded += number_of(reading, "logits_rounded");
+        self->logits_skipped += number_of(reading, "logits_skipped");
+    }
     bool counts = false;
     for (int i = 0; i < job->suite.contexts[context].count; i++)
         counts |= tally_case(self, job, context, i, runner);
@@ -106,7 +114,8 @@ static evidence evidence_of(const tally *self, const evaluation *job) {
     evidence found = {.contexts = self->contexts,
                       .kl = series_mean(&self->kl),
                       .answer_kl = series_mean(&self->above_stock),
-                      .idle = !self->lossy || number_of(self->work, "sparse_steps") == 0,
+                      .idle = !self->lossy ||
+                              (!self->logits_rounded && number_of(self->work, "sparse_steps") == 0),
                       .own_only = job->options.contexts == 0};
     for (int i = 0; i < TASKS; i++) {
         const task_tally *each = &self->by_task[i];
@@ -182,6 +191,18 @@ static double ms_per_token(const evaluation *job, int runner) {
     return number_of(cJSON_GetArrayItem(times, 0), "ms_per_token");
 }
 
+static const cJSON *prefill_of(const evaluation *job, int runner) {
+    return member(cJSON_GetArrayItem(times_result(job), runner), "prefill");
+}
+
+/* Of decode, or of prefill if the policy changed that and gains more there. */
+static double best_speed(const tally *self, const evaluation *job, int runner) {
+    const double decode = ms_per_token(job, DENSE) / ms_per_token(job, runner);
+    const double prefill = number_of(prefill_of(job, DENSE), "ms_per_token") /
+                           number_of(prefill_of(job, runner), "ms_per_token");
+    return self->logits_rounded ? fmax(decode, prefill) : decode;
+}
+
 static cJSON *summarize_runner(const evaluation *job, int runner) {
     tally all = {.lossy = runner != STOCK && describe_policy(job->runners[runner]).lossy};
     for (int i = 0; i < job->suite.count; i++) tally_context(&all, job, i, runner);
@@ -195,7 +216,7 @@ static cJSON *summarize_runner(const evaluation *job, int runner) {
                                    .longest = all.longest,
                                    .idle_cases = all.idle_cases,
                                    .fallbacks = member(all.work, "fallbacks"),
-                                   .speed = ms_per_token(job, DENSE) / ms_per_token(job, runner)});
+                                   .speed = best_speed(&all, job, runner)});
     add_quality(object, &all, found);
     if (runner != STOCK) add_reads(object, all.work);
 
@@ -205,6 +226,10 @@ static cJSON *summarize_runner(const evaluation *job, int runner) {
     cJSON_AddItemToObject(object, "times",
                           timed ? cJSON_Duplicate(member(timed, "times"), true)
                                 : cJSON_CreateArray());
+    const cJSON *chunk = prefill_of(job, runner);
+    cJSON *prefill = chunk ? cJSON_Duplicate(chunk, true) : cJSON_CreateObject();
+    cJSON_AddNumberToObject(prefill, "share_skipped", all.logits_skipped / all.logits_rounded);
+    cJSON_AddItemToObject(object, "prefill", prefill);
 
     const series used[] = {all.kl, all.loss, all.same_top, all.answer_kl, all.above_stock};
     for (size_t i = 0; i < sizeof used / sizeof *used; i++) free(used[i].values);

@@ -146,6 +146,28 @@ cJSON *cost_table(const cJSON *summary) {
     return table;
 }
 
+static void fill_prefill(cJSON *row, const cJSON *runner, const cJSON *summary) {
+    const cJSON *prefill = member(runner, "prefill");
+    const double ms = number_of(prefill, "ms_per_token");
+    add_percent(row, prefill, "share_skipped", 1);
+    add_figure(row, ms, 2, "");
+    add_figure(row, number_of(prefill, "attention_ms"), 2, "");
+    add_figure(row, number_of(member(member(summary, "dense"), "prefill"), "ms_per_token") / ms, 2,
+               "x");
+}
+
+cJSON *prefill_table(const cJSON *summary) {
+    cJSON *table = new_table(
+        "Prefill", LIST("", "PV skipped", "ms/token", "in attention", "speed over dense"));
+    add_rows(table, summary, LIST("stock", "dense"), fill_prefill);
+    const double tokens = number_of(member(member(summary, "dense"), "prefill"), "tokens");
+    add_note(table, format_text("A policy with no share skipped read the contexts exactly."));
+    if (tokens > 0)
+        add_note(table,
+                 format_text("Time is for the last %.0f tokens of the first context.", tokens));
+    return table;
+}
+
 static void fill_oracle(cJSON *row, const cJSON *runner, const cJSON *summary) {
     (void)summary;
     const cJSON *oracle = member(runner, "oracle");
@@ -225,6 +247,7 @@ void print_tables(FILE *out, const cJSON *summary) {
     if (number_of(member(member(summary, "dense"), "kl"), "count"))
         print_table(out, prose_table(summary));
     print_table(out, oracle_table(summary));
+    print_table(out, prefill_table(summary));
     print_table(out, cost_table(summary));
     print_table(out, gate_table(summary));
     fputs("\nVerdict\n", out);

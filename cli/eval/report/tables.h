@@ -8,6 +8,7 @@
 cJSON *gate_table(const cJSON *summary);
 cJSON *prose_table(const cJSON *summary);
 cJSON *cost_table(const cJSON *summary);
+cJSON *prefill_table(const cJSON *summary);
 cJSON *oracle_table(const cJSON *summary);
 cJSON *task_table(const cJSON *policy);
 

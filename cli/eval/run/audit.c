@@ -68,7 +68,7 @@ static void copy_observation(observation **to, const observation *from) {
 
 kvs_status audit_hook(void *user, sequence_call call, sequence_server *serve) {
     audit *self = user;
-    const bool observes = call.observed && !self->packs &&
+    const bool observes = call.observed && !self->rounds_prefill &&
                           (self->observes.window_queries || self->observes.sums_attention);
     const bool decodes = self->stepwise || (call.queries == 1 && !*call.batch.prefill);
     call.observes =

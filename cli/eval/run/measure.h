@@ -17,8 +17,8 @@ float *reference_predictions(session *self);
 /* {kl, loss, same_top, work}, the first three with a number for each token. */
 cJSON *measure_prose(session *self, const float *reference);
 
-/* For stock and then each policy: {bytes_resident, times: [{tokens, ms_per_token}]}. Leaves the
- * session to be started again. */
+/* For stock and then each policy: {bytes_resident, times: [{tokens, ms_per_token}], prefill:
+ * {tokens, ms_per_token}}. Leaves the session to be started again. */
 cJSON *measure_times(session *self, const char *const *policies, int count);
 
 #endif

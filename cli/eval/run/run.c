@@ -7,6 +7,16 @@
 #include "measure.h"
 #include "progress.h"
 
+/* The others share dense's reading of a context. */
+static bool reads_itself(const evaluation *self, int runner) {
+    return runner != STOCK && describe_policy(self->runners[runner]).rounds_prefill;
+}
+
+static store store_of(const evaluation *self, int runner) {
+    return reads_itself(self, runner) ? store_for_policy(&self->store, self->runners[runner])
+                                      : self->store;
+}
+
 /* Dense given as a policy is run again, apart from the reference. */
 static uint64_t runner_key(const evaluation *self, int runner) {
     return hash_text(runner == DENSE, self->runners[runner]);
@@ -40,6 +50,10 @@ const cJSON *case_result(const evaluation *self, int context, int number, int ru
 const cJSON *prose_result(const evaluation *self, int context, int runner) {
     if (!self->suite.contexts[context].continuation.count) return NULL;
     return journal_find(&self->journals[context], prose_key(self, context, runner));
+}
+
+const cJSON *reading_result(const evaluation *self, int context, int runner) {
+    return journal_find(&self->journals[context], store_of(self, runner).state_key);
 }
 
 const cJSON *times_result(const evaluation *self) {
@@ -95,13 +109,13 @@ static void note_work(run *self, double work, double start) {
 
 /* ---- Work ---- */
 
-static bool packs(const evaluation *self, int runner) {
-    return runner != STOCK && describe_policy(self->runners[runner]).packs;
-}
-
-static store store_of(const evaluation *self, int runner) {
-    return packs(self, runner) ? store_for_packing(&self->store, self->runners[runner])
-                               : self->store;
+static void note_reading(run *self, int runner) {
+    const plugin_stats *stats = self->model->plugin->stats;
+    cJSON *reading = cJSON_CreateObject();
+    cJSON_AddNumberToObject(reading, "logits_rounded", (double)stats->logits_rounded);
+    cJSON_AddNumberToObject(reading, "logits_skipped", (double)stats->logits_skipped);
+    journal_add(&self->job->journals[self->context], store_of(self->job, runner).state_key,
+                reading);
 }
 
 /* As the runner reads it. */
@@ -111,15 +125,17 @@ static void load_context(run *self, int runner) {
     store folder = store_of(job, runner);
     session_set_context(self->model, NULL, (saved_context){0});
     session_set_policy(self->model, job->runners[runner]);
-    saved_context state = store_load_context(&folder, context);
+    const bool unnoted = runner != DENSE && !reading_result(job, self->context, runner);
+    saved_context state = unnoted ? (saved_context){0} : store_load_context(&folder, context);
     if (!state.rows.bytes) {
         if (!store_context_bytes(&folder, context))
             self->unread_tokens = fmax(self->unread_tokens - context->tokens.count, 0);
         const double start = seconds_now();
-        char *what = format_text("Reading context %d of %d%s", self->context + 1, job->suite.count,
-                                 runner == DENSE ? "" : " under pack");
+        char *what = format_text("Reading context %d of %d under %s", self->context + 1,
+                                 job->suite.count, job->runners[runner]);
         state = session_read(self->model, context, what);
         free(what);
+        if (unnoted) note_reading(self, runner);
         store_save_context(&folder, context, state);
         job->store.full = folder.full;
         self->seconds_per_token = (seconds_now() - start) / context->tokens.count;
@@ -161,7 +177,8 @@ static void run_cases(run *self, int count) {
     for (int i = 0; i < count * runners; i++) {
         self->cases_done = before + i / runners;
         const int runner = DENSE + (by_case ? i % runners : i / count);
-        if (!packs(self->job, runner)) run_case(self, by_case ? i / runners : i % count, runner);
+        if (!reads_itself(self->job, runner))
+            run_case(self, by_case ? i / runners : i % count, runner);
     }
     self->cases_done = before + count;
 }
@@ -177,7 +194,7 @@ static void run_context(run *self) {
             reference = reference_predictions(self->model);
     }
     for (int runner = DENSE; runner < job->runner_count; runner++) {
-        if (!packs(job, runner)) run_prose(self, runner, reference);
+        if (!reads_itself(job, runner)) run_prose(self, runner, reference);
     }
 
     if (work_due(job, self->context, STOCK, DENSE)) {
@@ -188,7 +205,8 @@ static void run_context(run *self) {
         run_prose(self, STOCK, reference);
     }
     for (int runner = DENSE; runner < job->runner_count; runner++) {
-        if (!packs(job, runner) || !work_due(job, self->context, runner, runner + 1)) continue;
+        if (!reads_itself(job, runner) || !work_due(job, self->context, runner, runner + 1))
+            continue;
         load_context(self, runner);
         session_start(self->model, ENGINE_KVSKIM);
         for (int i = 0; i < count; i++) run_case(self, i, runner);
@@ -210,7 +228,7 @@ void evaluation_run(evaluation *self, session *model) {
             state.unread_tokens += context->tokens.count;
         for (int runner = DENSE; runner < self->runner_count; runner++) {
             const store folder = store_of(self, runner);
-            if (packs(self, runner) && work_due(self, i, runner, runner + 1) &&
+            if (reads_itself(self, runner) && work_due(self, i, runner, runner + 1) &&
                 !store_context_bytes(&folder, context))
                 state.unread_tokens += context->tokens.count;
         }
@@ -225,7 +243,7 @@ void evaluation_run(evaluation *self, session *model) {
             state.cases_done += self->suite.contexts[state.context].count;
         }
         if (needs_times) {
-            if (!has_work || model->policy_info.packs) load_context(&state, DENSE);
+            if (!has_work || model->policy_info.rounds_prefill) load_context(&state, DENSE);
             journal_add(&self->journals[0], times_key(self),
                         measure_times(model, self->runners + DENSE, self->runner_count - DENSE));
         }

@@ -25,6 +25,8 @@ void evaluation_free(evaluation *self);
 /* Each is NULL if it has not been run; see measure.h. Only dense runs a case that it gets wrong. */
 const cJSON *case_result(const evaluation *self, int context, int number, int runner);
 const cJSON *prose_result(const evaluation *self, int context, int runner);
+/* {logits_rounded, logits_skipped}, for a policy that reads the context itself. */
+const cJSON *reading_result(const evaluation *self, int context, int runner);
 const cJSON *times_result(const evaluation *self);
 
 #endif

@@ -45,7 +45,7 @@ static void start_empty(session *self, const eval_context *context, engine_kind 
 static void use_policy(session *self, const char *policy) {
     const kvs_policy_info info = describe_policy(policy);
     self->audit.evicts = info.evicts;
-    self->audit.packs = info.packs;
+    self->audit.rounds_prefill = info.rounds_prefill;
     if (!self->plugin->set_policy(policy)) exit(EXIT_FAILURE);
 }
 
@@ -55,11 +55,11 @@ void session_set_policy(session *self, const char *policy) {
     use_policy(self, policy);
 }
 
-/* Under dense, so that what is read does not depend on which policy came first. A policy that packs
- * changes prefill, and has a context of its own. */
+/* Under dense, so that what is read does not depend on which policy came first. A policy that
+ * changes prefill has a context of its own. */
 static void read_prompt(session *self, const llama_token *tokens, int count, const char *what) {
     if (!count) return;
-    if (!self->policy_info.packs) use_policy(self, "dense");
+    if (!self->policy_info.rounds_prefill) use_policy(self, "dense");
     engines_read(&(const engine *){&self->model}, 1, tokens, count, what, &(double){0});
     if (self->policy) use_policy(self, self->policy);
 }
@@ -95,6 +95,7 @@ static void unpack_observed(saved_state packed, audit *to) {
 
 saved_context session_read(session *self, const eval_context *context, const char *what) {
     start_empty(self, context, ENGINE_KVSKIM);
+    stats_restart(self->plugin->stats);
     self->audit.recording = true;
     read_prompt(self, context->tokens.ids, context->tokens.count, what);
     self->audit.recording = false;

@@ -27,7 +27,7 @@ void session_open(session *self, engine model, plugin_controls *plugin, char *co
                   int count);
 void session_free(session *self);
 
-/* Reads the context with exact attention, or under the policy if that packs. */
+/* Reads the context with exact attention, or under the policy if that changes prefill. */
 saved_context session_read(session *self, const eval_context *context, const char *what);
 /* Takes over what was saved. */
 void session_set_context(session *self, const eval_context *context, saved_context saved);

@@ -53,7 +53,7 @@ store store_open(const char *folder, const engine *model, const kvs_policy_info 
     return opened;
 }
 
-store store_for_packing(const store *self, const char *policy) {
+store store_for_policy(const store *self, const char *policy) {
     store own = *self;
     own.state_key = self->result_key;
     own.observed_key = 0;

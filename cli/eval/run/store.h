@@ -27,8 +27,8 @@ typedef struct journal {
 
 /* A NULL folder is the one in the user's cache. */
 store store_open(const char *folder, const engine *model, const kvs_policy_info *observes);
-/* The same folder, for contexts that are read under a policy that packs. */
-store store_for_packing(const store *self, const char *policy);
+/* The same folder, for contexts that are read under a policy that changes prefill. */
+store store_for_policy(const store *self, const char *policy);
 /* The size of the context's files, or 0 if one is missing. */
 size_t store_context_bytes(const store *self, const eval_context *context);
 /* Has no rows if a file is missing or damaged. */

@@ -21,9 +21,12 @@ def totals(line: str) -> None:
 def lossy(policy: Policy) -> None:
     _logger.warning(
         "kvskim: active with policy %s. Treat this policy as lossy: check it on your model with "
-        "`kvskim eval`. A first pass is exact, so model(ids, labels=ids).loss shows none of the "
-        "loss; to measure it here, feed the tokens after a prompt one at a time through a cache.",
+        "`kvskim eval`. A first pass %s loss; to measure it here, feed the tokens after a prompt "
+        "one at a time through a cache.",
         policy.text,
+        "has no decode steps, so model(ids, labels=ids).loss shows only part of the"
+        if policy.rounds_prefill
+        else "is exact, so model(ids, labels=ids).loss shows none of the",
     )
 
 
