@@ -114,6 +114,21 @@ static kvs_view view_of(const layer *source, enum ggml_type type) {
                       .heads = call->heads};
 }
 
+static kvs_batch batch_of(const layer *source, const int32_t *queries) {
+    const recorded_call *call = &source->call;
+    return (kvs_batch){.size = sizeof(kvs_batch),
+                       .queries =
+                           source->queries + query_numbers(call, RECORDED_QUERIES - *queries),
+                       .query_stride = query_numbers(call, 1) * sizeof(float),
+                       .query_head_stride = call->width * sizeof(float),
+                       .lengths = &call->tokens,
+                       .query_counts = queries,
+                       .sequences = 1,
+                       .query_heads = call->query_heads,
+                       .scale = call->scale,
+                       .softcap = call->softcap};
+}
+
 static void open_setting(const bench *run, setting *self) {
     const char *colon = strchr(self->name, ':'), *policy = colon ? colon + 1 : self->name;
     char *type = colon ? format_text("%.*s", (int)(colon - self->name), self->name) : NULL;
@@ -128,6 +143,10 @@ static void open_setting(const bench *run, setting *self) {
         check(run, kvs_store_create(run->context, self->policy, 1, &own->store));
         check(run, kvs_store_append(run->context, own->store, 0, &own->view, NULL,
                                     tokens - run->queries));
+        /* A layer packs once it has attended. */
+        kvs_batch step = batch_of(&run->layers[i], &(int32_t){1});
+        check(run,
+              kvs_store_attend(run->context, own->store, 0, &step, run->layers[i].reference, NULL));
         check(run, kvs_store_evict(run->context, own->store, 0, NULL));
     }
     free(type);
@@ -145,21 +164,9 @@ static void close_setting(const bench *run, setting *self) {
 
 /* A chunk's time includes that of summarising or packing its rows. */
 static double attend(const bench *run, const setting *self, int number, float *out) {
-    const layer *source = &run->layers[number];
-    const recorded_call *call = &source->call;
     const cache *own = &self->caches[number];
-    const int first = call->tokens - run->queries;
-    const kvs_batch batch = {.size = sizeof batch,
-                             .queries = source->queries +
-                                        query_numbers(call, RECORDED_QUERIES - run->queries),
-                             .query_stride = query_numbers(call, 1) * sizeof(float),
-                             .query_head_stride = call->width * sizeof(float),
-                             .lengths = &call->tokens,
-                             .query_counts = &run->queries,
-                             .sequences = 1,
-                             .query_heads = call->query_heads,
-                             .scale = call->scale,
-                             .softcap = call->softcap};
+    const kvs_batch batch = batch_of(&run->layers[number], &run->queries);
+    const int first = *batch.lengths - run->queries;
     kvs_store *store = NULL;
     if (own->store) {
         int64_t slots[RECORDED_QUERIES];

@@ -38,7 +38,7 @@ def test_the_variable_names_the_policy_unless_the_option_does(bench):
 
 
 def test_a_policy_that_cannot_apply_says_so_at_once(bench):
-    result = run(KVSKIM, "exec", "-p", "auto", "--", *bench, "-d", "16500", "-ctk", "q8_0")
+    result = run(KVSKIM, "exec", "-p", "auto", "--", *bench, "-d", "4200", "-ctk", "q4_0")
     assert result.stderr.count("auto does not apply to some steps") == 1
     assert "16 no_index" in result.stderr.splitlines()[-1]
 

@@ -339,7 +339,7 @@ static void auto_is_skim_on_long_steps_and_exact_on_the_rest(void **state) {
 static void auto_builds_no_codes_that_it_will_not_use(void **state) {
     (void)state;
     static const shape shapes[] = {{.sliding_window = 2048},
-                                   {.key_type = KVS_Q8_0},
+                                   {.key_type = KVS_Q4_0},
                                    {.value_type = KVS_Q4_0},
                                    {.block_tokens = 16},
                                    {.value_width = 32, .values_in_keys = true}};

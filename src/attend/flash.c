@@ -39,9 +39,12 @@ typedef struct panel {
     float *queries, *sums, *max, *sum;
 } panel;
 
-/* A GEMM wins once at least three quarters of its lanes do real work. */
+/* A GEMM wins once over three quarters of its lanes do real work, and a little sooner in pairs. */
 static bool suits_gemm(const kvs_call *call, int lanes) {
-    return lanes > 2 * KVS_QUAD && lanes * 4 > kvs_round_up(lanes, call->kernels->vector) * 3;
+    const int in_pairs = call->kernels->pairs && kvs_is_quantised(call->view.key_type) &&
+                         kvs_is_quantised(call->view.value_type);
+    return lanes + in_pairs > 2 * KVS_QUAD &&
+           lanes * 4 + in_pairs > kvs_round_up(lanes, call->kernels->vector) * 3;
 }
 
 void kvs_flash_make_room(const kvs_queries *run, kvs_flash_room *room) {

@@ -94,7 +94,9 @@ typedef __m256i integers;
 KVS_INLINE integers splat_pair(int32_t pair) { return _mm256_set1_epi32(pair); }
 KVS_INLINE integers multiply_pairs(integers a, integers b) { return _mm256_madd_epi16(a, b); }
 KVS_INLINE integers add_pairs(integers sum, integers a, integers b) {
-    return _mm256_add_epi32(sum, multiply_pairs(a, b));
+    /* With the intrinsic, GCC copies every sum at each turn of a loop. */
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(multiply_pairs(a, b)));
+    return sum;
 }
 
 enum { WIDE_BYTE_SUMS = false };

@@ -346,58 +346,94 @@ KVS_INLINE uint32_t find_heavy(const lane_batch *batch, size_t first) {
 
 /* ---- PV ---- */
 
-KVS_INLINE void pv_pass(int vectors, const kvs_byte_tile *tile, const lane_batch *batch,
-                        size_t first, uint32_t heavy, size_t column, float *sums) {
-    enum { WORDS = WIDE_BYTE_SUMS ? 1 : 2 }; /* that 16 bits are sure to hold */
+/* Adds one lane's dots, for the vector of channels at `column`, to its sums. */
+KVS_INLINE void add_dots(const kvs_byte_tile *tile, const lane_batch *batch, size_t lane,
+                         size_t column, ints dots, float *sums) {
+    const vec centred = to_floats(dots) * load(tile->value_units + column);
+    const vec kept = load(sums + column) * splat(batch->keeps[lane]);
+    store(sums + column,
+          fused(centred, splat(batch->weight_units[lane]),
+                fused(load(tile->value_mean + column), splat(batch->masses[lane]), kept)));
+}
+
+/* With 32-bit sums, those of a few vectors of channels stay in registers through all the words. */
+KVS_INLINE void pv_wide_pass(size_t vectors, const kvs_byte_tile *tile, const lane_batch *batch,
+                             size_t first, uint32_t heavy, size_t column, float *sums) {
     const size_t dim = tile->value_dim;
     const float *values = (const float *)tile->values + column;
-    const float *units = tile->value_units + column, *means = tile->value_mean + column;
     integers added[KVS_QUAD][TILE_PASS] = {0};
-    while (heavy) {
-        integers own[WORDS][TILE_PASS];
-        const uint8_t *weights[WORDS];
-        FOR_UNROLLED (int j = 0; j < WORDS; j++, heavy &= heavy - 1) {
-            const size_t word = (unsigned)__builtin_ctz(heavy);
-            const float *rows = values + word * dim;
-            weights[j] = batch->weights[first] + word * KVS_CODE_WORD;
-            FOR_UNROLLED (size_t i = 0; i < (size_t)vectors; i++)
-                own[j][i] = (integers)load(rows + i * VECTOR);
-        }
+    for (; heavy; heavy &= heavy - 1) {
+        const size_t word = (unsigned)__builtin_ctz(heavy);
+        const uint8_t *weights = batch->weights[first] + word * KVS_CODE_WORD;
+        integers own[TILE_PASS];
+        FOR_UNROLLED (size_t i = 0; i < vectors; i++)
+            own[i] = (integers)load(values + word * dim + i * VECTOR);
         FOR_UNROLLED (size_t lane = 0; lane < KVS_QUAD; lane++) {
-            FOR_UNROLLED (int i = 0; i < vectors; i++) {
-                integers sum = {0};
-                if (WIDE_BYTE_SUMS) sum = added[lane][i];
-                FOR_UNROLLED (int j = 0; j < WORDS; j++)
-                    sum = add_byte_products(sum, splat_word(weights[j] + lane * KVS_TILE_ROWS),
-                                            own[j][i]);
-                if (!WIDE_BYTE_SUMS)
-                    sum = (integers)((ints)added[lane][i] + (ints)finish_byte_products(sum));
-                added[lane][i] = sum;
-            }
+            const integers weight = splat_word(weights + lane * KVS_TILE_ROWS);
+            FOR_UNROLLED (size_t i = 0; i < vectors; i++)
+                added[lane][i] = add_byte_products(added[lane][i], weight, own[i]);
         }
     }
-    sums += column;
-    FOR_UNROLLED (size_t lane = 0; lane < KVS_QUAD; lane++, sums += dim) {
-        const vec keep = splat(batch->keeps[first + lane]);
-        const vec unit = splat(batch->weight_units[first + lane]);
-        const vec mass = splat(batch->masses[first + lane]);
-        FOR_UNROLLED (size_t i = 0; i < (size_t)vectors; i++) {
-            const vec centred = to_floats((ints)added[lane][i]) * load(units + i * VECTOR);
-            const vec kept = load(sums + i * VECTOR) * keep;
-            store(sums + i * VECTOR,
-                  fused(centred, unit, fused(load(means + i * VECTOR), mass, kept)));
-        }
+    FOR_UNROLLED (size_t lane = 0; lane < KVS_QUAD; lane++) {
+        FOR_UNROLLED (size_t i = 0; i < vectors; i++)
+            add_dots(tile, batch, first + lane, column + i * VECTOR, (ints)added[lane][i],
+                     sums + lane * dim);
     }
 }
 
-__attribute__((noinline)) static void pv_quad(const kvs_byte_tile *tile, const lane_batch *batch,
-                                              size_t first, uint32_t heavy, float *sums) {
-    enum { WIDE = TILE_PASS * VECTOR };
-    size_t column = 0;
-    for (; column + WIDE <= (size_t)tile->value_dim; column += WIDE)
-        pv_pass(TILE_PASS, tile, batch, first, heavy, column, sums);
-    if (WIDE > (int)KVS_CHUNK && column < (size_t)tile->value_dim)
-        pv_pass(TILE_PASS / 2, tile, batch, first, heavy, column, sums);
+enum { NARROW_VECTORS = 8 * CHUNK_VECTORS };
+
+/* 16 bits hold the products of two words. Then their weights take the registers, not the sums. */
+KVS_INLINE void pv_narrow_pass(size_t vectors, const kvs_byte_tile *tile, const lane_batch *batch,
+                               size_t first, uint32_t heavy, size_t column, float *sums) {
+    const size_t dim = tile->value_dim;
+    ints added[NARROW_VECTORS][KVS_QUAD];
+    for (size_t i = 0; i < vectors; i++) {
+        FOR_UNROLLED (int lane = 0; lane < KVS_QUAD; lane++) added[i][lane] = (ints){0};
+        __asm__(""); /* or this becomes a call of memset */
+    }
+    while (heavy) {
+        const float *rows[2];
+        integers weights[2][KVS_QUAD];
+        FOR_UNROLLED (int j = 0; j < 2; j++, heavy &= heavy - 1) {
+            const size_t word = (unsigned)__builtin_ctz(heavy);
+            rows[j] = (const float *)tile->values + word * dim + column;
+            FOR_UNROLLED (size_t lane = 0; lane < KVS_QUAD; lane++)
+                weights[j][lane] = splat_word(batch->weights[first + lane] + word * KVS_CODE_WORD);
+        }
+        _Pragma("GCC unroll 2") for (size_t i = 0; i < vectors; i++) {
+            const integers own[] = {(integers)load(rows[0] + i * VECTOR),
+                                    (integers)load(rows[1] + i * VECTOR)};
+            FOR_UNROLLED (int lane = 0; lane < KVS_QUAD; lane++) {
+                integers sum = {0};
+                FOR_UNROLLED (int j = 0; j < 2; j++)
+                    sum = add_byte_products(sum, weights[j][lane], own[j]);
+                added[i][lane] += (ints)finish_byte_products(sum);
+            }
+        }
+    }
+    for (size_t i = 0; i < vectors; i++) {
+        FOR_UNROLLED (size_t lane = 0; lane < KVS_QUAD; lane++)
+            add_dots(tile, batch, first + lane, column + i * VECTOR, added[i][lane],
+                     sums + lane * dim);
+    }
+}
+
+__attribute__((noinline)) static void pv_quad(const kvs_byte_tile *given,
+                                              const lane_batch *restrict batch, size_t first,
+                                              uint32_t heavy, float *restrict sums) {
+    const kvs_byte_tile tile = *given;
+    for (int left = tile.value_dim / VECTOR; left > 0;
+         left -= WIDE_BYTE_SUMS ? TILE_PASS : NARROW_VECTORS) {
+        const size_t column = tile.value_dim - left * VECTOR;
+        if (!WIDE_BYTE_SUMS) {
+            pv_narrow_pass(kvs_min(left, NARROW_VECTORS), &tile, batch, first, heavy, column, sums);
+        } else if (TILE_PASS <= (int)CHUNK_VECTORS || left >= TILE_PASS) {
+            pv_wide_pass(TILE_PASS, &tile, batch, first, heavy, column, sums);
+        } else {
+            pv_wide_pass(TILE_PASS / 2, &tile, batch, first, heavy, column, sums);
+        }
+    }
 }
 
 static int attend_byte_tile(const kvs_byte_tile *tile, const kvs_byte_lanes *lanes,

@@ -79,7 +79,7 @@ KVS_INLINE void multiply_rows(int rows, int vectors, const float *a, size_t a_ro
     FOR_UNROLLED (int i = 0; i < rows; i++) {
         FOR_UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = (integers)(ints){0};
     }
-    for (int k = 0; k < depth; k++, a += a_step) {
+    _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++, a += a_step) {
         FOR_UNROLLED (int i = 0; i < rows; i++) {
             const integers pair = splat_word(a + i * a_row);
             FOR_UNROLLED (size_t j = 0; j < (size_t)vectors; j++)

@@ -221,10 +221,10 @@ static void emit(const kvs_choice *choice, kvs_list *list) {
 
 const kvs_selector kvs_select_skim = {SKIM, .gpu = KVS_GPU_SKIM};
 
-/* Codes are too large a share of quantised rows or of small blocks to be sure of a gain, and no MLA
+/* Codes are too large a share of q4_0 rows or of small blocks to be sure of a gain, and no MLA
  * model has been through the quality gate. */
 static bool suits_auto(const kvs_view *view) {
-    return !kvs_is_quantised(view->key_type) && !kvs_is_quantised(view->value_type) &&
+    return view->key_type != KVS_Q4_0 && view->value_type != KVS_Q4_0 &&
            view->block_tokens >= KVS_PAGE && !kvs_value_is_in_key(view);
 }
 
