@@ -35,7 +35,17 @@ def test_a_fact_is_found_in_a_long_document_while_reading_less(model, tmp_path):
     assert len({run["prompt_seconds"] for run in (report, flash, no_flash)}) == 3
     assert dense["stats"]["bytes_read"] == dense["stats"]["bytes_dense"]
     assert stats["bytes_resident"] > 0.98 * dense["stats"]["bytes_resident"]
+    assert flash["cache_bytes"] == pytest.approx(dense["cache_bytes"], rel=0.05)
+    assert report["cache_bytes"] > 1.1 * dense["cache_bytes"], "skim's index counts"
+    assert report["answer_seconds"] > report["ms_per_token"] * report["answer_tokens"] / 2e3
     assert result.stderr.count("kvskim: active") == 1 and "lossy" in result.stderr
+
+
+def test_a_fact_is_found_after_integer_prefill(model, tmp_path):
+    path = tmp_path / "long.txt"
+    path.write_text(document_with_fact("The lighthouse keeper is called Ottoline.", 6000))
+    result = run(*ask(model, path, "-p", "auto", "-n", "24"))
+    assert "Ottoline" in result.stdout and "read the prompt in integers" in result.stderr
 
 
 @pytest.mark.sanitize
@@ -46,10 +56,10 @@ def test_the_answer_alone_goes_to_stdout(model, short):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("policy", ["skim", "graphkv,budget=64", "knorm,keep=0.5"])
+@pytest.mark.parametrize("policy", ["skim", "graphkv,budget=64", "knorm,keep=0.5", "auto"])
 def test_taking_turns_changes_no_answer_and_no_count(random_model, tmp_path, policy):
     path = tmp_path / "letters.txt"
-    path.write_text(LETTERS[:700])
+    path.write_text(LETTERS[: 1200 if policy == "auto" else 700])
 
     def report(*options):
         return json.loads(run(*ask(random_model("tiny-text"), path, "--json", *options)).stdout)
@@ -58,7 +68,8 @@ def test_taking_turns_changes_no_answer_and_no_count(random_model, tmp_path, pol
         return one["answer"], {**one["stats"], "attention_seconds": None}
 
     together = report("-p", policy, "--compare")
-    assert together["answer_tokens"] > 3 and together["stats"]["sparse_steps"] > 0
+    assert together["answer_tokens"] > 3
+    assert together["stats"]["logits_rounded" if policy == "auto" else "sparse_steps"] > 0
     assert outcome(together) == outcome(report("-p", policy))
     assert outcome(together["compare"][0]) == outcome(report())
 

@@ -88,9 +88,24 @@ def test_keeping_only_the_newest_rows_fails(gate_run):
 
 
 def test_a_policy_that_skipped_nothing_gets_no_pass_but_the_length_that_it_needs(tiny, tmp_path):
-    (auto,) = evaluate(tiny, tmp_path, "-p", "auto", *TINY_PROSE)["policies"]
-    assert auto["verdict"] == "not-exercised" and auto["kept"]["count"] == auto["kl"]["count"] == 0
-    assert "up to 16383 tokens" in auto["reasons"][0] and "--length 17408" in auto["next"]
+    (idle,) = evaluate(tiny, tmp_path, "-p", "quest,budget=16384", *TINY_PROSE)["policies"]
+    assert idle["verdict"] == "not-exercised" and idle["kept"]["count"] == idle["kl"]["count"] == 0
+    assert "up to 16384 tokens" in idle["reasons"][0] and "--length 17408" in idle["next"]
+
+
+def test_a_policy_that_changes_prefill_reads_the_context_itself(tiny, tmp_path):
+    """On q4_0 rows auto's steps are dense, so only its prefill can differ."""
+    options = [tiny, tmp_path, "--cache-type", "q4_0", *TINY_PROSE]
+    options += ["-p", "auto,skip=0", "-p", "auto,skip=1", "-p", "dense"]
+    report = evaluate(*options)
+    rounded, skipping, dense = report["policies"]
+    assert dense["kl"]["mean"] == 0 and dense["prefill"]["share_skipped"] is None
+    assert 0 < rounded["kl"]["mean"] < skipping["kl"]["mean"]
+    assert rounded["prefill"]["share_skipped"] == 0 < skipping["prefill"]["share_skipped"]
+    assert rounded["stats"]["sparse_steps"] == 0 and rounded["verdict"] != "not-exercised"
+    for results in tmp_path.glob("*.jsonl"):  # the contexts stay, and say nothing of their reading
+        results.unlink()
+    assert evaluate(*options)["policies"] == report["policies"]
 
 
 def test_only_cases_in_which_the_policy_skipped_rows_count(model, folder, tmp_path):
@@ -138,6 +153,8 @@ def test_times_and_memory_are_reported_unless_left_out(tiny, tmp_path):
     assert moira["bytes_resident"] > report["dense"]["bytes_resident"], "skipping frees nothing"
     assert len(moira["times"]) == len(report["stock"]["times"]) > 1
     assert moira["ms_per_token"] > moira["times"][0]["attention_ms"] > 0
+    assert moira["prefill"]["ms_per_token"] > moira["prefill"]["attention_ms"] > 0
+    assert report["stock"]["prefill"]["tokens"] == report["contexts"][0]["tokens"] // 4
     (untimed,) = evaluate(*options)["policies"]
     assert untimed["times"] == [] and untimed["ms_per_token"] is None
 

@@ -60,6 +60,9 @@ class Progress:
         parts = [f"{self._prefill_tokens} prompt and {self._decode_tokens} decode tokens"]
         if self.attention_seconds:
             parts.append(f"{self.attention_seconds:.1f} s in attention")
+        if counted["logits_rounded"]:
+            share = counted["logits_skipped"] / counted["logits_rounded"]
+            parts.append(f"integer prefill skipped {share:.0%} of PV")
         if counted["bytes_dense"]:
             share = counted["bytes_read"] / counted["bytes_dense"]
             parts.append(f"decode read {share:.0%} of the cache")

@@ -1,14 +1,23 @@
-"""Exact unless asked, and prompts exact even then."""
+"""Exact unless asked, and prompts exact unless the policy rounds them."""
 
 import kvskim
 import numpy as np
 import pytest
 import torch
-from conftest import assert_same, feed, generate, tiny, tokens, with_cache
+from conftest import (
+    PACKED_ERROR,
+    assert_same,
+    feed,
+    generate,
+    relative_error,
+    tiny,
+    tokens,
+    with_cache,
+)
 from transformers import DynamicCache
 
 SKIM = "skim,gamma=0.5"
-AUTO_TOKENS = 16384
+AUTO_TOKENS = 4096
 
 
 def stores_step():
@@ -92,3 +101,18 @@ def test_the_loss_of_a_policy_shows_only_in_steps_and_the_log_says_so(caplog):
     assert "labels=ids).loss" in caplog.text and "one at a time" in caplog.text
     assert_same(model(ids, labels=ids).loss, stock(ids, labels=ids).loss)
     assert abs(stepwise(model) - stepwise(stock)) > 0.01
+
+
+@pytest.mark.parametrize(
+    ("policy", "chunk"), [("auto", 1300), ("auto", 100), ("pack", 100), ("skim", 1300)]
+)
+def test_a_long_prompt_is_rounded_under_auto_and_pack_alone(policy, chunk):
+    model, cache, ids = tiny(), DynamicCache(), tokens(1300)
+    expected = feed(model, ids, None)
+    kvskim.enable(model, policy)
+    got = torch.cat([feed(model, part, cache) for part in ids.split(chunk, 1)], 1)
+    if policy == "skim":
+        assert_same(got, expected)
+    else:
+        assert 0 < relative_error(got[:, -200:], expected[:, -200:]) < PACKED_ERROR
+    assert (kvskim.counters(model)["logits_rounded"] > 0) == (policy != "skim")

@@ -18,8 +18,8 @@ from .cpu_layer import Layer
 
 
 class Builder(attention.Builder, stock.CPUAttentionMetadataBuilder):
-    # Drafts and short chunks would not repay the copy.
-    reorder_batch_threshold = 32
+    # Drafts and short chunks would not repay the copy. From 32 queries, auto would round them.
+    reorder_batch_threshold = 31
 
     def renumber_blocks(self, prefills: Any) -> Tensor:
         used = -(-int(prefills.seq_lens.max()) // self.block_size)
