@@ -86,6 +86,7 @@ static void free_layer(layer *self) {
 static kvs_view view_of(const layer *source, enum ggml_type type) {
     const recorded_call *call = &source->call;
     const size_t row = ggml_row_size(type, call->width), rows = (size_t)call->tokens * call->heads;
+    if (type == GGML_TYPE_BF16) fail_usage("the rows are f16, q8_0 or q4_0");
     uint8_t *memory;
     if (posix_memalign((void **)&memory, HUGE_PAGE, 2 * rows * row)) fail("out of memory");
     kvs_expect(memory, 2 * rows * row, KVS_ACCESS_HUGE_PAGES);
@@ -287,7 +288,8 @@ int main(int argc, char **argv) {
            "GOP/s");
     run.layers = allocate(KVS_MAX_LAYERS, sizeof *run.layers);
     for (layer next; read_layer(file, &next);) {
-        if (run.layer_count && next.call.layer == 0) run_depth(&run, names, count);
+        if (run.layer_count && next.call.tokens != run.layers->call.tokens)
+            run_depth(&run, names, count);
         if (next.call.layer % stride || (depth && next.call.tokens != depth)) {
             free_layer(&next);
         } else {

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/context.h"
 #include "packed.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
@@ -329,6 +330,26 @@ static void packed_pages_are_rounded_as_their_codes_stand(void **state) {
     }
 }
 
+/* The short chunk needs more KV heads at a time than the long one, to give each thread runs. */
+static void a_short_sequence_does_not_multiply_a_long_ones_tiles(void **state) {
+    (void)state;
+    size_t bytes[2];
+    for (int i = 0; i < 2; i++) {
+        scene *self = open_scene((shape){.key_width = 32,
+                                         .heads = 2,
+                                         .sequences = 1 + i,
+                                         .lengths = {8000, ROWS},
+                                         .queries = {2 * CHUNK, CHUNK}},
+                                 4);
+        scene_pack(self, "pack");
+        scene_attend(self, "pack");
+        bytes[i] = self->context->step_scratch.used;
+        kvs_pack_free(self->view.pack);
+        scene_free(self);
+    }
+    assert_true(bytes[1] < bytes[0] + bytes[0] / 8);
+}
+
 static void a_store_rounds_its_prompts(void **state) {
     (void)state;
     if (!tier->runs_here()) skip();
@@ -359,6 +380,7 @@ int main(void) {
         cmocka_unit_test(large_channels_do_not_swamp_the_rest),
         cmocka_unit_test(a_far_nan_reaches_its_own_head_alone),
         cmocka_unit_test(packed_pages_are_rounded_as_their_codes_stand),
+        cmocka_unit_test(a_short_sequence_does_not_multiply_a_long_ones_tiles),
         cmocka_unit_test(a_store_rounds_its_prompts)};
     const char *only = getenv("TIER");
     int failed = 0;

@@ -24,33 +24,38 @@ static int heads_of_wave(const kvs_call *call, const kvs_far_pages *far, int hea
     return kvs_min(kvs_max(fitting, needed), call->view.heads);
 }
 
+static kvs_tile_wave wave_from(const kvs_plan *plan, int first, kvs_tile_room room) {
+    const kvs_step *step = &plan->steps[first];
+    const int head = step->queries.first_head;
+    room.heads = heads_of_wave(plan->call, &step->far, count_steps(plan, first, 1));
+    room.tiles = tile_count(&step->far);
+    return (kvs_tile_wave){room,  &step->far,
+                           head,  kvs_min(room.heads, plan->call->view.heads - head),
+                           first, count_steps(plan, first, room.heads)};
+}
+
 size_t kvs_rounding_take(kvs_arena *arena, const kvs_plan *plan, const kvs_flash_room *flash,
                          kvs_rounding *rounding) {
-    const int all_heads = plan->call->view.heads;
-    *rounding = (kvs_rounding){.room.flash = flash};
-    kvs_tile_room *room = &rounding->room;
-    size_t most_waves = 0;
-    for (int first = 0, runs; first < plan->integer_count; first += runs, most_waves++) {
-        runs = count_steps(plan, first, 1);
-        room->heads =
-            kvs_max(room->heads, heads_of_wave(plan->call, &plan->steps[first].far, runs));
-        room->tiles = kvs_max(room->tiles, tile_count(&plan->steps[first].far));
+    kvs_tile_room room = {.flash = flash};
+    size_t most_tiles = 0;
+    *rounding = (kvs_rounding){0};
+    for (int first = 0; first < plan->integer_count; rounding->wave_count++) {
+        const kvs_tile_wave wave = wave_from(plan, first, room);
+        const size_t tiles = (size_t)wave.room.heads * wave.room.tiles;
+        if (tiles > most_tiles) most_tiles = tiles;
+        first += wave.steps;
     }
-    kvs_tile_room_take(arena, room);
-    KVS_TAKE(arena, rounding->waves, most_waves);
-    for (int first = 0, steps; rounding->waves && first < plan->integer_count; first += steps) {
-        const int head = plan->steps[first].queries.first_head;
-        steps = count_steps(plan, first, room->heads);
-        rounding->waves[rounding->wave_count++] = (kvs_tile_wave){
-            room, &plan->steps[first].far, head, kvs_min(room->heads, all_heads - head), first,
-            steps};
-    }
-    return most_waves * (ROUNDING_PHASES + 1);
+    kvs_tile_room_take(arena, most_tiles, &room);
+    KVS_TAKE(arena, rounding->waves, rounding->wave_count);
+    for (int i = 0, first = 0; rounding->waves && i < rounding->wave_count;
+         first += rounding->waves[i++].steps)
+        rounding->waves[i] = wave_from(plan, first, room);
+    return (size_t)rounding->wave_count * (ROUNDING_PHASES + 1);
 }
 
 static void find_balance(void *job, int task, int worker) {
     const kvs_tile_wave *wave = job;
-    kvs_find_balance(wave->room, worker, wave->far, wave->first_head + task);
+    kvs_find_balance(&wave->room, worker, wave->far, wave->first_head + task);
 }
 
 static void round_tiles(void *job, int task, int worker) {
@@ -58,7 +63,7 @@ static void round_tiles(void *job, int task, int worker) {
     const int end = kvs_min((task + 1) * TASK_TILES, tile_count(wave->far));
     for (int tile = task * TASK_TILES; tile < end; tile++) {
         for (int head = wave->first_head; head < wave->first_head + wave->heads; head++)
-            kvs_round_tile(wave->room, worker, wave->far, head, tile);
+            kvs_round_tile(&wave->room, worker, wave->far, head, tile);
     }
 }
 

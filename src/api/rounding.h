@@ -8,14 +8,13 @@
 #include "base/phases.h"
 
 typedef struct kvs_tile_wave {
-    const kvs_tile_room *room;
+    kvs_tile_room room; /* all waves share its memory */
     const kvs_far_pages *far;
     int first_head, heads;
     int first_step, steps; /* the runs that attend its tiles */
 } kvs_tile_wave;
 
 typedef struct kvs_rounding {
-    kvs_tile_room room;
     kvs_tile_wave *waves;
     int wave_count;
 } kvs_rounding;

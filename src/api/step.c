@@ -17,7 +17,8 @@ typedef struct stage {
     const kvs_choice *choices;
     int choice_count;
     kvs_list *lists;
-    int round; /* -1 for the pinned rows */
+    const kvs_tile_room *tiles; /* in integer prefill */
+    int round;                  /* -1 for the pinned rows */
     void (*hook)(const kvs_choice *choice, kvs_list *list);
 } stage;
 
@@ -170,7 +171,8 @@ static void clear_lanes(const kvs_call *call, float *partials, int lanes) {
 }
 
 /* A list of a prefill run, the same split of its packed pages, and its byte tiles. */
-static void attend_chunk(const job *all, kvs_list *list, int worker) {
+static void attend_chunk(const stage *own, kvs_list *list, int worker) {
+    const job *all = own->job;
     const kvs_step *step = &all->plan->steps[list->step];
     kvs_pages strays = step->strays;
     strays.groups = 1;
@@ -185,7 +187,8 @@ static void attend_chunk(const job *all, kvs_list *list, int worker) {
     if (strays.masks) mask_pinned(step, &packed);
     kvs_flash_attend(&all->room, worker, &exact);
     kvs_packed_attend(&all->room, worker, &packed);
-    kvs_attend_tiles(&all->rounding.room, worker, &step->far, (float)step->settings->skip, &exact);
+    if (own->tiles)
+        kvs_attend_tiles(own->tiles, worker, &step->far, (float)step->settings->skip, &exact);
     list->logits_rounded = exact.logits_rounded;
     list->logits_skipped = exact.logits_skipped;
     for (int lane = 0; !list->partials && lane < lanes_of(step); lane++)
@@ -204,8 +207,8 @@ static void attend_list(void *argument, int task, int worker) {
     if (own->round < 0 && list->pages->masks) mask_pinned(step, list);
     if (list->pages->packed) {
         kvs_packed_attend(&own->job->room, worker, list);
-    } else if (list->step < plan->integer_count || (step->dense_rows < 0 && step->strays.count)) {
-        attend_chunk(own->job, list, worker);
+    } else if (own->tiles || (step->dense_rows < 0 && step->strays.count)) {
+        attend_chunk(own, list, worker);
     } else {
         kvs_flash_attend(&own->job->room, worker, list);
     }
@@ -313,9 +316,11 @@ static void schedule_pinned(job *all) {
         kvs_tile_wave *wave = &all->rounding.waves[i];
         all->phase_count += kvs_rounding_phases(wave, all->phases + all->phase_count);
         own.lists = all->lists + wave->first_step;
+        own.tiles = &wave->room;
         add_phase(all, own, attend_list, wave->steps);
     }
     own.lists = all->lists + plan->integer_count;
+    own.tiles = NULL;
     add_phase(all, own, attend_list, all->list_count - plan->integer_count);
     if (merges) add_phase(all, own, merge_lanes, plan->step_count * merge_pieces(plan));
 }

@@ -103,12 +103,12 @@ static size_t tile_bytes(const kvs_tile_room *room) {
     return kvs_byte_tile_bytes(key_dim(room), value_dim(room));
 }
 
-void kvs_tile_room_take(kvs_arena *arena, kvs_tile_room *room) {
-    if (!room->tiles) return;
+void kvs_tile_room_take(kvs_arena *arena, size_t tiles, kvs_tile_room *room) {
+    if (!tiles) return;
     room->worker_bytes = take_scratch((kvs_arena){0}, room, &(scratch){0});
     KVS_TAKE(arena, room->workers, room->worker_bytes * room->flash->call->context->threads);
-    KVS_TAKE(arena, room->balances, (size_t)room->heads * key_dim(room));
-    KVS_TAKE(arena, room->memory, (size_t)room->heads * room->tiles * tile_bytes(room));
+    KVS_TAKE(arena, room->balances, (size_t)room->flash->call->view.heads * key_dim(room));
+    KVS_TAKE(arena, room->memory, tiles * tile_bytes(room));
 }
 
 static scratch scratch_of(const kvs_tile_room *room, int worker) {
@@ -127,7 +127,7 @@ static kvs_byte_tile tile_at(const kvs_tile_room *room, int head, int tile) {
 }
 
 static float *balance_of(const kvs_tile_room *room, int head) {
-    return room->balances + (size_t)(head % room->heads) * key_dim(room);
+    return room->balances + (size_t)head * key_dim(room);
 }
 
 /* ---- Pages to tiles ---- */

@@ -24,13 +24,14 @@ kvs_far_pages kvs_find_far_pages(const kvs_call *call, const kvs_queries *chunk,
 /* The tiles of a few KV heads, and each thread's scratch. */
 typedef struct kvs_tile_room {
     const kvs_flash_room *flash;
-    int heads, tiles;
+    int heads, tiles; /* in each head */
     uint8_t *memory, *workers;
     float *balances; /* [heads][padded key dim] */
     size_t worker_bytes;
 } kvs_tile_room;
 
-void kvs_tile_room_take(kvs_arena *arena, kvs_tile_room *room);
+/* For any heads and tiles that come to no more than `tiles` in all. */
+void kvs_tile_room_take(kvs_arena *arena, size_t tiles, kvs_tile_room *room);
 
 /* A head has the place head % room->heads. Its balance comes before its tiles. */
 void kvs_find_balance(const kvs_tile_room *room, int worker, const kvs_far_pages *far, int head);
@@ -40,8 +41,8 @@ void kvs_round_tile(const kvs_tile_room *room, int worker, const kvs_far_pages *
 /* Takes the pages of the run's tiles out of its pinned ones. */
 void kvs_unpin_tiles(const kvs_call *call, const kvs_far_pages *far, const kvs_queries *run,
                      kvs_pages *pinned);
-/* Adds those tiles to the partials of the run's list. The rows that it skips hold at most `skip` of
- * any query head's mass, as the rounded logits tell it. */
+/* Adds those tiles to the partials of the run's list. Apart from weights that round to 0, the
+ * rows that it skips hold at most `skip` of any query head's mass. */
 void kvs_attend_tiles(const kvs_tile_room *room, int worker, const kvs_far_pages *far, float skip,
                       kvs_list *list);
 

@@ -170,10 +170,10 @@ static void round_lanes(const kvs_byte_lanes *lanes, const float *balance, int k
                 halves[0] -= (codes[i] + codes[i + 1]) * KVS_KEY_ZERO;
                 halves[1] -= (codes[i + 2] + codes[i + 3]) * KVS_KEY_ZERO;
             }
-            const uint16_t wrapped[2] = {(uint16_t)halves[0], (uint16_t)halves[1]};
             if (WIDE_BYTE_SUMS) {
                 lanes->starts[first] += halves[0] + halves[1];
             } else {
+                const uint16_t wrapped[2] = {(uint16_t)halves[0], (uint16_t)halves[1]};
                 memcpy(&lanes->starts[first + chunk * KVS_QUAD], wrapped, sizeof wrapped);
             }
         }

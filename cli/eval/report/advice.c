@@ -49,12 +49,27 @@ static kvs_fallback main_fallback(const cJSON *fallbacks) {
     return (kvs_fallback)cause;
 }
 
+static int longest_context(const evaluation *job) {
+    int longest = 0;
+    for (int i = 0; i < job->suite.count; i++) {
+        if (job->suite.contexts[i].tokens.count > longest)
+            longest = job->suite.contexts[i].tokens.count;
+    }
+    return longest;
+}
+
 static char *explain_idle(const finding *self, cJSON *reasons) {
     const kvs_policy_info info = describe_policy(self->policy);
     const kvs_fallback cause = main_fallback(self->fallbacks);
     if (!info.lossy) {
         add_text(reasons, format_text("It is exact, so there is nothing to judge."));
         return format_text("Use it at any length.");
+    }
+    if (cause == KVS_FALLBACK_SHORT && info.rounds_prefill &&
+        longest_context(self->job) > info.whole_tokens) {
+        add_text(reasons, format_text("It skipped nothing: integer prefill does not apply to this "
+                                      "model, and the steps were too short."));
+        return format_text("Use dense, which does the same here.");
     }
     if (cause == KVS_FALLBACK_SHORT) {
         add_text(reasons, format_text("It skipped nothing: it reads every row up to %lld tokens.",

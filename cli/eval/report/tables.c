@@ -161,7 +161,8 @@ cJSON *prefill_table(const cJSON *summary) {
         "Prefill", LIST("", "PV skipped", "ms/token", "in attention", "speed over dense"));
     add_rows(table, summary, LIST("stock", "dense"), fill_prefill);
     const double tokens = number_of(member(member(summary, "dense"), "prefill"), "tokens");
-    add_note(table, format_text("A policy with no share skipped read the contexts exactly."));
+    add_note(table,
+             format_text("A share is given for a policy that read the contexts in integers."));
     if (tokens > 0)
         add_note(table,
                  format_text("Time is for the last %.0f tokens of the first context.", tokens));
