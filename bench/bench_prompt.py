@@ -11,6 +11,7 @@ import statistics
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from loopback import Server, serve
 
@@ -28,7 +29,9 @@ class Run:
     pieces: list[float] = field(default_factory=list)
 
     def read(self, tokens: list[int], cached: bool) -> float:
-        body = {"prompt": tokens, "n_predict": 1, "cache_prompt": cached}
+        body: dict[str, Any] = {"prompt": tokens, "n_predict": 1, "cache_prompt": cached}
+        # A server fails a reply that is part of a character, so it must repeat the first word.
+        body |= {"temperature": 0, "logit_bias": [[tokens[0], 100]]}
         timings = self.server.request("/completion", body)["timings"]
         if timings["prompt_n"] > PIECE + ROOM:
             raise RuntimeError(f"{self.name} read {timings['prompt_n']} tokens again")

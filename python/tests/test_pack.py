@@ -85,6 +85,7 @@ def test_real_weights_answer_a_later_question_from_less_memory(real_model, token
     feed(real_model, document, cache)
     f16_bytes = document.shape[1] * 30 * 3 * 2 * 64 * 2
     exact_rows = cache.rows(0).keys.shape[1] / document.shape[1]  # which are f32 here
-    assert kvskim.counters(real_model)["bytes_resident"] < (0.41 + 2 * exact_rows) * f16_bytes
+    packed = 6 / 16 + 0.066  # the codes; then grids, mean values and each token's home
+    assert kvskim.counters(real_model)["bytes_resident"] < (packed + 2 * exact_rows) * f16_bytes
     ids, _ = generate(real_model, torch.cat([document, question], 1), 4, cache, attention_mask=None)
     assert "Ottoline" in tokenizer.decode(ids[0, -4:])
