@@ -31,7 +31,7 @@ folder=$$(scripts/llama.sh build $(LLAMA_PROGRAMS)) && for program in $(LLAMA_PR
 endef
 
 run:
-	$(call needs,15 minutes,7 GB)
+	$(call needs,17 minutes,7 GB)
 	$(MAKE) --no-print-directory $(SIDE_BY_SIDE) program model >/dev/null
 	echo "Asking about examples/letters.txt: $(QUESTION)" >&2
 	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt -p auto --compare \

@@ -445,7 +445,8 @@ static void a_keeper_keeps_the_rows_that_cannot_be_packed(void **state) {
     assert_true(stored_holds(self, 0, 0, 500) && stored_holds(self, 0, 1, 500));
     const kvs_store_info info = stored_info(self, 0);
     assert_int_equal(info.lengths[0], 65);
-    assert_true(info.bytes_resident < 0.3 * ROWS * 2 * 512 && !info.bytes_archived);
+    const double share = 6.0 / 32 + 0.128; /* the codes; then the kept rows, grids and homes */
+    assert_true(info.bytes_resident < share * ROWS * 2 * 512 && !info.bytes_archived);
     stored_free(self);
 }
 
