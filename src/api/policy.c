@@ -135,7 +135,7 @@ static double *setting(kvs_settings *settings, int number) {
 }
 
 static double default_of(const parts *given, int number) {
-    /* These are the fewest bits that pass the quality gate. Exact heavy rows make up for some. */
+    /* Six are the fewest bits that pass the quality gate. Exact heavy rows make up for some. */
     const bool recalls_exactly = given->named->keys == PACKING && given->values[ARCHIVE];
     if (BIT(number) & BITS & given->named->keys) return recalls_exactly ? 4 : 6;
     kvs_settings defaults = (BIT(number) & GRAPH ? given->named : given->base)->defaults;
