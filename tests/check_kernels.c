@@ -11,19 +11,10 @@
 #include "pack/codec.h"
 #include "packed.h"
 #include "random.h"
+#include "tiers.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 #define PICK(random, array) (array)[random_below(random, COUNT(array))]
-
-static const kvs_kernels *tier;
-
-static scene *open_scene(shape wanted, int threads) {
-    if (!tier->runs_here()) skip();
-    scene *self = scene_new(wanted);
-    assert_int_equal(kvs_context_set_kernels(self->context, tier->name), KVS_OK);
-    assert_int_equal(kvs_context_set_threads(self->context, threads), KVS_OK);
-    return self;
-}
 
 static void check(scene *self) {
     scene_attend(self, "dense");
@@ -450,11 +441,8 @@ int main(int argc, char **argv) {
                                        cmocka_unit_test(packed_bits_widths_and_groups),
                                        cmocka_unit_test(packed_random_batches),
                                        cmocka_unit_test(packed_sums_are_exact)};
-    const char *only = getenv("TIER");
     int failed = 0;
-    for (int i = 0; (tier = kvs_tiers[i]); i++) {
-        if (only && strcmp(only, tier->name) != 0) continue;
-        print_message("Kernels: %s\n", tier->name);
+    while (next_tier()) {
         failed += cmocka_run_group_tests_name(tier->name, tests, NULL, NULL);
         if (!failed && tier->runs_here() && argc > 1 && strcmp(argv[1], "--time") == 0) time_tier();
     }

@@ -5,6 +5,7 @@
 
 #include "base/context.h"
 #include "packed.h"
+#include "tiers.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 
@@ -13,16 +14,6 @@ enum { ROWS = 1120, CHUNK = 32, TILE = 2 * PAGE };
 /* For a scene's rows and queries, rounding moves a logit by 0.02 and a weight by 2% more, and a
  * value by 1%. These bound the mean over query heads of |out - dense| / |dense|, and the worst. */
 static const double mean_error = 0.04, worst_error = 0.15;
-
-static const kvs_kernels *tier;
-
-static scene *open_scene(shape wanted, int threads) {
-    if (!tier->runs_here()) skip();
-    scene *self = scene_new(wanted);
-    assert_ok(kvs_context_set_kernels(self->context, tier->name));
-    assert_ok(kvs_context_set_threads(self->context, threads));
-    return self;
-}
 
 static size_t lanes_of(const scene *self) {
     return (size_t)self->total_queries * self->batch.query_heads;
@@ -382,11 +373,8 @@ int main(void) {
         cmocka_unit_test(packed_pages_are_rounded_as_their_codes_stand),
         cmocka_unit_test(a_short_sequence_does_not_multiply_a_long_ones_tiles),
         cmocka_unit_test(a_store_rounds_its_prompts)};
-    const char *only = getenv("TIER");
     int failed = 0;
-    for (int i = 0; (tier = kvs_tiers[i]); i++) {
-        if (only && strcmp(only, tier->name) != 0) continue;
-        print_message("Kernels: %s\n", tier->name);
+    while (next_tier()) {
         failed += cmocka_run_group_tests_name(tier->name, tests, NULL, NULL);
     }
     return failed != 0;
