@@ -257,7 +257,8 @@ static void pv_panel(const kvs_flash *flash, const kvs_rows *values, const panel
     for (int strip = 0; strip < strips; strip++) {
         const size_t column = (size_t)strip * KVS_STRIP;
         if (part->first == 0 && !flash->latent)
-            prefetch_rows(values, strip * KVS_PAGE / strips, (strip + 1) * KVS_PAGE / strips);
+            prefetch_rows(values, strip * values->count / strips,
+                          (strip + 1) * values->count / strips);
         if (flash->in_pairs[KVS_VALUES]) {
             pv_in_pairs(flash, values, part, column, rescale);
         } else {

@@ -163,7 +163,7 @@ KVS_INLINE void gemm_rows(int rows, int vectors, const float *a, size_t a_row, s
     FOR_UNROLLED (int i = 0; i < rows; i++) {
         FOR_UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
     }
-    for (int k = 0; k < depth; k++, a += a_step) {
+    _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, a += a_step) {
         FOR_UNROLLED (int j = 0; j < vectors; j++, b += VECTOR) lanes[j] = load(b);
         FOR_UNROLLED (int i = 0; i < rows; i++) {
             const vec factor = splat(a[i * a_row]);
