@@ -3,7 +3,7 @@ file(STRINGS include/kvskim.h version_line REGEX "#define KVS_VERSION ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(kvskim VERSION ${version} DESCRIPTION "Attention that reads less of the KV cache" LANGUAGES C)
 
-set(KVSKIM_LLAMA_SOURCE "" CACHE PATH "A llama.cpp tree; without one only the library is built")
+set(KVSKIM_LLAMA_SOURCE "" CACHE PATH "A llama.cpp tree; without one the program has only exec")
 set(KVSKIM_LLAMA_LIBRARIES "" CACHE PATH "The folder with that tree's shared libraries")
 option(KVSKIM_CUDA "Build the GPU kernels, if nvcc 12 or later is found" ON)
 option(KVSKIM_GPU_TESTS "Build only the GPU's tests, which need nothing else" OFF)
@@ -69,8 +69,13 @@ add_library(kvskim::kvskim ALIAS kvskim)
 target_link_libraries(kvskim PRIVATE kvskim_objects kvskim_gpu_calls kvskim_gpu_kernels)
 target_include_directories(kvskim INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-if(SKBUILD) # the Python package holds the library alone, and a wheel can hold no links
-  install(TARGETS kvskim DESTINATION kvskim)
+add_subdirectory(hosts/llama)
+if(KVSKIM_LLAMA_SOURCE)
+  enable_language(CXX) # for llama.cpp's chat templates alone
+endif()
+add_subdirectory(cli)
+if(SKBUILD) # a wheel needs no headers, and can hold no links
+  install(TARGETS kvskim DESTINATION lib)
   return()
 endif()
 set_target_properties(kvskim PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
@@ -85,11 +90,6 @@ install(FILES ${PROJECT_BINARY_DIR}/kvskim-config-version.cmake DESTINATION lib/
 install(FILES ${PROJECT_BINARY_DIR}/kvskim.pc DESTINATION lib/pkgconfig)
 install(FILES include/kvskim.h include/kvskim_cuda.h include/kvskim_pack.h DESTINATION include)
 
-if(KVSKIM_LLAMA_SOURCE)
-  enable_language(CXX) # for llama.cpp's chat templates alone
-  add_subdirectory(hosts/llama)
-  add_subdirectory(cli)
-endif()
 if(KVSKIM_TESTS)
   add_executable(bench_steps bench/steps.c)
   target_include_directories(bench_steps PRIVATE include src cli)

@@ -4,7 +4,8 @@
 DEFAULT_MODEL := ibm-granite/granite-4.0-350m
 MODEL ?= $(DEFAULT_MODEL)
 PREFIX ?= /usr/local
-LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity test-backend-ops test-llama-archs
+LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity test-backend-ops test-llama-archs \
+	ggml-rpc-server
 QUESTION := What is the first name of the sister that these letters are written to? Answer in one sentence.
 CTEST := OMP_WAIT_POLICY=passive ctest -j2 --output-on-failure --test-dir
 PYTEST := KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/python.sh dev)/python" -m pytest
@@ -14,7 +15,7 @@ export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
 unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
-.PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check lint build model install \
+.PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check lint build model install dist test-hosts portable \
 	bench-steps bench-prefill bench-prompt bench-concurrent bench-llama bench-vllm bench-replay bench-eviction bench-pack study-packing \
 	bench-transformers bench-vestige eval-vestige \
 	clean package packages shimmed-library program llama-programs tested-programs test-models \
@@ -47,6 +48,10 @@ test:
 # A whole evaluation of skim, which must pass the quality gate, and of moira, which must fail it.
 test-gate: program test-models
 	$(PYTEST) -m gate
+
+# The tests of other people's builds, with a real pip install of llama-cpp-python, which compiles.
+test-hosts: tested-programs test-models
+	LLAMA_CPP_PYTHON="$$(scripts/python.sh llama-cpp-python)/python" $(PYTEST) tests/test_hosts.py
 
 # The library alone, with its GPU kernels run on the CPU: no download, and about a minute.
 test-c: shimmed-library
@@ -88,8 +93,15 @@ build: llama-programs
 model: packages
 	scripts/model.sh "$$MODEL"
 
-install: program
-	cmake --install build --prefix "$$PREFIX"
+install: portable
+	cmake --install build/portable --prefix "$$PREFIX"
+
+dist: portable
+	name=$$(build/portable/bin/kvskim --version | tr ' ' -)-linux-$$(uname -m) && \
+		rm -rf build/dist && cmake --install build/portable --prefix "build/dist/$$name" >/dev/null && \
+		cp -r LICENSE README.md docs "build/dist/$$name" && \
+		tar -C build/dist --owner=0 --group=0 --remove-files -czf "build/dist/$$name.tar.gz" "$$name" && \
+		echo "build/dist/$$name.tar.gz"
 
 # OTHER is the folder of another checkout, after `make build` there.
 bench-steps: tested-programs
@@ -164,6 +176,11 @@ shimmed-library:
 	scripts/packages.sh build test
 	cmake -S . -B build/library -G Ninja -DKVSKIM_TESTS=ON -DKVSKIM_CUDA=OFF --log-level=WARNING
 	cmake --build build/library --target kvskim_shimmed
+
+portable: export KVSKIM_PORTABLE := 1
+portable: packages
+	scripts/llama.sh build llama-server >/dev/null
+	scripts/build.sh build/portable
 
 program: packages
 	scripts/build.sh build

@@ -22,11 +22,7 @@ def commands(model: Path, depth: int, repetitions: int) -> list[list[str]]:
     bench = [str(BIN / "llama-bench"), "-m", str(model), "-d", str(depth), "-o", "json"]
     bench += ["-p", "512", "-n", "32", "-r", str(repetitions), "-fa"]
     ours = [str(BIN / "kvskim"), "exec", "-p", "dense", "--", *bench, "on"]
-    if depth:
-        # Stock flash attention is slow to fill a context, so it reuses the one that kvskim filled.
-        return [[*ours, "-dev", "KVSKIM,none"], [*bench, "off"]]
-    # Within one process the second device gains several percent, whichever it is.
-    return [[*bench, "on"], [*bench, "off"], [*ours, "-dev", "KVSKIM"]]
+    return [[*bench, "on"], [*bench, "off"], ours]
 
 
 def measure(model: Path, depth: int, rounds: int, repetitions: int) -> None:
@@ -35,7 +31,7 @@ def measure(model: Path, depth: int, rounds: int, repetitions: int) -> None:
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
         for result in json.loads(output):
             stock = "-fa on" if result["flash_attn"] else "-fa off"
-            setting = "kvskim" if result["devices"] == "KVSKIM" else stock
+            setting = "kvskim" if "KVSKIM" in result["backends"] else stock
             rates["prompt" if result["n_prompt"] else "decode", setting] += result["samples_ts"]
     for test in ("prompt", "decode"):
         on, off, ours = (statistics.median(rates[test, setting]) for setting in SETTINGS)

@@ -1,29 +1,51 @@
+# `kvskim exec` needs only the C library, so that pip can build it anywhere.
+add_library(kvskim_exec STATIC cli.c exec/exec.c files.c progress.c stats_json.c ../hosts/llama/stats.c)
+target_include_directories(kvskim_exec PUBLIC .)
+target_link_libraries(kvskim_exec PUBLIC kvskim_common plugin_headers m)
+
+add_executable(kvskim_program main.c)
+target_link_libraries(kvskim_program PRIVATE kvskim_exec)
+add_dependencies(kvskim_program ggml-kvskim kvskim-attach)
+set_target_properties(kvskim_program PROPERTIES
+  OUTPUT_NAME kvskim INSTALL_RPATH "$ORIGIN/../lib/kvskim/llama;$ORIGIN/../lib")
+install(TARGETS kvskim_program DESTINATION bin)
+if(NOT KVSKIM_LLAMA_SOURCE)
+  target_compile_definitions(kvskim_program PRIVATE KVSKIM_ONLY_EXEC)
+  return()
+endif()
+
 find_library(CJSON_LIBRARY cjson REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS C)
 
-# All but main, so that tests can link it.
-file(GLOB sources CONFIGURE_DEPENDS */*.c */*/*.c)
+add_library(llama_libraries INTERFACE)
+target_include_directories(llama_libraries SYSTEM INTERFACE
+  ${KVSKIM_LLAMA_SOURCE}/include ${KVSKIM_LLAMA_SOURCE}/ggml/include)
+target_link_libraries(llama_libraries INTERFACE plugin_headers
+  ${KVSKIM_LLAMA_LIBRARIES}/libllama.so ${KVSKIM_LLAMA_LIBRARIES}/libggml.so
+  ${KVSKIM_LLAMA_LIBRARIES}/libggml-base.so)
+
+# The other commands. They are a library so that tests can link them.
+file(GLOB sources CONFIGURE_DEPENDS ask/*.c bench/*.c eval/*.c eval/*/*.c)
 add_library(kvskim_commands STATIC
-  chat.c cli.c engine.c files.c progress.c stats_json.c template.cpp ../hosts/llama/stats.c ${sources})
-target_include_directories(kvskim_commands PUBLIC . eval/report eval/run eval/tasks)
+  chat.c engine.c fingerprint.c json.c state_file.c template.cpp ${sources})
+target_include_directories(kvskim_commands PUBLIC eval/report eval/run eval/tasks)
 target_include_directories(kvskim_commands SYSTEM PRIVATE
   ${KVSKIM_LLAMA_SOURCE} ${KVSKIM_LLAMA_SOURCE}/common ${KVSKIM_LLAMA_SOURCE}/vendor)
 set_target_properties(kvskim_commands PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
 target_link_libraries(kvskim_commands PUBLIC
-  kvskim_common llama_libraries ${KVSKIM_LLAMA_LIBRARIES}/libllama-common.so ${CJSON_LIBRARY} OpenMP::OpenMP_C m)
+  kvskim_exec llama_libraries ${KVSKIM_LLAMA_LIBRARIES}/libllama-common.so ${CJSON_LIBRARY} OpenMP::OpenMP_C)
 set(prose ${CMAKE_CURRENT_SOURCE_DIR}/eval/tasks/frankenstein.txt)
 set_source_files_properties(eval/tasks/generators.c PROPERTIES
   COMPILE_DEFINITIONS "PROSE_FILE=\"${prose}\"" OBJECT_DEPENDS ${prose})
-
-add_executable(kvskim_program main.c)
-target_link_libraries(kvskim_program PRIVATE kvskim_commands)
-add_dependencies(kvskim_program ggml-kvskim kvskim-attach)
-set_target_properties(kvskim_program PROPERTIES
-  OUTPUT_NAME kvskim INSTALL_RPATH "$ORIGIN/../lib/kvskim/llama;$ORIGIN/../lib")
 # The peak is of fused multiply-adds, which ISO C mode would split in two.
 set_source_files_properties(bench/machine.c PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")
+target_link_libraries(kvskim_program PRIVATE kvskim_commands)
 
-# The installed program gets its own copy of llama.cpp's libraries, so it needs no cache folder.
-install(TARGETS kvskim_program DESTINATION bin)
-install(DIRECTORY ${KVSKIM_LLAMA_LIBRARIES}/ DESTINATION lib/kvskim/llama
-  FILES_MATCHING PATTERN "libllama.so*" PATTERN "libllama-common.so*" PATTERN "libggml*.so*")
+# The installed program gets its own copy of llama.cpp, so it needs no cache folder. A backend that
+# is loaded at run time has to lie beside llama-server.
+install(DIRECTORY ${KVSKIM_LLAMA_LIBRARIES}/ DESTINATION lib/kvskim/llama USE_SOURCE_PERMISSIONS
+  FILES_MATCHING REGEX "/(lib(llama|llama-common|llama-server[^/]*|mtmd|ggml[^/]*)\\.so[^/]*|llama-server)$")
+install(FILES ${KVSKIM_LLAMA_SOURCE}/LICENSE DESTINATION lib/kvskim/llama)
+get_filename_component(cjson ${CJSON_LIBRARY} REALPATH)
+install(FILES ${cjson} DESTINATION lib/kvskim/llama RENAME libcjson.so.1)
+install(FILES /usr/share/doc/libcjson1/copyright DESTINATION lib/kvskim/llama RENAME LICENSE-cJSON OPTIONAL)

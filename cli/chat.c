@@ -7,11 +7,18 @@
 
 /* Stands for the message while the template is applied, so the two can be tokenised apart. */
 #define MESSAGE "KVSKIM-MESSAGE"
+#define REPLY "KVSKIM-REPLY"
 
 void tokens_append(token_list *list, const llama_token *ids, int count) {
     list->ids = reallocate(list->ids, (size_t)list->count + count, sizeof *ids);
     if (count) memcpy(list->ids + list->count, ids, count * sizeof *ids);
     list->count += count;
+}
+
+int tokens_in_common(const token_list *a, const token_list *b) {
+    int count = 0;
+    while (count < a->count && count < b->count && a->ids[count] == b->ids[count]) count++;
+    return count;
 }
 
 static void append(token_list *list, const engine *model, const char *text, bool control_tokens) {
@@ -30,11 +37,9 @@ void tokens_append_text(token_list *list, const engine *model, const char *text)
     append(list, model, text, false);
 }
 
-/* A base model has no template, and simply continues the text. */
-static char *framed_message(const engine *model, bool fixed_date) {
-    if (!llama_model_chat_template(model->model, NULL)) return format_text(MESSAGE "\nAnswer:");
+static char *render(const engine *model, const char *const *messages, bool fixed_date) {
     char *framed;
-    if (!template_apply(model->model, MESSAGE, fixed_date, &framed)) {
+    if (!template_apply(model->model, messages, fixed_date, &framed)) {
         for (char *at = framed; at && (at = strchr(at, '\n'));) *at = ' ';
         fail("the chat template of %s failed: %.400s", model->options.model_path,
              framed ? framed : "out of memory");
@@ -46,11 +51,31 @@ static char *framed_message(const engine *model, bool fixed_date) {
     return framed;
 }
 
+/* A base model has no template, and simply continues the text. */
 void chat_open(engine *model, bool fixed_date) {
-    model->opening = framed_message(model, fixed_date);
+    model->opening = llama_model_chat_template(model->model, NULL)
+                         ? render(model, (const char *[]){MESSAGE, NULL}, fixed_date)
+                         : format_text(MESSAGE "\nAnswer:");
     char *message = strstr(model->opening, MESSAGE);
     *message = '\0';
     model->closing = message + strlen(MESSAGE);
+}
+
+void chat_open_turns(engine *model) {
+    char *framed = llama_model_chat_template(model->model, NULL)
+                       ? render(model, (const char *[]){"Hello", REPLY, MESSAGE, NULL}, false)
+                       : format_text(REPLY "\n\n" MESSAGE);
+    *strstr(framed, MESSAGE) = '\0';
+    const char *reply = strstr(framed, REPLY);
+    if (!reply)
+        fail("the chat template of %s has no place for follow-up questions",
+             model->options.model_path);
+    model->turn = format_text("%s", reply + strlen(REPLY));
+    free(framed);
+}
+
+void tokens_append_turn(token_list *list, const engine *model) {
+    append(list, model, model->turn, true);
 }
 
 void tokens_append_opening(token_list *list, const engine *model) {

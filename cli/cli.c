@@ -148,11 +148,3 @@ double median(double *values, int count) {
     sort_numbers(values, count);
     return (values[count / 2] + values[(count - 1) / 2]) / 2;
 }
-
-void print_json(cJSON *object) {
-    char *text = cJSON_Print(object);
-    if (!text) fail("out of memory");
-    if (puts(text) < 0 || fflush(stdout)) fail("cannot write the output: %s", strerror(errno));
-    free(text);
-    cJSON_Delete(object);
-}

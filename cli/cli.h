@@ -6,9 +6,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "clock.h"
-#include "json.h"
 #include "kvskim.h"
 
 enum { EXIT_USAGE = 2 };
@@ -48,7 +48,5 @@ char *library_path(const char *name);
 void sort_numbers(double *values, int count);
 /* Sorts them. */
 double median(double *values, int count);
-/* Prints the object on stdout, and frees it. */
-void print_json(cJSON *object);
 
 #endif

@@ -1,6 +1,9 @@
 #include "engine.h"
 
+#include <dlfcn.h>
 #include <errno.h>
+#include <fnmatch.h>
+#include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,14 +25,22 @@ static void keep_first_error(enum ggml_log_level level, const char *text, void *
 
 static const char *cause(void) { return *first_error ? first_error : "llama.cpp gave no reason"; }
 
+/* A portable build has one for each kind of CPU, and would look for them beside this program. */
+static void load_hosts_backends(void) {
+    Dl_info library;
+    if (ggml_backend_reg_count() || !dladdr(ggml_version(), &library)) return;
+    char *path = format_text("%s", library.dli_fname);
+    ggml_backend_load_all_from_path(dirname(path));
+    free(path);
+}
+
 plugin_controls *engine_attach(const char *policy) {
     llama_log_set(keep_first_error, NULL);
     char *path = library_path(PLUGIN_FILE);
-    if (setenv("KVSKIM_POLICY", policy, 1) || setenv("GGML_BACKEND_PATH", path, 1))
-        fail("out of memory");
-    ggml_backend_load_all();
+    if (setenv("KVSKIM_POLICY", policy, 1) || unsetenv("GGML_BACKEND_PATH")) fail("out of memory");
+    load_hosts_backends();
     llama_backend_init();
-    ggml_backend_reg_t registry = ggml_backend_reg_by_name(PLUGIN_DEVICE);
+    ggml_backend_reg_t registry = ggml_backend_load(path);
     if (!registry) fail("cannot load %s: %s; run make build", path, cause());
     free(path);
     plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);
@@ -38,21 +49,20 @@ plugin_controls *engine_attach(const char *policy) {
 }
 
 enum ggml_type parse_cache_type(const char *name) {
-    static const enum ggml_type types[] = {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0,
-                                           GGML_TYPE_Q4_0};
-    for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
-        if (strcasecmp(name, ggml_type_name(types[i])) == 0) return types[i];
+    const bool is_ours =
+        fnmatch("@(f16|bf16|f8_e4m3|q8_0|q4_0)", name, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+    for (enum ggml_type type = 0; is_ours && type < GGML_TYPE_COUNT; type++) {
+        if (ggml_type_name(type) && strcasecmp(name, ggml_type_name(type)) == 0) return type;
     }
-    fail_usage("unknown cache type '%s'; choose from f16, bf16, q8_0, q4_0", name);
+    fail_usage("unknown cache type '%s'; choose from " CACHE_TYPES, name);
 }
 
 void engine_load(engine *self, engine_kind kind, engine_options options) {
     if (access(options.model_path, R_OK))
         fail("cannot read %s: %s", options.model_path, strerror(errno));
-    ggml_backend_dev_t devices[] = {
-        kind == ENGINE_KVSKIM ? ggml_backend_dev_by_name(PLUGIN_DEVICE) : NULL, NULL};
+    ggml_backend_dev_t no_gpus[] = {NULL};
     struct llama_model_params parameters = llama_model_default_params();
-    parameters.devices = devices;
+    parameters.devices = no_gpus;
     *first_error = '\0';
     *self = (engine){.kind = kind, .options = options};
     self->model = llama_model_load_from_file(options.model_path, parameters);
@@ -91,6 +101,11 @@ static void switch_plugin(const engine *self) {
     plugin->stats = self->stats;
 }
 
+static void free_context(engine *self) {
+    if (self->batch) llama_batch_ext_free(self->batch);
+    llama_free(self->context);
+}
+
 void engine_start(engine *self, int tokens) {
     static const enum llama_flash_attn_type flash[] = {
         [ENGINE_KVSKIM] = LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -102,28 +117,40 @@ void engine_start(engine *self, int tokens) {
     parameters.n_threads = parameters.n_threads_batch = self->options.threads;
     parameters.flash_attn_type = flash[self->kind];
     parameters.type_k = parameters.type_v = self->options.cache_type;
-    llama_free(self->context);
+    /* Quantised values need flash attention. */
+    if (self->kind == ENGINE_STOCK_NO_FLASH && ggml_type_size(parameters.type_v) != 2)
+        parameters.type_v = GGML_TYPE_F16;
+    free_context(self);
     switch_plugin(self);
     *first_error = '\0';
+    plugin->bypassed = self->kind != ENGINE_KVSKIM;
     self->context = llama_init_from_model(self->model, parameters);
+    plugin->bypassed = false;
     if (!self->context) fail("cannot make a context of %d tokens: %s", tokens, cause());
+    self->batch = llama_batch_ext_init(self->context);
 }
 
 void engine_free(engine *self) {
-    llama_free(self->context);
+    free_context(self);
     if (!self->shares_model) llama_model_free(self->model);
     free(self->opening);
+    free(self->turn);
     *self = (engine){0};
 }
 
 void engine_feed(const engine *self, const llama_token *tokens, int count, int outputs) {
-    int8_t wanted[BATCH_TOKENS];
-    struct llama_batch batch = llama_batch_get_one((llama_token *)tokens, count);
-    for (int i = 0; i < count; i++) wanted[i] = (int8_t)(i >= count - outputs);
-    batch.logits = wanted;
+    const llama_pos first = llama_memory_seq_pos_max(llama_get_memory(self->context), 0) + 1;
+    llama_batch_ext_clear(self->batch);
+    for (int i = 0; i < count; i++) {
+        if (llama_batch_ext_add_token(self->batch, 0, tokens[i]) != i)
+            fail("llama.cpp refused the token %d", tokens[i]);
+        llama_batch_ext_set_pos(self->batch, i, &(llama_pos){first + i});
+        llama_batch_ext_set_output_logits(self->batch, i, i >= count - outputs);
+    }
     switch_plugin(self);
     *first_error = '\0';
-    if (llama_decode(self->context, batch)) fail("llama.cpp could not run the model: %s", cause());
+    if (llama_process(self->context, LLAMA_PROCESS_TYPE_DECODE, self->batch))
+        fail("llama.cpp could not run the model: %s", cause());
     const plugin_stats *stats = plugin->stats;
     if (self->kind == ENGINE_KVSKIM && !stats->attention_nodes)
         fail("kvskim has no kernel for this model's attention, so there is nothing for it to speed "

@@ -4,6 +4,7 @@
 
 #include "cli.h"
 #include "controls.h"
+#include "json.h"
 #include "llama.h"
 
 enum { BATCH_TOKENS = 512 };
@@ -22,9 +23,11 @@ typedef struct engine {
     struct llama_model *model;
     const struct llama_vocab *vocab;
     struct llama_context *context;
+    struct llama_batch_ext *batch;
     bool shares_model; /* with another engine, which frees it */
     char *opening;     /* see chat_open */
     const char *closing;
+    char *turn; /* see chat_open_turns */
     /* If these are set, the plug-in is switched to them whenever this engine runs. */
     const char *policy;
     plugin_stats *stats;
@@ -37,6 +40,7 @@ typedef struct saved_state {
 
 /* Loads the plug-in. Call it once, before the rest. */
 plugin_controls *engine_attach(const char *policy);
+#define CACHE_TYPES "f16, bf16, f8_e4m3, q8_0 or q4_0"
 enum ggml_type parse_cache_type(const char *name);
 
 void engine_load(engine *self, engine_kind kind, engine_options options);

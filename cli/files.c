@@ -9,17 +9,20 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MOST_MEGABYTES = 64 };
+const char *name_of_input(const char *path) {
+    return strcmp(path, STANDARD_INPUT) == 0 ? "standard input" : path;
+}
 
 static char *read_bytes(const char *path, size_t *length) {
-    const size_t limit = (size_t)MOST_MEGABYTES << 20;
-    FILE *file = fopen(path, "rbe");
+    const size_t limit = (size_t)MOST_TEXT_MEGABYTES << 20;
+    FILE *file = strcmp(path, STANDARD_INPUT) == 0 ? stdin : fopen(path, "rbe");
+    path = name_of_input(path);
     if (!file) fail("cannot read %s: %s", path, strerror(errno));
     char *bytes = allocate(limit + 2, 1); /* only the pages that get filled take memory */
     *length = fread(bytes, 1, limit + 1, file);
     if (ferror(file)) fail("cannot read %s: %s", path, strerror(errno));
-    if (*length > limit) fail("%s is larger than the limit of %d MiB", path, MOST_MEGABYTES);
-    fclose(file);
+    if (*length > limit) fail("%s is larger than the limit of %d MiB", path, MOST_TEXT_MEGABYTES);
+    if (file != stdin) fclose(file);
     return reallocate(bytes, *length + 1, 1);
 }
 
@@ -45,6 +48,9 @@ char *read_text(const char *path) {
     static const char byte_order_mark[] = "\xEF\xBB\xBF";
     size_t length;
     char *text = read_bytes(path, &length);
+    path = name_of_input(path);
+    if (strncmp(text, "%PDF-", strlen("%PDF-")) == 0)
+        fail("%s is a PDF. Convert it to text first: pdftotext -layout FILE.pdf FILE.txt", path);
     const char *bad = find_invalid_utf8(text);
     if (!bad && strlen(text) < length) bad = text + strlen(text);
     if (bad) {
@@ -87,15 +93,5 @@ bool replace_file(const char *path, const void *data, size_t bytes) {
     if (!replaced) unlink(temporary);
     free(temporary);
     errno = cause;
-    return replaced;
-}
-
-bool replace_with_json(const char *path, const cJSON *object) {
-    char *json = cJSON_Print(object);
-    if (!json) fail("out of memory");
-    char *line = format_text("%s\n", json);
-    const bool replaced = replace_file(path, line, strlen(line));
-    free(line);
-    free(json);
     return replaced;
 }

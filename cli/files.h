@@ -6,6 +6,11 @@
 
 #include "cli.h"
 
+#define STANDARD_INPUT "-"
+enum { MOST_TEXT_MEGABYTES = 64 };
+
+/* The path, or words for STANDARD_INPUT. */
+const char *name_of_input(const char *path);
 /* A UTF-8 file's text, with LF line ends, no byte-order mark and no blank space at its end. Exits
  * if the file is unreadable, blank, too large or not UTF-8. */
 char *read_text(const char *path);
@@ -23,6 +28,5 @@ bool is_replaceable(const char *path);
 /* A reader of a plain file sees the old contents or the new, never a part. Sets errno on failure.
  */
 bool replace_file(const char *path, const void *data, size_t bytes);
-bool replace_with_json(const char *path, const cJSON *object);
 
 #endif

@@ -36,4 +36,7 @@ static inline void add_text(cJSON *array, char *text) {
     free(text);
 }
 
+/* Prints the object on stdout, and frees it. */
+void print_json(cJSON *object);
+
 #endif

@@ -13,12 +13,26 @@ static const char help[] = "kvskim makes llama.cpp read less of its KV cache.\n"
                            "\n"
                            "Each takes --help. kvskim --version prints the version.\n";
 
+#ifdef KVSKIM_ONLY_EXEC
+static int not_installed(int argc, char **argv) {
+    (void)argc;
+    fail("%s is not installed, since this kvskim was built without llama.cpp, as pip builds it. To "
+         "get it, run `make install PREFIX=DIR` in kvskim's source, or unpack its `make dist`.",
+         argv[0]);
+}
+#define IF_BUILT(command) not_installed
+#else
+#define IF_BUILT(command) command
+#endif
+
 int main(int argc, char **argv) {
     static const struct {
         const char *name;
         int (*run)(int argc, char **argv);
-    } commands[] = {
-        {"ask", ask_main}, {"exec", exec_main}, {"eval", eval_main}, {"bench", bench_main}};
+    } commands[] = {{"ask", IF_BUILT(ask_main)},
+                    {"exec", exec_main},
+                    {"eval", IF_BUILT(eval_main)},
+                    {"bench", IF_BUILT(bench_main)}};
 
     if (argc < 2) {
         fputs(help, stderr);

@@ -1,13 +1,20 @@
 #include "stats_json.h"
 
-cJSON *stats_json(const plugin_stats *stats, const cache_bytes *bytes) {
-    cJSON *object = cJSON_CreateObject();
-#define ADD(field) cJSON_AddNumberToObject(object, #field, (double)stats->field)
+#include <inttypes.h>
+#include <string.h>
+
+char *stats_json(const plugin_stats *stats, const cache_bytes *bytes) {
+    char *text;
+    size_t length;
+    FILE *json = open_text(&text, &length);
+    fputs("{\n", json);
+#define ADD_AS(name, count) fprintf(json, "\t\"" name "\": %" PRIu64 ",\n", (uint64_t)(count))
+#define ADD(field) ADD_AS(#field, stats->field)
     ADD(bytes_read);
     ADD(bytes_dense);
-    cJSON_AddNumberToObject(object, "bytes_resident", (double)bytes->resident);
-    cJSON_AddNumberToObject(object, "bytes_archived", (double)bytes->archived);
-    cJSON_AddNumberToObject(object, "bytes_index", (double)bytes->index);
+    ADD_AS("bytes_resident", bytes->resident);
+    ADD_AS("bytes_archived", bytes->archived);
+    ADD_AS("bytes_index", bytes->index);
     ADD(prompt_tokens);
     ADD(decode_tokens);
     ADD(decode_steps);
@@ -17,27 +24,26 @@ cJSON *stats_json(const plugin_stats *stats, const cache_bytes *bytes) {
     ADD(logits_skipped);
     ADD(evictions);
     ADD(rows_recalled);
-    ADD(certified_bound);
     ADD(attention_nodes);
     ADD(forwarded_nodes);
-#undef ADD
-    cJSON_AddNumberToObject(object, "attention_seconds",
-                            (double)stats->attention_nanoseconds * 1e-9);
-    cJSON *fallbacks = cJSON_AddObjectToObject(object, "fallbacks");
-    for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) {
+    fprintf(json,
+            "\t\"certified_bound\": %.17g,\n\t\"attention_seconds\": %.9f,\n\t\"fallbacks\": {",
+            (double)stats->certified_bound, (double)stats->attention_nanoseconds * 1e-9);
+    for (int i = 0, listed = 0; i < KVS_FALLBACK_SLOTS; i++) {
         if (stats->fallbacks[i])
-            cJSON_AddNumberToObject(fallbacks, kvs_fallback_name(i), (double)stats->fallbacks[i]);
+            fprintf(json, "%s\"%s\": %" PRIu64, listed++ ? ", " : "", kvs_fallback_name(i),
+                    (uint64_t)stats->fallbacks[i]);
     }
-    return object;
+    fputs("}\n}\n", json);
+    close_text(json);
+    return text;
 }
 
 bool is_stats_file(const char *path) {
     char text[4096] = "";
     FILE *file = fopen(path, "re");
     if (!file) return false;
-    cJSON *object = cJSON_ParseWithLength(text, fread(text, 1, sizeof text, file));
+    const bool whole = fread(text, 1, sizeof text - 1, file) < sizeof text - 1;
     fclose(file);
-    const bool ours = member(object, "attention_nodes");
-    cJSON_Delete(object);
-    return ours;
+    return whole && *text == '{' && strstr(text, "\n\t\"attention_nodes\":");
 }

@@ -5,7 +5,8 @@
 #include "cli.h"
 #include "stats.h"
 
-cJSON *stats_json(const plugin_stats *stats, const cache_bytes *bytes);
+/* The caller frees it. */
+char *stats_json(const plugin_stats *stats, const cache_bytes *bytes);
 /* Whether the file is one that this wrote. */
 bool is_stats_file(const char *path);
 

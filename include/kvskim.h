@@ -41,13 +41,15 @@ typedef enum kvs_status {
     KVS_ERR_DEVICE = 6       /* there is no GPU, or a CUDA call failed */
 } kvs_status;
 
-/* Q8_0 and Q4_0 are ggml's blocks of 32 numbers behind an f16 scale. */
+/* Q8_0 and Q4_0 are ggml's blocks of 32 numbers behind an f16 scale. F8_E4M3 is OCP's 8-bit
+ * float, with no scale: fold yours into the queries and the output. */
 typedef enum kvs_type {
     KVS_F32 = 0,
     KVS_F16 = 1,
     KVS_BF16 = 2,
     KVS_Q8_0 = 3,
-    KVS_Q4_0 = 4
+    KVS_Q4_0 = 4,
+    KVS_F8_E4M3 = 5
 } kvs_type;
 
 /* The version of the library that is loaded. */

@@ -6,11 +6,11 @@ folder=$1
 shift
 source=$("$scripts/llama.sh" source)
 libraries=$("$scripts/llama.sh" build llama-common)
-# The plug-in must be compiled again for another llama.cpp, even if its headers are older.
+# The program must be compiled again for another llama.cpp, even if its headers are older.
 if [[ -f $folder/CMakeCache.txt ]] &&
     ! grep -qxF "KVSKIM_LLAMA_LIBRARIES:PATH=$libraries" "$folder/CMakeCache.txt"; then
     find "$folder/bin" -type l -delete
-    rm -rf "$folder/hosts"
+    rm -rf "$folder/cli"
 fi
 cmake -S "$scripts/.." -B "$folder" -G Ninja --log-level=WARNING \
     -DKVSKIM_LLAMA_SOURCE="$source" -DKVSKIM_LLAMA_LIBRARIES="$libraries" "$@" >&2

@@ -18,7 +18,7 @@ rm -rf "$PYTHONPATH"
 mkdir -p "$PYTHONPATH/kvskim-0.dist-info"
 printf 'Metadata-Version: 2.1\nName: kvskim\nVersion: 0\n' >"$PYTHONPATH/kvskim-0.dist-info/METADATA"
 cp -r python/kvskim "$PYTHONPATH"
-cp -L $folder/lib/libkvskim.so "$PYTHONPATH/kvskim"
+install -D $folder/lib/libkvskim.so -t "$PYTHONPATH/kvskim/lib"
 
 # Every part runs, whatever the others found.
 summary=("kernel tests and graph replay: exit status $status")

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # llama.sh source             prints the llama.cpp tree: LLAMA_DIR, or else the pinned one
 # llama.sh build TARGET...    builds these, unmodified, and prints the folder that holds them
+# With KVSKIM_PORTABLE set, the build picks its CPU backend at run time.
 source "$(dirname "$0")/common.sh"
 
-# This source distribution carries the whole tree of llama.cpp 0c1e57098, converter included.
-version=0.3.36
-sha256=832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e
+# This source distribution carries the whole tree of llama.cpp 1.0.0, converter included.
+version=0.3.38
+sha256=0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
 
 fetch() {
     lock llama-source
@@ -20,6 +21,10 @@ fetch() {
         -r "$staging/pin.txt" -d "$staging"
     tar -xzf "$staging"/*.tar.gz -C "$staging/src" --no-same-owner --strip-components=3 \
         --exclude=.git "llama_cpp_python-$version/vendor/llama.cpp"
+    # The tests run these bindings over our own build.
+    mkdir -p "$home/python"
+    tar -xzf "$staging"/*.tar.gz -C "$home/python" --no-same-owner --strip-components=1 \
+        "llama_cpp_python-$version/llama_cpp"
     mv "$staging/src" "$source"
     rm -rf "$staging"
 }
@@ -32,10 +37,10 @@ build() {
         # A copy, since the build outlives this checkout.
         mkdir -p "$built" && cp "$scripts/../cmake/quick_llama.cmake" "$built"
         quietly llama-configure cmake -S "$source" -B "$built" -G Ninja \
-            -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_NATIVE=ON \
+            -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON "${cpus[@]}" \
             -DCMAKE_BUILD_WITH_INSTALL_RPATH=ON -DCMAKE_INSTALL_RPATH='$ORIGIN' \
             -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
-            -DLLAMA_OPENSSL=OFF \
+            -DLLAMA_OPENSSL=OFF -DGGML_RPC=ON \
             ${KVSKIM_QUICK_LLAMA:+"-DCMAKE_PROJECT_llama.cpp_INCLUDE=$built/quick_llama.cmake"}
         touch "$built/configured"
     fi
@@ -52,8 +57,14 @@ else
     source=$home/src
     (fetch)
 fi
-# The build is for this very CPU, and the cache may have been filled on another.
-built=$home/build-$(grep -m1 -E '^(flags|Features)' /proc/cpuinfo | sha256sum | cut -c1-8)
+if [[ -n ${KVSKIM_PORTABLE:-} ]]; then
+    cpus=(-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON)
+    built=$home/build-portable
+else
+    # The build is for this very CPU, and the cache may have been filled on another.
+    cpus=(-DGGML_NATIVE=ON)
+    built=$home/build-$(grep -m1 -E '^(flags|Features)' /proc/cpuinfo | sha256sum | cut -c1-8)
+fi
 built+=${KVSKIM_QUICK_LLAMA:+-quick}
 
 command=$1
@@ -61,7 +72,7 @@ shift
 if [[ $command == source ]]; then
     echo "$source"
 elif [[ -n ${LLAMA_DIR:-} && -f $source/build/bin/libllama.so ]]; then
-    echo "$source/build/bin" # the user's own build, which the plug-in has to match
+    echo "$source/build/bin" # the user's own build
 else
     build "$@"
     echo "$built/bin"

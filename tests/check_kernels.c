@@ -61,6 +61,23 @@ static void every_type_width_and_group(void **state) {
     }
 }
 
+static void every_f8_number(void **state) {
+    (void)state;
+    if (!tier->runs_here()) skip();
+    enum { NUMBERS = 256 };
+    uint8_t row[NUMBERS];
+    const uint8_t *at[KVS_STRIP];
+    float got[KVS_STRIP][NUMBERS];
+    for (int i = 0; i < NUMBERS; i++) row[i] = (uint8_t)i;
+    for (int i = 0; i < KVS_STRIP; i++) at[i] = row;
+    tier->of_type[KVS_F8_E4M3].dequantise(
+        &(kvs_rows){.at = at, .count = 1, .dim = NUMBERS, .type = KVS_F8_E4M3}, *got);
+    for (int i = 0; i < NUMBERS; i++) {
+        const double wanted = decode_number(KVS_F8_E4M3, row, i);
+        assert_true(isnan(wanted) ? isnan(got[0][i]) : got[0][i] == wanted);
+    }
+}
+
 static int random_width(uint64_t *random, kvs_type type) {
     static const int any[] = {8, 24, 32, 40, 67}, whole[] = {32, 64, 96};
     return kvs_is_quantised(type) ? PICK(random, whole) : PICK(random, any);
@@ -403,7 +420,7 @@ static void packed_sums_are_exact(void **state) {
 }
 
 static void time_tier(void) {
-    static const char *const names[] = {"f32", "f16", "bf16", "q8_0", "q4_0"};
+    static const char *const names[] = {"f32", "f16", "bf16", "q8_0", "q4_0", "f8"};
     enum { ROWS = 1024, WIDTH = 128, GROUP = 4 };
     for (int i = 0; i < 2 * KVS_TYPES; i++) {
         const kvs_type type = (kvs_type)(i % KVS_TYPES);
@@ -429,6 +446,7 @@ static void time_tier(void) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(every_length_around_a_tile),
                                        cmocka_unit_test(every_type_width_and_group),
+                                       cmocka_unit_test(every_f8_number),
                                        cmocka_unit_test(random_batches),
                                        cmocka_unit_test(long_chunks_and_long_contexts),
                                        cmocka_unit_test(hidden_rows_may_hold_nan),

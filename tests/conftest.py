@@ -1,4 +1,5 @@
 import os
+import random
 import subprocess
 import tempfile
 import time
@@ -13,6 +14,7 @@ KVSKIM = BUILD / "bin" / "kvskim"
 PLUGIN = BUILD / "lib" / "libggml-kvskim.so"
 LLAMA = ROOT / "build" / "bin"
 FULL = bool(os.environ.get("KVSKIM_FULL_TESTS"))
+TOKEN_BYTES = 2 * 2 * 2 * 64 * 2  # in the cache of a tiny model
 LETTERS = (ROOT / "examples" / "letters.txt").read_text()
 
 
@@ -23,6 +25,7 @@ def run(*command, status=0, env=None, timeout=1500, **options):
         text=True,
         env={**os.environ, **(env or {})},
         timeout=timeout,
+        **({} if {"input", "stdin"} & set(options) else {"stdin": subprocess.DEVNULL}),
         **options,
     )
     assert result.returncode == status, result.stdout[-3000:] + result.stderr[-3000:]
@@ -43,6 +46,18 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+def body(prompt_tokens, new_tokens, seed=0, **options):
+    """Letters alone, so that the reply is valid text."""
+    letters = range(4 + ord("a"), 4 + ord("z") + 1)
+    prompt = random.Random(seed).choices(letters, k=prompt_tokens)
+    options |= {"logit_bias": [[letter, 100] for letter in letters], "return_tokens": True}
+    return {"prompt": prompt, "n_predict": new_tokens, "temperature": 0, **options}
+
+
+def complete(server, *arguments, **options):
+    return server.request("/completion", body(*arguments, **options))["tokens"]
 
 
 def document_with_fact(fact, characters):

@@ -6,7 +6,7 @@
 size_t row_bytes(kvs_type type, int width) {
     if (type == KVS_Q8_0) return (size_t)width / 32 * 34;
     if (type == KVS_Q4_0) return (size_t)width / 32 * 18;
-    return (size_t)width * (type == KVS_F32 ? 4 : 2);
+    return (size_t)width * (type == KVS_F32 ? 4 : type == KVS_F8_E4M3 ? 1 : 2);
 }
 
 static double read_half(const uint8_t *at) {
@@ -25,6 +25,22 @@ static void write_half(double number, uint8_t *at) {
     }
     at[0] = (uint8_t)bits;
     at[1] = (uint8_t)(bits >> 8 | (signbit(number) ? 128 : 0));
+}
+
+static double read_f8(uint8_t bits) {
+    const int exponent = bits >> 3 & 15, fraction = bits & 7;
+    double magnitude = exponent ? ldexp(8 + fraction, exponent - 10) : ldexp(fraction, -9);
+    if ((bits & 127) == 127) magnitude = NAN;
+    return bits & 128 ? -magnitude : magnitude;
+}
+
+/* It has no infinity, and saturates. */
+static uint8_t to_f8(double number) {
+    if (!isfinite(number)) return 127;
+    const double magnitude = fmin(fabs(number), 448);
+    const int exponent = magnitude < 0x1p-6 ? -6 : ilogb(magnitude);
+    const long bits = (exponent + 6L) * 8 + lrint(ldexp(magnitude, 3 - exponent));
+    return (uint8_t)(bits | (signbit(number) ? 128 : 0));
 }
 
 static void encode_block(kvs_type type, const float *numbers, uint8_t *block) {
@@ -51,6 +67,7 @@ void encode_row(kvs_type type, const float *numbers, int width, uint8_t *row) {
         if (type == KVS_F32) memcpy(at, &numbers[i], 4);
         if (type == KVS_F16) write_half(numbers[i], at);
         if (type == KVS_BF16) memcpy(at, (const uint8_t *)&numbers[i] + 2, 2);
+        if (type == KVS_F8_E4M3) *at = to_f8(numbers[i]);
         if (is_quantised(type) && i % 32 == 0) encode_block(type, numbers + i, at);
     }
 }
@@ -62,6 +79,7 @@ double decode_number(kvs_type type, const uint8_t *row, int column) {
     case KVS_F32: memcpy(&number, at, 4); return number;
     case KVS_BF16: memcpy((uint8_t *)&number + 2, at, 2); return number;
     case KVS_F16: return read_half(at);
+    case KVS_F8_E4M3: return read_f8(*at);
     case KVS_Q8_0: return read_half(at) * (int8_t)at[2 + column % 32];
     default: return read_half(at) * ((at[2 + column % 16] >> (column % 32 / 16 * 4) & 15) - 8);
     }

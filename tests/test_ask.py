@@ -110,6 +110,7 @@ def test_control_tokens_in_a_document_stay_text(model, tmp_path):
         (b"fine\ncaf\xe9\n", "line 2: this is not UTF-8"),
         (SHORT.encode("utf-16"), "not UTF-8"),
         (SHORT.encode("utf-16-le"), "not UTF-8"),
+        (b"%PDF-1.7\n%\xe2\xe3\n", "is a PDF. Convert it to text first: pdftotext"),
         (None, "No such file"),
     ],
 )

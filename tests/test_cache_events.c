@@ -2,7 +2,7 @@
  *
  * Each scenario runs on stock llama.cpp, under `dense`, and through a store that keeps every row;
  * their logits must agree. Then it runs under policies that always leave rows out.
- * KVSKIM_CHECK_INDEX is on, so a write that the plug-in missed makes llama_decode fail.
+ * KVSKIM_CHECK_INDEX is on, so a write that the plug-in missed makes the batch fail.
  * The last scenarios place one request alone, shifted and interleaved, and its logits must agree.
  */
 #include <math.h>
@@ -23,8 +23,8 @@ enum { CONTEXT = 2048, BATCH = 512, SEQUENCES = 4, PROMPT = 400, MOST_STEPS = 16
 static const char *const sparse_policies[] = {"quest,keep=0.6", "graphkv,base=cake,budget=64",
                                               "vestige,block=128,recall=none"};
 static bool is_latent;
-static const plugin_controls *plugin;
-static struct llama_model *stock_model, *plugin_model;
+static plugin_controls *plugin;
+static struct llama_model *model;
 
 typedef struct setup {
     enum ggml_type cache_type;
@@ -35,21 +35,20 @@ typedef struct setup {
 typedef struct session {
     struct llama_context *context;
     llama_memory_t memory;
-    struct llama_batch batch;
+    struct llama_batch_ext *batch;
+    int kept[MOST_STEPS], kept_count; /* the batch's tokens whose logits are wanted below */
     int vocabulary, steps;
     float *logits;        /* [MOST_STEPS][vocabulary], of sequence 0's decode steps */
     uint64_t others_seed; /* picks the tokens of the other sequences */
 } session;
 
 static void add(session *run, int sequence, int position, uint64_t seed, bool logits) {
-    struct llama_batch *batch = &run->batch;
-    const int i = batch->n_tokens++;
     uint64_t random = seed * CONTEXT + position;
-    batch->token[i] = random_below(&random, run->vocabulary);
-    batch->pos[i] = position;
-    batch->n_seq_id[i] = 1;
-    batch->seq_id[i][0] = sequence;
-    batch->logits[i] = (int8_t)logits;
+    const int i =
+        llama_batch_ext_add_token(run->batch, sequence, random_below(&random, run->vocabulary));
+    assert_true(llama_batch_ext_set_pos(run->batch, i, &position));
+    assert_true(llama_batch_ext_set_output_logits(run->batch, i, logits));
+    if (logits && sequence == 0) run->kept[run->kept_count++] = i;
 }
 
 static int next_position(const session *run, int sequence) {
@@ -57,14 +56,14 @@ static int next_position(const session *run, int sequence) {
 }
 
 static void decode(session *run) {
-    assert_int_equal(llama_decode(run->context, run->batch), 0);
-    for (int i = 0; i < run->batch.n_tokens; i++) {
-        if (!run->batch.logits[i] || run->batch.seq_id[i][0] != 0) continue;
+    assert_int_equal(llama_process(run->context, LLAMA_PROCESS_TYPE_DECODE, run->batch), 0);
+    for (int i = 0; i < run->kept_count; i++) {
         assert_true(run->steps < MOST_STEPS);
         memcpy(run->logits + (size_t)run->steps++ * run->vocabulary,
-               llama_get_logits_ith(run->context, i), run->vocabulary * sizeof(float));
+               llama_get_logits_ith(run->context, run->kept[i]), run->vocabulary * sizeof(float));
     }
-    run->batch.n_tokens = 0;
+    llama_batch_ext_clear(run->batch);
+    run->kept_count = 0;
 }
 
 static void add_prompt(session *run, int sequence, int count, uint64_t seed) {
@@ -89,7 +88,7 @@ static void step(session *run) {
     decode(run);
 }
 
-static session run_scenario(struct llama_model *model, setup chosen, void (*scenario)(session *),
+static session run_scenario(bool stock, setup chosen, void (*scenario)(session *),
                             uint64_t others_seed) {
     struct llama_context_params parameters = llama_context_default_params();
     parameters.n_ctx = chosen.separate_streams ? 2 * CONTEXT : CONTEXT;
@@ -98,15 +97,16 @@ static session run_scenario(struct llama_model *model, setup chosen, void (*scen
     parameters.n_threads = parameters.n_threads_batch = 2;
     parameters.type_k = parameters.type_v = chosen.cache_type;
     parameters.swa_full = chosen.shifts;
+    plugin->bypassed = stock;
     session run = {.context = llama_init_from_model(model, parameters),
-                   .batch = llama_batch_init(BATCH, 0, 1),
                    .vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model)),
                    .others_seed = others_seed};
     assert_non_null(run.context);
+    run.batch = llama_batch_ext_init(run.context);
     run.memory = llama_get_memory(run.context);
     run.logits = calloc((size_t)MOST_STEPS * run.vocabulary, sizeof(float));
     scenario(&run);
-    llama_batch_free(run.batch);
+    llama_batch_ext_free(run.batch);
     llama_free(run.context);
     return run;
 }
@@ -131,7 +131,7 @@ static double difference(session a, session b) {
 static session run_under(const char *policy, setup chosen, void (*scenario)(session *),
                          uint64_t others_seed) {
     assert_true(plugin->set_policy(policy));
-    return run_scenario(plugin_model, chosen, scenario, others_seed);
+    return run_scenario(false, chosen, scenario, others_seed);
 }
 
 /* Six bits hold a row to 2%, so a row that was lost or not shifted stands far out. */
@@ -151,7 +151,7 @@ static void check_packing(setup chosen, void (*scenario)(session *)) {
 static void check_scenario(setup chosen, void (*scenario)(session *)) {
     /* llama.cpp aborts, with or without the plug-in, if it must shift a quantised MLA cache. */
     if (is_latent && chosen.shifts && chosen.cache_type == GGML_TYPE_Q8_0) skip();
-    const double from_stock = difference(run_scenario(stock_model, chosen, scenario, 1),
+    const double from_stock = difference(run_scenario(true, chosen, scenario, 1),
                                          run_under("dense", chosen, scenario, 1));
     /* Stock rounds queries to the cache's type, and sums f16 values in f16. */
     if (!(from_stock < 1e-3)) fail_msg("logits differ from stock's by %g", from_stock);
@@ -516,7 +516,7 @@ static void each_row_of_a_mixed_batch_is_classified(void **state) {
     const uint64_t steps = plugin->stats->decode_steps, prompts = plugin->stats->prompt_queries;
     free(run_under("snapkv,budget=64", (setup){.cache_type = GGML_TYPE_F16}, mixed_batches, 1)
              .logits);
-    const uint64_t layers = llama_model_n_layer(plugin_model);
+    const uint64_t layers = llama_model_n_layer(model);
     assert_int_equal(plugin->stats->decode_steps - steps, layers * 3 * 3);
     assert_int_equal(plugin->stats->prompt_queries - prompts, layers * (3 * PROMPT + 3 * 70));
 }
@@ -524,12 +524,6 @@ static void each_row_of_a_mixed_batch_is_classified(void **state) {
 static void log_errors(enum ggml_log_level level, const char *text, void *user) {
     (void)user;
     if (level == GGML_LOG_LEVEL_ERROR) print_error("%s", text);
-}
-
-static struct llama_model *load(const char *path, ggml_backend_dev_t device) {
-    struct llama_model_params parameters = llama_model_default_params();
-    parameters.devices = (ggml_backend_dev_t[]){device, NULL};
-    return llama_model_load_from_file(path, parameters);
 }
 
 int main(int argc, char **argv) {
@@ -543,10 +537,9 @@ int main(int argc, char **argv) {
     ggml_backend_reg_t registry = ggml_backend_load(argv[1]);
     if (!registry) return EXIT_FAILURE;
     plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);
-    stock_model = load(argv[2], NULL);
-    plugin_model = load(argv[2], ggml_backend_reg_dev_get(registry, 0));
-    if (!stock_model || !plugin_model) return EXIT_FAILURE;
-    is_latent = llama_model_n_head_kv(plugin_model) == 1;
+    model = llama_model_load_from_file(argv[2], llama_model_default_params());
+    if (!model) return EXIT_FAILURE;
+    is_latent = llama_model_n_head_kv(model) == 1;
 
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rollback_and_clear),
@@ -567,7 +560,6 @@ int main(int argc, char **argv) {
         cmocka_unit_test(the_prompt_cache_keeps_packed_rows_as_they_are),
         cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};
     const int failed = cmocka_run_group_tests(tests, NULL, NULL);
-    llama_model_free(stock_model);
-    llama_model_free(plugin_model);
+    llama_model_free(model);
     return failed;
 }

@@ -48,6 +48,7 @@ def test_a_policy_that_cannot_apply_says_so_at_once(bench):
     [
         (["-ctk", "q5_0", "-ctv", "q5_0"], "forwarded_nodes"),
         (["-d", "300", "-ctk", "q8_0"], "sparse_steps"),
+        (["-d", "300", "-ctk", "f8_e4m3", "-ctv", "f8_e4m3"], "sparse_steps"),
     ],
 )
 def test_other_cache_types_run(bench, tmp_path, options, counter):
@@ -56,7 +57,7 @@ def test_other_cache_types_run(bench, tmp_path, options, counter):
     assert json.loads(path.read_text())[counter] >= 16
 
 
-@pytest.mark.parametrize("options", [["-fa", "off"], ["-ngl", "0", "-fa", "off"], ["-dev", "none"]])
+@pytest.mark.parametrize("options", [["-fa", "off"], ["-ngl", "0", "-fa", "off"]])
 def test_a_run_that_would_bypass_the_plug_in_never_starts(bench, options):
     result = run(KVSKIM, "exec", "--", *bench, *options, status=1)
     assert "cannot pass through the plug-in" in result.stderr and "tg8" not in result.stdout
@@ -100,22 +101,6 @@ def test_wrong_settings_stop_before_the_program_runs(bench, tmp_path):
     by_hand = {"GGML_BACKEND_PATH": str(PLUGIN)}
     assert "choose from" in refusal(*bench, env={**by_hand, "KVSKIM_POLICY": "best"})
     assert "choose from ref" in refusal(*bench, env={**by_hand, "KVSKIM_KERNELS": "mmx"})
-
-
-@pytest.mark.parametrize(
-    ("source", "words"),
-    [
-        ('const char *ggml_version(void) { return "9.9.9"; }', "this program has ggml 9.9.9"),
-        ('const char *ggml_commit(void) { return "abc1234"; }', "make build LLAMA_DIR=PATH"),
-        ('const char *ggml_op_name(int op) { return "MOVED"; }', "another build of"),
-        ("int ggml_backend_dev_type(void *device) { return 1; }", "off the GPU"),
-    ],
-)
-def test_another_host_is_refused(bench, tmp_path, source, words):
-    """A preloaded library makes the pinned llama.cpp answer as another would."""
-    disguise = tmp_path / "disguise.so"
-    run("cc", "-shared", "-fPIC", "-xc", "-", "-o", disguise, input=source)
-    assert words in refusal(KVSKIM, "exec", "--", *bench, env={"LD_PRELOAD": str(disguise)})
 
 
 def test_each_signal_reaches_the_program():

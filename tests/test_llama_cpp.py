@@ -6,7 +6,7 @@ import re
 import pytest
 from conftest import BUILD, FULL, KVSKIM, LLAMA, PLUGIN, refusal, run
 
-OUR_TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0"}
+OUR_TYPES = {"f32", "f16", "bf16", "q8_0", "q4_0", "f8_e4m3"}
 
 
 def without_colour(text):
@@ -26,12 +26,15 @@ def test_backend_ops_pass_on_our_own_kernels(tmp_path):
     assert stats["decode_steps"] > 0 and stats["prompt_queries"] > 0
 
 
-def test_every_architecture_matches_the_cpu_and_keeps_its_fused_operations():
-    archs = [LLAMA / "test-llama-archs", "-b", "KVSKIM", "-s", "1", "-v", "2"]
-    result = run(KVSKIM, "exec", "-p", "moira", "--", *archs, env={"KVSKIM_CHECK_INDEX": "1"})
-    output = without_colour(result.stdout + result.stderr)
-    assert len(re.findall(r"OK \(\d", output)) > 120
-    assert "FAIL" not in output and "set to disabled" not in output
+def test_every_architecture_matches_stock_and_keeps_its_fused_operations(tmp_path):
+    run(LLAMA / "test-llama-archs", "-s", "1", "-o", tmp_path)
+    models, policy = list(tmp_path.iterdir()), {"KVSKIM_POLICY": "moira", "KVSKIM_CHECK_INDEX": "1"}
+    result = run(BUILD / "tests" / "compare_with_stock", PLUGIN, *models, env=policy)
+    for path in models:
+        path.unlink()
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert not [row for row in rows if not float(row[1]) < 1e-4 or int(row[3])]
+    assert sum(int(nodes) > 0 for _, _, nodes, _ in rows) > 120
 
 
 @pytest.mark.parametrize(
@@ -73,7 +76,7 @@ def test_pack_serves_plain_hybrid_and_mla_models(random_model, shape, tmp_path):
     assert held["pack"]["bytes_resident"] < 0.65 * held["dense"]["bytes_resident"]
 
 
-@pytest.mark.parametrize("cache_type", ["f32", "q8_0"])
+@pytest.mark.parametrize("cache_type", ["f32", "f8_e4m3", "q8_0"])
 def test_pack_refuses_other_cache_types_at_the_start(random_model, cache_type):
     server = [LLAMA / "llama-server", "-m", random_model("tiny-text"), "-ctk", cache_type]
     message = refusal(KVSKIM, "exec", "-p", "pack", "--", *server, "--port", "0", timeout=60)

@@ -263,7 +263,7 @@ static void shifts_lose_nothing(void **state) {
         read_back(self);
         assert_true(compare(KVS_F32, self->view.keys, model->view.keys, wanted.key_width).worst <
                     1e-4);
-        if (archived) { /* what it does not recall has 4 bits */
+        if (archived) { /* what it does not recall has 5 and 4 bits */
             self->logit_slack = self->value_slack = 0.1;
         } else {
             scene_unpack(self);
@@ -346,8 +346,8 @@ static void heavy_rows_are_recalled_exactly(void **state) {
     scene *exact = scene_new(wanted), *plain = scene_new(wanted), *self = scene_new(wanted);
     for (int i = 0; i < 3; i++) plant_needles((scene *[]){exact, plain, self}[i], 70, 3);
     scene_attend(exact, "dense");
-    scene_pack(plain, "pack,key_bits=4,value_bits=4");
-    scene_attend(plain, "pack,key_bits=4,value_bits=4");
+    scene_pack(plain, "pack,key_bits=5,value_bits=4");
+    scene_attend(plain, "pack,key_bits=5,value_bits=4");
     scene_pack(self, "pack,archive=.");
     assert_int_equal(scene_attend(self, "pack,archive=.").rows_recalled, 2 * 3);
     assert_true(distance(self, exact) < distance(plain, exact) / 20);

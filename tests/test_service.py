@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import re
 import signal
 import time
@@ -10,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-from conftest import KVSKIM, LLAMA, refusal, wait_for
+from conftest import KVSKIM, LLAMA, TOKEN_BYTES, body, complete, refusal, wait_for
 from loopback import serve
 
-LAYERS, TOKEN_BYTES = 2, 2 * 2 * 2 * 64 * 2
+LAYERS = 2
 
 
 @pytest.fixture
@@ -36,18 +35,6 @@ def command(random_model, stats_path):
     return make
 
 
-def body(prompt_tokens, new_tokens, seed=0, **options):
-    """Letters alone, so that the reply is valid text."""
-    letters = range(4 + ord("a"), 4 + ord("z") + 1)
-    prompt = random.Random(seed).choices(letters, k=prompt_tokens)
-    options |= {"logit_bias": [[letter, 100] for letter in letters], "return_tokens": True}
-    return {"prompt": prompt, "n_predict": new_tokens, "temperature": 0, **options}
-
-
-def complete(server, *arguments, **options):
-    return server.request("/completion", body(*arguments, **options))["tokens"]
-
-
 def test_with_no_policy_named_a_long_context_is_exact_and_nothing_warns(command, stats):
     def reply(policy):
         with serve(command(policy)) as server:
@@ -64,7 +51,7 @@ def test_with_no_policy_named_a_long_context_is_exact_and_nothing_warns(command,
 @pytest.mark.parametrize("policy", ["skim", "snapkv,budget=64,archive={folder}"])
 def test_options_for_a_gpu_change_nothing(command, stats, tmp_path, policy):
     results = []
-    for options in ("", "-ngl 0", "-ngl 1", "-nkvo", "-ngl 0 -fa on", "-sm row"):
+    for options in ("", "-ngl 0", "-ngl 1", "-nkvo", "-ngl 0 -fa on", "-dev none"):
         with serve(command(policy.format(folder=tmp_path), *options.split())) as server:
             tokens = complete(server, 1000, 17)
         assert stats()["sparse_steps"] == 16 * LAYERS, options
@@ -72,13 +59,9 @@ def test_options_for_a_gpu_change_nothing(command, stats, tmp_path, policy):
     assert results == results[:1] * 6
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [(["-fa", "off"], "flash attention is off"), (["-dev", "none"], "--device leaves out")],
-)
-def test_a_server_that_would_bypass_the_plug_in_stops_at_start_up(command, options, cause):
-    message = refusal(*command("skim", "--port", "0", "--no-warmup", *options), timeout=60)
-    assert "cannot pass through the plug-in" in message and cause in message
+def test_a_server_that_would_bypass_the_plug_in_stops_at_start_up(command):
+    message = refusal(*command("skim", "--port", "0", "--no-warmup", "-fa", "off"), timeout=60)
+    assert "cannot pass through the plug-in: flash attention is off" in message
 
 
 @pytest.mark.parametrize("tail", [2, 8])

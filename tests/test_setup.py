@@ -3,11 +3,13 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import fetch_model
 import pytest
-from conftest import BUILD, LLAMA, ROOT, refusal, run
+from conftest import BUILD, LLAMA, ROOT, complete, refusal, run
 from huggingface_hub.errors import HfHubHTTPError
+from loopback import serve
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +39,7 @@ def test_the_installed_program_uses_its_own_files(prefix, model, random_model):
     libraries = [
         line
         for line in run("ldd", program).stdout.splitlines()
-        if re.search("llama|ggml|kvskim", line)
+        if re.search("llama|ggml|kvskim|cjson", line)
     ]
     assert len(libraries) >= 4 and all(str(prefix) in line for line in libraries)
     report = json.loads(
@@ -58,6 +60,19 @@ def test_the_installed_program_uses_its_own_files(prefix, model, random_model):
         "-p",
         "2",
     )
+
+
+def test_the_installed_server_is_the_fallback_and_uses_its_own_files(
+    prefix, random_model, monkeypatch
+):
+    monkeypatch.setenv("PATH", str(prefix / "bin"))
+    with serve(
+        ["kvskim", "exec", "--", "llama-server", "-m", random_model("tiny-text"), "-c", "512"]
+    ) as server:
+        assert len(complete(server, 100, 4)) == 4
+        maps = Path(f"/proc/{server.child()}/maps").read_text().splitlines()
+    libraries = [line for line in maps if re.search("/lib(llama|ggml|kvskim|mtmd)", line)]
+    assert libraries and all(str(prefix) in line for line in libraries)
 
 
 def test_the_library_exports_just_its_headers_and_the_committed_list():

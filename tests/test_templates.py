@@ -9,11 +9,9 @@ from conftest import KVSKIM, LLAMA, ROOT, refusal, run
 from loopback import serve
 
 DOCUMENT, QUESTION = "The keeper owns a red boat.", "What colour is it?"
-PUBLISHED = sorted(
-    Path(run(ROOT / "scripts" / "llama.sh", "source").stdout.strip()).glob(
-        "models/templates/*.jinja"
-    )
-)
+TEMPLATES = Path(run(ROOT / "scripts" / "llama.sh", "source").stdout.strip()) / "models/templates"
+# Those for text to speech are no chat templates, and need functions of llama.cpp's speech tool.
+PUBLISHED = sorted(set(TEMPLATES.glob("*.jinja")) - set(TEMPLATES.glob("*-tts.jinja")))
 
 
 @pytest.fixture

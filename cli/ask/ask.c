@@ -1,105 +1,132 @@
-/* kvskim ask: answers a question about a document. */
-#include <math.h>
+/* kvskim ask: answers questions about a document. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ask_report.h"
-#include "chat.h"
 #include "files.h"
+#include "reading.h"
+#include "request.h"
+#include "state_file.h"
 #include "stats_json.h"
 
-static const char help[] =
-    "usage: kvskim ask -m GGUF -f FILE [options] QUESTION\n"
-    "\n"
-    "Answers a question about a UTF-8 text file. The answer goes to stdout, and progress and a\n"
-    "report to stderr.\n"
-    "\n"
-    "  -m, --model GGUF        the model\n"
-    "  -f, --file FILE         the document\n"
-    "  -p, --policy POLICY     such as skim,gamma=0.99 (default: KVSKIM_POLICY, or dense)\n"
-    "  -n, --tokens N          the longest answer (default: 256, or what fits the context)\n"
-    "  -t, --threads N         threads (default: one for each core)\n"
-    "      --temperature T     sample the answer (default: 0, which is greedy)\n"
-    "      --compare           also time kvskim's dense policy, and stock llama.cpp with flash\n"
-    "                          attention on and off; each holds a cache of its own\n"
-    "      --json              print one JSON object in place of the answer\n";
+enum { DEFAULT_ANSWER_TOKENS = 256, CONVERSATION_TOKENS = 8192 };
 
-enum { DEFAULT_ANSWER_TOKENS = 256, MOST_SETTINGS = 4 };
+/* One way to run the model. The first is the one that was asked for. */
+typedef struct setting {
+    engine model;
+    plugin_stats stats;
+    int reader; /* whose reading of the prompt it gets */
 
-typedef struct request {
-    engine_options engine;
-    const char *document_path, *question;
-    char *policy;
-    int answer_tokens; /* 0 until it is settled */
-    float temperature;
-    bool compare, json;
+    /* Of one answer: */
+    struct llama_sampler *sampler;
+    token_list reply;
+    double *step_seconds;
+    int steps;
+    bool ended;
+} setting;
 
-    token_list prompt;
-} request;
+typedef struct asking {
+    request request;
+    char *document;
+    setting settings[MOST_ENGINES];
+    int setting_count, context_tokens;
+    reading reading;
+    int unreported;          /* tokens that were read for the first question, before it came */
+    token_list conversation; /* the last prompt and its answer */
+} asking;
 
-static float parse_temperature(const char *text) {
-    char *end;
-    const float value = strtof(text, &end);
-    if (end == text || *end || !isfinite(value) || value < 0)
-        fail_usage("--temperature is '%s'; it must be a number from 0 up", text);
-    return value;
-}
+/* ---- Prompts ---- */
 
-static request parse_request(int argc, char **argv) {
-    enum { TEMPERATURE = 256, COMPARE, JSON };
-    static const struct option options[] = {{"model", required_argument, NULL, 'm'},
-                                            {"file", required_argument, NULL, 'f'},
-                                            {"policy", required_argument, NULL, 'p'},
-                                            {"tokens", required_argument, NULL, 'n'},
-                                            {"threads", required_argument, NULL, 't'},
-                                            {"temperature", required_argument, NULL, TEMPERATURE},
-                                            {"compare", no_argument, NULL, COMPARE},
-                                            {"json", no_argument, NULL, JSON},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {0}};
-    request ask = {.engine = {.threads = default_threads(), .cache_type = GGML_TYPE_F16}};
-    const char *policy = NULL;
-    int documents = 0;
-    for (int option; (option = next_option(argc, argv, ":hm:f:p:n:t:", options, help)) != -1;) {
-        if (option == 'm') ask.engine.model_path = optarg;
-        if (option == 'f') ask.document_path = optarg;
-        if (option == 'p') policy = optarg;
-        if (option == 'n') ask.answer_tokens = parse_count("-n", optarg, 1, 1 << 20);
-        if (option == 't') ask.engine.threads = parse_count("-t", optarg, 1, KVS_MAX_THREADS);
-        if (option == TEMPERATURE) ask.temperature = parse_temperature(optarg);
-        documents += option == 'f';
-        ask.compare |= option == COMPARE;
-        ask.json |= option == JSON;
-    }
-    if (!ask.engine.model_path || !ask.document_path || optind == argc || !*argv[optind])
-        fail_usage("ask needs -m GGUF, -f FILE and a question; see kvskim ask --help");
-    if (documents > 1) fail_usage("ask reads one file; join them first");
-    if (optind + 1 < argc) fail_usage("put the question in quotes, as one argument");
-    ask.question = argv[optind];
-    if (find_invalid_utf8(ask.question)) fail_usage("the question is not UTF-8 text");
-    ask.policy = checked_policy(policy);
-    return ask;
-}
-
-static void build_prompt(request *ask, const engine *model, const char *document) {
-    char *message = format_text("%s\n\n%s", document + strspn(document, "\n"), ask->question);
-    tokens_append_opening(&ask->prompt, model);
-    tokens_append_text(&ask->prompt, model, message);
-    tokens_append_closing(&ask->prompt, model);
+/* Without a question, just its start. */
+static token_list first_prompt(const asking *self, const char *question) {
+    const engine *model = &self->settings->model;
+    token_list prompt = {0};
+    char *message =
+        format_text("%s%s%s", self->document, question ? "\n\n" : "", question ? question : "");
+    tokens_append_opening(&prompt, model);
+    tokens_append_text(&prompt, model, message);
+    if (question) tokens_append_closing(&prompt, model);
     free(message);
+    return prompt;
+}
 
-    const int context = llama_model_n_ctx_train(model->model), room = context - ask->prompt.count;
+static token_list follow_up_prompt(const asking *self, const char *question) {
+    const engine *model = &self->settings->model;
+    token_list prompt = {0};
+    tokens_append(&prompt, self->conversation.ids, self->conversation.count);
+    tokens_append_turn(&prompt, model);
+    tokens_append_text(&prompt, model, question);
+    tokens_append_closing(&prompt, model);
+    return prompt;
+}
+
+static int wanted_answer_tokens(const request *ask) {
+    return ask->answer_tokens ? ask->answer_tokens : DEFAULT_ANSWER_TOKENS;
+}
+
+static int size_context(const asking *self, int longest_prompt) {
+    const request *ask = &self->request;
+    const char *name = ask->path_count > 1 ? "the files" : name_of_input(*ask->paths);
+    const int context = llama_model_n_ctx_train(self->settings->model.model);
+    const int room = context - longest_prompt;
     if (room < 1)
-        fail("%s and the question take %d tokens, and the model's context holds %d",
-             ask->document_path, ask->prompt.count, context);
+        fail("%s and the question take %d tokens, and the model's context holds %d", name,
+             longest_prompt, context);
     if (room < ask->answer_tokens)
         fail("%s and the question take %d tokens, and the model's context holds %d: -n can be at "
              "most %d",
-             ask->document_path, ask->prompt.count, context, room);
-    if (!ask->answer_tokens)
-        ask->answer_tokens = room < DEFAULT_ANSWER_TOKENS ? room : DEFAULT_ANSWER_TOKENS;
+             name, longest_prompt, context, room);
+    const int wanted = wanted_answer_tokens(ask) + (ask->interactive ? CONVERSATION_TOKENS : 0);
+    return longest_prompt + (room < wanted ? room : wanted);
 }
+
+/* What any question's prompt starts with. Sizes the context for those that are known. */
+static token_list plan_prompts(asking *self) {
+    token_list shared = first_prompt(self, NULL);
+    int longest = shared.count;
+    /* The last token may merge with what follows, and a scorer needs its window of queries. */
+    const kvs_policy_info info = describe_policy(self->request.policy);
+    const int held_back = 1 + info.window_queries;
+    shared.count = shared.count > held_back && !info.sums_attention ? shared.count - held_back : 0;
+    if (info.sums_attention && (self->request.cache_folder || self->request.question_count > 1))
+        fputs("kvskim: this policy scores rows by every query of a prompt, so each question reads "
+              "the document again\n",
+              stderr);
+    for (int i = 0; i < self->request.question_count; i++) {
+        const token_list prompt = first_prompt(self, self->request.questions[i]);
+        shared.count = tokens_in_common(&shared, &prompt);
+        if (prompt.count > longest) longest = prompt.count;
+        free(prompt.ids);
+    }
+    self->context_tokens = size_context(self, longest);
+    return shared;
+}
+
+/* ---- Settings ---- */
+
+static void add_setting(asking *self, engine model, const char *policy, bool reads) {
+    setting *added = &self->settings[self->setting_count++];
+    added->model = model;
+    added->model.policy = policy;
+    added->model.stats = &added->stats;
+    if (!reads) return;
+    added->reader = self->reading.engine_count++;
+    self->reading.engines[added->reader] = &added->model;
+}
+
+static void add_comparisons(asking *self) {
+    const engine *first = &self->settings->model;
+    /* Unless the policy scores or rounds rows as it reads, dense would do the same work again. */
+    const kvs_policy_info info = describe_policy(first->policy);
+    if (strcmp(first->policy, "dense") != 0)
+        add_setting(self, engine_share(first, ENGINE_KVSKIM), "dense",
+                    info.evicts || info.rounds_prefill);
+    add_setting(self, engine_share(first, ENGINE_STOCK_FLASH), NULL, true);
+    add_setting(self, engine_share(first, ENGINE_STOCK_NO_FLASH), NULL, true);
+}
+
+/* ---- One answer ---- */
 
 static struct llama_sampler *make_sampler(float temperature) {
     if (temperature == 0) return llama_sampler_init_greedy();
@@ -109,69 +136,26 @@ static struct llama_sampler *make_sampler(float temperature) {
     return chain;
 }
 
-/* One way to run the model. The first is the one that was asked for. */
-typedef struct setting {
-    engine model;
-    plugin_stats stats;
-    double prompt_seconds;
-    struct llama_sampler *sampler;
-    token_list reply;
-    double *step_seconds;
-    int steps;
-    bool ended;
-} setting;
-
-static void use_policy(setting *self, const char *policy) {
-    self->model.policy = policy;
-    self->model.stats = &self->stats;
+static void begin_answer(const asking *self, setting *own, int most_tokens) {
+    if (self->reading.engines[own->reader] != &own->model) {
+        const saved_state prompt = engine_save(self->reading.engines[own->reader]);
+        if (!engine_restore(&own->model, prompt))
+            fail("llama.cpp could not restore the processed prompt");
+        free(prompt.bytes);
+    }
+    const uint64_t rounded = own->stats.logits_rounded, skipped = own->stats.logits_skipped;
+    stats_restart(&own->stats); /* the other counts are to be the answer's */
+    own->stats.logits_rounded = rounded;
+    own->stats.logits_skipped = skipped;
+    own->sampler = make_sampler(self->request.temperature);
+    own->step_seconds = allocate(most_tokens, sizeof *own->step_seconds);
+    own->reply.count = own->steps = 0;
+    own->ended = false;
 }
 
-/* Adds dense and stock after the first setting, and returns how many there are. */
-static int add_comparisons(const request *ask, setting *settings) {
-    setting *next = settings + 1;
-    if (strcmp(ask->policy, "dense") != 0) {
-        next->model = engine_share(&settings->model, ENGINE_KVSKIM);
-        use_policy(next++, "dense");
-    }
-    engine_load(&next[0].model, ENGINE_STOCK_FLASH, ask->engine);
-    next[1].model = engine_share(&next[0].model, ENGINE_STOCK_NO_FLASH);
-    return (int)(next + 2 - settings);
-}
-
-/* All but the last token. That one is fed alone, as a decode step, so that the whole answer comes
- * through the policy. */
-static void read_prompt(const request *ask, setting *settings, int count) {
-    /* Unless the policy scores or rounds rows as it reads, dense would do the same work again. */
-    const kvs_policy_info info = describe_policy(ask->policy);
-    setting *copier =
-        count == MOST_SETTINGS && !info.evicts && !info.rounds_prefill ? &settings[1] : NULL;
-    const engine *readers[MOST_SETTINGS];
-    double seconds[MOST_SETTINGS] = {0};
-    int reading = 0;
-    for (setting *each = settings; each < settings + count; each++) {
-        engine_start(&each->model, ask->prompt.count + ask->answer_tokens);
-        if (each != copier) readers[reading++] = &each->model;
-    }
-    engines_read(readers, reading, ask->prompt.ids, ask->prompt.count - 1,
-                 count > 1 ? "Reading, in turns with stock llama.cpp" : "Reading", seconds);
-    for (int i = 0, reader = 0; i < count; i++) {
-        settings[i].prompt_seconds = seconds[&settings[i] == copier ? 0 : reader++];
-        plugin_stats *stats = &settings[i].stats;
-        const uint64_t rounded = stats->logits_rounded, skipped = stats->logits_skipped;
-        stats_restart(stats); /* the other counts are to be the answer's */
-        stats->logits_rounded = rounded;
-        stats->logits_skipped = skipped;
-    }
-    if (!copier) return;
-    const saved_state prompt = engine_save(&settings->model);
-    if (!engine_restore(&copier->model, prompt))
-        fail("llama.cpp could not restore the processed prompt");
-    free(prompt.bytes);
-}
-
-static void take_step(const request *ask, setting *self, bool stream) {
+static void take_step(setting *self, const token_list *prompt, bool stream) {
     const engine *model = &self->model;
-    const token_list *so_far = self->reply.count ? &self->reply : &ask->prompt;
+    const token_list *so_far = self->reply.count ? &self->reply : prompt;
     const double start = seconds_now();
     engine_feed(model, &so_far->ids[so_far->count - 1], 1, 1);
     self->step_seconds[self->steps++] = seconds_now() - start;
@@ -186,70 +170,138 @@ static void take_step(const request *ask, setting *self, bool stream) {
     free(piece);
 }
 
-/* The settings take turns token by token, so a busy moment slows all alike. */
-static void answer(const request *ask, setting *settings, int count) {
-    for (setting *each = settings; each < settings + count; each++) {
-        each->sampler = make_sampler(ask->temperature);
-        each->step_seconds = allocate(ask->answer_tokens, sizeof *each->step_seconds);
-    }
-    for (int step = 0; step < ask->answer_tokens; step++) {
-        for (int i = 0; i < count; i++) {
-            if (!settings[i].ended) take_step(ask, &settings[i], i == 0 && !ask->json);
-        }
-    }
-    if (!ask->json && (puts("") < 0 || fflush(stdout))) fail("cannot write the answer");
-}
-
-/* Frees the setting. */
-static ask_run finish(setting *self) {
+static ask_run end_answer(setting *self, double prompt_seconds) {
     const cache_bytes *held = &self->stats.latest;
     const size_t bytes = self->model.policy ? held->resident + held->index
                                             : llama_state_seq_get_size(self->model.context, 0);
     double answer_seconds = 0;
     for (int i = 0; i < self->steps; i++) answer_seconds += self->step_seconds[i];
+    char *stats = stats_json(&self->stats, held);
     const ask_run run = {.policy = self->model.policy,
                          .flash_attention = self->model.kind == ENGINE_STOCK_FLASH,
                          .answer = tokens_text(&self->model, self->reply.ids, self->reply.count),
                          .answer_tokens = self->reply.count,
                          .cut_short = !self->ended,
-                         .prompt_seconds = self->prompt_seconds,
+                         .prompt_seconds = prompt_seconds,
                          .answer_seconds = answer_seconds,
                          .cache_bytes = (double)bytes,
                          .ms_per_token = median(self->step_seconds, self->steps) * 1e3,
-                         .stats = self->model.policy ? stats_json(&self->stats, &self->stats.latest)
-                                                     : NULL};
+                         .stats = self->model.policy ? cJSON_Parse(stats) : NULL};
     drop_broken_characters(run.answer);
+    stats_restart(&self->stats);
     llama_sampler_free(self->sampler);
-    free(self->reply.ids);
     free(self->step_seconds);
-    engine_free(&self->model);
+    free(stats);
     return run;
 }
 
-int ask_main(int argc, char **argv) {
-    request ask = parse_request(argc, argv);
-    char *document = read_text(ask.document_path);
-    engine_attach(ask.policy);
-    setting settings[MOST_SETTINGS] = {0};
-    engine_load(&settings->model, ENGINE_KVSKIM, ask.engine);
-    use_policy(settings, ask.policy);
-    chat_open(&settings->model, false);
-    build_prompt(&ask, &settings->model, document);
-    free(document);
-
-    const int count = ask.compare ? add_comparisons(&ask, settings) : 1;
-    read_prompt(&ask, settings, count);
-    answer(&ask, settings, count);
-    ask_run runs[MOST_SETTINGS];
-    for (int i = count - 1; i >= 0; i--) runs[i] = finish(&settings[i]);
-
-    ask_print_report(runs, count, ask.prompt.count);
-    if (ask.json) print_json(ask_json(runs, count, ask.prompt.count));
+static void report(asking *self, ask_prompt prompt) {
+    ask_run runs[MOST_ENGINES] = {0};
+    const int count = self->setting_count;
+    for (int i = 0; i < count; i++)
+        runs[i] = end_answer(&self->settings[i], self->reading.seconds[self->settings[i].reader]);
+    memset(self->reading.seconds, 0, sizeof self->reading.seconds);
+    ask_print_report(runs, count, prompt);
+    if (self->request.json) print_json(ask_json(runs, count, prompt));
     for (int i = 0; i < count; i++) {
         free(runs[i].answer);
         cJSON_Delete(runs[i].stats);
     }
-    free(ask.prompt.ids);
-    free(ask.policy);
+}
+
+/* Takes over the prompt. The settings take turns token by token, so a busy moment slows all alike.
+ */
+static void answer(asking *self, token_list prompt) {
+    const int room = self->context_tokens - prompt.count,
+              wanted = wanted_answer_tokens(&self->request);
+    const int most_tokens = room < wanted ? room : wanted, count = self->setting_count;
+    const int reused = reading_prepare(&self->reading, &prompt) - self->unreported;
+    self->unreported = 0;
+    setting *settings = self->settings;
+    for (int i = 0; i < count; i++) begin_answer(self, &settings[i], most_tokens);
+    for (int step = 0; step < most_tokens; step++) {
+        for (int i = 0; i < count; i++) {
+            if (!settings[i].ended) take_step(&settings[i], &prompt, i == 0 && !self->request.json);
+        }
+    }
+    if (!self->request.json && (puts("") < 0 || fflush(stdout))) fail("cannot write the answer");
+    report(self, (ask_prompt){prompt.count, reused > 0 ? reused : 0});
+
+    free(self->conversation.ids);
+    self->conversation = prompt;
+    tokens_append(&self->conversation, settings->reply.ids, settings->reply.count);
+    token_list *held = &self->reading.held;
+    tokens_append(held, self->conversation.ids + held->count, settings->steps);
+}
+
+/* ---- The command ---- */
+
+static void answer_follow_up(asking *self, const char *question) {
+    const int least_room = self->request.answer_tokens ? self->request.answer_tokens : 1;
+    token_list prompt = {0};
+    if (self->conversation.count) prompt = follow_up_prompt(self, question);
+    if (!prompt.count ||
+        self->context_tokens - prompt.count < wanted_answer_tokens(&self->request)) {
+        if (prompt.count)
+            fputs("kvskim: the context is full, so the earlier questions are left out\n", stderr);
+        free(prompt.ids);
+        prompt = first_prompt(self, question);
+    }
+    if (self->context_tokens - prompt.count >= least_room) {
+        answer(self, prompt);
+        return;
+    }
+    fputs("kvskim: that question is too long for the context\n", stderr);
+    free(prompt.ids);
+}
+
+static void converse(asking *self, FILE *keyboard) {
+    char *line = NULL;
+    size_t capacity = 0;
+    fputs("Ask a question, or end with Ctrl-D.\n", stderr);
+    while (fputs("> ", stderr), getline(&line, &capacity, keyboard) > 0) {
+        line[strcspn(line, "\r\n")] = '\0';
+        if (find_invalid_utf8(line)) {
+            fputs("kvskim: the question is not UTF-8 text\n", stderr);
+        } else if (line[strspn(line, " \t")]) {
+            answer_follow_up(self, line);
+        }
+    }
+    fputc('\n', stderr);
+    free(line);
+}
+
+int ask_main(int argc, char **argv) {
+    asking self = {.request = request_parse(argc, argv)};
+    const request *ask = &self.request;
+    self.document = request_document(ask);
+    FILE *keyboard = ask->interactive ? request_keyboard(ask) : NULL;
+    if (ask->cache_folder) make_cache_folder(ask->cache_folder);
+    engine_attach(ask->policy);
+    engine model;
+    engine_load(&model, ENGINE_KVSKIM, ask->engine);
+    chat_open(&model, false);
+    if (keyboard) chat_open_turns(&model);
+    add_setting(&self, model, ask->policy, true);
+    if (ask->compare) add_comparisons(&self);
+
+    const token_list shared = plan_prompts(&self);
+    for (int i = 0; i < self.setting_count; i++)
+        engine_start(&self.settings[i].model, self.context_tokens);
+    self.unreported = shared.count - reading_open(&self.reading, shared, ask->cache_folder,
+                                                  keyboard || ask->question_count > 1);
+    free(shared.ids);
+    for (int i = 0; i < ask->question_count; i++)
+        answer(&self, first_prompt(&self, ask->questions[i]));
+    if (keyboard) converse(&self, keyboard);
+
+    for (int i = self.setting_count - 1; i >= 0; i--) {
+        engine_free(&self.settings[i].model);
+        free(self.settings[i].reply.ids);
+    }
+    reading_free(&self.reading);
+    free(self.conversation.ids);
+    free(self.document);
+    request_free(&self.request);
     return EXIT_SUCCESS;
 }

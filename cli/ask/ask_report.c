@@ -43,10 +43,11 @@ static void print_comparison(const ask_run *runs, int count) {
     }
 }
 
-void ask_print_report(const ask_run *runs, int count, int prompt_tokens) {
-    fprintf(stderr, "\nPrompt: %d tokens in %.1f s. Answer: %d tokens at %.1f ms each%s.\n",
-            prompt_tokens, runs->prompt_seconds, runs->answer_tokens, runs->ms_per_token,
-            runs->cut_short ? ", stopped by the limit (-n)" : "");
+void ask_print_report(const ask_run *runs, int count, ask_prompt prompt) {
+    fprintf(stderr, "\nPrompt: %d tokens in %.1f s", prompt.tokens, runs->prompt_seconds);
+    if (prompt.reused) fprintf(stderr, ", %d of them read before", prompt.reused);
+    fprintf(stderr, ". Answer: %d tokens at %.1f ms each%s.\n", runs->answer_tokens,
+            runs->ms_per_token, runs->cut_short ? ", stopped by the limit (-n)" : "");
     fprintf(stderr, "%s read %.0f%% of the cache, with %.1f MB in memory", runs->policy,
             percent_read(runs), counter(runs, "bytes_resident") * 1e-6);
     if (counter(runs, "bytes_archived") > 0)
@@ -80,9 +81,10 @@ static cJSON *run_json(const ask_run *run) {
     return object;
 }
 
-cJSON *ask_json(const ask_run *runs, int count, int prompt_tokens) {
+cJSON *ask_json(const ask_run *runs, int count, ask_prompt prompt) {
     cJSON *object = run_json(runs);
-    cJSON_AddNumberToObject(object, "prompt_tokens", prompt_tokens);
+    cJSON_AddNumberToObject(object, "prompt_tokens", prompt.tokens);
+    cJSON_AddNumberToObject(object, "reused_tokens", prompt.reused);
     if (count == 1) return object;
     cJSON *others = cJSON_AddArrayToObject(object, "compare");
     for (int i = 1; i < count; i++) cJSON_AddItemToArray(others, run_json(&runs[i]));

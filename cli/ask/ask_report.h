@@ -3,6 +3,7 @@
 #define KVSKIM_ASK_REPORT_H
 
 #include "cli.h"
+#include "json.h"
 
 typedef struct ask_run {
     const char *policy;   /* NULL for stock llama.cpp */
@@ -16,7 +17,12 @@ typedef struct ask_run {
     cJSON *stats;        /* NULL for stock */
 } ask_run;
 
-void ask_print_report(const ask_run *runs, int count, int prompt_tokens);
-cJSON *ask_json(const ask_run *runs, int count, int prompt_tokens);
+typedef struct ask_prompt {
+    int tokens;
+    int reused; /* from an earlier question or run */
+} ask_prompt;
+
+void ask_print_report(const ask_run *runs, int count, ask_prompt prompt);
+cJSON *ask_json(const ask_run *runs, int count, ask_prompt prompt);
 
 #endif

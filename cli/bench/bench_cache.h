@@ -3,6 +3,7 @@
 #define KVSKIM_BENCH_CACHE_H
 
 #include "cli.h"
+#include "json.h"
 #include "kvskim.h"
 
 enum { BENCH_LAYERS = 4, BENCH_MOST_QUERIES = 512 };

@@ -29,7 +29,7 @@ static const char help[] =
     "      --seed N          (default: 1)\n"
     "      --order ORDER     known: the question is part of the prompt (default)\n"
     "                        after: it comes later, and its tokens go through the policy\n"
-    "      --cache-type TYPE f16 (default), bf16, q8_0 or q4_0\n"
+    "      --cache-type TYPE " CACHE_TYPES " (default: f16)\n"
     "      --text FILE       prose to use in place of the built-in novel\n"
     "      --squad FILE      add questions from a file in SQuAD's format\n"
     "      --cases FILE      add JSON Lines of {\"context\", \"question\", \"answers\": [...]}\n"
@@ -146,7 +146,7 @@ static request parse_request(int argc, char **argv) {
     if (!eval.engine.model_path || !eval.policy_count)
         fail_usage("eval needs -m GGUF and -p POLICY; see kvskim eval --help");
     if (optind < argc) fail_usage("unexpected '%s'; put -p before each policy", argv[optind]);
-    for (int i = 0; ggml_is_quantized(eval.engine.cache_type) && i < eval.policy_count; i++) {
+    for (int i = 0; ggml_type_size(eval.engine.cache_type) != 2 && i < eval.policy_count; i++) {
         if (describe_policy(eval.policies[i]).packs)
             fail_usage("pack takes an f16 or bf16 cache; drop --cache-type");
     }

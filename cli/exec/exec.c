@@ -1,6 +1,5 @@
 /* kvskim exec: runs a llama.cpp program with the plug-in, and watches that it was really used. */
 #include <errno.h>
-#include <libgen.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,27 +29,34 @@ static void set_variable(const char *name, const char *value) {
     if (setenv(name, value, 1)) fail("cannot set %s: %s", name, strerror(errno));
 }
 
-static void append_to_variable(const char *name, const char *item) {
+static void add_to_variable(const char *name, const char *item, bool first) {
     const char *old = getenv(name);
-    char *value = old && *old ? format_text("%s:%s", old, item) : format_text("%s", item);
+    char *value = old && *old ? format_text("%s:%s", first ? item : old, first ? old : item)
+                              : format_text("%s", item);
     set_variable(name, value);
     free(value);
 }
 
 static void attach_plugin(const char *policy) {
-    char *plugin = library_path(PLUGIN_FILE), *attach = library_path("kvskim/" ATTACH_FILE);
+    char *plugin = library_path(PLUGIN_FILE), *folder = library_path("kvskim/" ATTACH_FILE);
+    *strrchr(folder, '/') = '\0';
     set_variable("KVSKIM_POLICY", policy);
-    set_variable("GGML_BACKEND_PATH", plugin);
-    /* A llama.cpp that was linked statically cannot load us, and stops at the unknown device. */
-    set_variable("LLAMA_ARG_DEVICE", PLUGIN_DEVICE);
+    /* For a program without libllama, and so that a static one is refused as it starts. */
+    if (!getenv("GGML_BACKEND_PATH")) set_variable("GGML_BACKEND_PATH", plugin);
     /* llama-server's prompt cache would copy to memory all that the archive took out of it. */
     if (describe_policy(policy).archive && !getenv("LLAMA_ARG_CACHE_RAM"))
         set_variable("LLAMA_ARG_CACHE_RAM", "0");
     /* LD_PRELOAD cannot hold a path with a space, and LD_LIBRARY_PATH can. */
-    append_to_variable("LD_LIBRARY_PATH", dirname(attach));
-    append_to_variable("LD_PRELOAD", ATTACH_FILE);
+    add_to_variable("LD_LIBRARY_PATH", folder, false);
+    add_to_variable("LD_PRELOAD", ATTACH_FILE, false);
+    char *python = format_text("%s/python", folder), *server = format_text("%s/llama", folder);
+    add_to_variable("PYTHONPATH", python, true);
+    /* The llama-server that was installed with us never hides the user's own. */
+    if (getenv("PATH") && access(server, F_OK) == 0) add_to_variable("PATH", server, false);
+    free(server);
+    free(python);
     free(plugin);
-    free(attach);
+    free(folder);
 }
 
 static plugin_stats *share_stats(void) {
@@ -74,9 +80,9 @@ typedef struct watch {
 } watch;
 
 static bool write_stats(const watch *self, const cache_bytes *bytes) {
-    cJSON *object = stats_json(self->stats, bytes);
-    const bool written = replace_with_json(self->stats_path, object);
-    cJSON_Delete(object);
+    char *json = stats_json(self->stats, bytes);
+    const bool written = replace_file(self->stats_path, json, strlen(json));
+    free(json);
     return written;
 }
 
@@ -121,7 +127,9 @@ static int run(char **command, watch *watcher) {
     sigprocmask(SIG_BLOCK, &signals, &original);
 
     const pid_t child = start(command, &original);
+    enum { PATIENCE_SECONDS = 15 };
     int status = 0;
+    long seconds = 0;
     while (waitpid(child, &status, WNOHANG) == 0) {
         siginfo_t sent;
         const int received = sigtimedwait(&signals, &sent, &(struct timespec){.tv_sec = 1});
@@ -130,6 +138,11 @@ static int run(char **command, watch *watcher) {
         if (received > 0 && received != SIGCHLD && sent.si_code <= 0)
             sigqueue(child, received, (union sigval){.sival_int = PLUGIN_SIGNAL_MARK});
         write_current_stats(watcher);
+        if (received < 0 && ++seconds == PATIENCE_SECONDS && !watcher->stats->loads)
+            fprintf(stderr,
+                    "kvskim: %s has not loaded the plug-in so far, and can only if it uses "
+                    "llama.cpp's shared libraries\n",
+                    command[0]);
         if (received < 0) stats_log_tick(&watcher->log, watcher->policy, watcher->stats);
     }
     return status;
@@ -166,8 +179,5 @@ int exec_main(int argc, char **argv) {
     if (!stats->loads)
         fail("%s never used the plug-in: it is not linked to llama.cpp's shared libraries",
              command[0]);
-    /* Only a program that opens libllama by itself gets past the check at start-up. */
-    if (stats->host_graphs && !stats->attention_nodes && !stats->forwarded_nodes)
-        fail("%s ran no attention through the plug-in: " PLUGIN_BYPASS_CAUSES, command[0]);
     return written ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -9,43 +9,38 @@
 
 #include "plugin.h"
 
-enum { QUERIES, KEYS, VALUES, MASK, SINKS, KNOWN_INPUTS };
-enum { TOKENS = 1, HEADS = 2, STREAMS = 3 };
-
 typedef struct parameters {
     float scale, max_bias, softcap;
     int32_t precision;    /* we always sum in f32 */
     int32_t most_visible; /* a hint that the mask already holds */
-    int32_t unknown[GGML_MAX_OP_PARAMS / sizeof(int32_t) - 5];
+    int32_t unknown[GGML_OP_PARAMS - 5];
 } parameters;
 
-static parameters parameters_of(const struct ggml_tensor *node) {
+static parameters parameters_of(const ggml_tensor *node) {
     parameters read;
     memcpy(&read, node->op_params, sizeof read);
     return read;
 }
 
 /* Returns -1 for rows that we have no kernel for. */
-static int row_type(const struct ggml_tensor *rows) {
+static int row_type(const ggml_tensor *rows) {
+    static const char *const names[] = {
+        [KVS_F32] = "f32",   [KVS_F16] = "f16",   [KVS_BF16] = "bf16",
+        [KVS_Q8_0] = "q8_0", [KVS_Q4_0] = "q4_0", [KVS_F8_E4M3] = "f8_e4m3"};
     if (rows->nb[0] != ggml_type_size(rows->type) || rows->ne[0] > KVS_MAX_WIDTH) return -1;
-    switch (rows->type) {
-    case GGML_TYPE_F32: return KVS_F32;
-    case GGML_TYPE_F16: return KVS_F16;
-    case GGML_TYPE_BF16: return KVS_BF16;
-    case GGML_TYPE_Q8_0: return KVS_Q8_0;
-    case GGML_TYPE_Q4_0: return KVS_Q4_0;
-    default: return -1;
-    }
+    int type = sizeof names / sizeof *names - 1;
+    while (type >= 0 && strcmp(names[type], ggml_type_name(rows->type)) != 0) type--;
+    return type;
 }
 
-bool attention_knows_inputs(const struct ggml_tensor *node) {
+bool attention_knows_inputs(const ggml_tensor *node) {
     for (int i = KNOWN_INPUTS; i < GGML_MAX_SRC; i++) {
         if (node->src[i]) return false;
     }
     return true;
 }
 
-static bool is_understood(const struct ggml_tensor *node) {
+static bool is_understood(const ggml_tensor *node) {
     const parameters given = parameters_of(node);
     for (size_t i = 0; i < sizeof given.unknown / sizeof *given.unknown; i++) {
         if (given.unknown[i]) return false;
@@ -53,9 +48,9 @@ static bool is_understood(const struct ggml_tensor *node) {
     return given.scale != 0 && given.softcap >= 0;
 }
 
-bool attention_has_kernel(const struct ggml_tensor *node) {
-    const struct ggml_tensor *q = node->src[QUERIES], *k = node->src[KEYS], *v = node->src[VALUES];
-    const struct ggml_tensor *mask = node->src[MASK], *sinks = node->src[SINKS];
+bool attention_has_kernel(const ggml_tensor *node) {
+    const ggml_tensor *q = node->src[QUERIES], *k = node->src[KEYS], *v = node->src[VALUES];
+    const ggml_tensor *mask = node->src[MASK], *sinks = node->src[SINKS];
     return is_understood(node) && row_type(q) == KVS_F32 && row_type(k) >= 0 && row_type(v) >= 0 &&
            !ggml_is_empty(k) && k->ne[HEADS] == v->ne[HEADS] && k->ne[HEADS] <= KVS_MAX_KV_HEADS &&
            k->ne[TOKENS] == v->ne[TOKENS] && q->ne[HEADS] <= KVS_MAX_QUERY_HEADS &&
@@ -65,17 +60,18 @@ bool attention_has_kernel(const struct ggml_tensor *node) {
 }
 
 /* An MLA query is its absorbed part joined to its branch, a few nodes up. */
-static bool is_rotated(const struct ggml_tensor *query) {
+static bool is_rotated(const ggml_tensor *query) {
     enum { MOST_NODES = 6 };
-    for (int i = 0; query && i < MOST_NODES; i++, query = query->src[query->op == GGML_OP_CONCAT]) {
-        if (query->op == GGML_OP_ROPE) return true;
+    for (int i = 0; query && i < MOST_NODES;
+         i++, query = query->src[query->op == host.ops.concat]) {
+        if (query->op == host.ops.rope) return true;
     }
     return false;
 }
 
-void attention_check_model(const struct ggml_tensor *node) {
+void attention_check_model(const ggml_tensor *node) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
-    const struct ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
+    const ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
     if (!settings_info()->recalls) return;
     if (k->ne[HEADS] != 1 || v->ne[0] >= k->ne[0])
         refuse("vestige needs an MLA cache, and this model has none");
@@ -86,8 +82,8 @@ void attention_check_model(const struct ggml_tensor *node) {
 
 /* The cache that the keys are a plain view of, and the stream of it that they start in. An f32
  * cache reaches us as a temporary copy, and has none. */
-static cache_tensor *cache_behind(const struct ggml_tensor *node, int *first_stream) {
-    const struct ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
+static cache_tensor *cache_behind(const ggml_tensor *node, int *first_stream) {
+    const ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
     cache_tensor *cache = cache_of(k);
     if (!cache || !cache->index) return NULL;
     const size_t stream_bytes = cache->cell_bytes * cache->cells;
@@ -103,9 +99,8 @@ static cache_tensor *cache_behind(const struct ggml_tensor *node, int *first_str
 }
 
 /* Each stream is a block. With a cache the view covers all of it. */
-static kvs_view view_of(const struct ggml_tensor *node, const cache_tensor *cache,
-                        int first_stream) {
-    const struct ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
+static kvs_view view_of(const ggml_tensor *node, const cache_tensor *cache, int first_stream) {
+    const ggml_tensor *k = node->src[KEYS], *v = node->src[VALUES];
     const size_t key_stride = cache ? cache->cell_bytes * cache->cells : k->nb[STREAMS];
     return (kvs_view){.size = sizeof(kvs_view),
                       .keys = (const uint8_t *)k->data - first_stream * key_stride,
@@ -137,12 +132,16 @@ static void fill_slopes(float max_bias, int heads, float *slopes) {
 }
 
 /* Read at a graph's first attention, since the list's memory is reused later in the graph. */
-static void note_outputs(attention *state, const struct ggml_tensor *node, size_t queries) {
-    const struct ggml_tensor *outputs = buffer_outputs_of(node);
+static void note_outputs(attention *state, const ggml_tensor *node, size_t queries) {
+    const ggml_tensor *outputs = buffer_of(node) ? buffer_of(node)->outputs : NULL;
+    if (!outputs) {
+        state->graph_queries = 0;
+        return;
+    }
     if (queries != state->graph_queries) state->unwanted = reallocate(state->unwanted, queries, 1);
     state->graph_queries = queries;
-    memset(state->unwanted, outputs != NULL, queries);
-    for (int64_t i = 0; outputs && i < outputs->ne[0]; i++) {
+    memset(state->unwanted, 1, queries);
+    for (int64_t i = 0; i < outputs->ne[0]; i++) {
         const size_t query = ((const int32_t *)outputs->data)[i];
         if (query < queries) state->unwanted[query] = 0;
     }
@@ -150,14 +149,14 @@ static void note_outputs(attention *state, const struct ggml_tensor *node, size_
 
 /* A node's queries, numbered through its streams. */
 typedef struct node_call {
-    const struct ggml_tensor *node;
+    const ggml_tensor *node, *given_mask;
     sequence_call common; /* with the view of the cells */
     int first_stream;
     bool by_mask; /* some queries in a cache had no pages */
 } node_call;
 
 static sequence_call call_from(const node_call *all, int query, int32_t queries) {
-    const struct ggml_tensor *q = all->node->src[QUERIES];
+    const ggml_tensor *q = all->node->src[QUERIES];
     sequence_call call = all->common;
     call.batch.queries =
         (const float *)((const uint8_t *)q->data + query / q->ne[TOKENS] * q->nb[STREAMS] +
@@ -175,11 +174,11 @@ static kvs_status serve(sequence_call call) {
 /* Exactly, for queries of one stream that we cannot follow. */
 static kvs_status attend_by_mask(node_call *all, int query, int32_t queries,
                                  const uint8_t *unwanted) {
-    const struct ggml_tensor *mask = all->node->src[MASK];
+    const ggml_tensor *mask = all->node->src[MASK];
     const int64_t per_stream = all->node->src[QUERIES]->ne[TOKENS], stream = query / per_stream;
     const int32_t cells = (int32_t)all->node->src[KEYS]->ne[TOKENS],
                   block = all->first_stream + (int32_t)stream;
-    const uint8_t prefill = unwanted && memchr(unwanted + query, 1, queries);
+    const uint8_t prefill = is_prompt(unwanted, query, queries);
     sequence_call call = call_from(all, query, queries);
     kvs_batch *batch = &call.batch;
     batch->query_counts = &queries;
@@ -199,7 +198,7 @@ static kvs_status attend_by_mask(node_call *all, int query, int32_t queries,
 /* How many runs from `first` can share a batch, and so a fork. They have one sliding window. */
 static int count_batchable(const node_call *all, const graph_plan *plan, int first,
                            int32_t *window) {
-    const struct ggml_tensor *q = all->node->src[QUERIES];
+    const ggml_tensor *q = all->node->src[QUERIES];
     const bool alone = settings_info()->evicts || controls.hook ||
                        (q->ne[STREAMS] > 1 && q->nb[STREAMS] != q->ne[TOKENS] * q->nb[TOKENS]);
     int end = first, longest = 0;
@@ -216,8 +215,8 @@ static int count_batchable(const node_call *all, const graph_plan *plan, int fir
 static kvs_status attend_runs(node_call *all, const uint8_t *unwanted) {
     cache_buffer *buffer = all->common.cache->buffer;
     graph_plan *plan = &buffer->plan;
-    const bool planned = plan->mask == all->node->src[MASK] &&
-                         plan->first_stream == all->first_stream && !all->common.batch.alibi_slopes;
+    const bool planned = plan->mask == all->given_mask && plan->first_stream == all->first_stream &&
+                         !all->common.batch.alibi_slopes;
     kvs_view pages = *all->common.view;
     pages.slot_map = buffer->tracker.table.slot_map;
     pages.blocks = buffer->tracker.table.page_count;
@@ -254,17 +253,19 @@ static kvs_status attend_runs(node_call *all, const uint8_t *unwanted) {
 }
 
 static kvs_status attend_node(const attention *state, node_call *all) {
-    const struct ggml_tensor *q = all->node->src[QUERIES], *mask = all->node->src[MASK];
+    const ggml_tensor *q = all->node->src[QUERIES], *mask = all->node->src[MASK];
     const int queries = (int)q->ne[TOKENS], streams = (int)q->ne[STREAMS];
     const size_t total = (size_t)queries * streams;
     const uint8_t *unwanted = state->graph_queries == total ? state->unwanted : NULL;
     const cache_tensor *cache = all->common.cache;
-    const graph_plan *plan = cache ? &cache->buffer->plan : NULL;
+    graph_plan *plan = cache ? &cache->buffer->plan : NULL;
     if (plan && mask && plan->host_graph == state->graph && plan->slot_count == total &&
         cache->graph == cache->buffer->tracker.table.graph) {
-        if (!plan->mask)
+        if (!plan->mask) {
             plan_graph(cache->buffer, mask, (int)all->node->src[KEYS]->ne[TOKENS],
                        all->first_stream, streams, unwanted);
+            plan->mask = all->given_mask;
+        }
         return attend_runs(all, unwanted);
     }
     kvs_status status = KVS_OK;
@@ -273,10 +274,10 @@ static kvs_status attend_node(const attention *state, node_call *all) {
     return status;
 }
 
-enum ggml_status attention_run(attention *state, const struct ggml_tensor *node) {
-    const struct ggml_tensor *q = node->src[QUERIES];
+enum ggml_status attention_run(attention *state, const resolved_node *resolved) {
+    const ggml_tensor *node = &resolved->node, *q = node->src[QUERIES];
     if (state->new_graph) note_outputs(state, node, (size_t)(q->ne[TOKENS] * q->ne[STREAMS]));
-    node_call all = {.node = node};
+    node_call all = {.node = node, .given_mask = resolved->given_mask};
     cache_tensor *cache = cache_behind(node, &all.first_stream);
     kvs_view view = view_of(node, cache, all.first_stream);
     if (cache) {

@@ -5,26 +5,20 @@
 
 #include "plugin.h"
 
-static bool holds_keys(const struct ggml_tensor *root) {
+static bool holds_keys(const ggml_tensor *root) {
     return fnmatch("cache_*k_l[0-9]*", root->name, 0) == 0;
 }
 
-const struct ggml_tensor *cache_root(const struct ggml_tensor *tensor) {
-    const struct ggml_tensor *root = tensor->view_src ? tensor->view_src : tensor;
-    /* Recurrent state is "cache_r_l0" or "cache_s_l0". Claiming its writes would only add splits.
-     */
-    return root->op == GGML_OP_NONE && root->buffer && root->buffer->buft == &buffer_type &&
-                   fnmatch("cache_*[kv]_l[0-9]*", root->name, 0) == 0
-               ? root
-               : NULL;
+/* Recurrent state is "cache_r_l0" or "cache_s_l0". Claiming its writes would only add splits. */
+bool is_named_as_cache(const ggml_tensor *tensor) {
+    return tensor->op == host.ops.none && fnmatch("cache_*[kv]_l[0-9]*", tensor->name, 0) == 0;
 }
 
-cache_tensor *cache_of(const struct ggml_tensor *tensor) {
-    const struct ggml_tensor *root = tensor->view_src ? tensor->view_src : tensor;
-    return root->buffer && root->buffer->buft == &buffer_type ? root->extra : NULL;
+cache_tensor *cache_of(const ggml_tensor *tensor) {
+    return buffer_of(root_of(tensor)) ? root_of(tensor)->extra : NULL;
 }
 
-cache_tensor *cache_create(const struct ggml_tensor *tensor, cache_buffer *buffer) {
+cache_tensor *cache_create(const ggml_tensor *tensor, cache_buffer *buffer) {
     cache_tensor *cache = calloc(1, sizeof *cache);
     if (!cache) return NULL;
     *cache = (cache_tensor){.data = tensor->data,
@@ -127,9 +121,9 @@ void cache_note_cleared(cache_tensor *cache) {
 }
 
 /* Whether the node stores whole cells, listed by slot. */
-static bool appends_tokens(const cache_tensor *cache, const struct ggml_tensor *node) {
-    const struct ggml_tensor *slots = node->src[1];
-    return node->op == GGML_OP_SET_ROWS && node->data == cache->data &&
+static bool appends_tokens(const cache_tensor *cache, const ggml_tensor *node) {
+    const ggml_tensor *slots = node->src[1];
+    return node->op == host.ops.set_rows && node->data == cache->data &&
            node->nb[1] == cache->cell_bytes && slots->type == GGML_TYPE_I64 &&
            ggml_is_vector(slots) && ggml_is_contiguous(slots) && ggml_is_matrix(node);
 }
@@ -146,7 +140,7 @@ static bool prepare_slots(cache_tensor *cache, const int64_t *slots, size_t coun
 }
 
 /* A context shift, or something we do not know: the same tokens, with other keys. */
-static bool note_rewrite(cache_tensor *cache, const struct ggml_tensor *node) {
+static bool note_rewrite(cache_tensor *cache, const ggml_tensor *node) {
     int64_t end;
     const int64_t first = slots_of(cache, node->data, ggml_nbytes(node), &end);
     for (int64_t slot = end - 1; slot >= first; slot -= slot % cache->cells + 1)
@@ -179,8 +173,7 @@ static bool note_tokens(cache_tensor *cache, const int64_t *slots, size_t count,
     return prepare_slots(cache, slots, count);
 }
 
-enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *node,
-                                 uint64_t graph) {
+enum ggml_status cache_note_node(cache_tensor *cache, const ggml_tensor *node, uint64_t graph) {
     const bool ready = appends_tokens(cache, node)
                            ? note_tokens(cache, node->src[1]->data, node->src[1]->ne[0], graph)
                            : note_rewrite(cache, node);

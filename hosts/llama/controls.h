@@ -15,9 +15,6 @@
 #define PLUGIN_SIGNALS SIGINT, SIGTERM, SIGHUP, SIGQUIT
 enum { PLUGIN_SIGNAL_MARK = 0x6B7673 };
 
-#define PLUGIN_BYPASS_CAUSES                                                                       \
-    "flash attention is off, the model has none, or -ngl keeps layers from our device"
-
 /* What one layer's prompt tells a scorer. It is one flat block from malloc, which starts with its
  * size in bytes. */
 typedef struct observation observation;
@@ -59,8 +56,8 @@ typedef struct host_state {
 
 typedef struct plugin_controls {
     plugin_stats *stats; /* a cache counts its bytes in the one that was set when it was made */
-    /* In this process: times that the host took the device, and that the device took attention. */
-    _Atomic uint64_t backends, attention_claims;
+    bool bypassed;       /* a context that is made meanwhile is stock llama.cpp's */
+    bool required;       /* the process ends if its attention cannot reach us */
     /* If set, it gets each call in a cache, and passes it to `serve` with any changes. */
     kvs_status (*hook)(void *user, sequence_call call, sequence_server *serve);
     void *user;

@@ -91,7 +91,7 @@ void packing_follow_policy(cache_buffer *buffer) {
     pthread_mutex_unlock(&buffers_lock);
 }
 
-void packing_note_reader(const struct ggml_tensor *tensor) {
+void packing_note_reader(const ggml_tensor *tensor) {
     cache_tensor *cache = cache_of(tensor);
     if (!cache || cache->has_other_reader) return;
     cache->has_other_reader = true;

@@ -12,6 +12,12 @@ void plan_free(graph_plan *plan) {
     free(plan->prefill);
 }
 
+/* The host samples from every decode token and every draft. So a run with a query whose logits it
+ * does not take is a prompt, however the batch was cut. If it does not tell, drafts are exact. */
+bool is_prompt(const uint8_t *unwanted, int first, int queries) {
+    return unwanted ? memchr(unwanted + first, 1, queries) != NULL : queries > 1;
+}
+
 /* One node can hold several requests' decode tokens and another's prompt. A backend is not told
  * which is which, but a query continues the one before it exactly when it sees that one's cell. */
 static void split_stream(graph_plan *plan, run whole) {
@@ -50,11 +56,10 @@ static bool list_pages(cache_buffer *buffer, const run *own, int32_t *table) {
     return true;
 }
 
-void plan_graph(cache_buffer *buffer, const struct ggml_tensor *mask, int cells, int first_stream,
+void plan_graph(cache_buffer *buffer, const ggml_tensor *mask, int cells, int first_stream,
                 int streams, const uint8_t *unwanted) {
     graph_plan *plan = &buffer->plan;
     const int queries = (int)plan->slot_count / streams;
-    plan->mask = mask;
     plan->first_stream = first_stream;
     plan->run_count = 0;
     plan->runs = reallocate(plan->runs, plan->slot_count, sizeof *plan->runs);
@@ -96,8 +101,6 @@ void plan_graph(cache_buffer *buffer, const struct ggml_tensor *mask, int cells,
         }
         plan->query_counts[i] = own->queries;
         plan->lengths[i] = own->first_token + own->queries;
-        /* The host samples from every decode token and every draft. So a run with a query whose
-         * logits it does not take is a prompt, however the batch was cut. */
-        plan->prefill[i] = unwanted && memchr(unwanted + own->first_query, 1, own->queries);
+        plan->prefill[i] = is_prompt(unwanted, own->first_query, own->queries);
     }
 }

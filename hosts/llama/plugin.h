@@ -3,7 +3,7 @@
 #define KVSKIM_PLUGIN_H
 
 #include "controls.h"
-#include "ggml-backend-impl.h"
+#include "host.h"
 #include "kvskim_pack.h"
 #include "sequences.h"
 
@@ -20,6 +20,8 @@ void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns
 
 uint64_t fnv_hash(const void *bytes, size_t count);
 
+/* dense, unannounced, until settings_load. */
+void settings_begin_test(void);
 void settings_load(void);
 const kvs_policy *settings_policy(void);
 const kvs_policy_info *settings_info(void);
@@ -61,12 +63,11 @@ typedef struct cache_tensor {
     int attentions, most_attentions; /* of these keys, in that graph and in any */
 } cache_tensor;
 
-/* The K or V cache tensor that this tensor is, or is a view of, or NULL. */
-const struct ggml_tensor *cache_root(const struct ggml_tensor *tensor);
-/* Its state, which is NULL until it has memory. */
-cache_tensor *cache_of(const struct ggml_tensor *tensor);
+bool is_named_as_cache(const ggml_tensor *tensor);
+/* The state of the K or V cache tensor that this tensor is, or is a view of, or NULL. */
+cache_tensor *cache_of(const ggml_tensor *tensor);
 
-cache_tensor *cache_create(const struct ggml_tensor *tensor, struct cache_buffer *buffer);
+cache_tensor *cache_create(const ggml_tensor *tensor, struct cache_buffer *buffer);
 void cache_free(cache_tensor *cache);
 void cache_note_saved(cache_tensor *cache, const void *data, const uint8_t *copy, size_t bytes);
 /* Bytes that are about to get other tokens from `source`, which may be NULL. */
@@ -75,8 +76,7 @@ void cache_note_replaced(cache_tensor *cache, const void *data, const void *sour
 void cache_note_moved(cache_tensor *cache);
 void cache_note_cleared(cache_tensor *cache);
 /* A node that writes to the cache is about to run, in the host's graph of this number. */
-enum ggml_status cache_note_node(cache_tensor *cache, const struct ggml_tensor *node,
-                                 uint64_t graph);
+enum ggml_status cache_note_node(cache_tensor *cache, const ggml_tensor *node, uint64_t graph);
 void cache_note_index_size(cache_tensor *cache);
 
 /* ---- plan.c ---- */
@@ -86,7 +86,7 @@ typedef struct graph_plan {
     int64_t *slots; /* that the graph writes: one for each query */
     size_t slot_count;
 
-    const struct ggml_tensor *mask; /* that the runs are of; NULL until one has been read */
+    const ggml_tensor *mask; /* the host's, that the runs are of; NULL until one has been read */
     int first_stream;
     run *runs;
     int run_count;
@@ -97,8 +97,9 @@ typedef struct graph_plan {
 } graph_plan;
 
 /* `unwanted` has a 1 for each query whose logits the host does not take, or is NULL. */
-void plan_graph(struct cache_buffer *buffer, const struct ggml_tensor *mask, int cells,
-                int first_stream, int streams, const uint8_t *unwanted);
+bool is_prompt(const uint8_t *unwanted, int first, int queries);
+void plan_graph(struct cache_buffer *buffer, const ggml_tensor *mask, int cells, int first_stream,
+                int streams, const uint8_t *unwanted);
 void plan_free(graph_plan *plan);
 
 /* ---- buffer.c ---- */
@@ -138,13 +139,14 @@ typedef struct cache_buffer {
     plugin_stats *stats;
     cache_bytes *process_bytes, counted; /* its process's sum, and its own part of that */
     /* In a graph's buffer: the queries whose logits the host wants, or NULL if it does not say. */
-    const struct ggml_tensor *outputs;
+    const ggml_tensor *outputs;
 } cache_buffer;
 
-extern struct ggml_backend_buffer_type buffer_type;
+/* From now on the host's buffers in RAM are ours. */
+void buffer_take_over(ggml_device *device);
+/* NULL if the tensor is not in one of them. */
+cache_buffer *buffer_of(const ggml_tensor *tensor);
 void buffer_count_bytes(cache_buffer *buffer);
-/* Its graph's list of outputs, or NULL. */
-const struct ggml_tensor *buffer_outputs_of(const struct ggml_tensor *node);
 
 /* ---- archive.c: a buffer in a file. These do nothing to any other. ---- */
 
@@ -172,7 +174,7 @@ void packing_forget(cache_tensor *cache, int64_t first, int64_t count, bool copi
 /* Writes the layer's packed rows back to its cells. */
 void packing_undo(cache_tensor *cache);
 /* If the tensor is in a cache, something other than our attention reads that for good. */
-void packing_note_reader(const struct ggml_tensor *tensor);
+void packing_note_reader(const ggml_tensor *tensor);
 /* Names the pack in the view that attention has of these tensors, if they suit it. */
 void packing_join(cache_tensor *keys, cache_tensor *values, kvs_view *view);
 /* Packs the aged rows of the graph's runs: before attention, those that a restore has brought. */
@@ -193,27 +195,52 @@ bool prompt_cache_set(cache_tensor *cache, uint8_t *cells, const uint8_t *from, 
 /* ---- shift.c ---- */
 
 /* Shifts the packed rows, if the node is a context shift that they can follow. */
-bool shift_packed(ggml_backend_t backend, cache_tensor *cache, const struct ggml_tensor *node);
+bool shift_packed(ggml_backend *backend, cache_tensor *cache, const ggml_tensor *node);
 /* Then this runs the node on the others. */
-enum ggml_status shift_exact(ggml_backend_t backend, cache_tensor *cache,
-                             const struct ggml_tensor *node);
+enum ggml_status shift_exact(ggml_backend *backend, cache_tensor *cache, const ggml_tensor *node);
 
 /* ---- attention.c ---- */
 
+/* An attention node's inputs, and their dimensions after the first. */
+enum { QUERIES, KEYS, VALUES, MASK, SINKS, CELL_LISTS, KNOWN_INPUTS };
+enum { TOKENS = 1, HEADS = 2, STREAMS = 3 };
+
+/* A mask over lists of cells, put as one over the cache's own. */
+typedef struct cell_mask {
+    const ggml_tensor *of;
+    uint64_t graph;
+    ggml_tensor mask;
+    uint16_t *entries;
+    size_t capacity;
+} cell_mask;
+
 typedef struct attention {
     kvs_context *context;
-    uint64_t graph;    /* no other backend's has this number */
-    bool new_graph;    /* none of its attention has run yet */
-    uint8_t *unwanted; /* [graph_queries] 1 where the host takes no logits */
-    size_t graph_queries;
+    uint64_t graph;       /* no other backend's has this number */
+    bool new_graph;       /* none of its attention has run yet */
+    uint8_t *unwanted;    /* [graph_queries] 1 where the host takes no logits */
+    size_t graph_queries; /* 0 if it does not tell */
+    cell_mask masks[2];
+    unsigned masks_made;
 } attention;
 
-bool attention_has_kernel(const struct ggml_tensor *node);
-bool attention_knows_inputs(const struct ggml_tensor *node);
+/* A node with no lists of cells. */
+typedef struct resolved_node {
+    ggml_tensor node, inputs[VALUES + 1];
+    const ggml_tensor *given_mask;
+} resolved_node;
+
+bool attention_has_kernel(const ggml_tensor *node);
+bool attention_knows_inputs(const ggml_tensor *node);
 /* Refuses, or warns about, a model that the policy does not suit. The node must still have its
  * own inputs, which the scheduler may later replace. */
-void attention_check_model(const struct ggml_tensor *node);
-enum ggml_status attention_run(attention *state, const struct ggml_tensor *node);
+void attention_check_model(const ggml_tensor *node);
+enum ggml_status attention_run(attention *state, const resolved_node *resolved);
+
+/* ---- cell_lists.c ---- */
+
+/* False if the node's lists cannot be put as a mask. */
+bool cell_lists_resolve(attention *state, const ggml_tensor *node, resolved_node *resolved);
 
 /* ---- eviction.c ---- */
 
@@ -226,10 +253,26 @@ void eviction_end_node(cache_tensor *cache);
 
 /* ---- backend.c ---- */
 
-ggml_backend_t backend_create(ggml_backend_dev_t device, const char *parameters);
-void backend_set_threads(ggml_backend_t backend, int threads);
+#define SET_THREADS "ggml_backend_set_n_threads"
+
+/* What this thread has seen of the context that it is making, or made last. */
+extern _Thread_local struct context_setup {
+    uint64_t backend;
+    /* llama.cpp turns flash attention and its variants off unless a trial graph has them on the
+     * layer's own device. So we claim none until the trials are over. */
+    bool probing;
+    bool has_cache, has_attention; /* that we hold, and that we were offered */
+} setup;
+
+ggml_backend *backend_create(ggml_device *device, const char *parameters);
+void backend_set_threads(ggml_backend *backend, int threads);
 /* Runs one node on ggml's CPU backend. */
-enum ggml_status backend_forward(ggml_backend_t backend, struct ggml_tensor *node);
-bool is_view_op(enum ggml_op op);
+enum ggml_status backend_forward(ggml_backend *backend, ggml_tensor *node);
+ggml_set_threads *set_threads_of(ggml_device *device);
+
+/* ---- self_test.c ---- */
+
+/* Refuses the host unless the device computes what its CPU backend does. */
+void self_test(ggml_device *device);
 
 #endif

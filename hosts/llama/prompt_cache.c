@@ -99,9 +99,9 @@ bool prompt_cache_set(cache_tensor *cache, uint8_t *cells, const uint8_t *from, 
     return true;
 }
 
-static bool run_host(transfer *own, const host_state *host) {
+static bool run_host(transfer *own, const host_state *llama) {
     running = own;
-    const bool moved = host->move(host, own->full, own->full_bytes) == own->full_bytes;
+    const bool moved = llama->move(llama, own->full, own->full_bytes) == own->full_bytes;
     running = NULL;
     return moved;
 }
@@ -148,14 +148,14 @@ static hole between_holes(const transfer *own, size_t i) {
                   i < own->hole_count ? own->holes[i].start : own->full_bytes};
 }
 
-size_t prompt_cache_save(const host_state *host, size_t full_bytes, uint8_t *to, size_t room) {
+size_t prompt_cache_save(const host_state *llama, size_t full_bytes, uint8_t *to, size_t room) {
     /* An archive has the exact rows, which an export would lose. */
     if (!settings_info()->packs || settings_info()->archive)
-        return to ? host->move(host, to, room) : full_bytes;
+        return to ? llama->move(llama, to, room) : full_bytes;
     transfer own = {kvs_map_memory(full_bytes), .full_bytes = full_bytes};
     writer out = {.room = room};
     out.bytes = to;
-    bool saved = own.full && run_host(&own, host);
+    bool saved = own.full && run_host(&own, llama);
     const header head = {magic, settings_version(), full_bytes, own.hole_count, own.layer_count};
     put(&out, &head, sizeof head);
     put(&out, own.holes, own.hole_count * sizeof *own.holes);
@@ -197,10 +197,10 @@ static const uint8_t *take_layer(const uint8_t *from, const moved_layer *layer) 
     return export + head.export_bytes;
 }
 
-size_t prompt_cache_restore(const host_state *host, const uint8_t *from, size_t bytes) {
+size_t prompt_cache_restore(const host_state *llama, const uint8_t *from, size_t bytes) {
     header head = {0};
     if (bytes >= sizeof head) take(from, &head, sizeof head);
-    if (head.magic != magic) return host->move(host, (uint8_t *)from, bytes);
+    if (head.magic != magic) return llama->move(llama, (uint8_t *)from, bytes);
     transfer own = {kvs_map_memory(head.full_bytes), head.full_bytes,
                     reallocate(NULL, head.holes + 1, sizeof(hole)), .hole_count = head.holes};
     const uint8_t *layers = take(from + sizeof head, own.holes, head.holes * sizeof(hole));
@@ -211,7 +211,7 @@ size_t prompt_cache_restore(const host_state *host, const uint8_t *from, size_t 
         rest = take(rest, own.full + part.start, part.end - part.start);
     }
     const bool restored = own.full && head.policy_version == settings_version() &&
-                          run_host(&own, host) && own.layer_count == head.layers;
+                          run_host(&own, llama) && own.layer_count == head.layers;
     for (size_t i = 0; restored && layers && i < head.layers; i++)
         layers = take_layer(layers, &own.layers[i]);
     close_transfer(&own);

@@ -101,19 +101,26 @@ static void share_stats(const char *path) {
     controls.stats = shared;
 }
 
+void settings_begin_test(void) {
+    controls.quiet = true;
+    if (!set_policy("dense")) _Exit(EXIT_FAILURE);
+}
+
 void settings_load(void) {
+    memset(&own_stats, 0, sizeof own_stats);
+    controls.quiet = false;
     const char *text = getenv("KVSKIM_POLICY"), *shared = getenv(PLUGIN_STATS_VARIABLE);
     if (!set_policy(text && *text ? text : "dense")) _Exit(EXIT_FAILURE);
     const char *fault = stats_log_open(&usage_log);
     if (fault) refuse("%s", fault);
     if (shared) share_stats(shared);
     controls.logs = !shared;
+    controls.required = shared;
     controls.stats->loads++;
 }
 
 void settings_begin_graph(void) {
     static atomic_flag logging = ATOMIC_FLAG_INIT;
-    controls.stats->host_graphs++;
     stats_forget_ended(controls.stats);
     if (!controls.logs || atomic_flag_test_and_set(&logging)) return;
     stats_log_tick(&usage_log, kvs_policy_text(policy), controls.stats);

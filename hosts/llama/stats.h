@@ -19,7 +19,6 @@ enum { STATS_PROCESSES = 256 };
 /* Under `kvskim exec` several processes count in one of these, as a router's servers do. */
 typedef struct plugin_stats {
     _Atomic uint64_t loads;                 /* of the plug-in */
-    _Atomic uint64_t host_graphs;           /* graphs that the host ran while it had the device */
     _Atomic uint64_t attention_nodes;       /* run by our kernels */
     _Atomic uint64_t attention_nanoseconds; /* that those took */
     _Atomic uint64_t forwarded_nodes;       /* attention that ggml's CPU backend ran for us */

@@ -163,7 +163,7 @@ def load(path: Path) -> ctypes.CDLL:
 @functools.cache
 def library() -> ctypes.CDLL:
     """Loaded at first use, so that it joins the OpenMP runtime that PyTorch has brought by then."""
-    return load(Path(__file__).with_name("libkvskim.so"))
+    return load(Path(__file__).with_name("lib") / "libkvskim.so")
 
 
 def _load_before_fork() -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -47,3 +48,14 @@ def test_a_wheel_from_a_git_url_works_with_the_checkout_gone(clone, tmp_path, mo
     path, version = run(sys.executable, "-c", PROGRAM, cwd=tmp_path, env=environment).split()
     assert path.startswith(str(target))
     assert f'#define KVS_VERSION "{version}"' in (ROOT / "include" / "kvskim.h").read_text()
+
+    command = target / "bin" / "kvskim"
+    assert run(command, "--version", env=environment).split() == ["kvskim", version]
+    script = 'yes | head -1; test -f "$GGML_BACKEND_PATH" && grep -c attach /proc/self/maps; exit 7'
+    for words, status, message in (
+        (["exec", "--", "sh", "-c", script], 7, ""),
+        (["ask"], 1, "make install"),
+    ):
+        result = subprocess.run([command, *words], env=environment, capture_output=True, text=True)
+        assert result.returncode == status and message in result.stderr
+        assert message or (int(result.stdout.split()[1]) > 0 and not result.stderr)

@@ -135,9 +135,10 @@ static double *setting(kvs_settings *settings, int number) {
 }
 
 static double default_of(const parts *given, int number) {
-    /* Six are the fewest bits that pass the quality gate. Exact heavy rows make up for some. */
+    /* These are the fewest bits that pass the quality gate. Exact heavy rows make up for some. */
     const bool recalls_exactly = given->named->keys == PACKING && given->values[ARCHIVE];
-    if (BIT(number) & BITS & given->named->keys) return recalls_exactly ? 4 : 6;
+    if (BIT(number) & BITS & given->named->keys)
+        return !recalls_exactly ? 6 : number == KEY_BITS ? 5 : 4;
     kvs_settings defaults = (BIT(number) & GRAPH ? given->named : given->base)->defaults;
     return *setting(&defaults, number);
 }

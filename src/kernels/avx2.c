@@ -42,6 +42,10 @@ KVS_INLINE void store_halves(uint16_t *at, vec x) {
 
 KVS_INLINE vec load_stored(kvs_type type, const uint8_t *chunk, size_t part) {
     if (type == KVS_F32) return _mm256_loadu_ps((const float *)(chunk + part * sizeof(vec)));
+    if (type == KVS_F8_E4M3) {
+        const __v8hu wide = (__v8hu)_mm_cvtepi8_epi16(_mm_loadu_si64(chunk + part * VECTOR));
+        return _mm256_cvtph_ps((__m128i)KVS_F8_TO_HALVES(wide)) * splat(KVS_F8_FACTOR);
+    }
     if (!kvs_is_quantised(type)) {
         const __m128i halves = _mm_loadu_si128((const __m128i_u *)(chunk + part * VECTOR * 2));
         if (type == KVS_F16) return _mm256_cvtph_ps(halves);

@@ -36,6 +36,11 @@ KVS_INLINE vec from_halves(kvs_type type, __m256i halves) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
 }
 
+KVS_INLINE vec from_f8(__m128i bytes) {
+    const __v16hu wide = (__v16hu)_mm256_cvtepi8_epi16(bytes);
+    return _mm512_cvtph_ps((__m256i)KVS_F8_TO_HALVES(wide)) * splat(KVS_F8_FACTOR);
+}
+
 KVS_INLINE vec chunk_scale(const uint8_t *chunk) {
     return _mm512_cvtph_ps(_mm256_set1_epi16((short)kvs_load_u16(chunk)));
 }
@@ -43,6 +48,8 @@ KVS_INLINE vec chunk_scale(const uint8_t *chunk) {
 /* Vector `part` of the 32 numbers at chunk. */
 KVS_INLINE vec load_stored(kvs_type type, const uint8_t *chunk, size_t part) {
     if (type == KVS_F32) return _mm512_loadu_ps(chunk + part * sizeof(vec));
+    if (type == KVS_F8_E4M3)
+        return from_f8(_mm_loadu_si128((const __m128i_u *)(chunk + part * VECTOR)));
     if (type == KVS_Q8_0) {
         const __m128i codes = _mm_loadu_si128((const __m128i_u *)(chunk + 2 + part * VECTOR));
         return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(codes)) * chunk_scale(chunk);
@@ -61,6 +68,7 @@ KVS_INLINE vec load_stored(kvs_type type, const uint8_t *chunk, size_t part) {
 KVS_INLINE vec load_few(kvs_type type, const uint8_t *at, int count) {
     const __mmask16 wanted = (__mmask16)kvs_low_bits(count);
     if (type == KVS_F32) return _mm512_maskz_loadu_ps(wanted, at);
+    if (type == KVS_F8_E4M3) return from_f8(_mm_maskz_loadu_epi8(wanted, at));
     return from_halves(type, _mm256_maskz_loadu_epi16(wanted, at));
 }
 

@@ -1,4 +1,4 @@
-/* Conversions between f32, f16 and bf16 in plain C. */
+/* Conversions between f32, f16, bf16 and f8 in plain C. */
 #ifndef KVS_HALF_H
 #define KVS_HALF_H
 
@@ -44,6 +44,11 @@ static inline uint16_t kvs_to_half(float value) {
     const uint32_t bits = kvs_float_bits(magnitude) - (112U << 23);
     return (uint16_t)(sign | (bits + 0xFFF + ((bits >> 13) & 1)) >> 13);
 }
+
+/* Takes f8_e4m3 numbers that have been sign-extended to 16 bits, alone or as a vector, and gives
+ * the f16 of each over KVS_F8_FACTOR. Only a NaN's seven ones carry into the exponent's top bit. */
+#define KVS_F8_TO_HALVES(x) ((((x) << 7) & 0xBF80) | (((((x) << 7) & 0x3F80) + 0x80) & 0x4000))
+enum { KVS_F8_FACTOR = 256 };
 
 static inline float kvs_from_bfloat(uint16_t bits) {
     return kvs_float_from_bits((uint32_t)bits << 16);

@@ -21,7 +21,7 @@ enum {
     KVS_CHUNK = 32, /* numbers that share a q8_0 or q4_0 scale; f32 scratch rows are padded to it */
     KVS_STRIP = 8,  /* rows in a call of `gemm`; tiles are padded to it */
     KVS_PANEL_VECTORS = 3, /* most vectors of lanes in a call of `gemm` */
-    KVS_TYPES = KVS_Q4_0 + 1
+    KVS_TYPES = KVS_F8_E4M3 + 1
 };
 
 /* Row i is at[i] + offset. Both arrays are padded to a multiple of KVS_STRIP with readable rows. */
@@ -176,11 +176,9 @@ KVS_INLINE void kvs_prefetch_bytes(const uint8_t *at, size_t bytes) {
 }
 
 static inline size_t kvs_chunk_bytes(kvs_type type) {
-    static const uint8_t bytes[KVS_TYPES] = {[KVS_F32] = 4 * KVS_CHUNK,
-                                             [KVS_F16] = 2 * KVS_CHUNK,
-                                             [KVS_BF16] = 2 * KVS_CHUNK,
-                                             [KVS_Q8_0] = 2 + KVS_CHUNK,
-                                             [KVS_Q4_0] = 2 + KVS_CHUNK / 2};
+    static const uint8_t bytes[KVS_TYPES] = {
+        [KVS_F32] = 4 * KVS_CHUNK,  [KVS_F16] = 2 * KVS_CHUNK,      [KVS_BF16] = 2 * KVS_CHUNK,
+        [KVS_Q8_0] = 2 + KVS_CHUNK, [KVS_Q4_0] = 2 + KVS_CHUNK / 2, [KVS_F8_E4M3] = KVS_CHUNK};
     return bytes[type];
 }
 

@@ -53,6 +53,12 @@ KVS_INLINE integers load_codes(kvs_type type, const uint8_t *chunk, size_t part)
 KVS_INLINE vec load_stored(kvs_type type, const uint8_t *chunk, size_t part) {
     if (type == KVS_F32) return (vec)vld1q_u8(chunk + part * sizeof(vec));
     if (type == KVS_F16) return vcvt_f32_f16((float16x4_t)vld1_u8(chunk + part * VECTOR * 2));
+    if (type == KVS_F8_E4M3) {
+        uint32_t bytes;
+        memcpy(&bytes, chunk + part * VECTOR, sizeof bytes);
+        const uint16x4_t wide = (uint16x4_t)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(bytes)));
+        return vcvt_f32_f16((float16x4_t)KVS_F8_TO_HALVES(wide)) * splat(KVS_F8_FACTOR);
+    }
     if (type == KVS_BF16)
         return (vec)vshll_n_u16((uint16x4_t)vld1_u8(chunk + part * VECTOR * 2), 16);
     const int16x8_t codes = (int16x8_t)load_codes(type, chunk, part / 2);

@@ -12,6 +12,8 @@ static float number_at(const uint8_t *row, kvs_type type, int column) {
     case KVS_F32: memcpy(&value, chunk + i * sizeof value, sizeof value); return value;
     case KVS_F16: return kvs_from_half(kvs_load_u16(chunk + 2 * i));
     case KVS_BF16: return kvs_from_bfloat(kvs_load_u16(chunk + 2 * i));
+    case KVS_F8_E4M3:
+        return kvs_from_half(KVS_F8_TO_HALVES((uint16_t)(int8_t)chunk[i])) * KVS_F8_FACTOR;
     case KVS_Q8_0: return kvs_from_half(kvs_load_u16(chunk)) * (float)(int8_t)chunk[2 + i];
     case KVS_Q4_0: /* its first 16 numbers are the low nibbles */
         value = (float)(i < 16 ? chunk[2 + i] & 15 : chunk[2 + i - 16] >> 4);
@@ -402,8 +404,8 @@ static int attend_byte_tile(const kvs_byte_tile *tile, const kvs_byte_lanes *lan
 
 #define ANY_TYPE                                                                                   \
     { NULL, qk, pv, dequantise, summarize }
-static const kvs_row_kernels of_type[KVS_TYPES] = {ANY_TYPE, ANY_TYPE, ANY_TYPE, ANY_TYPE,
-                                                   ANY_TYPE};
+static const kvs_row_kernels of_type[KVS_TYPES] = {ANY_TYPE, ANY_TYPE, ANY_TYPE,
+                                                   ANY_TYPE, ANY_TYPE, ANY_TYPE};
 
 #include "kernels/encode_kernels.h"
 

@@ -356,7 +356,7 @@ KVS_INLINE bool summarize_rows(kvs_type type, const kvs_rows *rows, kvs_statisti
 
 /* ---- The tables ---- */
 
-#define FOR_TYPES(X) X(KVS_F32) X(KVS_F16) X(KVS_BF16) X(KVS_Q8_0) X(KVS_Q4_0)
+#define FOR_TYPES(X) X(KVS_F32) X(KVS_F16) X(KVS_BF16) X(KVS_Q8_0) X(KVS_Q4_0) X(KVS_F8_E4M3)
 
 #define DEFINE_ROW_KERNELS(TYPE)                                                                   \
     static void qk_##TYPE(const kvs_rows *rows, const float *queries, int lanes, float *scores) {  \
@@ -379,8 +379,8 @@ KVS_INLINE bool summarize_rows(kvs_type type, const kvs_rows *rows, kvs_statisti
 FOR_TYPES(DEFINE_ROW_KERNELS)
 
 #define ROW_KERNELS(TYPE)                                                                          \
-    [TYPE] = {(TYPE) >= KVS_Q8_0 ? round_query : NULL, qk_##TYPE, pv_##TYPE, dequantise_##TYPE,    \
-              summarize_##TYPE},
+    [TYPE] = {(TYPE) == KVS_Q8_0 || (TYPE) == KVS_Q4_0 ? round_query : NULL, qk_##TYPE, pv_##TYPE, \
+              dequantise_##TYPE, summarize_##TYPE},
 static const kvs_row_kernels of_type[KVS_TYPES] = {FOR_TYPES(ROW_KERNELS)};
 
 #include "kernels/encode_kernels.h"

@@ -64,7 +64,7 @@ kvs_status kvs_packed_check(kvs_context *context, const kvs_packed *layer, const
                   widest);
     /* Behind a keeper they are never decoded, and may save little. */
     KVS_REFUSE_IF(!layer->pack->settings.skims &&
-                      (kvs_is_quantised(rows->key_type) || kvs_is_quantised(rows->value_type)),
+                      (rows->key_type > KVS_BF16 || rows->value_type > KVS_BF16),
                   "pack takes f32, f16 or bf16 rows, and these are quantised already");
     KVS_REQUIRE(kvs_rows_join(&layer->rows, rows),
                 "these rows differ in heads, width or type from the layer's packed ones");

@@ -221,10 +221,11 @@ static void emit(const kvs_choice *choice, kvs_list *list) {
 
 const kvs_selector kvs_select_skim = {SKIM, .gpu = KVS_GPU_SKIM};
 
-/* Codes are too large a share of q4_0 rows or of small blocks to be sure of a gain, and no MLA
- * model has been through the quality gate. */
+/* Codes are too large a share of q4_0 rows or of small blocks to be sure of a gain, and neither an
+ * f8 cache nor an MLA model has been through the quality gate. */
 static bool suits_auto(const kvs_view *view) {
     return view->key_type != KVS_Q4_0 && view->value_type != KVS_Q4_0 &&
+           view->key_type != KVS_F8_E4M3 && view->value_type != KVS_F8_E4M3 &&
            view->block_tokens >= KVS_PAGE && !kvs_value_is_in_key(view);
 }
 

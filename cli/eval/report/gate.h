@@ -3,6 +3,7 @@
 #define KVSKIM_GATE_H
 
 #include "cli.h"
+#include "json.h"
 
 enum { GATE_CASES = 200, GATE_HARD_CASES = 60, GATE_CONTEXTS = 5 };
 enum { GATE_KEPT_PERCENT = 98, GATE_HARD_KEPT_PERCENT = 95 };

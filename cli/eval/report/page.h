@@ -3,6 +3,7 @@
 #define KVSKIM_PAGE_H
 
 #include "cli.h"
+#include "json.h"
 
 /* The caller frees it. */
 char *page_html(const cJSON *summary);

@@ -3,6 +3,7 @@
 #define KVSKIM_SERIES_H
 
 #include "cli.h"
+#include "json.h"
 
 typedef struct series {
     double *values;

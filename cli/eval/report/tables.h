@@ -3,6 +3,7 @@
 #define KVSKIM_TABLES_H
 
 #include "cli.h"
+#include "json.h"
 
 /* Each is {title, rows, notes}: lists of strings, and the first row has the headings. */
 cJSON *gate_table(const cJSON *summary);

@@ -3,6 +3,7 @@
 #define KVSKIM_LOGITS_H
 
 #include "cli.h"
+#include "json.h"
 
 int likeliest(const float *logits, int count);
 void log_softmax(const float *logits, int count, float *out);

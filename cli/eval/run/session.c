@@ -33,11 +33,6 @@ void session_free(session *self) {
 }
 
 static void start_empty(session *self, const eval_context *context, engine_kind kind) {
-    if ((kind == ENGINE_KVSKIM) != (self->model.kind == ENGINE_KVSKIM)) {
-        const engine_options options = self->model.options;
-        engine_free(&self->model);
-        engine_load(&self->model, kind, options);
-    }
     self->model.kind = kind;
     engine_start(&self->model, context->tokens.count + context_reserve(context));
 }

@@ -6,10 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "fingerprint.h"
-#include "progress.h"
+#include "state_file.h"
 
 #define KEY "%016" PRIx64
 
@@ -22,29 +21,16 @@ static char *default_folder(void) {
     return format_text("%s/.cache/kvskim/eval", home);
 }
 
-static void make_folder(const char *folder) {
-    char *path = format_text("%s/", folder);
-    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        if (mkdir(path, S_IRWXU) && errno != EEXIST)
-            fail("cannot make the folder %s: %s", path, strerror(errno));
-        *slash = '/';
-    }
-    if (access(path, W_OK)) fail("cannot write in %s: %s", folder, strerror(errno));
-    free(path);
-}
-
 /* The files hold what the user's texts say, and the folder may be one that others can read. */
-static FILE *open_private(const char *path, bool append) {
-    const int flags = O_WRONLY | O_CREAT | O_CLOEXEC | (append ? O_APPEND : O_TRUNC);
-    const int file = open(path, flags, S_IRUSR | S_IWUSR);
-    return file < 0 ? NULL : fdopen(file, append ? "a" : "w");
+static FILE *open_private(const char *path) {
+    const int file = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | O_APPEND, S_IRUSR | S_IWUSR);
+    return file < 0 ? NULL : fdopen(file, "a");
 }
 
 store store_open(const char *folder, const engine *model, const kvs_policy_info *observes) {
     store opened = {.folder = folder ? format_text("%s", folder) : default_folder()};
-    make_folder(opened.folder);
-    opened.state_key = hash_engine(model);
+    make_cache_folder(opened.folder);
+    opened.state_key = hash_engine(model, HASH_CONTENTS);
     if (observes->window_queries || observes->sums_attention) {
         const int wanted[] = {observes->window_queries, observes->sums_attention};
         opened.observed_key = hash_bytes(opened.state_key, wanted, sizeof wanted);
@@ -66,54 +52,17 @@ store store_for_policy(const store *self, const char *policy) {
     return own;
 }
 
-static char *state_path(const store *self, uint64_t key, const eval_context *context) {
-    return format_text("%s/" KEY ".state", self->folder, hash_tokens(key, &context->tokens));
-}
-
 static size_t state_bytes(const store *self, uint64_t key, const eval_context *context) {
-    char *path = state_path(self, key, context);
-    struct stat status;
-    const bool found = stat(path, &status) == 0;
-    free(path);
-    return found ? status.st_size : 0;
+    return state_file_bytes(self->folder, hash_tokens(key, &context->tokens));
 }
 
-/* The file is the state's hash, then the state. */
 static saved_state load_state(const store *self, uint64_t key, const eval_context *context) {
-    char *path = state_path(self, key, context);
-    FILE *file = fopen(path, "rbe");
-    free(path);
-    saved_state state = {0};
-    if (!file) return state;
-    uint64_t hash;
-    struct stat status;
-    if (fread(&hash, sizeof hash, 1, file) == 1 && fstat(fileno(file), &status) == 0) {
-        state.bytes = allocate(status.st_size, 1);
-        state.size = fread(state.bytes, 1, status.st_size, file);
-        if (hash_bytes(0, state.bytes, state.size) != hash) {
-            free(state.bytes);
-            state = (saved_state){0};
-        }
-    }
-    fclose(file);
-    return state;
+    return state_file_load(self->folder, hash_tokens(key, &context->tokens));
 }
 
 static void save_state(store *self, uint64_t key, const eval_context *context, saved_state state) {
-    if (self->full) return;
-    char *path = state_path(self, key, context);
-    const uint64_t hash = hash_bytes(0, state.bytes, state.size);
-    FILE *file = open_private(path, false);
-    const bool written = file && fwrite(&hash, sizeof hash, 1, file) == 1 &&
-                         fwrite(state.bytes, 1, state.size, file) == state.size;
-    if (!file || fclose(file) || !written) {
-        progress_end();
-        fprintf(stderr, "kvskim: cannot write %s: %s; going on without saving contexts\n", path,
-                strerror(errno));
-        unlink(path);
-        self->full = true;
-    }
-    free(path);
+    if (!self->full)
+        self->full = !state_file_save(self->folder, hash_tokens(key, &context->tokens), state);
 }
 
 size_t store_context_bytes(const store *self, const eval_context *context) {
@@ -187,7 +136,7 @@ const cJSON *journal_add(journal *self, uint64_t key, cJSON *result) {
     char *name = key_text(key), *json = cJSON_PrintUnformatted(result);
     if (!json) fail("out of memory");
     char *line = format_text("{\"%s\":%s", name, json), *ending = line_ending(line, strlen(line));
-    FILE *file = open_private(self->path, true);
+    FILE *file = open_private(self->path);
     if (!file || fprintf(file, "\n%s%s", line, ending) < 0 || fclose(file))
         fail("cannot write %s: %s", self->path, strerror(errno));
     cJSON_Delete(result);

@@ -1,6 +1,7 @@
 /* A saved sequence is: magic, sequence, streams, cells (u32 each); position, count and sequence
- * (u32 each) for each cell; "transposed" and layers (u32 each); every layer's keys; every layer's
- * values. llama.cpp does not promise this layout, so every byte must be accounted for. */
+ * (u32 each) for each cell; "transposed", layers and two rotations' sizes (u32 each); every layer's
+ * keys; every layer's values. llama.cpp does not promise this layout, so every byte must be
+ * accounted for. */
 #include "transpose.h"
 
 #include <stdlib.h>
@@ -48,7 +49,7 @@ bool transpose_values(saved_state state) {
     const size_t cells = word_at(state, CELLS_AT), flag_at = CELL_LIST_AT + cells * CELL_BYTES;
     if (word_at(state, STREAMS_AT) != 1 || word_at(state, flag_at) != 0) return false;
     const size_t layers = word_at(state, flag_at + 4);
-    size_t at = flag_at + 8, values_at = 0, tensors = 0;
+    size_t at = flag_at + 16, values_at = 0, tensors = 0;
     for (; at < state.size; at = tensor_end(state, at, cells)) {
         if (tensors++ == layers) values_at = at;
     }

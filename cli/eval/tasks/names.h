@@ -3,6 +3,7 @@
 #define KVSKIM_NAMES_H
 
 #include "cli.h"
+#include "json.h"
 #include "random.h"
 
 typedef struct word {

@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -40,6 +41,14 @@ static uint64_t hash_file(uint64_t hash, const char *path) {
     return hash;
 }
 
+static uint64_t hash_status(uint64_t hash, const char *path) {
+    struct stat file;
+    if (stat(path, &file)) fail("cannot read %s: %s", path, strerror(errno));
+    const uint64_t facts[] = {file.st_ino,          file.st_size,        file.st_mtim.tv_sec,
+                              file.st_mtim.tv_nsec, file.st_ctim.tv_sec, file.st_ctim.tv_nsec};
+    return hash_bytes(hash, facts, sizeof facts);
+}
+
 /* By contents, since a build of llama.cpp often has no commit to tell. */
 static void add_library(const char *path, void *sum) {
     const char *slash = strrchr(path, '/');
@@ -58,12 +67,12 @@ static uint64_t hash_environment(void) {
     return sum;
 }
 
-uint64_t hash_engine(const engine *model) {
+uint64_t hash_engine(const engine *model, hash_basis basis) {
     uint64_t hash = hash_environment();
     kvs_list_libraries(add_library, &hash);
     char *path;
     for (int i = 0; (path = engine_model_file(model, i)); i++) {
-        hash = hash_file(hash, path);
+        hash = (basis == HASH_STATUS ? hash_status : hash_file)(hash, path);
         free(path);
     }
     for (int i = 0; kvs_kernels_name(i); i++) hash = hash_text(hash, kvs_kernels_name(i));

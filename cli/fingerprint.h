@@ -8,9 +8,12 @@ uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes);
 uint64_t hash_text(uint64_t hash, const char *text);
 uint64_t hash_tokens(uint64_t hash, const token_list *tokens);
 
+/* A model's files by their bytes, or at once by their place, size and times of change. */
+typedef enum hash_basis { HASH_CONTENTS, HASH_STATUS } hash_basis;
+
 /* What decides the model's numbers: each of its files, the libraries of llama.cpp and kvskim, their
  * environment, the kernel tier, the threads and the cache type. */
-uint64_t hash_engine(const engine *model);
+uint64_t hash_engine(const engine *model, hash_basis basis);
 /* This program, which chooses and judges the replies. */
 uint64_t hash_program(uint64_t hash);
 /* For times, which hold only where they were taken. */

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Installs conda-forge's llama.cpp with micromamba, for the tests, and prints its bin folder.
+source "$(dirname "$0")/common.sh"
+
+version=9222
+environment=$cache/conda-llama-$version
+lock conda-llama
+if [[ ! -f $environment/installed ]]; then
+    say "installing conda-forge's llama.cpp"
+    rm -rf "$environment"
+    quietly conda-llama micromamba create -y -p "$environment" -c conda-forge "llama.cpp=$version=cpu*"
+    touch "$environment/installed"
+fi
+echo "$environment/bin"

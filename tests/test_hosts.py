@@ -1,0 +1,163 @@
+"""The plug-in in other people's builds: conda-forge's llama.cpp, and llama-cpp-python."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import KVSKIM, LLAMA, PLUGIN, ROOT, TOKEN_BYTES, complete, refusal, run
+from loopback import serve
+
+APP = """
+import json, sys
+from llama_cpp import Llama
+model = Llama(sys.argv[1], n_ctx=1024, verbose=False)
+letters = {token: 100.0 for token in range(4 + ord("a"), 4 + ord("z") + 1)}
+reply = model("abcdefghijk" * 70, max_tokens=12, temperature=0, logit_bias=letters)
+model.load_state(model.save_state())
+print(json.dumps([reply["choices"][0]["text"], getattr(sys, "customised", False)]))
+"""
+
+
+@pytest.fixture(scope="module")
+def conda():
+    if not shutil.which("micromamba"):
+        pytest.skip("micromamba is not installed")
+    return Path(run(ROOT / "scripts" / "conda_llama.sh").stdout.strip())
+
+
+@pytest.fixture
+def python(monkeypatch):
+    """A real install if one is named, and otherwise the same package over our own libllama."""
+    if "LLAMA_CPP_PYTHON" in os.environ:
+        return os.environ["LLAMA_CPP_PYTHON"]
+    bindings = Path(run(ROOT / "scripts" / "llama.sh", "source").stdout.strip()).with_name("python")
+    if not bindings.is_dir():
+        pytest.skip("only the pinned llama.cpp comes with llama-cpp-python")
+    monkeypatch.setenv("PYTHONPATH", str(bindings))
+    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str((LLAMA / "llama-server").resolve().parent))
+    return sys.executable
+
+
+def test_conda_forges_server_runs_every_kind_of_policy(conda, random_model, tmp_path, archive):
+    path = tmp_path / "stats.json"
+    stock = [conda / "llama-server", "-m", random_model("tiny-text"), "-t", "1", "-c", "4096"]
+
+    def reply(policy):
+        command = [KVSKIM, "exec", "-p", policy, "--stats", path, "--", *stock] if policy else stock
+        with serve(command) as server:
+            return complete(server, 2000, 17)
+
+    assert reply("dense") == reply(None)
+    assert json.loads(path.read_text())["decode_tokens"] == 16
+    for policy in ("skim", "pack", f"snapkv,budget=64,archive={archive}"):
+        reply(policy)
+        stats = json.loads(path.read_text())
+        assert stats["sparse_steps"] == 2 * 16 and stats["bytes_read"] < stats["bytes_dense"]
+        assert (stats["bytes_resident"] < 0.6 * 2000 * TOKEN_BYTES) == (policy != "skim")
+
+
+@pytest.mark.parametrize("build", ["ours", "conda"])
+def test_a_server_is_launched_by_variables_alone(request, build, random_model, monkeypatch):
+    folder = LLAMA if build == "ours" else request.getfixturevalue("conda")
+    monkeypatch.setenv("LD_PRELOAD", str(PLUGIN.with_name("kvskim") / "libkvskim-attach.so"))
+    monkeypatch.setenv("KVSKIM_POLICY", "skim")
+    command = [folder / "llama-server", "-m", random_model("tiny-text"), "-t", "1", "-c", "4096"]
+    with serve(command) as server:
+        complete(server, 1000, 17)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        assert "and 16 decode tokens" in server.log.read_text()
+
+
+def test_llama_cpp_python_works_with_its_default_arguments(python, random_model, tmp_path):
+    path, app = tmp_path / "stats.json", [python, "-c", APP, random_model("tiny-text")]
+    stock = run(*app).stdout
+    assert run(KVSKIM, "exec", "--stats", path, "--", *app).stdout == stock
+    assert json.loads(path.read_text())["decode_tokens"] >= 11
+    run(KVSKIM, "exec", "-p", "pack", "--stats", path, "--", *app)
+    assert json.loads(path.read_text())["sparse_steps"] >= 2 * 11
+    assert "choose from ref" in refusal(KVSKIM, "exec", "--", *app, env={"KVSKIM_KERNELS": "mmx"})
+
+
+def test_a_context_that_cannot_be_made_leaves_the_others_alone(python, random_model, tmp_path):
+    app = """
+import resource, sys, llama_cpp
+model = llama_cpp.Llama(sys.argv[1], n_ctx=1024, verbose=False)
+model.eval(list(range(4, 260)) * 3)
+huge = llama_cpp.llama_context_default_params()
+huge.n_ctx = 1 << 20
+mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (mapped + (400 << 20), -1))
+assert not llama_cpp.llama_init_from_model(model.model, huge)
+model.eval([5])
+"""
+    result = run(KVSKIM, "exec", "-p", "pack", "--", python, "-c", app, random_model("tiny-text"))
+    assert "768 prompt and 1 decode tokens" in result.stderr
+
+
+def test_a_users_own_sitecustomize_still_runs(python, random_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.customised = True")
+    folders = {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', tmp_path)}"}
+    result = run(KVSKIM, "exec", "--", python, "-c", APP, random_model("tiny-text"), env=folders)
+    assert json.loads(result.stdout)[1] and "decode tokens" in result.stderr
+
+
+LOADER = """
+#include <dlfcn.h>
+int main(int argc, char **argv) {
+    return !((void *(*)(void))dlsym(dlopen(argv[1], RTLD_NOW), "ggml_backend_init"))();
+}
+"""
+HALVES_A_PARAMETER = """
+typedef void *attend(void *, void *, void *, void *, void *, float, float, float);
+void *ggml_flash_attn_ext(void *a, void *b, void *c, void *d, void *e, float s, float m, float z) {
+    int *node = ((attend *)dlsym(RTLD_NEXT, "ggml_flash_attn_ext"))(a, b, c, d, e, s, m, z);
+    last = (float *)node + 21;
+    return node;
+}
+typedef int compute(void *, void *);
+int ggml_backend_graph_compute(void *backend, void *graph) {
+    int status = ((compute *)dlsym(RTLD_NEXT, "ggml_backend_graph_compute"))(backend, graph);
+    last[PARAMETER] /= 2;
+    return status;
+}
+"""
+
+
+@pytest.fixture
+def disguised(tmp_path):
+    """A program that loads the plug-in, and whose own functions hide ggml's."""
+
+    def build(source, libraries=("-lggml", "-lggml-base")):
+        folder, program = (LLAMA / "llama-server").resolve().parent, tmp_path / "host"
+        link = [f"-L{folder}", f"-Wl,-rpath,{folder},--no-as-needed", "-rdynamic", *libraries]
+        text = f"{LOADER}\nstatic float *last;\n{source}"
+        run("cc", "-D_GNU_SOURCE", "-xc", "-", "-o", program, *link, "-ldl", input=text)
+        return [program, PLUGIN]
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ('char *ggml_version(void) { return "0.9.11"; }', "(ggml 0.9.11): it is too old"),
+        ("int *ggml_backend_dev_backend_reg() { static int v = 4; return &v; }", "another backend"),
+        ("int *ggml_backend_dev_backend_reg() { static int v = 3; return &v; }", "backends are"),
+        ('char *ggml_op_name(int op) { return "MOVED"; }', "lacks an operation"),
+        ('char *ggml_get_name(void *tensor) { return ""; }', "tensors are laid out"),
+        *[(HALVES_A_PARAMETER.replace("PARAMETER", i), "differ in a self-test") for i in "012"],
+    ],
+)
+def test_a_host_that_it_cannot_prove_itself_in_is_refused_by_name(disguised, source, words):
+    command = disguised(source)
+    message = refusal(*command)
+    assert f"cannot run in {command[0]}" in message and words in message
+
+
+def test_any_later_version_is_taken_and_a_static_build_is_not(disguised):
+    assert not run(*disguised('char *ggml_version(void) { return "9.9.9"; }')).stderr
+    assert "linked statically" in refusal(*disguised("", libraries=()))
