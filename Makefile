@@ -197,6 +197,7 @@ test-models:
 environments: test-models
 	for name in transformers transformers-oldest kvpress nvcc; do scripts/python.sh $$name || exit; done
 	scripts/vllm.sh
+	if command -v micromamba >/dev/null; then scripts/conda_llama.sh; fi
 
 llama-programs: program
 	$(link-llama-programs)

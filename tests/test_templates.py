@@ -10,7 +10,7 @@ from loopback import serve
 
 DOCUMENT, QUESTION = "The keeper owns a red boat.", "What colour is it?"
 TEMPLATES = Path(run(ROOT / "scripts" / "llama.sh", "source").stdout.strip()) / "models/templates"
-# Those for text to speech are no chat templates, and need functions of llama.cpp's speech tool.
+# Those for text to speech take no chat.
 PUBLISHED = sorted(set(TEMPLATES.glob("*.jinja")) - set(TEMPLATES.glob("*-tts.jinja")))
 
 
