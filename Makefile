@@ -31,6 +31,8 @@ folder=$$(scripts/llama.sh build $(LLAMA_PROGRAMS)) && for program in $(LLAMA_PR
 	if [ -x "$$folder/$$program" ]; then ln -sf "$$folder/$$program" build/bin/; fi; done
 endef
 
+# `ask` takes only chat templates from llama.cpp's common library, so that need not be optimised.
+run: export KVSKIM_QUICK_LLAMA := 1
 run:
 	$(call needs,17 minutes,7 GB)
 	$(MAKE) --no-print-directory $(SIDE_BY_SIDE) program model >/dev/null
