@@ -9,6 +9,9 @@ LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity test-backend-ops tes
 QUESTION := What is the first name of the sister that these letters are written to? Answer in one sentence.
 CTEST := OMP_WAIT_POLICY=passive ctest -j2 --output-on-failure --test-dir
 PYTEST := KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/python.sh dev)/python" -m pytest
+VLLM_VERSIONS ?= 0.36.0
+# Newer releases need Triton on a CPU too. With no GPU visible, they take its interpreter.
+INTERPRETED := VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
 SIDE_BY_SIDE = $(if $(findstring jobserver,$(MAKEFLAGS)),,-j2)
 export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
 # The environments are installed without bytecode, and importing PyTorch from source is slow.
@@ -67,6 +70,9 @@ test-transformers: package shimmed-library
 
 test-vllm: package shimmed-library
 	"$$(scripts/vllm.sh)/python" -m pytest python/tests_vllm
+	for version in $(VLLM_VERSIONS); do newer=$$(scripts/vllm_newer.sh $$version) && \
+		PYTHONPATH="$$PYTHONPATH:$$newer" $(INTERPRETED) "$$(scripts/vllm.sh)/python" -m pytest \
+		python/tests_vllm -m each_release || exit; done
 
 test-sanitize:
 	scripts/packages.sh build test
@@ -198,7 +204,7 @@ test-models:
 # All that the tests and the linters download.
 environments: test-models
 	for name in transformers transformers-oldest kvpress nvcc; do scripts/python.sh $$name || exit; done
-	scripts/vllm.sh
+	for version in $(VLLM_VERSIONS); do scripts/vllm_newer.sh $$version || exit; done
 	if command -v micromamba >/dev/null; then scripts/conda_llama.sh; fi
 
 llama-programs: program

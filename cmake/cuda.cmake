@@ -3,14 +3,12 @@
 add_library(kvskim_gpu_calls OBJECT src/api/cuda.c src/cuda/plan.c)
 target_include_directories(kvskim_gpu_calls PUBLIC include src)
 
-set(kvskim_kernel_sources cuda/attend.cu cuda/merge.cu cuda/runtime.cu
-  select/methods.cu select/moira.cu select/quest.cu select/skim.cu)
+set(kvskim_kernel_sources cuda/attend.cu cuda/latent.cu cuda/merge.cu cuda/runtime.cu
+  select/methods.cu select/moira.cu select/quest.cu select/skim.cu select/spans.cu
+  select/vestige.cu)
 list(TRANSFORM kvskim_kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 
 if(KVSKIM_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # later GPUs compile 9.0's PTX when they load it
-  endif()
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
@@ -19,6 +17,13 @@ if(KVSKIM_CUDA)
 endif()
 
 if(KVSKIM_CUDA AND CUDAToolkit_FOUND)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # The last also gets PTX, which later GPUs compile when they load it.
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120)
+    if(CUDAToolkit_VERSION VERSION_LESS 12.8)
+      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    endif()
+  endif()
   enable_language(CUDA)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static) # so the library loads where there is no toolkit or driver
   add_library(kvskim_gpu_kernels OBJECT ${kvskim_kernel_sources})

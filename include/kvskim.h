@@ -96,7 +96,8 @@ typedef enum kvs_fallback {
     /* These two are for a host that copies its own rows to a store. */
     KVS_FALLBACK_NO_STORE = 4,   /* it could not, as for a sliding window */
     KVS_FALLBACK_NO_QUERIES = 5, /* it has too few queries to score by, as after a restore */
-    KVS_FALLBACK_OVERFLOW = 6    /* more rows were to be recalled than the policy's limit */
+    /* More rows were to be recalled than the policy's limit, or a GPU's scratch was full. */
+    KVS_FALLBACK_OVERFLOW = 6
 } kvs_fallback;
 #define KVS_FALLBACK_SLOTS 16
 
@@ -188,6 +189,11 @@ KVS_API void kvs_index_free(kvs_index *index);
  * A rollback writes nothing and needs no report. */
 KVS_API kvs_status kvs_index_update(kvs_context *context, kvs_index *index, const int64_t *slots,
                                     size_t count);
+/* For a host that leaves its writes to the library. Copies token i of `rows`, which is one block of
+ * the same heads, widths and types, to slots[i] of the view, and reports that as kvs_index_update
+ * does. The view's memory must be writable, and it has no slot_map or pack. */
+KVS_API kvs_status kvs_index_write(kvs_context *context, kvs_index *index, const kvs_view *view,
+                                   const kvs_view *rows, const int64_t *slots, size_t count);
 /* Reports rows that changed but still belong to the same tokens, as after a rotary shift. */
 KVS_API kvs_status kvs_index_invalidate(kvs_context *context, kvs_index *index, int64_t first_slot,
                                         size_t count);
@@ -325,6 +331,7 @@ typedef struct kvs_store_info {
     int32_t closed;
     const uint64_t *kept, *recalled;
     uint64_t bytes_packed; /* the part of bytes_resident that holds packed rows */
+    int32_t calibrating;   /* under vestige, nonzero while steps still change the trigger */
 } kvs_store_info;
 
 KVS_API kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int32_t layer,

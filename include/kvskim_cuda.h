@@ -1,6 +1,6 @@
 /* kvskim on an NVIDIA GPU of compute capability 8.0 or more: decode steps over f16 or bf16 rows.
  *
- * A step is: write rows, report them with kvs_cuda_update, call kvs_cuda_attend. Both only launch
+ * A step is: write rows, report them with kvs_cuda_append, call kvs_cuda_attend. Both only launch
  * kernels, on grids that depend on no length, so a CUDA graph can capture them once and replay them
  * at any length. The caller owns all device memory.
  *
@@ -19,7 +19,8 @@ extern "C" {
 #endif
 
 #define KVS_CUDA_MAX_WIDTH 256
-#define KVS_CUDA_MAX_LISTS 16384 /* sequences times KV heads */
+#define KVS_CUDA_MAX_LATENT 512   /* the value of an MLA row, whose key may be 64 wider */
+#define KVS_CUDA_MAX_LISTS 262144 /* sequences times KV heads */
 
 /* One query for each sequence, at its last position. Fields mean what they do in kvs_batch. */
 typedef struct kvs_cuda_batch {
@@ -38,6 +39,10 @@ typedef struct kvs_cuda_batch {
     int32_t kept_width;
     int32_t sequences, table_width, query_heads, sliding_window;
     float scale, softcap;
+    /* The scratch lets a policy choose among this many tokens of all the sequences together, and
+     * always among the first one's. Those past it read every row, as KVS_FALLBACK_OVERFLOW. 0 is
+     * as many as 512 MiB hold. */
+    int64_t scratch_tokens;
 } kvs_cuda_batch;
 
 typedef struct kvs_cuda_buffers {
@@ -61,8 +66,21 @@ KVS_API kvs_status kvs_cuda_update(kvs_context *context, const kvs_policy *polic
                                    const kvs_view *view, const int64_t *slots, size_t count,
                                    const kvs_cuda_buffers *buffers);
 
+/* The same for slots that received a sequence's next tokens. It builds a page's entry only with its
+ * last row, so 63 of 64 decode steps cost nothing. */
+KVS_API kvs_status kvs_cuda_append(kvs_context *context, const kvs_policy *policy,
+                                   const kvs_view *view, const int64_t *slots, size_t count,
+                                   const kvs_cuda_buffers *buffers);
+
+/* Under vestige, a call takes one sequence, and a kvs_store with the same rows makes its index.
+ * This writes that to host memory. Copy it to the start of buffers->index before the first step,
+ * and whenever the store has evicted, been truncated or finished calibrating. *size is the room,
+ * and gets the count; with NULL bytes that is all. The bytes are no format to store. */
+KVS_API kvs_status kvs_cuda_export_tiers(kvs_context *context, const kvs_store *store,
+                                         int32_t layer, void *bytes, size_t *size);
+
 /* Writes out[sequences][query_heads][value_width] in the values' type, and unless it is NULL
- * lse[sequences][query_heads], as kvs_attend does. A policy that evicts needs batch->kept. */
+ * lse[sequences][query_heads], as kvs_attend does. A policy that loses rows needs batch->kept. */
 KVS_API kvs_status kvs_cuda_attend(kvs_context *context, const kvs_policy *policy,
                                    const kvs_view *view, const kvs_cuda_batch *batch,
                                    const kvs_cuda_buffers *buffers, void *out, float *lse);

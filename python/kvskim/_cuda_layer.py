@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ctypes import c_size_t
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from . import _gpu
@@ -11,10 +12,12 @@ from ._counters import Counters, Tally
 from ._eager import eager
 from ._errors import ArgumentError, UnsupportedError
 from ._native import CudaBatch, CudaBuffers, View, library
-from ._policy import parse
+from ._policy import describe, parse
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from ._store import Store
 
 Kept: TypeAlias = "tuple[Tensor, Tensor, Tensor]"
 
@@ -66,21 +69,29 @@ def _view(keys: Tensor, values: Tensor) -> View:
     return view_of(_strided("keys", keys), _strided("values", values))
 
 
+def is_front_of(values: Tensor, keys: Tensor) -> bool:
+    """As in an MLA cache."""
+    return values.data_ptr() == keys.data_ptr() and values.stride() == keys.stride()
+
+
 class CudaLayer:
     """One layer's cache on a GPU, where it lies, with a policy's index of it.
 
-    Keys and values are [blocks, heads, tokens, width]. `update` and `attend` only launch kernels on
-    PyTorch's current stream, so a CUDA graph can capture them.
+    Keys and values are [blocks, heads, tokens, width]. For MLA, values are a slice of the keys.
+    `update`, `append` and `attend` only launch kernels on PyTorch's current stream, so a CUDA graph
+    can capture them.
     """
 
     def __init__(self, policy: str, keys: Tensor, values: Tensor) -> None:
         import torch
 
-        self._policy = parse(policy)
+        self._policy, self._recalls = parse(policy), describe(policy).recalls
         view = _view(keys, values)
         self._keys, self._values = keys.detach(), values.detach()
-        self._index = keys.new_empty(self._sizes(view, None).index_bytes, dtype=torch.uint8)
-        self._resident = keys.nbytes + values.nbytes + self._index.nbytes
+        self._index = keys.new_zeros(self._sizes(view, None).index_bytes, dtype=torch.uint8)
+        self._scratch = self._index.new_empty(0)  # a call that needs more makes its own
+        own_values = 0 if is_front_of(values, keys) else values.nbytes
+        self._resident = keys.nbytes + own_values + self._index.nbytes
         self._tally = Tally()
         self._counters: Tensor | None = self._tally.on_device(keys.device)
 
@@ -104,11 +115,35 @@ class CudaLayer:
 
         An int64 slot is block * tokens + token, and a negative one is padding.
         """
+        self._report(library().kvs_cuda_update, slots)
+
+    @eager
+    def append(self, slots: Tensor) -> None:
+        """`update` for sequences' next tokens, which does nothing until they fill a page."""
+        self._report(library().kvs_cuda_append, slots)
+
+    @eager
+    def load_tiers(self, store: Store, layer: int) -> None:
+        """Under vestige, takes the index from a store that has the same rows.
+
+        Call it whenever the store has evicted, been truncated or finished calibrating.
+        """
+        import torch
+
+        if not self._recalls:
+            raise ArgumentError("only a layer under vestige has tiers")
+        image = torch.empty(self._index.numel(), dtype=torch.uint8)
+        size = c_size_t(len(image))
+        store._call(library().kvs_cuda_export_tiers, int32("layer", layer), image.data_ptr(), size)
+        with torch.inference_mode():
+            self._index[: size.value] = image[: size.value]
+
+    def _report(self, function: Any, slots: Tensor) -> None:
         address = _address("slots", slots, "int64", count=None)
         view = _view(self._keys, self._values)
         with _gpu.current_stream(self._keys.device) as stream:
             arguments = (view, address, slots.numel(), self._buffers(stream))
-            context().call(library().kvs_cuda_update, self._policy, *arguments)
+            context().call(function, self._policy, *arguments)
 
     def _batch(
         self, queries: Tensor, block_table: Tensor | None, kept: Kept | None, **options: Any
@@ -162,7 +197,9 @@ class CudaLayer:
             buffers = self._buffers(stream)
             arguments = (self._policy, view, batch, buffers)
             context().call(library().kvs_cuda_size_buffers, *arguments)
-            scratch = self._index.new_empty(buffers.scratch_bytes)
+            scratch = self._scratch
+            if len(scratch) < buffers.scratch_bytes:
+                scratch = scratch.new_empty(buffers.scratch_bytes)
             buffers.scratch = scratch.data_ptr()
             context().call(library().kvs_cuda_attend, *arguments, out.data_ptr(), None)
         return out

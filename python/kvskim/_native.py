@@ -96,6 +96,7 @@ class StoreInfo(Sized):
         (c_int32, "tokens evicted_at eviction_due earliest_rollback closed"),
         (POINTER(c_uint64), "kept recalled"),
         (c_uint64, "bytes_packed"),
+        (c_int32, "calibrating"),
     )
 
 
@@ -106,6 +107,7 @@ class CudaBatch(Sized):
         (c_void_p, "lengths block_table sinks rows_read kept kept_lengths evicted_at"),
         (c_int32, "kept_width sequences table_width query_heads sliding_window"),
         (c_float, "scale softcap"),
+        (c_int64, "scratch_tokens"),
     )
 
 
@@ -135,7 +137,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvs_policy_describe": (_STATUS, _HANDLE, _HANDLE, POINTER(PolicyInfo)),
     "kvs_index_create": (_STATUS, _HANDLE, c_int32, c_int32, _MADE),
     "kvs_index_free": (None, _HANDLE),
-    "kvs_index_update": (_STATUS, _HANDLE, _HANDLE, c_void_p, c_size_t),
+    "kvs_index_write": (_STATUS, _HANDLE, _HANDLE, _VIEW, _VIEW, c_void_p, c_size_t),
+    "kvs_index_invalidate": (_STATUS, _HANDLE, _HANDLE, c_int64, c_size_t),
     "kvs_index_bytes": (c_size_t, _HANDLE),
     "kvs_attend": (_STATUS, _HANDLE, _HANDLE, _HANDLE, _VIEW, _BATCH, c_void_p, c_void_p),
     "kvs_store_create": (_STATUS, _HANDLE, _HANDLE, c_int32, _MADE),
@@ -148,6 +151,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvs_store_describe": (_STATUS, *_LAYER, POINTER(StoreInfo)),
     "kvs_cuda_size_buffers": (_STATUS, *_ON_GPU, POINTER(CudaBatch), _BUFFERS),
     "kvs_cuda_update": (_STATUS, *_ON_GPU, c_void_p, c_size_t, _BUFFERS),
+    "kvs_cuda_append": (_STATUS, *_ON_GPU, c_void_p, c_size_t, _BUFFERS),
+    "kvs_cuda_export_tiers": (_STATUS, *_LAYER, c_void_p, POINTER(c_size_t)),
     "kvs_cuda_attend": (_STATUS, *_ON_GPU, POINTER(CudaBatch), _BUFFERS, c_void_p, c_void_p),
 }
 

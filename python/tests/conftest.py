@@ -50,6 +50,24 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 1, **MIXED},  # has sinks
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
+CONTENT, BRANCH = 32, 8
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": CONTENT,
+    "qk_rope_head_dim": BRANCH,
+    "head_dim": BRANCH,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 2,
+}
+LATENT_FAMILIES = {
+    "deepseek_v3": {"q_lora_rank": 16},
+    "kimi_linear": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_heads": 2,
+        "linear_head_dim": 8,
+    },
+}
 
 
 def run(*command, **options):

@@ -102,7 +102,7 @@ def test_wrong_tensors_are_refused(gpu):
             call()
     for call, words in [
         (lambda: kvskim.CudaLayer("vestige", rows, rows.clone()), "vestige"),
-        (lambda: kvskim.CudaLayer("dense", rows, rows[..., :16]), "MLA"),
+        (lambda: kvskim.CudaLayer("skim", rows, rows[..., :16]), "MLA"),
         (lambda: kvskim.CudaLayer("dense", *2 * [rows.to(torch.float8_e4m3fn)]), "float8"),
         (lambda: copy.deepcopy(layer), "cannot be copied"),
     ]:

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from conftest import FAMILIES, feed, generate, tiny, tokens
+from conftest import FAMILIES, LATENT, LATENT_FAMILIES, feed, generate, tiny, tokens
 from kvskim import _switch
+from kvskim._transformers.gpu_sequence import GpuSequence
+from kvskim._transformers.sequence import Sequence
 
 
 @pytest.fixture(autouse=True)
@@ -23,11 +25,12 @@ def on_both(request, family, policy, scenario, **options):
     """The scenario's results on the CPU, and then on the GPU, which may replace the CPU."""
     for first in (True, False):
         device = "cpu" if first else request.getfixturevalue("gpu")
-        model = tiny(family, torch.float16, max_position_embeddings=1024).to(device)
+        shape = LATENT | LATENT_FAMILIES[family] if family in LATENT_FAMILIES else {}
+        model = tiny(family, torch.float16, max_position_embeddings=1024, **shape).to(device)
         kvskim.enable(model, policy, **options)
         cache = transformers.DynamicCache()
         yield scenario(model, cache), cache, kvskim.counters(model)
-        assert first or type(cache._sequences[0]).__name__ == "GpuSequence"
+        assert first or isinstance(cache._sequences[0], GpuSequence)
 
 
 def fed(model, cache, ids, *counts):
@@ -96,6 +99,44 @@ def test_a_sliding_window_gives_up_old_rows(request):
     assert cache.rows(0).positions[0, 0] > 0 and cache.rows(0).positions[0, -1] == 702
     with pytest.raises(kvskim.UnsupportedError, match="window has moved on"):
         cache.crop(-600)
+
+
+@pytest.mark.parametrize("policy", ["dense", "snapkv,budget=64"])
+@pytest.mark.parametrize("first", [40, 300])  # absorbed, and expanded while the prompt is read
+def test_mla_over_two_turns(request, policy, first):
+    def scenario(model, cache):
+        return fed(model, cache, tokens(400), first, 1, 1, 10, 1)
+
+    (expected, _, theirs), (got, cache, ours) = on_both(request, "deepseek_v3", policy, scenario)
+    assert_near(got, expected)
+    assert cache.rows(0).keys.shape[2] == LATENT["kv_lora_rank"] + LATENT["qk_rope_head_dim"]
+    for name in ("bytes_dense", "decode_steps", "sparse_steps", "evictions"):
+        assert ours[name] == theirs[name]
+
+
+@pytest.mark.parametrize("recall", ["sketch", "none"])
+def test_vestige_follows_the_cpu_through_new_blocks_a_crop_and_a_copy(request, recall, monkeypatch):
+    on_cpu = []
+    attend = Sequence._attend
+    monkeypatch.setattr(Sequence, "_attend", lambda *given: on_cpu.append(1) or attend(*given))
+
+    def scenario(model, cache):
+        on_cpu.clear()
+        first = fed(model, cache, tokens(400), 290, *[1] * 34)  # a block closes at 320
+        steps_on_cpu = len(on_cpu)
+        copied = fed(model, copy.deepcopy(cache), tokens(2, seed=3), 1, 1)
+        cache.crop(-100)
+        return torch.cat(
+            [first, copied, fed(model, cache, tokens(3, seed=2), 1, 1, 1)]
+        ), steps_on_cpu
+
+    runs = on_both(request, "deepseek_v3", f"vestige,block=64,keep=0.1,recall={recall}", scenario)
+    ((expected, _), _, theirs), ((got, calibrating), _, ours) = runs
+    assert_near(got, expected)
+    assert 0 < calibrating < 2 * 25 if recall == "sketch" else calibrating == 0
+    assert ours["rows_recalled"] == pytest.approx(theirs["rows_recalled"], rel=0.02)
+    for name in ("evictions", "sparse_steps", "bytes_dense"):
+        assert ours[name] == theirs[name] > 0
 
 
 def by_value_length(layer):

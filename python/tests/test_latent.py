@@ -5,38 +5,29 @@ import copy
 import kvskim
 import pytest
 import torch
-from conftest import assert_same, feed, generate, tiny, tokens
+from conftest import (
+    BRANCH,
+    CONTENT,
+    LATENT,
+    LATENT_FAMILIES,
+    assert_same,
+    feed,
+    generate,
+    tiny,
+    tokens,
+)
 from transformers import DynamicCache
-
-CONTENT, BRANCH = 32, 8
-LATENT = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": CONTENT,
-    "qk_rope_head_dim": BRANCH,
-    "head_dim": BRANCH,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 24,
-    "first_k_dense_replace": 2,
-}
-FAMILIES = {
-    "deepseek_v3": {"q_lora_rank": 16},
-    "kimi_linear": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_heads": 2,
-        "linear_head_dim": 8,
-    },
-}
 
 
 def latent(family, policy=None, dtype=torch.float32):
-    model = tiny(family, dtype, **LATENT, **FAMILIES[family])
+    model = tiny(family, dtype, **LATENT, **LATENT_FAMILIES[family])
     if policy:
         kvskim.enable(model, policy)
     return model
 
 
 @pytest.mark.parametrize("length", [40, 300])  # absorbed, and expanded while the prompt is read
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LATENT_FAMILIES)
 def test_dense_equals_stock_from_a_latent_cache(family, length):
     stock, ours, cache = latent(family), latent(family, "dense"), DynamicCache()
     ids = tokens(length, batch=2)
@@ -46,7 +37,7 @@ def test_dense_equals_stock_from_a_latent_cache(family, length):
     assert_same(*(model(ids[1:], use_cache=False).logits for model in (ours, stock)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LATENT_FAMILIES)
 def test_bfloat16_is_about_as_close_to_f32_as_stock_is(family):
     exact = feed(latent(family, dtype=torch.bfloat16).float(), tokens(50), None)
     ours, stock = (
@@ -76,7 +67,7 @@ def test_eviction_sees_the_same_queries_whether_or_not_the_prompt_is_expanded(na
     assert whole.rows(1).keys.shape[1] == 71
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LATENT_FAMILIES)
 def test_vestige_says_so_on_a_rotary_model_and_is_exact_when_it_overflows(family, caplog):
     model = latent(family, "vestige,block=64,limit=0,recall=sound")
     assert ("not known to hold" in caplog.text) == (family == "deepseek_v3")

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from openai import OpenAI
 from vllm import SamplingParams
 
 NEW_TOKENS = 12
@@ -25,6 +26,20 @@ def together(engine, prompts, tokens=NEW_TOKENS, salt="shared"):
         logprobs = [place[token].logprob for token, place in places]
         replies.append(Reply(list(own.token_ids), logprobs, own.text))
     return replies
+
+
+def complete(server, folder, prompt):
+    with OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none") as client:
+        reply = client.completions.create(
+            model=str(folder),
+            prompt=prompt,
+            max_tokens=NEW_TOKENS,
+            temperature=0,
+            logprobs=0,
+            extra_body={"ignore_eos": True, "return_tokens_as_token_ids": True},
+        )
+    own = reply.choices[0].logprobs
+    return Reply([int(token.removeprefix("token_id:")) for token in own.tokens], own.token_logprobs)
 
 
 def errors(replies, expected):

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from kvskim._counters import Tally
 from kvskim._errors import ArgumentError
 from kvskim._vllm.cpu_layer import Layer
-from kvskim._vllm.layers import Step
+from kvskim._vllm.layers import Shared, Step
 
 BLOCKS, HEADS, TOKENS, WIDTH = 3, 2, 64, 32
 EACH_TYPE = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -23,14 +22,14 @@ def projected(tokens, dtype):
 
 
 @EACH_TYPE
-@pytest.mark.parametrize("count", [2, 16, 17, 100])
+@pytest.mark.parametrize("count", [2, 100])
 def test_a_write_changes_its_slots_and_no_others(cache, count):
     _, keys, values = projected(count + 3, cache.dtype)
     slots = torch.randperm(BLOCKS * TOKENS)[:count]
     slots[0] = -1
     expected = cache.clone()
     expected[slots[1:] // TOKENS, :, slots[1:] % TOKENS] = torch.cat((keys, values), -1)[1:count]
-    Layer("dense", cache, Tally()).write(keys, values, slots)
+    Layer(cache, Shared("dense")).write(keys, values, slots)
     assert torch.equal(cache, expected)
 
 
@@ -38,20 +37,20 @@ def test_a_write_changes_its_slots_and_no_others(cache, count):
 def test_a_slot_past_the_cache_is_refused(cache):
     _, keys, values = projected(1, cache.dtype)
     with pytest.raises(ArgumentError, match="slot"):
-        Layer("dense", cache, Tally()).write(keys, values, torch.tensor([BLOCKS * TOKENS]))
+        Layer(cache, Shared("dense")).write(keys, values, torch.tensor([BLOCKS * TOKENS]))
 
 
 @EACH_TYPE
 def test_a_step_fills_the_front_of_the_batch_and_is_counted(cache):
     queries, _, _ = projected(3, cache.dtype)
-    out, tally = torch.zeros(queries.shape, dtype=cache.dtype), Tally()
+    out, shared = torch.zeros(queries.shape, dtype=cache.dtype), Shared("dense")
     lengths, blocks = [10, 64], [2, 0]
     step = Step(torch.tensor(lengths).int(), torch.tensor(blocks).int()[:, None], 2)
-    layer = Layer("dense", cache, tally)
+    layer = Layer(cache, shared)
     layer.step(queries, step, out, scale=0.2, softcap=0, sliding_window=0, sinks=None)
     for number, (length, block) in enumerate(zip(lengths, blocks, strict=True)):
         keys, values = cache[block, :, :length].float().chunk(2, dim=-1)
         weights = (0.2 * queries[number, :, None].float() @ keys.mT).softmax(-1)
         torch.testing.assert_close(out[number], (weights @ values)[:, 0].to(cache.dtype))
     assert not out[2].any()
-    assert tally.report((0, 0))["decode_steps"] == 2
+    assert shared.tally.report((0, 0))["decode_steps"] == 2

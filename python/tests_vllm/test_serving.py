@@ -5,14 +5,15 @@ model has one layer, whose queries, keys and values each come from a single prod
 """
 
 import re
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 from conftest import VOCABULARY, plugged_in, save_tiny, started
-from openai import OpenAI
-from replies import NEW_TOKENS, Reply, errors, together
+from prometheus_client.parser import text_string_to_metric_families
+from replies import NEW_TOKENS, complete, errors, together
 from vllm import SamplingParams
 from vllm_server import logged_counters, serve_vllm
 
@@ -58,20 +59,6 @@ def one_rank(folder, prompts):
         return SimpleNamespace(solo=solo, batched=together(engine, prompts))
 
 
-def complete(server, folder, prompt):
-    with OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none") as client:
-        reply = client.completions.create(
-            model=str(folder),
-            prompt=prompt,
-            max_tokens=NEW_TOKENS,
-            temperature=0,
-            logprobs=0,
-            extra_body={"ignore_eos": True, "return_tokens_as_token_ids": True},
-        )
-    own = reply.choices[0].logprobs
-    return Reply([int(token.removeprefix("token_id:")) for token in own.tokens], own.token_logprobs)
-
-
 @pytest.fixture(scope="module")
 def two_ranks(folder, prompts):
     """The replies, each rank's counters, and the log."""
@@ -79,6 +66,7 @@ def two_ranks(folder, prompts):
     arguments += ["--enforce-eager", "--skip-tokenizer-init", "--tensor-parallel-size=2"]
     settings = {
         "KVSKIM_LOG_SECONDS": "0",
+        "VLLM_LOG_STATS_INTERVAL": "0.2",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each rank would want a NUMA node
         "OMP_NUM_THREADS": "1",
     }
@@ -86,7 +74,10 @@ def two_ranks(folder, prompts):
         with ThreadPoolExecutor(len(prompts)) as pool:
             replies = list(pool.map(lambda prompt: complete(server, folder, prompt), prompts))
         counters = [logged_counters(server, rank) for rank in (0, 1)]
-        return SimpleNamespace(replies=replies, counters=counters, log=server.log.read_text())
+        with urllib.request.urlopen(f"http://127.0.0.1:{server.port}/metrics") as page:
+            metrics = page.read().decode()
+        log = server.log.read_text()
+        return SimpleNamespace(replies=replies, counters=counters, metrics=metrics, log=log)
 
 
 def test_a_batch_that_shares_a_prefix_equals_its_solo_runs(one_rank):
@@ -98,6 +89,21 @@ def test_two_ranks_equal_one(two_ranks, one_rank):
     flat, mixed = two_ranks.counters
     assert flat["fallbacks"] == {"flat": 3 * (NEW_TOKENS - 1)}
     assert mixed["sparse_steps"] == 3 * (NEW_TOKENS - 1)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_each_ranks_counters_are_prometheus_metrics(two_ranks, rank):
+    got = {
+        (sample.name, sample.labels.get("reason")): sample.value
+        for family in text_string_to_metric_families(two_ranks.metrics)
+        for sample in family.samples
+        if sample.labels.get("rank") == str(rank)
+    }
+    own = two_ranks.counters[rank]
+    for name in ("bytes_read", "bytes_dense", "decode_steps", "sparse_steps", "prompt_queries"):
+        assert got[f"kvskim:{name}_total", None] == own[name]
+    assert got["kvskim:bytes_resident", None] == own["bytes_resident"] > 0
+    assert got.get(("kvskim:fallbacks_total", "flat")) == own["fallbacks"].get("flat")
 
 
 @pytest.mark.parametrize(("rank", "fallbacks"), [(0, "; dense steps: 33 flat"), (1, "")])

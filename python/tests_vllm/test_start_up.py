@@ -8,6 +8,8 @@ from kvskim import ArgumentError, UnsupportedError
 from vllm import EngineArgs
 from vllm.config import KVTransferConfig
 
+pytestmark = pytest.mark.each_release
+
 
 def configure(folder, **options):
     arguments = EngineArgs(str(folder), skip_tokenizer_init=True, max_model_len=256, **options)
@@ -36,7 +38,7 @@ def test_a_wrong_interval_for_the_log(plug_in, monkeypatch):
         plug_in("dense")
 
 
-@pytest.mark.parametrize("version", ["0.31.0", "0.33.0", "0.320.0", "dev"])
+@pytest.mark.parametrize("version", ["0.31.0", "0.37.0", "0.320.0", "dev"])
 def test_an_untested_version(plug_in, monkeypatch, version):
     monkeypatch.setattr(vllm, "__version__", version)
     plug_in(" ")
@@ -75,7 +77,7 @@ def test_options(plug_in, tmp_path, options, named):
     ("family", "architecture", "options", "named"),
     [
         ("deepseek_v3", "DeepseekV3ForCausalLM", {}, "MLA"),
-        ("lfm2", "Lfm2ForCausalLM", {"full_attn_idxs": [1]}, "state-space"),
+        ("mamba", "MambaForCausalLM", {}, "no attention layer"),
     ],
 )
 def test_models(plug_in, tmp_path, family, architecture, options, named):

@@ -1,8 +1,9 @@
 /* The public calls for a GPU. Each checks the device and every pointer before it launches. */
 #include <string.h>
 
-#include "api/policy.h"
+#include "api/store.h"
 #include "cuda/step.h"
+#include "select/vestige.h"
 
 typedef struct argument {
     const char *name;
@@ -13,19 +14,33 @@ typedef struct argument {
 
 static kvs_status read_policy(kvs_context *context, const kvs_policy *policy, kvs_gpu_policy *own) {
     const kvs_settings *settings = &policy->settings;
-    *own = (kvs_gpu_policy){.method = policy->selector ? policy->selector->gpu : KVS_GPU_DENSE,
+    const bool tiered = policy->keeper->recalls;
+    *own = (kvs_gpu_policy){.method = tiered             ? KVS_GPU_VESTIGE
+                                      : policy->selector ? policy->selector->gpu
+                                                         : KVS_GPU_DENSE,
                             .lossy = policy->lossy,
-                            .evicts = policy->evicts,
+                            .evicts = policy->evicts && !tiered,
+                            .limit = (int)settings->limit,
                             .budget = (int)settings->budget,
                             .allowance = (float)(1 - settings->gamma),
                             .keep = settings->keep};
     const char *name = settings->certify ? "certify"
                        : settings->skims ? "recall=skim"
                                          : policy->text;
-    KVS_REFUSE_IF(own->method == KVS_GPU_NONE || settings->skims || policy->packs ||
-                      policy->keeper->recalls,
+    KVS_REFUSE_IF(own->method == KVS_GPU_NONE || settings->skims || policy->packs,
                   "%.*s does not run on a GPU", (int)strcspn(name, ","), name);
     KVS_REFUSE_IF(*policy->archive, "an archive does not serve a GPU");
+    return KVS_OK;
+}
+
+static kvs_status read_sketch(kvs_context *context, const kvs_policy *policy, kvs_gpu_step *step) {
+    const kvs_status status = policy->keeper->check(context, &step->view, NULL);
+    if (status) return status;
+    const kvs_sketch sketch = kvs_sketch_shape(&policy->settings, &step->view);
+    KVS_REFUSE_IF(sketch.rank && kvs_code_dim(&sketch) > KVS_CUDA_MAX_WIDTH,
+                  "on a GPU, vestige's rank and a row's branch add up to at most %d",
+                  KVS_CUDA_MAX_WIDTH);
+    step->policy.rank = sketch.rank;
     return KVS_OK;
 }
 
@@ -43,6 +58,8 @@ static kvs_status open_step(kvs_context *context, const kvs_policy *policy, cons
     kvs_device *device = &step->device;
     kvs_status status = policy ? read_policy(context, policy, &step->policy) : KVS_OK;
     if (!status) status = kvs_gpu_plan_view(context, view, step);
+    if (!status && policy && step->policy.method == KVS_GPU_VESTIGE)
+        status = read_sketch(context, policy, step);
     if (!status && has_batch) status = kvs_gpu_plan_batch(context, batch, step);
     if (!status)
         status = kvs_copy_sized(context, "buffers", buffers, &step->buffers, sizeof *buffers);
@@ -98,15 +115,43 @@ kvs_status kvs_cuda_size_buffers(kvs_context *context, const kvs_policy *policy,
     return kvs_return_sized(context, "buffers", &step.buffers, sizeof *buffers, buffers);
 }
 
-kvs_status kvs_cuda_update(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
-                           const int64_t *slots, size_t count, const kvs_cuda_buffers *buffers) {
+static kvs_status update(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
+                         const int64_t *slots, size_t count, bool appended,
+                         const kvs_cuda_buffers *buffers) {
     kvs_gpu_step step;
     kvs_status status = open_step(context, policy, view, NULL, false, buffers, &step);
     if (!status) status = check_cache(context, &step);
     const argument pointers[] = {{"slots", slots, sizeof *slots, count}, {0}};
     if (!status) status = check_pointers(context, &step, pointers);
-    if (status || !count || !step.entry_bytes) return status;
-    return report(context, kvs_gpu_selector_of(step.policy.method)->update(&step, slots, count));
+    if (status || !count) return status;
+    const kvs_gpu_selector *selector = kvs_gpu_selector_of(step.policy.method);
+    if (!selector || !selector->update) return KVS_OK;
+    return report(context, selector->update(&step, slots, count, appended));
+}
+
+kvs_status kvs_cuda_update(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
+                           const int64_t *slots, size_t count, const kvs_cuda_buffers *buffers) {
+    return update(context, policy, view, slots, count, false, buffers);
+}
+
+kvs_status kvs_cuda_append(kvs_context *context, const kvs_policy *policy, const kvs_view *view,
+                           const int64_t *slots, size_t count, const kvs_cuda_buffers *buffers) {
+    return update(context, policy, view, slots, count, true, buffers);
+}
+
+kvs_status kvs_cuda_export_tiers(kvs_context *context, const kvs_store *store, int32_t layer,
+                                 void *bytes, size_t *size) {
+    const kvs_status status = kvs_check_layer(context, store, layer);
+    if (status) return status;
+    KVS_REQUIRE(size, "size is NULL");
+    KVS_REQUIRE(store->policy.keeper->recalls, "the store's policy is not vestige");
+    const kvs_layer *own = &store->layers[layer];
+    const kvs_vestige *state = own->kept ? own->state : NULL;
+    const size_t needed = kvs_tiers_export(state, NULL);
+    KVS_REQUIRE(!bytes || *size >= needed, "there is room for %zu bytes, and the tiers take %zu",
+                *size, needed);
+    *size = bytes ? kvs_tiers_export(state, bytes) : needed;
+    return KVS_OK;
 }
 
 static kvs_status check_batch(kvs_context *context, const kvs_gpu_step *step) {

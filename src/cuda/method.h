@@ -7,7 +7,8 @@ typedef enum kvs_gpu_method {
     KVS_GPU_DENSE,
     KVS_GPU_MOIRA,
     KVS_GPU_QUEST,
-    KVS_GPU_SKIM
+    KVS_GPU_SKIM,
+    KVS_GPU_VESTIGE
 } kvs_gpu_method;
 
 #endif

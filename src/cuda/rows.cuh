@@ -6,27 +6,36 @@
 
 namespace kvs {
 
-/* The rows that a list's query sees. Its oldest and newest page are always read, and those between
- * are optional. */
-struct Extent {
-    int list, sequence, head;
-    int start, length;
-    int first_optional, optional; /* none, if the rows are too few to choose among */
+/* The rows that a sequence's query sees. */
+struct Window {
+    int length, start;
 
-    __device__ Extent(const kvs_gpu_step &step, int list)
-        : list(list), sequence(list / step.view.heads), head(list % step.view.heads) {
-        const int window = step.batch.sliding_window;
-        length = clamped(step.batch.lengths[sequence], 0, step.capacity);
-        start = window ? max(length - window, 0) : 0;
-        first_optional = start / KVS_PAGE_ROWS + 1;
-        const bool chooses =
-            step.entry_bytes && visible() > max(2 * KVS_PAGE_ROWS, step.policy.budget);
-        optional = chooses ? (length - 1) / KVS_PAGE_ROWS - first_optional : 0;
-    }
+    __device__ Window(const kvs_gpu_step &step, int sequence)
+        : length(clamped(step.batch.lengths[sequence], 0, step.capacity)),
+          start(step.batch.sliding_window ? max(length - step.batch.sliding_window, 0) : 0) {}
 
     __device__ int visible() const { return length - start; }
+};
+
+/* One KV head's share of them. A selector chooses among its optional pages, if it has any. */
+struct Extent : Window, kvs_span {
+    int list, sequence, head;
+
+    __device__ Extent(const kvs_gpu_step &step, int list)
+        : Window(step, list / step.view.heads),
+          kvs_span(step.spans ? step.spans[list / step.view.heads] : kvs_span{}), list(list),
+          sequence(list / step.view.heads), head(list % step.view.heads) {}
+
     __device__ int oldest_rows() const { return first_optional * KVS_PAGE_ROWS - start; }
     __device__ int start_of(int page) const { return (first_optional + page) * KVS_PAGE_ROWS; }
+
+    /* Where its scratch starts. It has a page more, for the item of its oldest rows. */
+    __device__ size_t own_pages(const kvs_gpu_step &step) const {
+        return first_page * step.view.heads + head * (optional + 1);
+    }
+    __device__ size_t own_pieces(const kvs_gpu_step &step) const {
+        return first_piece * step.view.heads + head * pieces;
+    }
 };
 
 /* The rows to attend: those of a selector's items or of batch.kept, then a run to the end. */
@@ -43,17 +52,18 @@ struct List : Extent {
             run_start = start_of(optional);
             listed = step.listed[list];
         }
+        if (attended) run_start = length;
     }
 
     __device__ int rows() const { return listed.rows + length - run_start; }
 };
 
-__device__ inline kvs_item *items_of(const kvs_gpu_step &step, int list) {
-    return step.items + list * step.item_stride;
+__device__ inline kvs_item *items_of(const kvs_gpu_step &step, const Extent &extent) {
+    return step.items + extent.own_pages(step);
 }
 
-__device__ inline int *ends_of(const kvs_gpu_step &step, int list) {
-    return step.item_ends + (size_t)list * step.pages;
+__device__ inline int *ends_of(const kvs_gpu_step &step, const Extent &extent) {
+    return step.item_ends + extent.own_pages(step);
 }
 
 __device__ inline int slot_of(const kvs_gpu_step &step, const Extent &extent, unsigned position) {
@@ -111,10 +121,28 @@ __device__ inline kvs_mass sink_mass(const kvs_gpu_step &step, int query_head) {
     return {LOG2_E * sink, sink == -INFINITY ? 0.0F : 1.0F};
 }
 
-__device__ inline size_t tail_at(const kvs_gpu_step &step, int list, int tail, int member) {
-    const size_t partial = step.thread_blocks + step.lists + (size_t)list * step.tails + tail;
+__device__ inline size_t tail_at(const kvs_gpu_step &step, const Extent &extent, int tail,
+                                 int member) {
+    const size_t partial = step.thread_blocks + step.lists + extent.own_pieces(step) + tail;
     return partial * step.group + member;
 }
+
+/* Consecutive partials of one query head. */
+struct Partials {
+    size_t first;
+    int count;
+
+    /* What the attend kernel left of a list. */
+    __device__ static Partials of(const kvs_gpu_step &step, const List &list, int member) {
+        const kvs_range range = list.rows() ? step.ranges[list.list] : kvs_range{0, -1};
+        return {(size_t)(range.first + list.list) * step.group + member,
+                range.last + 1 - range.first};
+    }
+
+    __device__ kvs_mass mass(const kvs_gpu_step &step) const {
+        return mass_of_array(step.partial_masses + first, count, step.group);
+    }
+};
 
 __device__ inline void count(uint64_t *counter, unsigned long long amount) {
     atomicAdd(reinterpret_cast<unsigned long long *>(counter), amount);

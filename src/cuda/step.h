@@ -18,6 +18,9 @@ enum {
     KVS_PANEL_HEADS = 8,    /* query heads that one matrix instruction serves */
     KVS_CHUNK_COLUMNS = 32, /* of a row, that four lanes load together */
     KVS_FLASH_WARPS = 4,    /* in a thread block that streams rows or index entries */
+    KVS_LATENT_PANELS = 4,  /* that share each MLA row in a thread block */
+    KVS_LATENT_WIDTH = KVS_CUDA_MAX_LATENT + 64,
+    KVS_MOST_PIECES = 64,   /* of a list */
     KVS_RESIDENT_PIECES = 4 /* thread blocks that read the index, on one multiprocessor at once */
 };
 
@@ -28,6 +31,7 @@ typedef struct kvs_gpu_policy {
     kvs_gpu_method method;
     bool lossy, evicts;
     int budget;
+    int rank, limit; /* vestige's */
     float allowance; /* 1 - gamma: the mass that top-p may leave out */
     double keep;
 } kvs_gpu_policy;
@@ -47,6 +51,15 @@ typedef struct kvs_listed {
     int items, rows;
 } kvs_listed;
 
+/* What a selector planned for each list of a sequence, from the lengths of the whole batch. */
+typedef struct kvs_span {
+    int first_optional, optional; /* the pages that it chooses among */
+    int pieces;
+    int first_page, first_piece; /* in the scratch, counted for one KV head */
+    int attended; /* rows that it has attended itself, the run to the end included: its tail */
+    int fallback;
+} kvs_span;
+
 typedef struct kvs_device {
     int number, major, minor, processors;
 } kvs_device;
@@ -62,22 +75,32 @@ typedef struct kvs_gpu_step {
     float *lse;
 
     size_t index_bytes, scratch_bytes; /* that the buffers need */
+    bool latent;                       /* MLA: the value is the front of the key */
     int head_dim;   /* the least that has a kernel and holds both keys and values */
     int padded_dim; /* of a key, in whole chunks */
     int pages_per_view_block, entry_bytes;
     int group, panels, lists;
     int capacity, pages; /* the most rows of a sequence, and pages before its newest */
-    int thread_blocks, pieces;
-    int tails; /* a selector's own partials for each list, which stand for its unread rows */
+    int thread_blocks;
+    /* For one KV head of all the sequences: the pages that the scratch holds, the pieces that would
+     * fill the card, and the most that there can be. */
+    int scratch_pages, wave_pieces, most_pieces;
 
-    /* Scratch. Thread block b leaves its part of list l in partial b + l. The tails follow. */
+    /* Scratch. Thread block b leaves its part of list l in partial b + l. Then come the tails, one
+     * for each piece, in which a selector accounts for rows that it does not list. */
     kvs_range *ranges;        /* [lists] */
     kvs_mass *partial_masses; /* [partials][group] */
     float *partial_values;    /* [partials][group][value_width] */
-    kvs_listed *listed;       /* [lists] */
-    int *item_ends;           /* [lists][pages] the list's rows up to the end of each item */
-    kvs_item *items; /* [lists][item_stride]: items, none empty, then the selector's own scratch */
-    size_t item_stride;
+    /* Only a selector has the rest. Each list takes the pages and pieces of its span. */
+    kvs_span *spans;    /* [sequences] */
+    int *owners;        /* [most_pieces] each one's sequence, or -1 */
+    kvs_listed *listed; /* [lists] */
+    kvs_item *items;    /* [pages], none empty */
+    int *item_ends;     /* [pages] the list's rows up to the end of each item */
+    float *scores;      /* [pages][group] */
+    kvs_mass *masses;   /* [pieces + lists][group] */
+    uint8_t *page_scratch, *piece_scratch;
+    bool has_tails;
 } kvs_gpu_step;
 
 /* A failure, and the runtime's words for it. */
@@ -86,12 +109,19 @@ typedef struct kvs_outcome {
     const char *why;
 } kvs_outcome;
 
+/* What a selector needs, in multiples of KVS_CUDA_ALIGNMENT. */
+typedef struct kvs_gpu_sizes {
+    int header_bytes, entry_bytes; /* of the index */
+    int page_bytes, piece_bytes;   /* of its own scratch */
+    bool has_tails;
+} kvs_gpu_sizes;
+
 typedef struct kvs_gpu_selector {
-    int (*entry_bytes)(const kvs_gpu_step *step);
-    size_t (*list_bytes)(const kvs_gpu_step *step); /* of scratch, its items included */
-    kvs_outcome (*update)(const kvs_gpu_step *step, const int64_t *slots, size_t count);
+    kvs_gpu_sizes (*sizes)(const kvs_gpu_step *step);
+    /* NULL if the index is made elsewhere. */
+    kvs_outcome (*update)(const kvs_gpu_step *step, const int64_t *slots, size_t count,
+                          bool appended);
     kvs_outcome (*select)(const kvs_gpu_step *step);
-    bool has_tails; /* one for each piece */
 } kvs_gpu_selector;
 
 kvs_status kvs_gpu_plan_view(kvs_context *context, const kvs_view *view, kvs_gpu_step *step);

@@ -75,6 +75,7 @@ static void describe(const kvs_layer *layer, kvs_store_info *info) {
     info->closed = state->closed;
     info->kept = state->kept;
     info->recalled = state->recalled;
+    info->calibrating = state->sketch.rank && !state->calibrated;
 }
 
 /* ---- Choosing ---- */
@@ -105,16 +106,6 @@ static void lay_out(kvs_arena *arena, void *argument) {
     kvs_salience_take(arena, &job->salience);
     kvs_coder_take(arena, job->context, &job->next.sketch, &job->coder);
     KVS_TAKE(arena, job->sort_keys, job->layer->tokens);
-}
-
-static kvs_sketch shape_of_sketch(const kvs_settings *settings, const kvs_view *rows) {
-    enum { CONTENT_PER_RANK = 8 };
-    const int content = rows->value_width;
-    const int rank =
-        settings->rank ? (int)settings->rank : kvs_divide_up(content, CONTENT_PER_RANK);
-    return (kvs_sketch){.content = content,
-                        .branch = rows->key_width - content,
-                        .rank = settings->recall == KVS_RECALL_NONE ? 0 : kvs_min(rank, content)};
 }
 
 static void close_blocks(rebalance *job) {
@@ -185,7 +176,7 @@ static kvs_status evict(kvs_context *context, const kvs_keeper *keeper, kvs_laye
         .next = *state,
         .salience = {.context = context, .rows = &layer->rows.view, .block = (int)settings->block}};
     kvs_vestige *next = &job.next;
-    if (!next->closed) next->sketch = shape_of_sketch(settings, &layer->rows.view);
+    if (!next->closed) next->sketch = kvs_sketch_shape(settings, &layer->rows.view);
     next->closed = closable(layer);
     const bool grows = next->closed > state->closed;
 

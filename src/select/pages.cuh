@@ -12,18 +12,18 @@ template <typename Method> struct PageMethod {
     static constexpr bool ENCODES_VALUES = false;
     static constexpr int TERMS = 2;
 
-    __device__ static void estimate(const kvs_gpu_step &step, const Extent &extent,
+    __device__ static void estimate(const kvs_gpu_step &step, const Piece &piece,
                                     const QueryTerms &terms, kvs_mass *of_panel) {
         const int member = first_member() + quad();
-        const auto entry = [&](int page) { return optional_entry(step, extent, page); };
+        const auto entry = [&](int page) { return optional_entry(step, piece, page); };
         const auto query = [&](int chunk) { return terms.own(chunk); };
         const auto mass = [&](int page, float qk) {
             const float score = isfinite(qk) ? Method::score(step, qk) : UNBOUNDED;
-            if (member < step.group) scores_of(step, extent.list, member)[page] = score;
+            if (member < step.group) scores_of(step, piece, member)[page] = score;
             return isfinite(qk) ? kvs_mass{score, 1} : no_mass();
         };
-        qk_tiles<KVS_F16>(estimator(), estimators(step), extent.optional, TERMS * step.padded_dim,
-                          of_panel, entry, query, mass);
+        qk_tiles<KVS_F16>(piece.estimator(), piece.estimators(), piece.optional,
+                          TERMS * step.padded_dim, of_panel, entry, query, mass);
     }
 };
 
@@ -58,12 +58,12 @@ __device__ inline Cut find_cut(const float *weights, int pages, float allowance,
 template <typename Method>
 __device__ void choose_pages(const kvs_gpu_step &step, const Piece &piece) {
     /* A page's weight lies where its item's end would, and has been read when that is written. */
-    float *weights = reinterpret_cast<float *>(ends_of(step, piece.list) + 1);
+    float *weights = reinterpret_cast<float *>(ends_of(step, piece) + 1);
 #pragma unroll 4
     for (int page = thread(); page < piece.optional; page += WIDE_THREADS) {
         float weight = 0;
         for (int member = 0; member < step.group; member++) {
-            const float score = scores_of(step, piece.list, member)[page];
+            const float score = scores_of(step, piece, member)[page];
             weight = score == UNBOUNDED
                          ? INFINITY
                          : Method::add_weight(step, weight, piece.references[member] - score);
@@ -85,15 +85,12 @@ __device__ void choose_pages(const kvs_gpu_step &step, const Piece &piece) {
     writer.close();
 }
 
-/* A list's scores are spent before its items are written, so they share their memory. */
-inline size_t page_list_bytes(const kvs_gpu_step *step) {
-    const size_t items = step->pages * sizeof(kvs_item);
-    return items > score_bytes(step) ? items : score_bytes(step);
+inline kvs_gpu_sizes page_sizes(const kvs_gpu_step *step) {
+    return {0, array_bytes(step), 0, 0, false};
 }
 
 template <typename Method>
-constexpr kvs_gpu_selector PAGE_SELECTOR = {array_bytes, page_list_bytes, launch_update<Method>,
-                                            launch_select<Method, false, choose_pages<Method>>,
-                                            false};
+constexpr kvs_gpu_selector PAGE_SELECTOR = {page_sizes, launch_update<Method>,
+                                            launch_select<Method, false, choose_pages<Method>>};
 
 } // namespace kvs

@@ -13,28 +13,25 @@
 
 namespace kvs {
 
-extern const kvs_gpu_selector moira_selector, quest_selector, skim_selector;
+extern const kvs_gpu_selector moira_selector, quest_selector, skim_selector, vestige_selector;
+
+/* Gives each sequence its span. */
+kvs_outcome launch_spans(const kvs_gpu_step *step);
 
 constexpr int CHUNKS_AT_ONCE = 4; /* whose loads are in flight together */
 
 /* A page score of this is no estimate, and its page is always read. */
 constexpr float UNBOUNDED = INFINITY;
 
-/* A list's scratch ends with each query head's scores and masses. */
-inline size_t score_bytes(const kvs_gpu_step *step) {
-    return step->group * (step->pages * sizeof(float) + (1 + step->pieces) * sizeof(kvs_mass));
-}
-
 /* The pinned rows', and then each piece's. */
-__device__ inline kvs_mass *masses_of(const kvs_gpu_step &step, int list, int member) {
-    return reinterpret_cast<kvs_mass *>(items_of(step, list + 1)) -
-           (member + 1) * (1 + step.pieces);
+__device__ inline kvs_mass *masses_of(const kvs_gpu_step &step, const Extent &extent, int member) {
+    return step.masses + (extent.own_pieces(step) + extent.list) * step.group +
+           member * (1 + extent.pieces);
 }
 
-/* [pages], in log2. */
-__device__ inline float *scores_of(const kvs_gpu_step &step, int list, int member) {
-    auto *end = reinterpret_cast<float *>(masses_of(step, list, step.group - 1));
-    return end - (size_t)(member + 1) * step.pages;
+/* [optional], in log2. */
+__device__ inline float *scores_of(const kvs_gpu_step &step, const Extent &extent, int member) {
+    return step.scores + extent.own_pages(step) * step.group + (size_t)member * extent.optional;
 }
 
 __device__ inline uint8_t *optional_entry(const kvs_gpu_step &step, const Extent &extent,
@@ -42,9 +39,30 @@ __device__ inline uint8_t *optional_entry(const kvs_gpu_step &step, const Extent
     return entry_at(step, slot_of(step, extent, extent.start_of(page)), extent.head);
 }
 
-/* Among the warps that estimate one list. */
-__device__ inline int estimator() { return ((int)blockIdx.x - 1) * KVS_FLASH_WARPS + warp(); }
-__device__ inline int estimators(const kvs_gpu_step &step) { return step.pieces * KVS_FLASH_WARPS; }
+/* One of `count` parts of a list's optional pages, for a thread block. A grid's y is the KV head.
+ */
+struct Piece : Extent {
+    int number, first, end;
+    float *references =
+        nullptr; /* [group] log2 of a head's whole mass for top-p, or else its best score */
+
+    /* All of them. */
+    __device__ Piece(const kvs_gpu_step &step, int sequence)
+        : Extent(step, sequence * step.view.heads + (int)blockIdx.y), number(0), first(0),
+          end(optional) {}
+
+    /* Only those of the piece that has this place among all the sequences'. */
+    __device__ void narrow(int place) {
+        const int each = divide_up(optional, pieces);
+        number = place - first_piece;
+        first = min(number * each, optional);
+        end = min(first + each, optional);
+    }
+
+    /* Among the warps that estimate the list. */
+    __device__ int estimator() const { return number * KVS_FLASH_WARPS + warp(); }
+    __device__ int estimators() const { return pieces * KVS_FLASH_WARPS; }
+};
 
 /* One of `warps` takes its tiles of `count` rows of keys or summaries. It sums the masses
  * that weigh(row, product) gives for head quad(). */
@@ -120,50 +138,47 @@ struct QueryTerms {
     __device__ uint4 own(int chunk) const { return loads[quad()][chunk * QUAD + quad_lane()]; }
 };
 
-/* A list's first thread block takes the exact mass of its pinned rows, and each other a piece. */
+/* Under top-p, the first thread blocks take the exact mass of each list's pinned rows. Each other
+ * takes a piece. */
 template <kvs_type TYPE, typename Method>
 __global__ __launch_bounds__(FLASH_THREADS, KVS_RESIDENT_PIECES) void estimate(kvs_gpu_step step) {
     __shared__ QueryTerms terms;
     __shared__ kvs_mass masses[KVS_FLASH_WARPS][KVS_PANEL_HEADS];
-    const Extent extent(step, (int)blockIdx.y);
-    if (!extent.optional || (!blockIdx.x && !Method::TOP_P)) return;
-    if (blockIdx.x) {
-        terms.fill<TYPE, Method>(step, extent);
-        Method::estimate(step, extent, terms, masses[warp()]);
+    const int place = (int)blockIdx.x - (Method::TOP_P ? step.batch.sequences : 0);
+    const bool pinned = place < 0;
+    const int sequence = pinned ? (int)blockIdx.x : step.owners[place];
+    if (sequence < 0) return;
+    Piece piece(step, sequence);
+    if (!piece.optional) return;
+    if (pinned) {
+        weigh_fixed_rows<TYPE>(step, piece, masses[warp()]);
     } else {
-        weigh_fixed_rows<TYPE>(step, extent, masses[warp()]);
+        piece.narrow(place);
+        terms.fill<TYPE, Method>(step, piece);
+        Method::estimate(step, piece, terms, masses[warp()]);
     }
     __syncthreads();
     const int member = first_member() + thread();
     if (thread() >= KVS_PANEL_HEADS || member >= step.group) return;
-    kvs_mass mass = blockIdx.x ? no_mass() : sink_mass(step, extent.head * step.group + member);
+    kvs_mass mass = pinned ? sink_mass(step, piece.head * step.group + member) : no_mass();
     for (const auto &own : masses) mass = joined(mass, own[thread()]);
-    masses_of(step, extent.list, member)[blockIdx.x] = mass;
+    masses_of(step, piece, member)[pinned ? 0 : 1 + piece.number] = mass;
 }
-
-/* A thread block's part of a list's optional pages. */
-struct Piece : Extent {
-    int number = (int)blockIdx.x, first, end;
-    float *references; /* [group] log2 of a head's whole mass for top-p, or else its best score */
-
-    __device__ Piece(const kvs_gpu_step &step, float *references)
-        : Extent(step, (int)blockIdx.y), references(references) {
-        const int each = divide_up(optional, (int)gridDim.x);
-        first = min(number * each, optional);
-        end = min(first + each, optional);
-    }
-};
 
 using Stage = void(const kvs_gpu_step &, const Piece &);
 
-template <bool TOP_P, Stage *STAGE>
+template <bool TOP_P, bool IN_PIECES, Stage *STAGE>
 __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose(kvs_gpu_step step) {
     __shared__ float references[KVS_MAX_QUERY_HEADS];
-    const Piece piece(step, references);
+    const int sequence = IN_PIECES ? step.owners[blockIdx.x] : (int)blockIdx.x;
+    if (sequence < 0) return;
+    Piece piece(step, sequence);
     if (!piece.optional) return;
+    if (IN_PIECES) piece.narrow((int)blockIdx.x);
+    piece.references = references;
     for (int member = warp(); member < step.group; member += WIDE_WARPS) {
-        const kvs_mass *masses = masses_of(step, piece.list, member);
-        const kvs_mass mass = mass_of_array(masses + !TOP_P, step.pieces + TOP_P);
+        const kvs_mass *masses = masses_of(step, piece, member);
+        const kvs_mass mass = mass_of_array(masses + !TOP_P, piece.pieces + TOP_P);
         if (lane() == 0) references[member] = TOP_P ? mass.top + log2f(mass.sum) : mass.top;
     }
     __syncthreads();
@@ -173,11 +188,15 @@ __global__ __launch_bounds__(WIDE_THREADS, KVS_RESIDENT_PIECES) void choose(kvs_
 /* Estimates, and then runs each stage of the choice on a list whole or in its pieces. */
 template <typename Method, bool IN_PIECES, Stage *...STAGES>
 kvs_outcome launch_select(const kvs_gpu_step *step) {
-    kvs_outcome outcome =
-        launch(KVS_FOR_TYPE(step, estimate, Method),
-               dim3(1 + step->pieces, step->lists, step->panels), FLASH_THREADS, *step);
-    const dim3 grid(IN_PIECES ? step->pieces : 1, step->lists);
-    for (const auto kernel : {choose<Method::TOP_P, STAGES>...}) {
+    const int sequences = step->batch.sequences, heads = step->view.heads;
+    kvs_outcome outcome = launch_spans(step);
+    if (!outcome.status)
+        outcome =
+            launch(KVS_FOR_TYPE(step, estimate, Method),
+                   dim3((Method::TOP_P ? sequences : 0) + step->most_pieces, heads, step->panels),
+                   FLASH_THREADS, *step);
+    const dim3 grid(IN_PIECES ? step->most_pieces : sequences, heads);
+    for (const auto kernel : {choose<Method::TOP_P, IN_PIECES, STAGES>...}) {
         if (!outcome.status) outcome = launch(kernel, grid, WIDE_THREADS, *step);
     }
     return outcome;
@@ -192,8 +211,8 @@ struct ListWriter {
     __device__ void write(int at, int end, int page, uint64_t rows) const {
         const int position = extent.start_of(page);
         const unsigned slot = slot_of(step, extent, position);
-        items_of(step, extent.list)[at] = {rows, position, slot, true};
-        ends_of(step, extent.list)[at] = extent.oldest_rows() + end;
+        items_of(step, extent)[at] = {rows, position, slot, true};
+        ends_of(step, extent)[at] = extent.oldest_rows() + end;
     }
 
     /* Each thread brings some rows of an optional page, or none. One sum counts items and rows. */

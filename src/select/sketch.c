@@ -6,14 +6,23 @@
 enum { TASK_TILES = 16 };
 static const float largest_code = 6e4F, half_rounding = 0x1p-11F;
 
-/* Bounds the f32 error of a projection or a product, relative to the lengths that went in. */
-static float rounding_of(const kvs_sketch *sketch) {
+float kvs_sketch_rounding(const kvs_sketch *sketch) {
     return (sqrtf((float)sketch->rank) + 2) * (float)(sketch->content + sketch->branch) * 0x1p-23F;
 }
 
 /* The length that a projection left out, from two squared lengths, and never too short. */
 static float left_out(const kvs_sketch *sketch, float whole, float projected) {
-    return sqrtf(fmaxf(whole - projected, 0) + 2 * rounding_of(sketch) * whole);
+    return sqrtf(fmaxf(whole - projected, 0) + 2 * kvs_sketch_rounding(sketch) * whole);
+}
+
+kvs_sketch kvs_sketch_shape(const kvs_settings *settings, const kvs_view *rows) {
+    enum { CONTENT_PER_RANK = 8 };
+    const int content = rows->value_width;
+    const int rank =
+        settings->rank ? (int)settings->rank : kvs_divide_up(content, CONTENT_PER_RANK);
+    return (kvs_sketch){.content = content,
+                        .branch = rows->key_width - content,
+                        .rank = settings->recall == KVS_RECALL_NONE ? 0 : kvs_min(rank, content)};
 }
 
 float kvs_most_trust(const kvs_sketch *sketch) {
@@ -170,10 +179,14 @@ uint64_t kvs_trigger_scan(const kvs_sketch *sketch, const kvs_trigger *trigger, 
     return fired;
 }
 
+/* The 1/64 covers numbers too small for f16. */
+float kvs_trigger_slack(const kvs_sketch *sketch, int halves) {
+    const float error = (float)halves * half_rounding + kvs_sketch_rounding(sketch);
+    return sketch->trust < 1 ? 0 : error * (sketch->longest + 0x1p-6F);
+}
+
 void kvs_trigger_arm(const kvs_sketch *sketch, const kvs_trigger *trigger) {
-    /* A sound trigger also allows for rounding. The 1/64 covers numbers too small for f16. */
-    const float slack =
-        sketch->trust < 1 ? 0 : (half_rounding + rounding_of(sketch)) * (sketch->longest + 0x1p-6F);
+    const float slack = kvs_trigger_slack(sketch, 1);
     const int count = trigger->projected.count;
     for (int lane = 0; lane < kvs_round_up(count, trigger->projected.kernels->vector); lane++) {
         trigger->slopes[lane] = sketch->trust * trigger->gaps[lane];

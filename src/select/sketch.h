@@ -7,6 +7,7 @@
 #ifndef KVS_SKETCH_H
 #define KVS_SKETCH_H
 
+#include "base/settings.h"
 #include "cache/view.h"
 #include "kernels/panels.h"
 
@@ -29,6 +30,10 @@ static inline size_t kvs_sketch_row_bytes(const kvs_sketch *sketch) {
     return kvs_code_dim(sketch) * sizeof *sketch->codes + sizeof *sketch->residuals;
 }
 
+/* The widths for these rows, with no arrays. The rank is 0 if nothing is recalled. */
+kvs_sketch kvs_sketch_shape(const kvs_settings *settings, const kvs_view *rows);
+/* Bounds the f32 error of a projection or a product, relative to the lengths that went in. */
+float kvs_sketch_rounding(const kvs_sketch *sketch);
 /* The paper's largest z, as a trust. */
 float kvs_most_trust(const kvs_sketch *sketch);
 /* Sets up the provisional index, whose basis is the first coordinate axes. */
@@ -63,6 +68,9 @@ void kvs_trigger_take(kvs_arena *arena, const kvs_kernels *kernels, const kvs_sk
                       int count, kvs_trigger *trigger);
 /* From the queries, which have been filled in. */
 void kvs_trigger_project(const kvs_sketch *sketch, const kvs_trigger *trigger);
+/* What a sound trigger allows for rounding, over a query's length, if this many of a product's two
+ * factors are f16. */
+float kvs_trigger_slack(const kvs_sketch *sketch, int halves);
 /* Once the caller has put each query's best kept logit in `limits`. */
 void kvs_trigger_arm(const kvs_sketch *sketch, const kvs_trigger *trigger);
 /* Returns a bit for each of the page's rows that may beat one of those, and prefetches `next`. */

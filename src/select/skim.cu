@@ -4,7 +4,7 @@
 namespace kvs {
 namespace {
 
-/* ---- A list's scratch, between its items and its scores ---- */
+/* ---- A list's scratch ---- */
 
 constexpr int BINS = 256;
 
@@ -13,24 +13,25 @@ struct PageBins {
     uint8_t top;
 };
 
+__host__ __device__ int page_bytes(const kvs_gpu_step &step) {
+    return step.group * (int)sizeof(unsigned[WARP]) +
+           divide_up(sizeof(PageBins), LOAD_BYTES) * LOAD_BYTES;
+}
+
 /* A page's rows in f16 pairs, over the weight of its heaviest, whose logit is the page's score. */
-__device__ unsigned *weights_of(const kvs_gpu_step &step, int list, int member, int page) {
-    auto *first = reinterpret_cast<unsigned *>(items_of(step, list) + step.pages);
-    return first + ((size_t)member * step.pages + page) * WARP;
+__device__ unsigned *weights_of(const kvs_gpu_step &step, const Extent &extent, int member,
+                                int page) {
+    auto *first =
+        reinterpret_cast<unsigned *>(step.page_scratch + extent.own_pages(step) * page_bytes(step));
+    return first + ((size_t)member * extent.optional + page) * WARP;
 }
 
-__device__ int *histogram_of(const kvs_gpu_step &step, int list, int piece) {
-    return reinterpret_cast<int *>(weights_of(step, list, step.group, 0)) + piece * BINS;
+__device__ PageBins *bins_of(const kvs_gpu_step &step, const Extent &extent) {
+    return reinterpret_cast<PageBins *>(weights_of(step, extent, step.group, 0));
 }
 
-__device__ PageBins *bins_of(const kvs_gpu_step &step, int list) {
-    return reinterpret_cast<PageBins *>(histogram_of(step, list, step.pieces));
-}
-
-size_t list_bytes(const kvs_gpu_step *step) {
-    const size_t weights = step->group * sizeof(unsigned[WARP]);
-    return step->pages * (sizeof(kvs_item) + weights + sizeof(PageBins)) +
-           step->pieces * sizeof(int[BINS]) + score_bytes(step);
+__device__ int *histogram_of(const kvs_gpu_step &step, const Extent &extent, int piece) {
+    return reinterpret_cast<int *>(step.piece_scratch) + (extent.own_pieces(step) + piece) * BINS;
 }
 
 /* ---- An entry: zero points, scales, the CPU's codes in the order that a warp loads, mean value.
@@ -44,10 +45,10 @@ __host__ __device__ int mean_at(const kvs_gpu_step &step) {
     return array_bytes(&step) + step.padded_dim / KVS_CHUNK_COLUMNS * CHUNK_CODE_BYTES;
 }
 
-int entry_bytes(const kvs_gpu_step *step) {
+kvs_gpu_sizes sizes(const kvs_gpu_step *step) {
     constexpr int SECTOR = 32;
-    return divide_up(mean_at(*step) + (int)sizeof(uint16_t) * step->view.value_width, SECTOR) *
-           SECTOR;
+    const int entry = mean_at(*step) + (int)sizeof(uint16_t) * step->view.value_width;
+    return {0, divide_up(entry, SECTOR) * SECTOR, page_bytes(*step), sizeof(int[BINS]), true};
 }
 
 /* The byte of an entry at which a lane's first or second load of a chunk starts. */
@@ -175,21 +176,20 @@ struct Skim {
 
     __device__ static float query_term(float q, int) { return q; }
 
-    __device__ static void estimate(const kvs_gpu_step &step, const Extent &extent,
+    __device__ static void estimate(const kvs_gpu_step &step, const Piece &piece,
                                     const QueryTerms &terms, kvs_mass *of_panel) {
         kvs_mass masses[2] = {no_mass(), no_mass()};
-        for (int page = estimator(); page < extent.optional; page += estimators(step)) {
+        for (int page = piece.estimator(); page < piece.optional; page += piece.estimators()) {
             Products products = {};
-            qk_page(step, optional_entry(step, extent, page), terms, products);
+            qk_page(step, optional_entry(step, piece, page), terms, products);
 #pragma unroll
             for (int which = 0; which < 2; which++) {
                 uint4 weights;
                 const kvs_mass mass = weigh(step, products, which, weights);
                 const int member = first_member() + 2 * quad_lane() + which;
                 if (member >= step.group) continue;
-                if (quad() == 0) scores_of(step, extent.list, member)[page] = mass.top;
-                reinterpret_cast<uint4 *>(weights_of(step, extent.list, member, page))[quad()] =
-                    weights;
+                if (quad() == 0) scores_of(step, piece, member)[page] = mass.top;
+                reinterpret_cast<uint4 *>(weights_of(step, piece, member, page))[quad()] = weights;
                 if (mass.top != UNBOUNDED) masses[which] = joined(masses[which], mass);
             }
         }
@@ -229,36 +229,36 @@ __device__ void tally(const kvs_gpu_step &step, const Piece &piece) {
         float2 shares = {0, 0};
 #pragma unroll 4
         for (int member = 0; member < step.group; member++) {
-            const float score = scores_of(step, piece.list, member)[page];
+            const float score = scores_of(step, piece, member)[page];
             const float factor = unit * exp2f(score - piece.references[member]);
             const float2 weights =
-                from_pair<KVS_F16>(weights_of(step, piece.list, member, page)[lane()]);
+                from_pair<KVS_F16>(weights_of(step, piece, member, page)[lane()]);
             shares = {shares.x + factor * weights.x, shares.y + factor * weights.y};
         }
         const uchar2 bins = {(uint8_t)bin_of(shares.x), (uint8_t)bin_of(shares.y)};
-        bins_of(step, piece.list)[page].of_lanes[lane()] = bins;
+        bins_of(step, piece)[page].of_lanes[lane()] = bins;
         const float top = across_lanes((float)max(bins.x, bins.y), Larger());
-        if (lane() == 0) bins_of(step, piece.list)[page].top = (uint8_t)top;
+        if (lane() == 0) bins_of(step, piece)[page].top = (uint8_t)top;
         atomicAdd(&histogram[bins.x], 1);
         atomicAdd(&histogram[bins.y], 1);
     }
     __syncthreads();
-    histogram_of(step, piece.list, piece.number)[thread()] = histogram[thread()];
+    histogram_of(step, piece, piece.number)[thread()] = histogram[thread()];
 }
 
 /* Returns the lightest bin that is read, and counts what the earlier pieces list. */
 __device__ int find_cut(const kvs_gpu_step &step, const Piece &piece, kvs_listed &before) {
     int rows = 0, earlier = 0;
 #pragma unroll 8
-    for (int i = 0; i < step.pieces; i++) {
+    for (int i = 0; i < piece.pieces; i++) {
         if (i == piece.number) earlier = rows;
-        rows += histogram_of(step, piece.list, i)[thread()];
+        rows += histogram_of(step, piece, i)[thread()];
     }
     const float spent = prefix_sum((float)rows * middle_of(thread())).through;
     const int bin = prefix_sum(int(spent <= 1 && thread() < LAST_BIN)).total;
     int items = 0;
     for (int page = thread(); page < piece.first; page += WIDE_THREADS)
-        items += bins_of(step, piece.list)[page].top >= bin;
+        items += bins_of(step, piece)[page].top >= bin;
     before.items = prefix_sum(items).total;
     before.rows = prefix_sum(thread() < bin ? 0 : earlier).total;
     return bin;
@@ -268,9 +268,8 @@ __device__ int find_cut(const kvs_gpu_step &step, const Piece &piece, kvs_listed
 __device__ void weigh_unread(const kvs_gpu_step &step, const Piece &piece, int page,
                              bool reads_first, bool reads_second) {
     for (int member = 0; member < step.group; member++) {
-        float *score = scores_of(step, piece.list, member) + page;
-        const float2 weights =
-            from_pair<KVS_F16>(weights_of(step, piece.list, member, page)[lane()]);
+        float *score = scores_of(step, piece, member) + page;
+        const float2 weights = from_pair<KVS_F16>(weights_of(step, piece, member, page)[lane()]);
         const float unread =
             across_lanes((reads_first ? 0 : weights.x) + (reads_second ? 0 : weights.y), Add());
         if (lane() == 0)
@@ -287,13 +286,13 @@ __device__ void write_tails(const kvs_gpu_step &step, const Piece &piece) {
         float sum = 0;
 #pragma unroll 8
         for (int page = piece.first; page < piece.end; page++) {
-            const float share = scores_of(step, piece.list, member)[page];
+            const float share = scores_of(step, piece, member)[page];
             const float2 mean = from_pair<KVS_F16>(
                 read_as<unsigned>(optional_entry(step, piece, page) + mean_at(step), pair));
             if (share > 0) values = {values.x + share * mean.x, values.y + share * mean.y};
             sum += share;
         }
-        const size_t at = tail_at(step, piece.list, piece.number, member);
+        const size_t at = tail_at(step, piece, piece.number, member);
         reinterpret_cast<float2 *>(step.partial_values)[at * pairs + pair] = values;
         if (pair == 0)
             step.partial_masses[at] = sum > 0 ? kvs_mass{piece.references[member], sum} : no_mass();
@@ -307,20 +306,20 @@ __device__ void choose_rows(const kvs_gpu_step &step, const Piece &piece) {
         const int page = first + warp();
         uint64_t rows = 0;
         if (page < piece.end) {
-            const uchar2 bins = bins_of(step, piece.list)[page].of_lanes[lane()];
+            const uchar2 bins = bins_of(step, piece)[page].of_lanes[lane()];
             const bool reads_first = bins.x >= cut, reads_second = bins.y >= cut;
             weigh_unread(step, piece, page, reads_first, reads_second);
             rows = across_lanes(uint64_t(reads_first + 2 * reads_second) << 2 * lane(), Add());
         }
         writer.append(page, lane() ? 0 : rows);
     }
-    if (piece.number == step.pieces - 1) writer.close();
+    if (piece.number == piece.pieces - 1) writer.close();
     write_tails(step, piece); /* the prefix sums' barriers have published the shares */
 }
 
 } // namespace
 
-const kvs_gpu_selector skim_selector = {entry_bytes, list_bytes, launch_update<Skim>,
-                                        launch_select<Skim, true, tally, choose_rows>, true};
+const kvs_gpu_selector skim_selector = {sizes, launch_update<Skim>,
+                                        launch_select<Skim, true, tally, choose_rows>};
 
 } // namespace kvs

@@ -1,5 +1,5 @@
-/* Rebuilds the index entry of each page that was written to. A page that is not yet full gives an
- * entry of no meaning, which no step reads: the write that fills it rebuilds it again. */
+/* Rebuilds the index entry of each page that was written to, or for appended tokens of each that
+ * was filled. No step reads the entry of a page that is not full. */
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -63,12 +63,14 @@ __device__ inline int page_of(const kvs_view &view, int64_t slot) {
 /* A run of slots in one page is left to its last. Two runs in one page write the same bytes. */
 template <kvs_type TYPE, typename Method>
 __global__ __launch_bounds__(WIDE_THREADS) void update(kvs_gpu_step step, const int64_t *slots,
-                                                       size_t slot_count) {
+                                                       size_t slot_count, bool appended) {
     const kvs_view &view = step.view;
     const int head = (int)blockIdx.y;
     for (size_t i = blockIdx.x; i < slot_count; i += gridDim.x) {
         const int page = page_of(view, slots[i]);
-        if (page < 0 || (i + 1 < slot_count && page_of(view, slots[i + 1]) == page)) continue;
+        const bool waits = appended ? slots[i] != page + KVS_PAGE_ROWS - 1
+                                    : i + 1 < slot_count && page_of(view, slots[i + 1]) == page;
+        if (page < 0 || waits) continue;
         const Column<TYPE> keys(key_at(view, page, head), view.key_token_stride, view.key_width);
         Method::encode(step, keys, value_at(view, page, head), entry_at(step, page, head));
         kvs_counters *counters = step.buffers.counters;
@@ -80,10 +82,12 @@ __global__ __launch_bounds__(WIDE_THREADS) void update(kvs_gpu_step step, const 
 }
 
 template <typename Method>
-kvs_outcome launch_update(const kvs_gpu_step *step, const int64_t *slots, size_t count) {
+kvs_outcome launch_update(const kvs_gpu_step *step, const int64_t *slots, size_t count,
+                          bool appended) {
     constexpr int MOST_GRID = 1021; /* odd, so that a long run's page ends fall on all of them */
     const dim3 grid(count < MOST_GRID ? (unsigned)count : MOST_GRID, step->view.heads);
-    return launch(KVS_FOR_TYPE(step, update, Method), grid, WIDE_THREADS, *step, slots, count);
+    return launch(KVS_FOR_TYPE(step, update, Method), grid, WIDE_THREADS, *step, slots, count,
+                  appended);
 }
 
 } // namespace kvs

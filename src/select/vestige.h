@@ -31,6 +31,10 @@ kvs_status kvs_vestige_map(kvs_context *context, kvs_vestige_layout *lay_out, kv
 void kvs_vestige_lay_out_calibration(kvs_arena *arena, kvs_vestige *state);
 void kvs_mapping_free(kvs_mapping *mapping);
 
+/* Writes the index that a GPU takes, unless bytes is NULL, and returns its size. A NULL state has
+ * no closed rows. */
+size_t kvs_tiers_export(const kvs_vestige *state, uint8_t *bytes);
+
 extern const kvs_selector kvs_select_vestige;
 
 #endif

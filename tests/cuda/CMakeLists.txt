@@ -2,7 +2,8 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 function(add_kernel_tests name)
-  add_executable(${name} main.c device_scene.c exact.c refusals.c sparse.c ../numbers.c ../scene.c)
+  add_executable(${name} main.c batches.c device_scene.c exact.c latent.c refusals.c sparse.c
+    ../numbers.c ../scene.c)
   target_include_directories(${name} PRIVATE .. ../../cli)
   target_compile_definitions(${name} PRIVATE _GNU_SOURCE)
   target_link_libraries(${name} PRIVATE kvskim_objects kvskim_gpu_calls ${ARGN})

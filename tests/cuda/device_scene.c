@@ -58,7 +58,8 @@ static size_t out_bytes(const scene *host) {
 void device_refresh(device_scene *self) {
     const kvs_view *view = &self->host->view;
     copy_to_device(self->view.keys, view->keys, side_bytes(view, view->key_width));
-    copy_to_device(self->view.values, view->values, side_bytes(view, view->value_width));
+    if (!self->host->shape.values_in_keys)
+        copy_to_device(self->view.values, view->values, side_bytes(view, view->value_width));
     copy_to_device(self->batch.lengths, self->host->batch.lengths,
                    sizeof(int32_t) * self->batch.sequences);
 }
@@ -104,10 +105,17 @@ static void report_all(device_scene *self) {
         slots[i] =
             position < host->batch.lengths[sequence] ? scene_slot(host, sequence, position) : -1;
     }
-    REQUIRE(kvs_cuda_update(host->context, self->policy, &self->view,
+    REQUIRE(kvs_cuda_append(host->context, self->policy, &self->view,
                             device_copy_of(self, slots, count * sizeof *slots), count,
                             &self->buffers) == KVS_OK);
     free(slots);
+}
+
+void device_resize_scratch(device_scene *self) {
+    kvs_cuda_buffers *buffers = &self->buffers;
+    REQUIRE(kvs_cuda_size_buffers(self->host->context, self->policy, &self->view, &self->batch,
+                                  buffers) == KVS_OK);
+    buffers->scratch = allocate(self, buffers->scratch_bytes);
 }
 
 device_scene *device_new(scene *host, const char *policy) {
@@ -116,7 +124,9 @@ device_scene *device_new(scene *host, const char *policy) {
     REQUIRE(kvs_policy_parse(host->context, policy, &self->policy) == KVS_OK);
     self->view = host->view;
     self->view.keys = allocate(self, side_bytes(&host->view, host->view.key_width));
-    self->view.values = allocate(self, side_bytes(&host->view, host->view.value_width));
+    self->view.values = host->shape.values_in_keys
+                            ? self->view.keys
+                            : allocate(self, side_bytes(&host->view, host->view.value_width));
     make_batch(self);
     device_refresh(self);
     self->out = allocate(self, out_bytes(host));
@@ -125,10 +135,8 @@ device_scene *device_new(scene *host, const char *policy) {
     kvs_cuda_buffers *buffers = &self->buffers;
     buffers->size = sizeof *buffers;
     REQUIRE(cudaStreamCreate((cudaStream_t *)&buffers->stream) == cudaSuccess);
-    REQUIRE(kvs_cuda_size_buffers(host->context, self->policy, &self->view, &self->batch,
-                                  buffers) == KVS_OK);
+    device_resize_scratch(self);
     buffers->index = allocate(self, buffers->index_bytes);
-    buffers->scratch = allocate(self, buffers->scratch_bytes);
     report_all(self);
     buffers->counters = device_copy_of(self, &self->counters, sizeof self->counters);
     return self;

@@ -7,7 +7,7 @@
 #include "kvskim_cuda.h"
 #include "scene.h"
 
-enum { MOST_ALLOCATIONS = 16 };
+enum { MOST_ALLOCATIONS = 24 };
 
 typedef struct device_scene {
     scene *host;
@@ -29,6 +29,8 @@ scene *half_scene(shape wanted);
 /* Takes over the scene, rounds its queries to the rows' type, and reports all its slots. */
 device_scene *device_new(scene *host, const char *policy);
 void device_free(device_scene *self);
+/* To just what the batch now needs. */
+void device_resize_scratch(device_scene *self);
 
 void copy_to_device(const void *to, const void *from, size_t bytes);
 /* It is freed with the scene. */
@@ -51,6 +53,7 @@ typedef struct device_test {
     { #function, function }
 
 /* Each ends with a NULL name. */
-extern const device_test exact_tests[], sparse_tests[], refusal_tests[];
+extern const device_test exact_tests[], sparse_tests[], batch_tests[], latent_tests[],
+    refusal_tests[];
 
 #endif

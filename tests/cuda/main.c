@@ -1,4 +1,5 @@
-/* Runs the GPU kernels' tests, or those whose names hold the argument. It ends at a failure. */
+/* Runs the GPU kernels' tests, or those whose names hold the argument, and ends at a failure.
+ * With --list it prints their names. */
 #include <stdio.h>
 #include <string.h>
 
@@ -18,18 +19,22 @@ static bool has_device(void) {
 }
 
 int main(int argc, char **argv) {
-    static const device_test *const groups[] = {exact_tests, sparse_tests, refusal_tests};
+    static const device_test *const groups[] = {exact_tests, sparse_tests, batch_tests,
+                                                latent_tests, refusal_tests};
     if (!has_device()) return SKIPPED;
+    const bool lists = argc > 1 && !strcmp(argv[1], "--list");
     int passed = 0;
     for (size_t i = 0; i < sizeof groups / sizeof(const device_test *); i++) {
         for (const device_test *test = groups[i]; test->name; test++) {
-            if (argc > 1 && !strstr(test->name, argv[1])) continue;
+            if (!lists && argc > 1 && !strstr(test->name, argv[1])) continue;
             printf("%s\n", test->name);
             fflush(stdout);
+            if (lists) continue;
             test->run();
             passed++;
         }
     }
+    if (lists) return 0;
     printf("%d passed\n", passed);
     return passed == 0;
 }

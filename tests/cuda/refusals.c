@@ -37,11 +37,12 @@ static void wrong_pointers_and_shapes_are_refused(void) {
     REFUSES(out = (char *)self->out + 2, KVS_ERR_ARGUMENT, "out must be aligned");
     REFUSES(batch.query_stride += 2, KVS_ERR_ARGUMENT, "aligned to 16");
     REFUSES(batch.scale = 0, KVS_ERR_ARGUMENT, "scale");
-    REFUSES(batch.sequences = KVS_CUDA_MAX_LISTS + 1, KVS_ERR_ARGUMENT, "to 16384");
+    REFUSES(batch.sequences = KVS_CUDA_MAX_LISTS + 1, KVS_ERR_ARGUMENT, "to 262144");
     REFUSES(batch.table_width = 0, KVS_ERR_ARGUMENT, "table_width");
     REFUSES(batch.kept = self->batch.lengths, KVS_ERR_ARGUMENT, "a policy that evicts");
     REFUSES(view.slot_map = self->batch.lengths, KVS_ERR_UNSUPPORTED, "slot_map");
-    REFUSES(view.values = self->view.keys, KVS_ERR_UNSUPPORTED, "MLA");
+    REFUSES(view.values = self->view.keys, KVS_ERR_UNSUPPORTED, "take no MLA");
+    REFUSES(batch.scratch_tokens = -1, KVS_ERR_ARGUMENT, "scratch_tokens");
     REFUSES(view.key_type = KVS_Q8_0, KVS_ERR_UNSUPPORTED, "fp8 or quantised");
     REFUSES(view.value_type = KVS_F16, KVS_ERR_UNSUPPORTED, "both f16 or both bf16");
     REFUSES(view.key_width = 264, KVS_ERR_UNSUPPORTED, "up to 256");
@@ -57,7 +58,7 @@ static void wrong_pointers_and_shapes_are_refused(void) {
 }
 
 static void policies_that_need_the_cpu_are_refused_by_name(void) {
-    static const char *const cases[][2] = {{"vestige", "vestige"},
+    static const char *const cases[][2] = {{"vestige", "vestige needs an MLA cache"},
                                            {"skim,certify=0.1", "certify"},
                                            {"snapkv,recall=skim", "recall=skim"},
                                            {"pack", "pack does not run"},

@@ -103,8 +103,6 @@ def attention(
 ) -> tuple[torch.Tensor, None]:
     _check_call(module, attention_mask, named)
     started, on_gpu = time.perf_counter(), _gpu.holds(key)
-    if on_gpu and is_latent(module):
-        raise UnsupportedError("MLA rows do not run on a GPU")
     options: dict[str, Any] = {
         "scale": query.shape[-1] ** -0.5 if scaling is None else scaling,
         "softcap": softcap,

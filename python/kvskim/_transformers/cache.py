@@ -18,6 +18,7 @@ from .._native import StoreInfo
 from .._rows import Rows
 from . import log
 from .gpu_sequence import GpuSequence
+from .gpu_tiers import TieredSequence
 from .mask import Mask
 from .sequence import Sequence
 from .settings import Settings
@@ -223,7 +224,8 @@ class StoredCache(DynamicCache):
             raise ArgumentError("this cache belongs to another model")
         layer = self._stored[offered[0]]
         if layer.number == 0:
-            self._start_tokens(keys.shape[0], mask, GpuSequence if _gpu.holds(keys) else Sequence)
+            on_gpu = TieredSequence if self.settings.policy.recalls else GpuSequence
+            self._start_tokens(keys.shape[0], mask, on_gpu if _gpu.holds(keys) else Sequence)
         layer.seen += keys.shape[2]
         if shares:
             self._shared += (offered,)

@@ -8,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.attention.bias import causal_lower_right
 
-from .._cuda_layer import CudaLayer, Kept, attend_causal
+from .._cuda_layer import CudaLayer, Kept, attend_causal, is_front_of
 from .._native import Counters, StoreInfo
 from .._policy import Policy
 from .._rows import Rows
+from .._store import Store
 
 _PAGE = 64
 _SPARE_ROWS = 256
@@ -29,7 +30,13 @@ def attend_prefill(
     """By PyTorch's prefill kernels where they can serve, since our decode kernel is slower."""
     count, tokens = queries.shape[1], keys.shape[1]
     windowed = tokens > (options["sliding_window"] or tokens)
-    if kept or windowed or options["softcap"] or options["sinks"] is not None:
+    if (
+        kept
+        or windowed
+        or options["softcap"]
+        or options["sinks"] is not None
+        or is_front_of(values, keys)
+    ):
         return attend_causal(queries, keys, values, kept, **options)
     return torch.nn.functional.scaled_dot_product_attention(
         queries[None],
@@ -46,7 +53,9 @@ class GpuRows:
         self, policy: Policy, keys: torch.Tensor, values: torch.Tensor, sliding_window: int | None
     ) -> None:
         """Starts empty, with the heads and head_dim of these rows."""
-        self._policy = "dense" if policy.evicts else policy.text
+        self._policy = "dense" if policy.evicts and not policy.recalls else policy.text
+        self._latent = is_front_of(values, keys)
+        self.has_tiers = False  # vestige's, which go with the tensors
         self._sliding_window = sliding_window
         self.tokens = self.stored_tokens = 0  # the latter are those that a store has seen
         # Of the stored rows. -1 pads a shorter head.
@@ -59,9 +68,14 @@ class GpuRows:
         """Makes these the rows, in new tensors with room for more."""
         heads, used, _ = keys.shape
         capacity = used + room + (used + room) // 8 + _SPARE_ROWS
-        moved = [rows.new_empty(heads, capacity, rows.shape[2]) for rows in (keys, values)]
-        self._layer = CudaLayer(self._policy, moved[0][None], moved[1][None])
-        (self._keys, self._values), self._used = moved, 0
+        new_keys, value_dim = keys.new_empty(heads, capacity, keys.shape[2]), values.shape[2]
+        new_values = (
+            new_keys[..., :value_dim]
+            if self._latent
+            else values.new_empty(heads, capacity, value_dim)
+        )
+        self._layer = CudaLayer(self._policy, new_keys[None], new_values[None])
+        self._keys, self._values, self._used, self.has_tiers = new_keys, new_values, 0, False
         # Slots and lengths are slices of these, so that a step copies nothing from the host.
         self._slots = torch.arange(capacity, device=keys.device)
         self._lengths = self._slots.int() + 1
@@ -72,14 +86,23 @@ class GpuRows:
         written = slice(self._used, self._used + keys.shape[1])
         # Unlike no_grad, this can also write to tensors that were made under it.
         with torch.inference_mode():
-            self._keys[:, written], self._values[:, written] = keys, values
+            self._keys[:, written] = keys
+            if not self._latent:
+                self._values[:, written] = values
         self._used = written.stop
 
     def _held(self, first: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
         return self._keys[:, first : self._used], self._values[:, first : self._used]
 
-    def unstored(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._held(self.positions.shape[1])
+    def on_host(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The rows of the tokens that follow these, and that no eviction has seen."""
+        keys, values = self._held(self._used - self.tokens + tokens)
+        keys = keys.cpu()
+        return keys, keys[..., : values.shape[2]] if self._latent else values.cpu()
+
+    def load_tiers(self, store: Store, layer: int) -> None:
+        self._layer.load_tiers(store, layer)
+        self.has_tiers = True
 
     def append(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         if self._used + keys.shape[1] > len(self._slots):
@@ -126,7 +149,9 @@ class GpuRows:
         """A step that reads all the rows that were kept."""
         heads = len(self.positions)
         read = int((self.positions >= 0).sum()) + heads * (self.tokens - self.stored_tokens)
-        row_bytes = self._keys.itemsize * (self._keys.shape[2] + self._values.shape[2])
+        row_bytes = self._keys.itemsize * (
+            self._keys.shape[2] + (0 if self._latent else self._values.shape[2])
+        )
         step = Counters(read * row_bytes, heads * self.tokens * row_bytes, decode_steps=1)
         step.sparse_steps = read < heads * self.tokens
         step.fallbacks[_FALLBACK_SHORT] = not step.sparse_steps

@@ -19,8 +19,9 @@ class GpuSequence(Sequence):
     def __init__(self, settings: Settings, layers: int) -> None:
         super().__init__(settings, layers)
         self._policy = settings.policy
+        self._loses_rows = self._policy.evicts and not self._policy.recalls
         self._layers: dict[int, GpuRows] = {}
-        self._window_size = settings.needed_queries if self._policy.evicts else 0
+        self._window_size = settings.needed_queries if self._loses_rows else 0
 
     def describe(self) -> list[StoreInfo]:
         layers = [rows.describe() for rows in self._layers.values()]
@@ -41,8 +42,8 @@ class GpuSequence(Sequence):
     def _attend(
         self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]
     ) -> Tensor:
-        rows, tally, evicts = self._layers[layer], self.store._tally, self._policy.evicts
-        if queries.shape[1] > 1 or (self.prefill and not evicts):
+        rows, tally, evicts = self._layers[layer], self.store._tally, self._loses_rows
+        if queries.shape[1] > 1 or (self.prefill and not self._policy.evicts):
             result = rows.prefill(queries, options)
             tally.add(Counters(prompt_queries=queries.shape[1]))
             return result
@@ -65,7 +66,7 @@ class GpuSequence(Sequence):
         window = self._windows.get(layer)
         if not window or not window.has_prefill:
             return
-        keys, values = (rows.cpu() for rows in self._layers[layer].unstored())
+        keys, values = self._layers[layer].on_host(self._layers[layer].stored_tokens)
         if not keys.shape[1]:  # all were cropped
             return
         queries, sinks = window.latest(keys.shape[1]).float().cpu(), window.options["sinks"]

@@ -77,9 +77,9 @@ def attend_latent(
     to_keys, to_values = _projections(module)
     stored = queries[:, -needed_queries:] if expands else queries
     query_nope, query_rope = stored.tensor_split([module.qk_nope_head_dim], -1)
-    absorbed = torch.cat((query_nope.to(to_keys.dtype) @ to_keys, query_rope), -1).float()
+    absorbed = torch.cat((query_nope.to(to_keys.dtype) @ to_keys, query_rope), -1).to(queries.dtype)
     rows = torch.cat((latent, rope), -1)
     result = attend_stored(number, absorbed, rows, rows[..., : latent.shape[-1]])
     if attend_alone and expands:
         return attend_alone(number, queries, *_expand(module, latent, rope))
-    return (result.to(to_values.dtype) @ to_values.mT).float()
+    return (result.to(to_values.dtype) @ to_values.mT).to(queries.dtype)

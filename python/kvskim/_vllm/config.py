@@ -9,7 +9,7 @@ from .._errors import UnsupportedError
 from .._policy import named_or_default
 from .._progress import log_interval
 
-TESTED_VERSION = "0.32"
+TESTED_VERSIONS = ("0.32", "0.33", "0.34", "0.35", "0.36")
 PAGE_TOKENS = 64
 # The policy travels in the configuration, since workers on other machines get no environment.
 POLICY_KEY = "kvskim_policy"
@@ -17,10 +17,11 @@ WORKER = f"{__package__}.worker.Worker"
 
 
 def _check_host() -> None:
-    if not vllm.__version__.startswith(f"{TESTED_VERSION}."):
+    if not vllm.__version__.startswith(tuple(f"{own}." for own in TESTED_VERSIONS)):
         raise UnsupportedError(
-            f"vLLM {vllm.__version__} is installed, and kvskim is tested with {TESTED_VERSION}. "
-            "Install that, or unset KVSKIM_POLICY"
+            f"vLLM {vllm.__version__} is installed, and kvskim is tested with "
+            f"{TESTED_VERSIONS[0]} to {TESTED_VERSIONS[-1]}. "
+            "Install one of those, or unset KVSKIM_POLICY"
         )
     if not (current_platform.is_cpu() or current_platform.is_cuda()):
         raise UnsupportedError(
@@ -37,8 +38,8 @@ def _policy_text() -> str:
         )
     if policy.packs:
         raise UnsupportedError(
-            "KVSKIM_POLICY: pack cannot shrink vLLM's pool of blocks. "
-            "Use dense, auto, skim, moira or quest"
+            "KVSKIM_POLICY: pack cannot shrink vLLM's blocks, which all have one size. "
+            "Use auto, which has pack's integer prefill, or dense, skim, moira or quest"
         )
     return policy.text
 
@@ -55,8 +56,7 @@ def _check_options(config: Any) -> None:
             config.kv_transfer_config or cache.kv_offloading_size
         ),
         "MLA models in vLLM": model.use_mla,
-        "models with state-space or linear-attention layers, whose blocks vLLM copies without "
-        "telling its index": model.is_hybrid or model.is_attention_free,
+        "models that have no attention layer": model.is_attention_free,
         "attention that is not causal": config.attention_config.use_non_causal
         or model.is_mm_prefix_lm
         or model.is_encoder_decoder
@@ -89,6 +89,10 @@ def adopt_configs() -> None:
 
     def adopt(config: Any) -> None:
         if config.model_config is not None:
+            # vLLM is still importing itself when it loads plug-ins.
+            from .metrics import publish_with_stats
+
+            publish_with_stats()
             _check_options(config)
             if current_platform.is_cuda():
                 _use_flash_attention(config.attention_config)

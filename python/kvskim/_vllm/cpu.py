@@ -1,13 +1,8 @@
-"""vLLM's CPU backend with our decode kernels.
-
-That backend packs each block by instruction set, and single rows cannot be read from it. So the
-cache holds plain rows, as on a GPU, and a prefill's blocks are packed into a copy.
-"""
+"""vLLM's CPU backend with our kernels, for prefill and decode. The cache holds plain rows."""
 
 import time
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends import cpu_attn as stock
@@ -15,28 +10,34 @@ from vllm.v1.attention.backends import cpu_attn as stock
 from . import attention
 from .config import PAGE_TOKENS
 from .cpu_layer import Layer
+from .layers import Step
 
 
 class Builder(attention.Builder, stock.CPUAttentionMetadataBuilder):
-    # Drafts and short chunks would not repay the copy. From 32 queries, auto would round them.
-    reorder_batch_threshold = 31
+    reorder_batch_threshold = None  # one call takes sequences in any order
 
-    def renumber_blocks(self, prefills: Any) -> Tensor:
-        used = -(-int(prefills.seq_lens.max()) // self.block_size)
-        blocks: Tensor
-        blocks, table = torch.unique(prefills.block_table_tensor[:, :used], return_inverse=True)
-        prefills.block_table_tensor = table.int()
-        return blocks
+    def _prefill(self, batch: Any, counts: Tensor | None) -> Tensor | None:
+        """vLLM's own flag misses a preempted request that reads its reply again."""
+        flags = None if batch.is_prefilling is None else batch.is_prefilling[: batch.num_reqs]
+        if counts is None or self.vllm_config.speculative_config is not None:
+            return flags
+        several = counts > 1
+        return several if flags is None else several | flags
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Step:
+        batch, sequences = common_attn_metadata, common_attn_metadata.num_reqs
+        attention.check_causal(batch)
+        queries = int(batch.query_start_loc_cpu[sequences])
+        one_each = queries == sequences and batch.max_query_len == 1
+        counts = None if one_each else batch.query_start_loc[: sequences + 1].diff()
+        lengths, table = batch.seq_lens[:sequences], batch.block_table_tensor[:sequences]
+        return Step(lengths, table, queries, counts, self._prefill(batch, counts))
 
 
 class Attention(attention.Attention, stock.CPUAttentionBackendImpl):
     layer = Layer
-
-    def forward(self, *arguments: Any, **named: Any) -> Tensor:
-        started = time.perf_counter()
-        output = super().forward(*arguments, **named)
-        self.layers.progress.attention_seconds += time.perf_counter() - started
-        return output
 
     def window_tokens(self) -> int:
         return max(int(self.sliding_window), 0)
@@ -46,12 +47,28 @@ class Attention(attention.Attention, stock.CPUAttentionBackendImpl):
     ) -> None:
         self.over(kv_cache).write(key, value, slot_mapping)
 
-    def prefill_cache(self, module: Any, cache: Tensor, metadata: attention.Metadata) -> Tensor:
-        assert metadata.prefill_blocks is not None
-        rows = cache.transpose(1, 2).index_select(0, metadata.prefill_blocks).flatten(0, 1)
-        packed = cache.new_empty(len(metadata.prefill_blocks), *cache.shape[1:])
-        super().do_kv_cache_update(module, *rows.chunk(2, dim=-1), packed, torch.arange(len(rows)))
-        return packed
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        kv_cache: Tensor,
+        attn_metadata: Step | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if attn_metadata is None or output_scale is not None or output_block_scale is not None:
+            # A profiling run, or a fusion that the backend refuses.
+            super().forward(
+                layer, query, key, value, kv_cache, None, output, output_scale, output_block_scale
+            )
+        elif attn_metadata.queries:
+            started = time.perf_counter()
+            self.attend(kv_cache, query, attn_metadata, output)
+            self.layers.progress.attention_seconds += time.perf_counter() - started
+        return output
 
 
 class Backend(stock.CPUAttentionBackend):

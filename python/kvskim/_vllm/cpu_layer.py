@@ -1,6 +1,6 @@
 """A paged cache in CPU memory, and a policy's index of it.
 
-A step makes few calls into PyTorch and NumPy: once for each layer, they slow a short request.
+A step makes few calls into PyTorch: once for each layer, they slow a short request.
 """
 
 import ctypes
@@ -8,25 +8,16 @@ import functools
 import os
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .._arrays import set_queries, strided, view_of
-from .._counters import Tally
-from .._native import Batch, library
+from .._native import Batch, View, library
 from .._policy import parse
-from .layers import Step
+from .layers import Shared, Step
 
 _INT32_POINTER = ctypes.POINTER(ctypes.c_int32)
-_FEW_ROWS = 32  # are copied one by one
 _CACHE_GROUPS = 8  # each has a step of its own
-
-
-def _as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
-    """NumPy scatters a few rows in a fraction of PyTorch's time, and has no bfloat16."""
-    return tensor.view(torch.uint8).numpy()
 
 
 def _int32s(tensor: Tensor | None) -> Any:
@@ -48,49 +39,44 @@ def _batch_of(step: Step) -> Batch:
 
 
 class Layer:
-    def __init__(self, policy: str, cache: Tensor, tally: Tally) -> None:
-        keys, values = cache.chunk(2, dim=-1)
-        blocks, _, tokens, _ = keys.shape
-        self._view = view_of(strided(keys), strided(values))
-        self._keys, self._values = _as_bytes(keys), _as_bytes(values)
+    def __init__(self, cache: Tensor, shared: Shared) -> None:
+        self._cache = cache
+        self._view = view_of(*map(strided, cache.chunk(2, dim=-1)))
+        self._new_rows = View.from_buffer_copy(self._view)
+        self._new_rows.blocks = 1
         check_index = os.getenv("KVSKIM_CHECK_INDEX") == "1"
-        self._context = tally.own_context(torch.get_num_threads(), check_index)
-        self._policy = parse(policy)
+        self._context = shared.tally.own_context(torch.get_num_threads(), check_index)
+        self._policy = parse(shared.policy)
+        shape = (self._view.blocks, self._view.block_tokens)
         self._index = self._context.create(
-            library().kvs_index_create, blocks, tokens, free=library().kvs_index_free
+            library().kvs_index_create, *shape, free=library().kvs_index_free
         )
 
     @property
     def nbytes(self) -> int:
-        return int(self._keys.nbytes + self._values.nbytes + library().kvs_index_bytes(self._index))
+        return int(self._cache.nbytes + library().kvs_index_bytes(self._index))
 
     def write(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         """Rows are [tokens, heads, head_dim], and may outnumber the slots. Slot -1 is padding."""
-        assert slots.dtype == torch.int64
-        given = slots.tolist()
-        self._context.call(library().kvs_index_update, self._index, slots.data_ptr(), len(given))
-        if len(given) * self._view.heads <= _FEW_ROWS:
-            self._copy(keys, self._view.keys, given)
-            self._copy(values, self._view.values, given)
-            return
-        (real,) = np.nonzero(slots.numpy() >= 0)
-        blocks, tokens = np.divmod(slots.numpy()[real], self._view.block_tokens)
-        self._keys[blocks, :, tokens] = _as_bytes(keys)[real]
-        self._values[blocks, :, tokens] = _as_bytes(values)[real]
+        rows, size = self._new_rows, keys.itemsize
+        key_token, key_head, key_column = keys.stride()
+        value_token, value_head, value_column = values.stride()
+        assert slots.dtype == torch.int64 and key_column == value_column == 1
+        assert keys.dtype == values.dtype == self._cache.dtype
+        rows.keys, rows.values, rows.block_tokens = (
+            keys.data_ptr(),
+            values.data_ptr(),
+            keys.shape[0],
+        )
+        rows.key_token_stride, rows.key_head_stride = key_token * size, key_head * size
+        rows.value_token_stride, rows.value_head_stride = value_token * size, value_head * size
+        arguments = (self._index, self._view, rows, slots.data_ptr(), slots.shape[0])
+        self._context.call(library().kvs_index_write, *arguments)
 
-    def _copy(self, rows: Tensor, cache_address: int, slots: list[int]) -> None:
-        _, heads, block_tokens, row_bytes = self._keys.shape
-        block_stride, head_stride, token_stride, _ = self._keys.strides
-        per_token, per_head, _ = rows.stride()
-        address, size = rows.data_ptr(), rows.itemsize
-        for number, slot in enumerate(slots):
-            if slot < 0:
-                continue
-            block, token = divmod(slot, block_tokens)
-            to = cache_address + block * block_stride + token * token_stride
-            for head in range(heads):
-                row = address + (number * per_token + head * per_head) * size
-                ctypes.memmove(to + head * head_stride, row, row_bytes)
+    def follow_copies(self, copies: list[tuple[int, int]], blocks: int) -> None:
+        tokens = self._view.blocks // blocks * self._view.block_tokens
+        for _, block in copies:
+            self._context.call(library().kvs_index_invalidate, self._index, block * tokens, tokens)
 
     def step(self, queries: Tensor, step: Step, out: Tensor, **options: Any) -> None:
         if queries.dtype != torch.float32:

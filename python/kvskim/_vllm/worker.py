@@ -4,12 +4,14 @@ import json
 import time
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.utils import compute_iteration_details
 
+from .._counters import Counters
 from .._errors import UnsupportedError
 from .config import POLICY_KEY
 from .layers import Layers
@@ -33,37 +35,51 @@ class Worker(StockWorker):
         self._layers = Layers(self.vllm_config.additional_config[POLICY_KEY], _logger.info)
         self._logged_at = 0.0
 
-    def _modules(self) -> dict[str, Any]:
-        return dict(self.vllm_config.compilation_config.static_forward_context)
+    def _attention_modules(self) -> dict[str, Any]:
+        """A hybrid model's state-space and linear-attention layers stay vLLM's."""
+        modules = self.vllm_config.compilation_config.static_forward_context
+        return {
+            name: module
+            for name, module in modules.items()
+            if hasattr(module, "get_attn_backend") and not module.get_attn_backend().is_ssm()
+        }
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
-        for name, module in self._modules().items():
-            if not hasattr(module, "get_attn_backend"):
-                continue
+        for name, module in self._attention_modules().items():
             if (backend := module.get_attn_backend()) is not _BACKEND.get_class():
                 raise UnsupportedError(f"kvskim does not support {backend.__name__}, in {name}")
             module.impl.layers = self._layers
 
+    def extensible_kv_cache_unsupported_reason(self) -> str:
+        """That cache gets its size after the CUDA graphs are captured, and they hold the index."""
+        return "kvskim sizes its index before CUDA graphs are captured"
+
     def determine_available_memory(self) -> int:
         available: int = super().determine_available_memory()
-        modules, costs = self._modules(), {}
-        for name, spec in self.get_kv_cache_spec().items():
-            shape, impl = (spec.num_kv_heads, spec.block_size, spec.head_size), modules[name].impl
-            if shape not in costs:
-                costs[shape] = self._layers.cost(impl.layer, spec, impl.num_heads, self.vllm_config)
+        impls = [module.impl for module in self._attention_modules().values()]
+        shapes = {(own.layer, own.num_heads, own.num_kv_heads, own.head_size) for own in impls}
+        costs = [self._layers.cost(*shape, self.vllm_config) for shape in shapes]
         # Layers of unlike shapes may take turns with the same blocks, so each may index them all.
-        shares, scratches = zip(*costs.values(), strict=True)
+        shares, scratches = zip(*costs, strict=True)
+        self._layers.shared.scratch = torch.empty(
+            max(scratches), dtype=torch.uint8, device=self.device
+        )
         for_rows = int((available - max(scratches)) / (1 + sum(shares)))
         _logger.info(
             "kvskim: policy %s; of %.1f MiB for the KV cache, index and scratch take %.1f",
-            self._layers.policy,
+            self._layers.shared.policy,
             available / 2**20,
             (available - for_rows) / 2**20,
         )
         return for_rows
 
+    def kvskim_counters(self) -> tuple[int, Counters]:
+        return self.rank, self._layers.counters()
+
     def execute_model(self, scheduler_output: Any) -> Any:
+        if copies := scheduler_output.kv_cache_block_copies:
+            self._layers.follow_copies(copies, self.model_runner.kv_cache_config.num_blocks)
         output = super().execute_model(scheduler_output)
         if scheduler_output.total_num_scheduled_tokens:
             work = compute_iteration_details(scheduler_output)

@@ -1,0 +1,49 @@
+"""A sequence under vestige on a GPU. Its store, on the CPU, keeps a copy of the rows, closes blocks
+and calibrates. The GPU gets its index, and takes all the other steps."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._native import StoreInfo
+from .gpu_sequence import GpuSequence
+from .sequence import Sequence
+from .settings import Settings
+
+_PAGE = 64  # a block is a whole number of these
+
+
+class TieredSequence(GpuSequence):
+    def _stored(self, layer: int) -> StoreInfo:
+        return self.store._describe(layer)
+
+    def _catch_up(self, layer: int) -> tuple[Tensor, Tensor]:
+        keys, values = self._layers[layer].on_host(self._stored(layer).tokens)
+        if keys.shape[1]:
+            Sequence._append(self, layer, keys, values, None)
+        return keys, values
+
+    def _attend(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        rows = self._layers[layer]
+        if queries.shape[1] == 1 and self._stored(layer).calibrating:
+            sinks = None if options["sinks"] is None else options["sinks"].cpu()
+            on_host = (queries.float().cpu(), *self._catch_up(layer))
+            return Sequence._attend(self, layer, *on_host, options | {"sinks": sinks}).to(queries)
+        if queries.shape[1] == 1 and not rows.has_tiers:
+            rows.load_tiers(self.store, layer)
+        return super()._attend(layer, queries, keys, values, options)
+
+    def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
+        rows = self._layers.get(layer)
+        if rows and rows.tokens // _PAGE > self._stored(layer).tokens // _PAGE:
+            self._catch_up(layer)
+        if rows and self.store.eviction_due(layer):
+            self.store.evict(layer)
+            rows.has_tiers = False
+
+    def _follow_store(self) -> None:
+        """After a rollback, which may have opened blocks again."""
+        for layer, rows in self._layers.items():
+            rows.has_tiers &= self._stored(layer).closed > 0
