@@ -1,9 +1,11 @@
 """Times decode steps on a GPU, replayed from CUDA graphs, against PyTorch and the copy bandwidth.
 
 Rows are made up: a fifth of the pages hold the attention, from 2% in one head to 38% in another.
+In a ragged batch, each sequence is a quarter as long as the one before, down to 1,024 tokens.
 """
 
 import argparse
+import itertools
 import statistics
 import warnings
 from collections.abc import Callable
@@ -13,9 +15,13 @@ from functools import partial
 import kvskim
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 PAGE = 64
-POLICIES = ("dense", "auto", "moira", "quest,keep=0.2", "skim")
+POLICIES = ("dense", "moira", "quest,keep=0.2", "skim")
+CONTENT, BRANCH = 512, 64  # of an MLA row
+SHORTEST = 1024
+MOST_BYTES = 8 * 2**30  # of keys, with the padding of a ragged batch
 BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 Step = Callable[[], torch.Tensor]
 
@@ -25,15 +31,24 @@ class Layer:
     queries: torch.Tensor  # [batch, query heads, width]
     keys: torch.Tensor  # [batch, heads, tokens, width]
     values: torch.Tensor
+    lengths: list[int]
 
 
-def make_layer(options: argparse.Namespace, batch: int, tokens: int) -> Layer:
+def make_latent_layer(options: argparse.Namespace, lengths: list[int]) -> Layer:
     random = partial(torch.randn, device=options.device, dtype=torch.bfloat16)
-    heads, width = options.heads, options.width
+    rows = random(len(lengths), 1, lengths[0], CONTENT + BRANCH)
+    queries = random(len(lengths), options.heads * options.group, CONTENT + BRANCH)
+    return Layer(queries, rows, rows[..., :CONTENT], lengths)
+
+
+def make_layer(options: argparse.Namespace, lengths: list[int]) -> Layer:
+    random = partial(torch.randn, device=options.device, dtype=torch.bfloat16)
+    batch, tokens, heads, width = len(lengths), lengths[0], options.heads, options.width
     layer = Layer(
         random(batch, heads * options.group, width),
         random(batch, heads, tokens, width),
         random(batch, heads, tokens, width),
+        lengths,
     )
     shares = torch.linspace(0.02, 0.38, heads, device=options.device).view(1, heads, 1)
     hot = torch.rand(batch, heads, tokens // PAGE, device=options.device) < shares
@@ -60,27 +75,49 @@ def seconds_per_step(steps: list[Step]) -> float:
     return statistics.median(times) * 1e-3 / len(steps)
 
 
-def pytorch_step(layer: Layer, folded: bool) -> torch.Tensor:
+def grouped(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return scaled_dot_product_attention(queries[:, :, None], keys, values, enable_gqa=True)[:, :, 0]
+
+
+def folded(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Folding a KV head's group into queries of one head is faster in some back ends."""
-    batch, heads, _, width = layer.keys.shape
-    queries = layer.queries.view(batch, heads, -1, width) if folded else layer.queries[:, :, None]
-    return torch.nn.functional.scaled_dot_product_attention(
-        queries, layer.keys, layer.values, enable_gqa=not folded
-    ).reshape(layer.queries.shape)
+    return scaled_dot_product_attention(
+        queries.unflatten(1, (keys.shape[1], -1)), keys, values
+    ).flatten(1, 2)
+
+
+def products(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Most back ends take no row as wide as MLA's."""
+    logits = queries.unflatten(1, (keys.shape[1], -1)) @ keys.mT * keys.shape[3] ** -0.5
+    weighted: torch.Tensor = logits.softmax(-1) @ values
+    return weighted.flatten(1, 2)
+
+
+def pytorch_step(layer: Layer, attend: Callable[..., torch.Tensor]) -> torch.Tensor:
+    """A call for each length, so that no padding is read."""
+    results, first = [], 0
+    for length, same in itertools.groupby(layer.lengths):
+        own = slice(first, first := first + len(list(same)))
+        results.append(
+            attend(layer.queries[own], layer.keys[own, :, :length], layer.values[own, :, :length])
+        )
+    return torch.cat(results) if len(results) > 1 else results[0]
 
 
 def fastest_pytorch(layers: list[Layer]) -> tuple[float, str]:
     times = []
-    for backend in BACKENDS:
-        for folded in (False, True):
-            steps: list[Step] = [partial(pytorch_step, layer, folded) for layer in layers]
-            with sdpa_kernel(backend), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                try:
-                    steps[0]()
-                except RuntimeError:  # this back end has no kernel for the shape
-                    continue
-                times.append((seconds_per_step(steps), backend.name + ", folded" * folded))
+    for backend, attend in (
+        *itertools.product(BACKENDS, (grouped, folded)),
+        (SDPBackend.MATH, products),
+    ):
+        steps: list[Step] = [partial(pytorch_step, layer, attend) for layer in layers]
+        with sdpa_kernel(backend), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                steps[0]()
+            except RuntimeError:  # this back end has no kernel for the shape
+                continue
+            times.append((seconds_per_step(steps), f"{backend.name}, {attend.__name__}"))
     return min(times)
 
 
@@ -89,30 +126,35 @@ def our_step(policy: str, layer: Layer) -> tuple[kvskim.CudaLayer, Step]:
     batch, _, tokens, _ = layer.keys.shape
     ours = kvskim.CudaLayer(policy, layer.keys, layer.values)
     slots = torch.arange(batch * tokens, device=layer.keys.device)
-    ours.update(slots)
-    newest = slots[tokens - 1 :: tokens].contiguous()
-    lengths = torch.full_like(newest, tokens, dtype=torch.int32)
+    ours.append(slots)
+    lengths = slots.new_tensor(layer.lengths, dtype=torch.int32)
+    newest = slots[::tokens] + lengths - 2  # as in 63 steps of 64, they fill no page
 
     def step() -> torch.Tensor:
-        ours.update(newest)
+        ours.append(newest)
         return ours.attend(layer.queries, lengths)
 
     return ours, step
 
 
-def run_case(options: argparse.Namespace, batch: int, tokens: int) -> None:
-    layers = [make_layer(options, batch, tokens)]
-    dense_bytes = 2 * layers[0].keys.nbytes
-    count = -(-options.megabytes * 2**20 // dense_bytes)
-    layers += [make_layer(options, batch, tokens) for _ in range(count - 1)]
+def run_case(options: argparse.Namespace, lengths: list[int], latent: bool) -> bool:
+    """Returns whether dense was right."""
+    make = partial(make_latent_layer if latent else make_layer, options, lengths)
+    layers = [make()]
+    dense_bytes = sum(lengths) * layers[0].keys[0, :, 0].nbytes * (1 if latent else 2)
+    count = min(-(-options.megabytes * 2**20 // dense_bytes), MOST_BYTES // layers[0].keys.nbytes)
+    layers += [make() for _ in range(count - 1)]
     source = layers[0].keys.new_empty(options.megabytes * 2**19).normal_()
     bandwidth = 2 * source.nbytes / seconds_per_step([source.clone])
     theirs, name = fastest_pytorch(layers)
-    print(f"\nBatch {batch}, {tokens} tokens. A copy moves {bandwidth * 1e-9:.0f} GB/s.")
+    span = f"{lengths[0]} to {lengths[-1]}" if lengths[-1] < lengths[0] else lengths[0]
+    print(f"\n{'MLA' if latent else 'GQA'}, batch {len(lengths)}, {span} tokens.")
+    print(f"A copy moves {bandwidth * 1e-9:.0f} GB/s.")
     print(f"PyTorch's fastest is {name}, at {theirs * 1e6:.1f} us.")
     print("policy               us   read  of copy  of faster dense   error")
-    expected, fastest = pytorch_step(layers[0], folded=True).float(), theirs
-    for policy in POLICIES:
+    expected, fastest = pytorch_step(layers[0], folded).float(), theirs
+    right = True
+    for policy in POLICIES[:1] if latent else POLICIES:
         made = [our_step(policy, layer) for layer in layers]
         ours, step = made[0]
         before = ours.counters()["bytes_read"]
@@ -125,7 +167,8 @@ def run_case(options: argparse.Namespace, batch: int, tokens: int) -> None:
             f"{read / seconds / bandwidth:8.1%} {seconds / fastest:16.1%} {error:7.4f}"
         )
         if policy == "dense" and not error < 0.02:
-            raise SystemExit("dense differs from PyTorch")
+            right = False
+    return right
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -137,14 +180,20 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--megabytes", type=int, default=2048, help="least that a graph reads")
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args(arguments)
-    cases = options.case or [(4, 131072), (32, 8192), (1, 4096)]
+    cases = options.case or [(4, 131072), (32, 16384), (1, 4096)]
     if any(tokens % PAGE for _, tokens in cases):
         parser.error(f"TOKENS must be a multiple of {PAGE}")
     torch.manual_seed(0)
-    for batch, tokens in cases:
-        run_case(options, batch, tokens)
+    right = True
+    for (batch, tokens), latent in itertools.product(cases, (False, True)):
+        even = [tokens] * batch
+        ragged = [max(tokens // 4**i // PAGE * PAGE, min(tokens, SHORTEST)) for i in range(batch)]
+        for lengths in [even] if ragged == even else [even, ragged]:
+            right &= run_case(options, lengths, latent)
     if torch.cuda.is_available():
         print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    if not right:
+        raise SystemExit("dense differs from PyTorch")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,6 @@ from vllm_server import cache_tokens, logged_counters, serve_vllm
 
 BIN = Path(__file__).resolve().parent.parent / "build" / "bin"
 SHORT_TOKENS = 32
-SHORT_TURNS = 7
 # A long greedy reply loops, and a loop's attention is so sharp that it would flatter sparsity.
 TEMPERATURE = 0.8
 PHRASE_WORDS = 8
@@ -128,13 +127,17 @@ def spread(values: Iterable[float]) -> str:
     return f"{statistics.median(ordered):.1f} ({ordered[0]:.1f} to {ordered[-1]:.1f})"
 
 
-def report(entrant: Entrant, tokens: int) -> None:
+def report(entrant: Entrant, first: Entrant, tokens: int) -> None:
     long, server = entrant.long, entrant.server
     repeats = [repeated_share(reply.text) for turn in long for reply in turn.replies]
     figures = {
         "tokens per second": spread(tokens / turn.seconds for turn in long),
         "ms per token": spread(turn.ms_per_token for turn in long),
         "one short request, ms per token": spread(turn.ms_per_token for turn in entrant.short),
+        f"that as % of {first.name}'s in the same round": spread(
+            100 * own.ms_per_token / theirs.ms_per_token
+            for own, theirs in zip(entrant.short, first.short, strict=True)
+        ),
         "repeated phrases, %": spread(100 * share for share in repeats),
     }
     if entrant.name.startswith("vLLM"):
@@ -175,11 +178,11 @@ def compare(
             for own in turns(entrants):
                 own.long.append(generate(own.server, prompts, options.new_tokens))
                 print(f"{own.name}: a round took {own.long[-1].seconds:.0f} s", file=sys.stderr)
-        for _ in range(SHORT_TURNS):
+        for _ in range(options.short_rounds):
             for own in turns(entrants):
                 own.short.append(generate(own.server, [short], SHORT_TOKENS))
         for own in turns(entrants):
-            report(own, len(prompts) * options.new_tokens)
+            report(own, entrants[0], len(prompts) * options.new_tokens)
 
 
 def parse_options() -> argparse.Namespace:
@@ -188,20 +191,21 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("gguf", help="the same model for llama-server")
     parser.add_argument("text", type=Path)
     parser.add_argument("--host", choices=["vllm", "llama"], action="append", help="default: both")
-    parser.add_argument("--policy", action="append", help="default: dense and skim")
+    parser.add_argument("--policy", action="append", help="default: dense and auto")
     parser.add_argument("--requests", type=int, default=4)
     # One past a whole block: vLLM reads a cached prompt's last block again, however full it is.
     parser.add_argument("--tokens", type=int, default=7681, help="in each prompt")
     parser.add_argument("--shared", type=int, default=0, help="tokens that all prompts start with")
     parser.add_argument("--new-tokens", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--short-rounds", type=int, default=21)
     parser.add_argument("--vllm", action="append", default=[], help="an option for vllm serve")
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse_options()
-    policies, hosts = options.policy or ["dense", "skim"], options.host or ["vllm", "llama"]
+    policies, hosts = options.policy or ["dense", "auto"], options.host or ["vllm", "llama"]
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     ids = tokenizer.encode(options.text.read_text())
     if len(ids) < options.requests * options.tokens:

@@ -36,7 +36,7 @@ printf '%s\n' src/kernels/{neon,dotprod}.c | xargs -P "$(nproc)" -I{} clang-tidy
 
 # A pinned compiler, since the registers that a kernel takes depend on the version.
 nvcc=$(find "$("$scripts/python.sh" nvcc)/.." -name nvcc -type f)
-for architecture in sm_80 sm_90; do
+for architecture in sm_80 sm_90 sm_100 sm_120; do
     printf '%s\n' src/*/*.cu | xargs -P "$(nproc)" -n 1 "$nvcc" -cubin -o /dev/null -std=c++17 \
         -arch=$architecture -Iinclude -Isrc -Werror all-warnings -Xptxas -warn-spills,-warn-lmem-usage
 done

@@ -354,6 +354,41 @@ static void threads_get_equal_shares_of_rows_that_cluster(void **state) {
     scene_free(self);
 }
 
+static void written_rows_are_attended_and_their_pages_summarised_again(void **state) {
+    (void)state;
+    enum { ROWS = 6 * PAGE };
+    scene *self = scene_new(
+        (shape){.heads = 2, .block_tokens = PAGE, .layout = HEAD_MAJOR, .lengths = {ROWS}});
+    scene *new_rows = scene_new((shape){.heads = 2, .lengths = {3}, .seed = 1});
+    kvs_context *context = self->context;
+    scene_fill_queries(self, 1);
+    scene_fill_key(new_rows, 0, 2, 1, 5);
+    assert_int_equal(scene_try(self, "quest,budget=192"), KVS_OK);
+    const int64_t slots[] = {scene_slot(self, 0, 5), -1, scene_slot(self, 0, 3 * PAGE + 7)};
+    const double before = scene_key(self, 0, 5, 0, 0);
+    kvs_view rows = new_rows->view;
+    assert_int_equal(
+        kvs_index_write(context, self->index, &self->view, &rows, slots, rows.block_tokens + 1),
+        KVS_ERR_ARGUMENT);
+    assert_int_equal(kvs_index_write(context, NULL, &self->view, &rows, slots, 3),
+                     KVS_ERR_ARGUMENT);
+    const int64_t outside[] = {slots[0], 1 << 20};
+    assert_int_equal(kvs_index_write(context, self->index, &self->view, &rows, outside, 2),
+                     KVS_ERR_ARGUMENT);
+    rows.heads = 1;
+    assert_int_equal(kvs_index_write(context, self->index, &self->view, &rows, slots, 3),
+                     KVS_ERR_ARGUMENT);
+    assert_true(scene_key(self, 0, 5, 0, 0) == before);
+
+    assert_int_equal(kvs_index_write(context, self->index, &self->view, &new_rows->view, slots, 3),
+                     KVS_OK);
+    assert_true(scene_key(self, 0, 5, 1, 63) == scene_key(new_rows, 0, 0, 1, 63));
+    assert_int_equal(scene_try(self, "quest,budget=192"), KVS_OK);
+    assert_true(fabsf(self->lse[1] - 40) < 1e-3);
+    scene_free(new_rows);
+    scene_free(self);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(policies_parse_to_one_spelling),
@@ -362,6 +397,7 @@ int main(void) {
         cmocka_unit_test(wrong_batches_are_refused),
         cmocka_unit_test(marked_prompt_tokens_are_exact_however_few),
         cmocka_unit_test(an_index_counts_only_the_summaries_that_it_built),
+        cmocka_unit_test(written_rows_are_attended_and_their_pages_summarised_again),
         cmocka_unit_test(wrong_settings_and_slots_are_refused),
         cmocka_unit_test(structs_of_other_releases_work_unless_they_ask_for_more),
         cmocka_unit_test(each_failed_allocation_is_an_error_and_nothing_worse),

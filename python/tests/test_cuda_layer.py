@@ -124,7 +124,15 @@ def test_the_installed_library_says_that_there_is_no_gpu():
 
 def test_the_benchmark_reads_a_fifth_of_the_pages(gpu, monkeypatch, capsys):
     monkeypatch.setattr(bench_gpu, "seconds_per_step", lambda steps: 1.0)
-    options = "--case 1 8192 --heads 4 --group 2 --width 32 --megabytes 1 --device"
+    options = "--case 2 8192 --heads 4 --group 2 --width 32 --megabytes 1 --device"
     bench_gpu.main([*options.split(), gpu])
-    rows = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines() if line}
-    assert rows["dense"][2] == "100.0%" and 15 < float(rows["moira"][2].rstrip("%")) < 30
+    tables = [table.splitlines() for table in capsys.readouterr().out.strip().split("\n\n")][:4]
+    assert [table[0] for table in tables] == [
+        f"{kind}, batch 2, 8192{ragged} tokens."
+        for kind in ("GQA", "MLA")
+        for ragged in ("", " to 2048")
+    ]
+    read = [
+        {row.split()[0]: float(row.split()[2].rstrip("%")) for row in table[4:]} for table in tables
+    ]
+    assert all(own["dense"] == 100 for own in read) and 15 < read[0]["moira"] < 30

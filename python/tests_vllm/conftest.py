@@ -79,8 +79,10 @@ def started(model, **options):
     from vllm import LLM
 
     engine = LLM(str(model), enforce_eager=True, **options)
-    yield engine
-    engine.llm_engine.engine_core.shutdown()
+    try:
+        yield engine
+    finally:
+        engine.llm_engine.engine_core.shutdown()
 
 
 def counters_of(engine):

@@ -95,7 +95,7 @@ def test_layers_share_one_scratch_and_the_cache_is_never_extended(plug_in, tmp_p
         (worker,) = engine.collective_rpc(lambda wrapper: wrapper.worker)
         layers = list(worker._layers._by_memory.values())
         assert len(layers) == 2 and layers[0]._scratch is layers[1]._scratch
-        table = torch.zeros(8, 8).int()
+        table = torch.zeros(8, 512 // layers[0]._keys.shape[2]).int()
         assert len(layers[0]._scratch) >= layers[0]._scratch_bytes(
             torch.zeros(8, 4, 32).half(), table
         )

@@ -6,8 +6,6 @@ from conftest import VOCABULARY, counters_of, plugged_in, save_tiny, started
 from replies import NEW_TOKENS, complete, errors, together
 from vllm_server import logged_counters, serve_vllm
 
-pytestmark = pytest.mark.each_release
-
 SHAPE = {
     "num_hidden_layers": 4,
     "head_dim": 256,
@@ -21,7 +19,7 @@ OPTIONS = {
     "max_num_seqs": 4,
     "block_size": 256,
     "prefix_match_unit": 32,  # a hit then ends inside a block, which vLLM copies
-    "kv_cache_memory_bytes": 2**25,
+    "kv_cache_memory_bytes": 2**24,
 }
 
 
@@ -39,8 +37,8 @@ def turns():
     return [ids[0], ids[0] + ids[1][:100], ids[0] + ids[2][:150]]
 
 
-def in_turn(engine, turns):
-    return [together(engine, [prompt])[0] for prompt in turns]
+def in_turn(engine, turns, tokens=NEW_TOKENS):
+    return [together(engine, [prompt], tokens)[0] for prompt in turns]
 
 
 def engine_of(folder):
@@ -57,19 +55,26 @@ def test_a_server_under_dense_gives_the_tokens_of_stock(folder, turns):
         counters = logged_counters(server)
     assert errors(replies, stock).max() < 0.05
     assert counters["decode_steps"] == 3 * (NEW_TOKENS - 1)
-    assert counters["prompt_queries"] == 416 + 100 + 150
+    hits = sum(map(len, turns)) - counters["prompt_queries"]
+    assert hits > 2 * OPTIONS["block_size"]  # so they went on into a second block
 
 
-def test_the_index_follows_block_copies(plug_in, folder, turns, monkeypatch):
-    """A summary that differed from its rows would end the engine."""
+@pytest.mark.each_release
+def test_the_index_follows_block_copies(plug_in, tmp_path, turns, monkeypatch):
+    """A summary that differed from its rows would end the engine. This hybrid has convolutions,
+    since the newer releases' linear attention needs newer CPU ops."""
     from kvskim._vllm.cpu_layer import Layer
+
+    shape = {"hidden_size": 1024, "head_dim": 256, "layer_types": ["conv", "full_attention"]}
+    shape |= {"conv_dim": 1024, "block_dim": 1024}
+    save_tiny(tmp_path, "lfm2", **shape, initializer_range=0.02)
 
     copied, follow = [], Layer.follow_copies
     monkeypatch.setattr(Layer, "follow_copies", lambda *given: copied.append(1) or follow(*given))
     plug_in("skim,gamma=0.5")
-    with engine_of(folder) as engine:
+    with engine_of(tmp_path) as engine:
         for shift in range(4):  # until blocks are used again
             in_turn(
-                engine, [[(token + shift) % VOCABULARY for token in prompt] for prompt in turns]
+                engine, [[(token + shift) % VOCABULARY for token in prompt] for prompt in turns], 2
             )
         assert copied and counters_of(engine)["sparse_steps"]

@@ -77,7 +77,7 @@ def test_options(plug_in, tmp_path, options, named):
     ("family", "architecture", "options", "named"),
     [
         ("deepseek_v3", "DeepseekV3ForCausalLM", {}, "MLA"),
-        ("mamba", "MambaForCausalLM", {}, "no attention layer"),
+        ("mamba2", "Mamba2ForCausalLM", {}, "no attention layer"),
     ],
 )
 def test_models(plug_in, tmp_path, family, architecture, options, named):

@@ -48,7 +48,7 @@ __device__ void count_step(const kvs_gpu_step &step, const Extent &extent) {
 }
 
 template <kvs_type TYPE, int DIM>
-__global__ __launch_bounds__(WIDE_THREADS) void merge(kvs_gpu_step step) {
+__global__ __launch_bounds__(WIDE_THREADS, 2) void merge(kvs_gpu_step step) {
     constexpr int LANE_COLUMNS = DIM / WARP;
     __shared__ float of_warps[WIDE_WARPS][DIM];
     const int row = (int)blockIdx.x, list = row / step.group, member = row % step.group;

@@ -284,7 +284,7 @@ __device__ void write_tails(const kvs_gpu_step &step, const Piece &piece) {
         const int member = i / pairs, pair = i % pairs;
         float2 values = {0, 0};
         float sum = 0;
-#pragma unroll 8
+#pragma unroll 4
         for (int page = piece.first; page < piece.end; page++) {
             const float share = scores_of(step, piece, member)[page];
             const float2 mean = from_pair<KVS_F16>(

@@ -43,8 +43,8 @@ __device__ void list_rows(const kvs_gpu_step &step, const Extent &extent, Rows r
     if (!thread()) step.listed[0] = {writer.earlier.items + 1, writer.earlier.rows};
 }
 
-__global__ __launch_bounds__(WIDE_THREADS) void list_kept(kvs_gpu_step step,
-                                                          kvs_tiers_layout layout) {
+__global__ __launch_bounds__(WIDE_THREADS, 1) void list_kept(kvs_gpu_step step,
+                                                             kvs_tiers_layout layout) {
     if (!thread()) {
         const int closed = clamped(header_of(step).closed, 0, Window(step, 0).length);
         kvs_span span = {};
@@ -83,7 +83,7 @@ __device__ float sum_of_squares(const float *numbers, int count) {
 }
 
 /* A thread block for each query head. sketch.h has the bound. */
-template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS) void arm(kvs_gpu_step step) {
+template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS, 1) void arm(kvs_gpu_step step) {
     __shared__ float query[KVS_LATENT_WIDTH], projection[KVS_CUDA_MAX_WIDTH];
     const List list(step, 0);
     if (!list.optional) return;
@@ -162,8 +162,8 @@ __global__ __launch_bounds__(FLASH_THREADS,
 }
 
 /* If too many rows fire, every archived row is read. */
-__global__ __launch_bounds__(WIDE_THREADS) void list_recalled(kvs_gpu_step step,
-                                                              kvs_tiers_layout layout) {
+__global__ __launch_bounds__(WIDE_THREADS, 1) void list_recalled(kvs_gpu_step step,
+                                                                 kvs_tiers_layout layout) {
     const List list(step, 0);
     if (!list.optional) return;
     const auto archived = [&](int page) { return ~entry_of(step, layout, page).kept; };

@@ -9,7 +9,6 @@ from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-from vllm.v1.utils import compute_iteration_details
 
 from .._counters import Counters
 from .._errors import UnsupportedError
@@ -26,6 +25,15 @@ else:
     _BACKEND, _MODULE = AttentionBackendEnum.FLASH_ATTN, "cuda"
 
 _logger = init_logger("vllm.kvskim")
+
+
+def _prompt_tokens(step: Any) -> int:
+    new = {request.req_id for request in step.scheduled_new_reqs}
+    return sum(
+        tokens
+        for request, tokens in step.num_scheduled_tokens.items()
+        if request in new or step.scheduled_cached_reqs.is_context_phase(request)
+    )
 
 
 class Worker(StockWorker):
@@ -81,12 +89,12 @@ class Worker(StockWorker):
         if copies := scheduler_output.kv_cache_block_copies:
             self._layers.follow_copies(copies, self.model_runner.kv_cache_config.num_blocks)
         output = super().execute_model(scheduler_output)
-        if scheduler_output.total_num_scheduled_tokens:
-            work = compute_iteration_details(scheduler_output)
-            self._layers.progress.add_pass(work.num_ctx_tokens, work.num_generation_tokens)
+        if scheduled := scheduler_output.total_num_scheduled_tokens:
+            prompt = _prompt_tokens(scheduler_output)
+            self._layers.progress.add_pass(prompt, scheduled - prompt)
         now = time.monotonic()
         # vLLM sends one empty step when its last request has ended.
-        idle = not scheduler_output.total_num_scheduled_tokens and scheduler_output.finished_req_ids
+        idle = not scheduled and scheduler_output.finished_req_ids
         if idle or now - self._logged_at >= envs.VLLM_LOG_STATS_INTERVAL:
             self._logged_at = now
             _logger.info("kvskim: rank %d: %s", self.rank, json.dumps(self._layers.counters()))
