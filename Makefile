@@ -37,7 +37,7 @@ endef
 # `ask` takes only chat templates from llama.cpp's common library, so that need not be optimised.
 run: export KVSKIM_QUICK_LLAMA := 1
 run:
-	$(call needs,17 minutes,7 GB)
+	$(call needs,13 minutes,7 GB)
 	$(MAKE) --no-print-directory $(SIDE_BY_SIDE) program model >/dev/null
 	echo "Asking about examples/letters.txt: $(QUESTION)" >&2
 	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt -p auto --compare \

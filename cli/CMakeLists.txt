@@ -28,7 +28,7 @@ target_link_libraries(llama_libraries INTERFACE plugin_headers
 file(GLOB sources CONFIGURE_DEPENDS ask/*.c bench/*.c eval/*.c eval/*/*.c)
 add_library(kvskim_commands STATIC
   chat.c engine.c fingerprint.c json.c state_file.c template.cpp ${sources})
-target_include_directories(kvskim_commands PUBLIC eval/report eval/run eval/tasks)
+target_include_directories(kvskim_commands PUBLIC eval eval/report eval/run eval/tasks)
 target_include_directories(kvskim_commands SYSTEM PRIVATE
   ${KVSKIM_LLAMA_SOURCE} ${KVSKIM_LLAMA_SOURCE}/common ${KVSKIM_LLAMA_SOURCE}/vendor)
 set_target_properties(kvskim_commands PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)

@@ -45,7 +45,7 @@ write_report() {
     cat "$logs"/*.row
     for row in "$logs"/*.row; do
         log=${row%.row}.log
-        if [[ ! -s $log ]] || { grep -q '| passed |' "$row" && [[ $row != */@(speed|python).row ]]; }; then continue; fi
+        if [[ ! -s $log ]] || { grep -q '| passed |' "$row" && [[ $row != */@(speed|python|transformers).row ]]; }; then continue; fi
         printf '\n## %s\n\n' "$(basename "$row" .row)"
         tail -n 100 "$log" | sed 's/^/    /'
     done
@@ -53,12 +53,13 @@ write_report() {
 
 # The package, laid out by hand: pip would fetch its build tools.
 lay_out_package() {
-    export PYTHONPATH=$folder/python
-    rm -rf "$PYTHONPATH"
-    mkdir -p "$PYTHONPATH/kvskim-0.dist-info"
-    printf 'Metadata-Version: 2.1\nName: kvskim\nVersion: 0\n' >"$PYTHONPATH/kvskim-0.dist-info/METADATA"
-    cp -r python/kvskim "$PYTHONPATH"
-    install -D "$folder/lib/libkvskim.so" -t "$PYTHONPATH/kvskim/lib"
+    local home=$folder/python
+    rm -rf "$home"
+    mkdir -p "$home/kvskim-0.dist-info"
+    printf 'Metadata-Version: 2.1\nName: kvskim\nVersion: 0\n' >"$home/kvskim-0.dist-info/METADATA"
+    cp -r python/kvskim "$home"
+    install -D "$folder/lib/libkvskim.so" -t "$home/kvskim/lib"
+    export PYTHONPATH=$home${PYTHONPATH:+:$PYTHONPATH}
 }
 
 if ! card=$(nvidia-smi -i 0 --query-gpu=name,driver_version,compute_cap --format=csv,noheader 2>&1); then
@@ -74,10 +75,14 @@ if part configure 20 cmake -S . -B "$folder" -DKVSKIM_GPU_TESTS=ON -DCMAKE_CUDA_
     part speed 30 python3 -u bench/bench_gpu.py "$@" # with the card to itself
     each_test correctness 10 &
     for tool in memcheck racecheck synccheck; do
-        each_test $tool 10 compute-sanitizer --tool $tool --error-exitcode 1 --print-limit 5 &
+        each_test $tool 10 compute-sanitizer --tool $tool --error-exitcode 1 --print-limit 5 \
+            --require-cuda-init no &
     done
-    part python 100 python3 -m pytest -q python/tests/test_cuda_layer.py python/tests/test_gpu_models.py &
+    part python 100 python3 -m pytest -q python/tests/test_cuda_layer.py &
+    part transformers 100 sh -c 'python3 -c "import kvskim._switch as own; own._check_version()" || exit 77
+        exec python3 -m pytest -q python/tests/test_gpu_models.py' &
     wait
 fi
-write_report | tee "$report"
+write_report | tee "$report" | grep -v '| passed |'
+echo "The whole report is in $report"
 ! grep -qv '| passed |' "$logs"/*.row

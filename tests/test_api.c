@@ -19,6 +19,7 @@ static void policies_parse_to_one_spelling(void **state) {
                  {"quest", "quest,budget=2048", 1},
                  {"quest,keep=0.25", "quest,keep=0.25", 1},
                  {"snapkv", "snapkv,budget=2048", 1},
+                 {"VestigeKV,keep=0.25", "vestige,keep=0.25", 1},
                  {"knorm,keep=1", "knorm,keep=1", 0},
                  {"GraphKV,keep=.1,base=SnapKV", "graphkv,base=snapkv,keep=0.1", 1},
                  {"graphkv,archive=.,heads=Adaptive,rounds=2,base=knorm",

@@ -121,6 +121,30 @@ def test_only_cases_in_which_the_policy_skipped_rows_count(model, folder, tmp_pa
     assert "only your own cases" in skim["covers"]
 
 
+def test_a_ladder_stops_a_hopeless_policy_and_ends_at_the_first_that_does_not_fail(
+    model, folder, tmp_path
+):
+    asked = [{**CASE, "question": f"{number}. {CASE['question']}"} for number in range(6)]
+    later = {**CASE, "context": document_with_fact(FACT, 1500)}
+    cases = own_cases(tmp_path, "\n".join(map(json.dumps, [*asked, later])))
+    rungs = ["-p", NEWEST_ONLY, "-p", "skim,gamma=0.999", "-p", "moira"]
+    report = evaluate(model, folder, *cases, "--ladder", *rungs, "--html", tmp_path / "page.html")
+    assert [(own["policy"], own["verdict"], own["contexts_run"]) for own in report["policies"]] == [
+        (NEWEST_ONLY, "fail", 1),
+        ("skim,gamma=0.999", "too-few-cases", 2),
+    ]
+    stopped, went_on = report["cases"][-1]["policies"]
+    assert stopped is None and went_on["right"]
+    assert [own["policy"] for own in report["commands"]] == ["dense"]
+
+
+def test_with_no_policy_it_ends_with_a_command_for_each_need(tiny, tmp_path):
+    lines = run(*command(tiny, tmp_path, *TINY_PROSE)).stdout.splitlines()
+    assert lines[-5] == "To use"
+    assert [line.split(".")[0] for line in lines[-4::2]] == ["  The shortest wait", "  Less memory"]
+    assert lines[-1] == f"    kvskim exec -p dense -- llama-server -m {tiny}"
+
+
 def test_a_sliding_window_does_not_hide_why_nothing_was_skipped(tmp_path):
     model = tmp_path / "sliding.gguf"
     shape = replace(models.SHAPES["tiny-sliding"], window=100, vocabulary=260, tokenizer=True)

@@ -11,7 +11,8 @@ PROGRAMS = {
     "bin/nvidia-smi": "echo 'Some GPU, 580.1, 9.0'",
     "bin/cmake": 'echo "$@"',
     "bin/compute-sanitizer": '[ "$2" != racecheck ] || { echo a hazard; exit 1; }',
-    "bin/python3": 'case "$*" in *bench_gpu*) echo "dense 12 us" ;; *) exec $PYTEST_DOES ;; esac',
+    "bin/python3": 'case "$*" in *bench_gpu*) echo "dense 12 us" ;; -c*) $VERSION_CHECK ;; '
+    "*) exec $PYTEST_DOES ;; esac",
     TESTS: "case $1 in --list) echo first graph_replay ;; first) echo wrong; exit 6 ;; esac",
     "check/lib/libkvskim.so": "",
 }
@@ -40,7 +41,7 @@ def check(tmp_path):
 
 
 def test_it_goes_on_past_failures_and_a_hang_and_reports_all(check):
-    status, report = check(CHECK_SECONDS="20", PYTEST_DOES="sleep 100")
+    status, report = check(CHECK_SECONDS="20", PYTEST_DOES="sleep 100", VERSION_CHECK="false")
     assert status == 1
     for words in (
         "Some GPU",
@@ -49,6 +50,7 @@ def test_it_goes_on_past_failures_and_a_hang_and_reports_all(check):
         "| racecheck first | FAILED (1) |",
         "| synccheck graph_replay | passed |",
         "| python | OUT OF TIME |",
+        "| transformers | SKIPPED |",
         "    wrong",
         "    a hazard",
         "    dense 12 us",

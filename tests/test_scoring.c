@@ -4,6 +4,7 @@
 
 #include "gate.h"
 #include "judge.h"
+#include "ladder.h"
 #include "logits.h"
 #include "oracle.h"
 #include "random.h"
@@ -218,8 +219,30 @@ static void the_oracle_agrees_with_sorting_the_true_weights(void **state) {
     }
 }
 
+static void a_ladder_advises_only_what_passed_and_gains(void **state) {
+    (void)state;
+    cJSON *summary =
+        cJSON_Parse("{\"cache_type\": \"q8_0\", \"policies\": ["
+                    "{\"policy\": \"auto\", \"verdict\": \"fail\", \"speed\": 2},"
+                    "{\"policy\": \"skim\", \"verdict\": \"pass\", \"speed\": 0.9},"
+                    "{\"policy\": \"pack\", \"verdict\": \"pass\", \"speed\": 0.9},"
+                    "{\"policy\": \"moira\", \"verdict\": \"pass\", \"speed\": null}]}");
+    static const char *const advised[] = {"dense", "dense", "pack", "moira"};
+    ladder ladders[4];
+    for (int i = 0; i < 4; i++) ladders[i] = (ladder){.need = "", .runner = FIRST_POLICY + i};
+    add_commands(ladders, 4, "it's $a.gguf", summary);
+    const cJSON *commands = member(summary, "commands");
+    for (int i = 0; i < 4; i++)
+        assert_string_equal(text_of(cJSON_GetArrayItem(commands, i), "policy"), advised[i]);
+    assert_string_equal(
+        text_of(cJSON_GetArrayItem(commands, 3), "command"),
+        "kvskim exec -p moira -- llama-server -m 'it'\\''s $a.gguf' -ctk q8_0 -ctv q8_0");
+    cJSON_Delete(summary);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_ladder_advises_only_what_passed_and_gains),
         cmocka_unit_test(answers_are_found_as_whole_words),
         cmocka_unit_test(part_of_a_number_or_of_a_word_is_not_the_answer),
         cmocka_unit_test(shares_have_exact_intervals),

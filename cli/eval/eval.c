@@ -10,18 +10,21 @@
 
 #include "files.h"
 #include "generators.h"
+#include "ladder.h"
 #include "page.h"
 #include "summary.h"
 #include "tables.h"
 
 static const char help[] =
-    "usage: kvskim eval -m GGUF -p POLICY [-p POLICY ...] [options]\n"
+    "usage: kvskim eval -m GGUF [-p POLICY ...] [options]\n"
     "\n"
     "Measures each policy against dense: answers kept, bytes read, resident memory and time per\n"
     "token. A run that is stopped goes on from its finished cases.\n"
+    "With no -p it looks for the boldest settings that pass, and ends with the commands to use.\n"
     "\n"
     "  -m, --model GGUF      the model\n"
     "  -p, --policy POLICY   such as skim,gamma=0.99; up to 12\n"
+    "      --ladder          try the policies in order, only until one does not fail\n"
     "  -l, --length N        tokens in a context with its question and answer (default: 8192, or\n"
     "                        the model's context if that is shorter)\n"
     "      --contexts N      built-in contexts (default: 6, which hold about 300 cases)\n"
@@ -46,6 +49,8 @@ typedef struct request {
     suite_options suite;
     char *policies[MOST_POLICIES];
     int policy_count;
+    ladder ladders[MOST_LADDERS];
+    int ladder_count;
     const char *folder, *page_path;
     bool question_known, untimed, json;
 } request;
@@ -90,6 +95,7 @@ static request parse_request(int argc, char **argv) {
         SQUAD,
         CASES,
         DIR,
+        LADDER,
         NO_TIMING,
         HTML,
         JSON
@@ -107,6 +113,7 @@ static request parse_request(int argc, char **argv) {
                                             {"cases", required_argument, NULL, CASES},
                                             {"dir", required_argument, NULL, DIR},
                                             {"threads", required_argument, NULL, 't'},
+                                            {"ladder", no_argument, NULL, LADDER},
                                             {"no-timing", no_argument, NULL, NO_TIMING},
                                             {"html", required_argument, NULL, HTML},
                                             {"json", no_argument, NULL, JSON},
@@ -138,20 +145,34 @@ static request parse_request(int argc, char **argv) {
         case SQUAD: set_once(&wanted->squad_path, "--squad"); break;
         case CASES: set_once(&wanted->cases_path, "--cases"); break;
         case DIR: set_once(&eval.folder, "--dir"); break;
+        case LADDER: eval.ladder_count = 1; break;
         case NO_TIMING: eval.untimed = true; break;
         case HTML: set_once(&eval.page_path, "--html"); break;
         default: eval.json = true;
         }
     }
-    if (!eval.engine.model_path || !eval.policy_count)
-        fail_usage("eval needs -m GGUF and -p POLICY; see kvskim eval --help");
+    if (!eval.engine.model_path) fail_usage("eval needs -m GGUF; see kvskim eval --help");
     if (optind < argc) fail_usage("unexpected '%s'; put -p before each policy", argv[optind]);
     for (int i = 0; ggml_type_size(eval.engine.cache_type) != 2 && i < eval.policy_count; i++) {
         if (describe_policy(eval.policies[i]).packs)
             fail_usage("pack takes an f16 or bf16 cache; drop --cache-type");
     }
     if (!wanted->tasks) wanted->tasks = ALL_TASKS;
+    if (!eval.policy_count) {
+        eval.ladder_count = default_ladders(eval.engine.cache_type, eval.ladders);
+    } else if (eval.ladder_count) {
+        eval.ladders[0] = (ladder){.need = "Your policies", .count = eval.policy_count};
+        for (int i = 0; i < eval.policy_count; i++)
+            eval.ladders[0].rungs[i] = checked_policy(eval.policies[i]);
+    }
     return eval;
+}
+
+static void request_free(request *eval) {
+    for (int i = 0; i < eval->policy_count; i++) free(eval->policies[i]);
+    for (const ladder *each = eval->ladders; each < eval->ladders + eval->ladder_count; each++) {
+        for (int i = 0; i < each->count; i++) free(each->rungs[i]);
+    }
 }
 
 static void settle_length(request *eval, const engine *model) {
@@ -213,6 +234,8 @@ static void report(const request *eval, const evaluation *job) {
 
     cJSON *summary = describe(eval);
     summarize(job, summary);
+    if (eval->ladder_count)
+        add_commands(eval->ladders, eval->ladder_count, eval->engine.model_path, summary);
     print_tables(eval->json ? stderr : stdout, summary);
     if (fflush(stdout)) fail("cannot write the output: %s", strerror(errno));
     if (eval->page_path) {
@@ -242,19 +265,24 @@ int eval_main(int argc, char **argv) {
                       .model_tokens = llama_model_n_ctx_train(model.model),
                       .suite = suite_build(&model, &eval.suite),
                       .runners = {[STOCK] = "stock", [DENSE] = "dense"},
-                      .runner_count = FIRST_POLICY + eval.policy_count,
+                      .runner_count = FIRST_POLICY,
                       .question_known = eval.question_known,
                       .timed = !eval.untimed};
-    for (int i = 0; i < eval.policy_count; i++) job.runners[FIRST_POLICY + i] = eval.policies[i];
     session running;
     session_open(&running, model, plugin, eval.policies, eval.policy_count);
     job.store = store_open(eval.folder, &running.model, &running.audit.observes);
     fprintf(stderr, "Contexts and finished cases are kept in %s.\n", job.store.folder);
-    evaluation_run(&job, &running);
+    if (eval.ladder_count) {
+        climb_ladders(eval.ladders, eval.ladder_count, &job, &running);
+    } else {
+        for (int i = 0; i < eval.policy_count; i++)
+            job.runners[job.runner_count++] = eval.policies[i];
+        evaluation_run(&job, &running);
+    }
     session_free(&running);
 
     report(&eval, &job);
     evaluation_free(&job);
-    for (int i = 0; i < eval.policy_count; i++) free(eval.policies[i]);
+    request_free(&eval);
     return EXIT_SUCCESS;
 }

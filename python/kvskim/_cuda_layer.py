@@ -132,7 +132,7 @@ class CudaLayer:
 
         if not self._recalls:
             raise ArgumentError("only a layer under vestige has tiers")
-        image = torch.empty(self._index.numel(), dtype=torch.uint8)
+        image = torch.empty(self._index.numel(), dtype=torch.uint8, device="cpu")
         size = c_size_t(len(image))
         store._call(library().kvs_cuda_export_tiers, int32("layer", layer), image.data_ptr(), size)
         with torch.inference_mode():

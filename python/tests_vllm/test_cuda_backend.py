@@ -81,7 +81,9 @@ def test_the_index_follows_a_model_that_writes_the_cache_itself(
     assert results[0] == results[1] and counters["sparse_steps"]
 
 
-def test_layers_share_one_scratch_and_the_cache_is_never_extended(plug_in, tmp_path, cuda):
+def test_layers_share_one_scratch_let_go_of_a_cache_and_never_have_it_extended(
+    plug_in, tmp_path, cuda
+):
     save_tiny(tmp_path, "llama")
     plug_in("skim")
     options = {
@@ -99,6 +101,9 @@ def test_layers_share_one_scratch_and_the_cache_is_never_extended(plug_in, tmp_p
         assert len(layers[0]._scratch) >= layers[0]._scratch_bytes(
             torch.zeros(8, 4, 32).half(), table
         )
+        del layers
+        worker.determine_available_memory()
+        assert not worker._layers._by_memory, "a cache that was only for profiling would stay"
         assert "kvskim" in engine.collective_rpc("extensible_kv_cache_unsupported_reason")[0]
 
 

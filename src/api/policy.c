@@ -156,6 +156,7 @@ static char *cut(char **rest, char separator) {
 
 static const preset *find_preset(kvs_context *context, const char *name, bool as_base) {
     char choices[160] = "";
+    if (!as_base && strcasecmp(name, "VestigeKV") == 0) name = "vestige"; /* the paper's name */
     for (const preset *found = presets; found->name; found++) {
         if (as_base && !(found->keeper && found->keeper->score)) continue;
         if (strcasecmp(name, found->name) == 0) return found;

@@ -113,7 +113,7 @@ static void put_wrong_cases(FILE *out, const cJSON *summary, int number, const c
     cJSON_ArrayForEach (each, member(summary, "cases")) {
         const cJSON *reply = number < 0 ? member(each, "dense")
                                         : cJSON_GetArrayItem(member(each, "policies"), number);
-        if (!reply || flag_of(reply, "right")) continue;
+        if (!cJSON_IsObject(reply) || flag_of(reply, "right")) continue;
         count++;
         fputs("<tr>", list);
         put_element(list, "td", "", text_of(each, "task"));

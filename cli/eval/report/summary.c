@@ -203,9 +203,37 @@ static double best_speed(const tally *self, const evaluation *job, int runner) {
     return self->logits_rounded ? fmax(decode, prefill) : decode;
 }
 
-static cJSON *summarize_runner(const evaluation *job, int runner) {
+static tally tally_contexts(const evaluation *job, int runner, int contexts) {
     tally all = {.lossy = runner != STOCK && describe_policy(job->runners[runner]).lossy};
-    for (int i = 0; i < job->suite.count; i++) tally_context(&all, job, i, runner);
+    for (int i = 0; i < contexts; i++) tally_context(&all, job, i, runner);
+    return all;
+}
+
+static void tally_free(tally *self) {
+    const series used[] = {self->kl, self->loss, self->same_top, self->answer_kl,
+                           self->above_stock};
+    for (size_t i = 0; i < sizeof used / sizeof *used; i++) free(used[i].values);
+    cJSON_Delete(self->work);
+}
+
+bool cannot_pass(const evaluation *job, int runner, int contexts) {
+    tally so_far = tally_contexts(job, runner, contexts);
+    evidence best = evidence_of(&so_far, job);
+    tally_free(&so_far);
+    if (contexts < contexts_run(job, runner)) best.kl = best.answer_kl = 0;
+    for (int i = contexts; i < contexts_run(job, runner); i++) {
+        const eval_context *later = &job->suite.contexts[i];
+        best.cases += later->count;
+        for (int j = 0; j < later->count; j++) best.hard_cases += tasks[later->cases[j].task].hard;
+    }
+    cJSON *reasons = cJSON_CreateArray();
+    const bool fails = gate_verdict(best, reasons) == FAIL;
+    cJSON_Delete(reasons);
+    return fails;
+}
+
+static cJSON *summarize_runner(const evaluation *job, int runner) {
+    tally all = tally_contexts(job, runner, contexts_run(job, runner));
     const evidence found = evidence_of(&all, job);
     cJSON *object = cJSON_CreateObject();
     cJSON_AddStringToObject(object, "policy", job->runners[runner]);
@@ -217,6 +245,8 @@ static cJSON *summarize_runner(const evaluation *job, int runner) {
                                    .idle_cases = all.idle_cases,
                                    .fallbacks = member(all.work, "fallbacks"),
                                    .speed = best_speed(&all, job, runner)});
+    cJSON_AddNumberToObject(object, "contexts_run", contexts_run(job, runner));
+    cJSON_AddNumberToObject(object, "speed", best_speed(&all, job, runner));
     add_quality(object, &all, found);
     if (runner != STOCK) add_reads(object, all.work);
 
@@ -231,9 +261,7 @@ static cJSON *summarize_runner(const evaluation *job, int runner) {
     cJSON_AddNumberToObject(prefill, "share_skipped", all.logits_skipped / all.logits_rounded);
     cJSON_AddItemToObject(object, "prefill", prefill);
 
-    const series used[] = {all.kl, all.loss, all.same_top, all.answer_kl, all.above_stock};
-    for (size_t i = 0; i < sizeof used / sizeof *used; i++) free(used[i].values);
-    cJSON_Delete(all.work);
+    tally_free(&all);
     return object;
 }
 
@@ -258,7 +286,9 @@ static void add_case(cJSON *object, const evaluation *job, int context, int numb
     cJSON_AddItemToObject(object, "stock", reply_json(case_result(job, context, number, STOCK)));
     cJSON *replies = cJSON_AddArrayToObject(object, "policies");
     for (int runner = FIRST_POLICY; runner < job->runner_count; runner++)
-        cJSON_AddItemToArray(replies, reply_json(case_result(job, context, number, runner)));
+        cJSON_AddItemToArray(replies, context < contexts_run(job, runner)
+                                          ? reply_json(case_result(job, context, number, runner))
+                                          : cJSON_CreateNull());
 }
 
 void summarize(const evaluation *job, cJSON *summary) {

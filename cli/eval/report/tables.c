@@ -258,4 +258,9 @@ void print_tables(FILE *out, const cJSON *summary) {
             fprintf(out, "%*s%s\n", line == lines->child ? 2 : 4, "", line->valuestring);
         cJSON_Delete(lines);
     }
+    const cJSON *advised;
+    if (member(summary, "commands")) fputs("\nTo use\n", out);
+    cJSON_ArrayForEach (advised, member(summary, "commands"))
+        fprintf(out, "  %s. %s:\n    %s\n", text_of(advised, "need"), text_of(advised, "why"),
+                text_of(advised, "command"));
 }

@@ -62,11 +62,13 @@ const cJSON *times_result(const evaluation *self) {
 
 static bool case_is_due(const evaluation *self, int context, int number, int runner) {
     const cJSON *dense = case_result(self, context, number, DENSE);
-    return !dense || (flag_of(dense, "right") && !case_result(self, context, number, runner));
+    return context < contexts_run(self, runner) &&
+           (!dense || (flag_of(dense, "right") && !case_result(self, context, number, runner)));
 }
 
 static bool prose_is_due(const evaluation *self, int context, int runner) {
-    return self->suite.contexts[context].continuation.count && !prose_result(self, context, runner);
+    return context < contexts_run(self, runner) &&
+           self->suite.contexts[context].continuation.count && !prose_result(self, context, runner);
 }
 
 /* ---- Progress. Work is counted in tokens fed. ---- */
@@ -215,12 +217,23 @@ static void run_context(run *self) {
     free(reference);
 }
 
+static void stop_the_hopeless(run *self) {
+    evaluation *job = self->job;
+    for (int runner = FIRST_POLICY; job->gives_up && runner < job->runner_count; runner++) {
+        if (job->left_out[runner] || !job->gives_up(job, runner, self->context)) continue;
+        for (int i = self->context; i < job->suite.count; i++)
+            self->work_left -= work_due(job, i, runner, runner + 1);
+        job->left_out[runner] = job->suite.count - self->context;
+    }
+}
+
 void evaluation_run(evaluation *self, session *model) {
     run state = {.job = self, .model = model};
-    self->journals = allocate(self->suite.count, sizeof *self->journals);
+    const bool resumes = self->journals;
+    if (!resumes) self->journals = allocate(self->suite.count, sizeof *self->journals);
     for (int i = 0; i < self->suite.count; i++) {
         const eval_context *context = &self->suite.contexts[i];
-        self->journals[i] = journal_open(&self->store, context);
+        if (!resumes) self->journals[i] = journal_open(&self->store, context);
         const double work = work_due(self, i, STOCK, self->runner_count);
         state.work_left += work;
         state.cases += context->count;
@@ -234,6 +247,7 @@ void evaluation_run(evaluation *self, session *model) {
         }
     }
     for (; state.context < self->suite.count; state.context++) {
+        stop_the_hopeless(&state);
         const bool has_work = work_due(self, state.context, STOCK, self->runner_count);
         const bool needs_times = self->timed && state.context == 0 && !times_result(self);
         if (has_work) {

@@ -16,9 +16,17 @@ typedef struct evaluation {
     const char *runners[FIRST_POLICY + MOST_POLICIES]; /* "stock", then each one's policy */
     int runner_count;
     bool question_known, timed;
-    journal *journals; /* one for each context */
+    /* NULL, or asked before each context whether a policy that has had the earlier ones stops. */
+    bool (*gives_up)(const struct evaluation *self, int runner, int contexts);
+    int left_out[FIRST_POLICY + MOST_POLICIES]; /* the last contexts, after each one stopped */
+    journal *journals;                          /* one for each context */
 } evaluation;
 
+static inline int contexts_run(const evaluation *self, int runner) {
+    return self->suite.count - self->left_out[runner];
+}
+
+/* It can be called again, after more runners were added. */
 void evaluation_run(evaluation *self, session *model);
 void evaluation_free(evaluation *self);
 

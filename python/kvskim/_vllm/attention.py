@@ -31,6 +31,7 @@ class Attention(Mixin):
     layer: Maker
     layers: Layers  # set by the worker
     _cache: Tensor | None = None
+    _layer: Any = None
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
@@ -49,10 +50,12 @@ class Attention(Mixin):
         raise NotImplementedError
 
     def over(self, cache: Tensor) -> Any:
-        # vLLM makes a small cache to profile with, before the real one.
         if cache is not self._cache:
             self._cache, self._layer = cache, self.layers.over(cache, type(self).layer)
         return self._layer
+
+    def let_go(self) -> None:
+        self._cache = self._layer = None
 
     def attend(self, cache: Tensor, query: Tensor, step: Step, output: Tensor) -> None:
         self.over(cache).step(

@@ -1,5 +1,6 @@
 """vLLM's worker, with our backend, room for the index, and the counters in its log."""
 
+import gc
 import json
 import time
 from typing import Any
@@ -66,6 +67,11 @@ class Worker(StockWorker):
     def determine_available_memory(self) -> int:
         available: int = super().determine_available_memory()
         impls = [module.impl for module in self._attention_modules().values()]
+        # vLLM has profiled with a small cache, and counts on having that memory back.
+        for impl in impls:
+            impl.let_go()
+        gc.collect()
+        torch.cuda.empty_cache()
         shapes = {(own.layer, own.num_heads, own.num_kv_heads, own.head_size) for own in impls}
         costs = [self._layers.cost(*shape, self.vllm_config) for shape in shapes]
         # Layers of unlike shapes may take turns with the same blocks, so each may index them all.

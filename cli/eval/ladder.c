@@ -1,0 +1,95 @@
+#include "ladder.h"
+
+#include <string.h>
+
+#include "gate.h"
+#include "summary.h"
+
+static ladder ladder_of(const char *need, const char *const *rungs) {
+    ladder made = {.need = need};
+    for (; *rungs; rungs++) made.rungs[made.count++] = checked_policy(*rungs);
+    return made;
+}
+
+int default_ladders(enum ggml_type cache_type, ladder *ladders) {
+    ladders[0] =
+        ladder_of("The shortest wait", (const char *[]){"auto", "skim", "skim,gamma=0.99", NULL});
+    if (ggml_type_size(cache_type) != 2) return 1; /* pack takes no other cache */
+    ladders[1] = ladder_of("Less memory", (const char *[]){"pack", "pack,skip=0", NULL});
+    return 2;
+}
+
+static bool step_up(ladder *self, evaluation *job) {
+    if (self->tried == self->count ||
+        (self->tried && !cannot_pass(job, self->runner, contexts_run(job, self->runner))))
+        return false;
+    self->runner = job->runner_count++;
+    job->runners[self->runner] = self->rungs[self->tried++];
+    return true;
+}
+
+void climb_ladders(ladder *ladders, int count, evaluation *job, session *model) {
+    const bool timed = job->timed;
+    job->timed = false; /* times compare only within one run, so they wait for the last rung */
+    job->gives_up = cannot_pass;
+    for (bool more = true; more;) {
+        more = false;
+        for (int i = 0; i < count; i++) more |= step_up(&ladders[i], job);
+        if (!more) job->timed = timed;
+        evaluation_run(job, model);
+    }
+}
+
+/* As one word for a POSIX shell. */
+static void print_word(FILE *out, const char *word) {
+    static const char plain[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+,-./:=@_";
+    if (!word[strspn(word, plain)]) {
+        fprintf(out, " %s", word);
+        return;
+    }
+    fputs(" '", out);
+    for (; *word; word++) fputs(*word == '\'' ? "'\\''" : (char[]){*word, 0}, out);
+    fputc('\'', out);
+}
+
+static char *command_for(const char *policy, const char *model_path, const char *cache_type) {
+    char *text;
+    size_t bytes;
+    FILE *out = open_text(&text, &bytes);
+    fputs("kvskim exec -p", out);
+    print_word(out, policy);
+    fputs(" -- llama-server -m", out);
+    print_word(out, model_path);
+    if (strcmp(cache_type, "f16") != 0) fprintf(out, " -ctk %s -ctv %s", cache_type, cache_type);
+    close_text(out);
+    drop_broken_characters(text);
+    return text;
+}
+
+/* NULL if it is the one to use. */
+static const char *objection_to(const cJSON *result) {
+    const char *given = text_of(result, "verdict");
+    if (strcmp(given, verdict_names[FAIL]) == 0) return "Every setting failed";
+    if (strcmp(given, verdict_names[PASS]) != 0) return "This run could not judge it";
+    const kvs_policy_info info = describe_policy(text_of(result, "policy"));
+    const bool gains_nothing = number_of(result, "speed") <= 1 && !info.evicts && !info.packs;
+    return gains_nothing ? "What passed was no faster" : NULL;
+}
+
+void add_commands(const ladder *ladders, int count, const char *model_path, cJSON *summary) {
+    cJSON *commands = cJSON_AddArrayToObject(summary, "commands");
+    for (const ladder *each = ladders; each < ladders + count; each++) {
+        const cJSON *last =
+            cJSON_GetArrayItem(member(summary, "policies"), each->runner - FIRST_POLICY);
+        const char *objection = objection_to(last);
+        const char *policy = objection ? "dense" : text_of(last, "policy");
+        char *command = command_for(policy, model_path, text_of(summary, "cache_type"));
+        cJSON *entry = add_object(commands);
+        cJSON_AddStringToObject(entry, "need", each->need);
+        cJSON_AddStringToObject(entry, "policy", policy);
+        cJSON_AddStringToObject(entry, "why", objection ? objection : "This passed");
+        cJSON_AddStringToObject(entry, "command", command);
+        free(command);
+    }
+}
