@@ -17,10 +17,12 @@ if(KVSKIM_CUDA)
 endif()
 
 if(KVSKIM_CUDA AND CUDAToolkit_FOUND)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
     # The last also gets PTX, which later GPUs compile when they load it.
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120)
-    if(CUDAToolkit_VERSION VERSION_LESS 12.8)
+    if(DEFINED ENV{CUDAARCHS}) # CMake itself reads it only in a new folder
+      set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
+    elseif(CUDAToolkit_VERSION VERSION_LESS 12.8)
       set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
     endif()
   endif()

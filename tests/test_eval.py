@@ -124,9 +124,9 @@ def test_only_cases_in_which_the_policy_skipped_rows_count(model, folder, tmp_pa
 def test_a_ladder_stops_a_hopeless_policy_and_ends_at_the_first_that_does_not_fail(
     model, folder, tmp_path
 ):
-    asked = [{**CASE, "question": f"{number}. {CASE['question']}"} for number in range(6)]
-    later = {**CASE, "context": document_with_fact(FACT, 1500)}
-    cases = own_cases(tmp_path, "\n".join(map(json.dumps, [*asked, later])))
+    buried = {**CASE, "context": f"{LETTERS[:600]}\n\n{FACT}\n\n{LETTERS[600:1500]}"}
+    asked = [{**buried, "question": f"{number}. {CASE['question']}"} for number in range(6)]
+    cases = own_cases(tmp_path, "\n".join(map(json.dumps, [*asked, CASE])))
     rungs = ["-p", NEWEST_ONLY, "-p", "skim,gamma=0.999", "-p", "moira"]
     report = evaluate(model, folder, *cases, "--ladder", *rungs, "--html", tmp_path / "page.html")
     assert [(own["policy"], own["verdict"], own["contexts_run"]) for own in report["policies"]] == [

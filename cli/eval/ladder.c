@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "files.h"
 #include "gate.h"
 #include "summary.h"
 
