@@ -37,10 +37,13 @@ static std::string render(const llama_model *model, const char *const *messages,
         inputs.now = std::chrono::system_clock::from_time_t(1768478400); /* that same noon */
         if (source.find("strftime_now") != std::string::npos) source.insert(0, fixed_clock);
     }
-    return text_of(common_chat_templates_apply(common_chat_templates_init(model, source).get(), inputs).prompt);
+    return text_of(
+        common_chat_templates_apply(common_chat_templates_init(model, source).get(), inputs)
+            .prompt);
 }
 
-bool template_apply(const llama_model *model, const char *const *messages, bool fixed_date, char **text) {
+bool template_apply(const llama_model *model, const char *const *messages, bool fixed_date,
+                    char **text) {
     common_log_set_verbosity_thold(-1); /* its advice is about llama-server's options */
     try {
         *text = strdup(render(model, messages, fixed_date).c_str());
