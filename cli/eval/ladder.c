@@ -2,8 +2,8 @@
 
 #include <string.h>
 
+#include "advice.h"
 #include "files.h"
-#include "gate.h"
 #include "summary.h"
 
 static ladder ladder_of(const char *need, const char *const *rungs) {
@@ -73,9 +73,9 @@ static const char *objection_to(const cJSON *result) {
     const char *given = text_of(result, "verdict");
     if (strcmp(given, verdict_names[FAIL]) == 0) return "Every setting failed";
     if (strcmp(given, verdict_names[PASS]) != 0) return "This run could not judge it";
-    const kvs_policy_info info = describe_policy(text_of(result, "policy"));
-    const bool gains_nothing = number_of(result, "speed") <= 1 && !info.evicts && !info.packs;
-    return gains_nothing ? "What passed was no faster" : NULL;
+    return gains_nothing(text_of(result, "policy"), number_of(result, "speed"))
+               ? "What passed was no faster"
+               : NULL;
 }
 
 void add_commands(const ladder *ladders, int count, const char *model_path, cJSON *summary) {

@@ -101,14 +101,18 @@ static char *ask_for_cases(const finding *self) {
                        fmin(contexts, MOST_CONTEXTS));
 }
 
+bool gains_nothing(const char *policy, double speed) {
+    const kvs_policy_info info = describe_policy(policy);
+    return speed <= 1 && !info.evicts && !info.packs;
+}
+
 static char *next_step(const finding *self, verdict given, cJSON *reasons) {
     if (given == NOT_EXERCISED) return explain_idle(self, reasons);
     if (given == TOO_FEW_CASES) return ask_for_cases(self);
     if (given == FAIL)
         return format_text(
             "Use dense, or try a setting that reads or keeps more, on another --seed.");
-    const kvs_policy_info info = describe_policy(self->policy);
-    if (self->speed <= 1 && !info.evicts && !info.packs)
+    if (gains_nothing(self->policy, self->speed))
         return format_text("It was no faster than dense at this length, so dense is the better "
                            "choice.");
     return format_text("Name it with -p or KVSKIM_POLICY, for this model at those lengths.");
