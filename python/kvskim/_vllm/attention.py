@@ -67,3 +67,30 @@ class Attention(Mixin):
             sliding_window=self.window_tokens(),
             sinks=None if self.sinks is None else self.sinks.float(),
         )
+
+    def serve(
+        self, layer: Any, query: Tensor, cache: Tensor, metadata: Any, output: Tensor
+    ) -> None:
+        """Attends a real batch."""
+        raise NotImplementedError
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if attn_metadata is None or output_scale is not None or output_block_scale is not None:
+            # A profiling run, or a fusion that the backend refuses.
+            super().forward(
+                layer, query, key, value, kv_cache, None, output, output_scale, output_block_scale
+            )
+        else:
+            self.serve(layer, query, kv_cache, attn_metadata, output)
+        return output

@@ -47,28 +47,13 @@ class Attention(attention.Attention, stock.CPUAttentionBackendImpl):
     ) -> None:
         self.over(kv_cache).write(key, value, slot_mapping)
 
-    def forward(
-        self,
-        layer: Any,
-        query: Tensor,
-        key: Tensor | None,
-        value: Tensor | None,
-        kv_cache: Tensor,
-        attn_metadata: Step | None,
-        output: Tensor,
-        output_scale: Tensor | None = None,
-        output_block_scale: Tensor | None = None,
-    ) -> Tensor:
-        if attn_metadata is None or output_scale is not None or output_block_scale is not None:
-            # A profiling run, or a fusion that the backend refuses.
-            super().forward(
-                layer, query, key, value, kv_cache, None, output, output_scale, output_block_scale
-            )
-        elif attn_metadata.queries:
+    def serve(
+        self, layer: Any, query: Tensor, cache: Tensor, metadata: Step, output: Tensor
+    ) -> None:
+        if metadata.queries:
             started = time.perf_counter()
-            self.attend(kv_cache, query, attn_metadata, output)
+            self.attend(cache, query, metadata, output)
             self.layers.progress.attention_seconds += time.perf_counter() - started
-        return output
 
 
 class Backend(stock.CPUAttentionBackend):

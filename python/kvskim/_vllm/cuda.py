@@ -95,38 +95,24 @@ class Attention(attention.Attention, stock.FlashAttentionImpl):
         self.over(kv_cache).append(slot_mapping)
         self._reported = slot_mapping.data_ptr()
 
-    def forward(
-        self,
-        layer: Any,
-        query: Tensor,
-        key: Tensor | None,
-        value: Tensor | None,
-        kv_cache: Tensor,
-        attn_metadata: Metadata | None,
-        output: Tensor,
-        output_scale: Tensor | None = None,
-        output_block_scale: Tensor | None = None,
-    ) -> Tensor:
-        reported, self._reported = self._reported, None
-        if attn_metadata is None or output_scale is not None or output_block_scale is not None:
-            # A profiling run, or a fusion that the backend refuses.
-            super().forward(
-                layer, query, key, value, kv_cache, None, output, output_scale, output_block_scale
-            )
-            return output
-        # Some models write the cache in a fused kernel of their own.
-        if (
-            reported != attn_metadata.slot_mapping.data_ptr()
-            and not self.kv_sharing_target_layer_name
-        ):
-            self.over(kv_cache).append(attn_metadata.slot_mapping)
-        if count := attn_metadata.step.queries:
-            self.attend(kv_cache, query, attn_metadata.step, output)
-        if attn_metadata.prefills:
-            super().forward(
-                layer, query[count:], None, None, kv_cache, attn_metadata.prefills, output[count:]
-            )
+    def forward(self, *arguments: Any, **named: Any) -> Tensor:
+        output = super().forward(*arguments, **named)
+        self._reported = None  # the next pass has other slots at the same address
         return output
+
+    def serve(
+        self, layer: Any, query: Tensor, cache: Tensor, metadata: Metadata, output: Tensor
+    ) -> None:
+        # Some models write the cache in a fused kernel of their own.
+        slots = metadata.slot_mapping
+        if self._reported != slots.data_ptr() and not self.kv_sharing_target_layer_name:
+            self.over(cache).append(slots)
+        if count := metadata.step.queries:
+            self.attend(cache, query, metadata.step, output)
+        if metadata.prefills:
+            stock.FlashAttentionImpl.forward(
+                self, layer, query[count:], None, None, cache, metadata.prefills, output[count:]
+            )
 
 
 class Backend(stock.FlashAttentionBackend):
