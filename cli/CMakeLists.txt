@@ -9,12 +9,38 @@ add_dependencies(kvskim_program ggml-kvskim kvskim-attach)
 set_target_properties(kvskim_program PROPERTIES
   OUTPUT_NAME kvskim INSTALL_RPATH "$ORIGIN/../lib/kvskim/llama;$ORIGIN/../lib")
 install(TARGETS kvskim_program DESTINATION bin)
+
+# The part of an evaluation that is the same in every host.
+if(KVSKIM_LLAMA_SOURCE)
+  set(required REQUIRED)
+endif()
+find_library(CJSON_LIBRARY cjson ${required})
+find_path(CJSON_INCLUDE cjson/cJSON.h ${required})
+if(CJSON_LIBRARY AND CJSON_INCLUDE AND (KVSKIM_LLAMA_SOURCE OR SKBUILD))
+  file(GLOB sources CONFIGURE_DEPENDS eval/*.c eval/report/*.c eval/run/*.c eval/tasks/*.c)
+  add_library(kvskim_eval OBJECT hash.c json.c tokens.c ${sources})
+  target_include_directories(kvskim_eval PUBLIC eval eval/report eval/run eval/tasks)
+  target_include_directories(kvskim_eval SYSTEM PUBLIC ${CJSON_INCLUDE})
+  target_link_libraries(kvskim_eval PUBLIC kvskim_exec ${CJSON_LIBRARY})
+  set(prose ${CMAKE_CURRENT_SOURCE_DIR}/eval/tasks/frankenstein.txt)
+  set_source_files_properties(eval/tasks/generators.c PROPERTIES
+    COMPILE_DEFINITIONS "PROSE_FILE=\"${prose}\"" OBJECT_DEPENDS ${prose})
+
+  # What kvskim.evaluate runs.
+  add_executable(kvskim-evaluate eval/transformers/channel.c eval/transformers/session.c)
+  target_link_libraries(kvskim-evaluate PRIVATE kvskim_eval)
+  set_target_properties(kvskim-evaluate PROPERTIES
+    INSTALL_RPATH "$ORIGIN/../lib" INSTALL_RPATH_USE_LINK_PATH ON)
+  if(SKBUILD)
+    install(TARGETS kvskim-evaluate DESTINATION bin)
+  endif()
+endif()
+
 if(NOT KVSKIM_LLAMA_SOURCE)
   target_compile_definitions(kvskim_program PRIVATE KVSKIM_ONLY_EXEC)
   return()
 endif()
 
-find_library(CJSON_LIBRARY cjson REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS C)
 
 add_library(llama_libraries INTERFACE)
@@ -25,18 +51,15 @@ target_link_libraries(llama_libraries INTERFACE plugin_headers
   ${KVSKIM_LLAMA_LIBRARIES}/libggml-base.so)
 
 # The other commands. They are a library so that tests can link them.
-file(GLOB sources CONFIGURE_DEPENDS ask/*.c bench/*.c eval/*.c eval/*/*.c)
+file(GLOB sources CONFIGURE_DEPENDS ask/*.c bench/*.c eval/llama/*.c)
 add_library(kvskim_commands STATIC
-  chat.c engine.c fingerprint.c json.c state_file.c template.cpp ${sources})
-target_include_directories(kvskim_commands PUBLIC eval eval/report eval/run eval/tasks)
+  chat.c engine.c fingerprint.c state_file.c template.cpp ${sources})
+target_include_directories(kvskim_commands PUBLIC eval/llama)
 target_include_directories(kvskim_commands SYSTEM PRIVATE
   ${KVSKIM_LLAMA_SOURCE} ${KVSKIM_LLAMA_SOURCE}/common ${KVSKIM_LLAMA_SOURCE}/vendor)
 set_target_properties(kvskim_commands PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
 target_link_libraries(kvskim_commands PUBLIC
-  kvskim_exec llama_libraries ${KVSKIM_LLAMA_LIBRARIES}/libllama-common.so ${CJSON_LIBRARY} OpenMP::OpenMP_C)
-set(prose ${CMAKE_CURRENT_SOURCE_DIR}/eval/tasks/frankenstein.txt)
-set_source_files_properties(eval/tasks/generators.c PROPERTIES
-  COMPILE_DEFINITIONS "PROSE_FILE=\"${prose}\"" OBJECT_DEPENDS ${prose})
+  kvskim_eval llama_libraries ${KVSKIM_LLAMA_LIBRARIES}/libllama-common.so OpenMP::OpenMP_C)
 # The peak is of fused multiply-adds, which ISO C mode would split in two.
 set_source_files_properties(bench/machine.c PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")
 target_link_libraries(kvskim_program PRIVATE kvskim_commands)

@@ -9,18 +9,6 @@
 #define MESSAGE "KVSKIM-MESSAGE"
 #define REPLY "KVSKIM-REPLY"
 
-void tokens_append(token_list *list, const llama_token *ids, int count) {
-    list->ids = reallocate(list->ids, (size_t)list->count + count, sizeof *ids);
-    if (count) memcpy(list->ids + list->count, ids, count * sizeof *ids);
-    list->count += count;
-}
-
-int tokens_in_common(const token_list *a, const token_list *b) {
-    int count = 0;
-    while (count < a->count && count < b->count && a->ids[count] == b->ids[count]) count++;
-    return count;
-}
-
 static void append(token_list *list, const engine *model, const char *text, bool control_tokens) {
     const int length = (int)strlen(text);
     /* A byte can take several tokens. With too little room the call says how much it needs. */
@@ -103,3 +91,11 @@ char *tokens_text(const engine *model, const llama_token *ids, int count) {
     text[length] = '\0';
     return text;
 }
+
+bool token_ends_reply(const engine *model, llama_token id) {
+    return llama_vocab_is_eog(model->vocab, id);
+}
+
+int vocabulary_size(const engine *model) { return llama_vocab_n_tokens(model->vocab); }
+
+int context_limit(const engine *model) { return llama_model_n_ctx_train(model->model); }

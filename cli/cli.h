@@ -12,6 +12,7 @@
 #include "kvskim.h"
 
 enum { EXIT_USAGE = 2 };
+#define CACHE_TYPES "f16, bf16, f8_e4m3, q8_0 or q4_0"
 
 int ask_main(int argc, char **argv);
 int bench_main(int argc, char **argv);

@@ -40,7 +40,6 @@ typedef struct saved_state {
 
 /* Loads the plug-in. Call it once, before the rest. */
 plugin_controls *engine_attach(const char *policy);
-#define CACHE_TYPES "f16, bf16, f8_e4m3, q8_0 or q4_0"
 enum ggml_type parse_cache_type(const char *name);
 
 void engine_load(engine *self, engine_kind kind, engine_options options);

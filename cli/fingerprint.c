@@ -5,30 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
 #include "common/system.h"
-#include "random.h"
-
-uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += sizeof hash) {
-        uint64_t word = 0;
-        if (bytes - at >= sizeof word) {
-            memcpy(&word, (const uint8_t *)data + at, sizeof word);
-        } else {
-            memcpy(&word, (const uint8_t *)data + at, bytes - at);
-        }
-        hash = random_next(&(uint64_t){hash ^ word});
-    }
-    return random_next(&(uint64_t){hash ^ bytes});
-}
-
-uint64_t hash_text(uint64_t hash, const char *text) { return hash_bytes(hash, text, strlen(text)); }
-
-uint64_t hash_tokens(uint64_t hash, const token_list *tokens) {
-    return hash_bytes(hash, tokens->ids, tokens->count * sizeof *tokens->ids);
-}
 
 static uint64_t hash_file(uint64_t hash, const char *path) {
     FILE *file = fopen(path, "rbe");
@@ -85,10 +64,4 @@ uint64_t hash_program(uint64_t hash) {
     hash = hash_file(hash, path);
     free(path);
     return hash;
-}
-
-uint64_t hash_machine(uint64_t hash) {
-    struct utsname machine = {0};
-    uname(&machine);
-    return hash_text(hash, machine.nodename);
 }

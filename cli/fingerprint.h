@@ -3,10 +3,7 @@
 #define KVSKIM_FINGERPRINT_H
 
 #include "chat.h"
-
-uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes);
-uint64_t hash_text(uint64_t hash, const char *text);
-uint64_t hash_tokens(uint64_t hash, const token_list *tokens);
+#include "hash.h"
 
 /* A model's files by their bytes, or at once by their place, size and times of change. */
 typedef enum hash_basis { HASH_CONTENTS, HASH_STATUS } hash_basis;
@@ -16,7 +13,5 @@ typedef enum hash_basis { HASH_CONTENTS, HASH_STATUS } hash_basis;
 uint64_t hash_engine(const engine *model, hash_basis basis);
 /* This program, which chooses and judges the replies. */
 uint64_t hash_program(uint64_t hash);
-/* For times, which hold only where they were taken. */
-uint64_t hash_machine(uint64_t hash);
 
 #endif

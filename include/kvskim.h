@@ -145,6 +145,8 @@ typedef struct kvs_policy_info {
     int64_t whole_tokens;   /* a lossy one skips nothing in a sequence this short, in full pages */
     int32_t packs;          /* nonzero: it runs in a kvs_store, or on a view that has a kvs_pack */
     int32_t rounds_prefill; /* nonzero: its prompt chunks are lossy too */
+    int32_t fits_queries;   /* nonzero: it scores by the queries' moments, and needs a rotation */
+    int32_t replays;        /* nonzero: it scores by kvs_store_replay */
 } kvs_policy_info;
 
 KVS_API kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
@@ -202,6 +204,14 @@ KVS_API size_t kvs_index_bytes(const kvs_index *index);
 
 /* ---- Attention ---- */
 
+/* A rotary embedding: pair i turns by frequencies[i] radians for each position. */
+typedef struct kvs_rotation {
+    size_t size;
+    const float *frequencies;
+    int32_t first_channel, pairs;
+    int32_t interleaved; /* nonzero: a pair is two neighbours; or else, channels i and i + pairs */
+} kvs_rotation;
+
 /* Queries are numbered through the whole batch, sequence by sequence. The logit of a row is
  *     cap(scale * q.k) + slope * bias
  * where cap(x) is softcap * tanh(x / softcap), or x if softcap is 0, and slope is 1 without
@@ -235,6 +245,9 @@ typedef struct kvs_batch {
     /* [sequences], or NULL. Nonzero: its queries are a prompt chunk, however few. Set it where you
      * know, or the end of a prompt can be taken for steps. A store that evicts does not read it. */
     const uint8_t *prefill;
+    /* What the queries and keys have been turned by, with 0 pairs for nothing. Only "expected"
+     * reads it. */
+    const kvs_rotation *rotation;
 } kvs_batch;
 
 /* Writes out[queries][query_heads][value_width] and, unless it is NULL, the natural log of each
@@ -256,6 +269,13 @@ KVS_API kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kv
 KVS_API kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view,
                                       const kvs_batch *batch, const float *lse, int32_t positions,
                                       float *mass, float *squares);
+
+/* For "expected" over a host's own cache. Adds one sequence's queries to their mean and covariance,
+ * which a kvs_ranking can then give to a store. Tokens that came before are passed over. `moments`
+ * is kvs_moments_bytes of memory, zero at first, and a copy of its bytes serves as well. */
+KVS_API kvs_status kvs_moments_add(kvs_context *context, const kvs_view *view,
+                                   const kvs_batch *batch, void *moments);
+KVS_API size_t kvs_moments_bytes(int32_t query_heads, int32_t key_width);
 
 /* ---- Store: one sequence's cache, in memory that the library owns, head by head ----
  *
@@ -286,6 +306,13 @@ KVS_API kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int3
 KVS_API kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t layer,
                                     const kvs_batch *batch, float *out, float *lse);
 
+/* Under "kvzip", scores `count` tokens from `first` by a replay: a request to repeat them, and then
+ * the tokens again, which have been appended last. The batch holds the replay's queries. Truncate
+ * the store afterwards. Take the prompt's chunks in order, and evict when all have been replayed.
+ */
+KVS_API kvs_status kvs_store_replay(kvs_context *context, kvs_store *store, int32_t layer,
+                                    const kvs_batch *batch, int32_t first, int32_t count);
+
 /* What rows are ranked by, in place of what the store saw. */
 typedef struct kvs_ranking {
     size_t size;
@@ -296,10 +323,12 @@ typedef struct kvs_ranking {
     /* The last tokens' queries, if they were attended elsewhere, and the lse that they got. */
     const kvs_batch *window;
     const float *lse;
+    /* Under "expected", NULL or from kvs_moments_add. It also takes a window, with no lse. */
+    const void *moments;
 } kvs_ranking;
 
 /* Cuts a layer to its budget, and gives the memory back to the system. ranking may be NULL. Take
- * the layers in order: under cake, the last one settles the budgets of all.
+ * the layers in order: under cake and kvzip, the last one settles the budgets of all.
  *
  * Rows that have left a sliding window go first. A layer within its budget, or under a policy that
  * does not evict, loses only those, and keeps the last 128 of them for a rollback.

@@ -49,14 +49,6 @@ KVS_API kvs_status kvs_pack_import(kvs_context *context, kvs_pack *pack, int32_t
                                    const int32_t *tokens, int32_t count, const void *bytes,
                                    size_t size);
 
-/* A rotary embedding: pair i turns by frequencies[i] radians for each position. */
-typedef struct kvs_rotation {
-    size_t size;
-    const float *frequencies;
-    int32_t first_channel, pairs;
-    int32_t interleaved; /* nonzero: a pair is two neighbours; or else, channels i and i + pairs */
-} kvs_rotation;
-
 /* Moves the keys of each packed token t by shifts[t] positions, with no loss. Tokens from `count`
  * on stay. A page moves as one, so rows that part from theirs are first written back to the view,
  * which has no slot_map. Then shift the tokens that the pack does not hold. A layer has one

@@ -3,11 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "chat.h"
 #include "files.h"
+#include "journal.h"
 #include "judge.h"
 #include "mutate.h"
 #include "scene_asserts.h"
-#include "store.h"
 
 enum { CAPACITY = 1 << 15 };
 
@@ -135,8 +136,7 @@ static void saved_results(void **state) {
     (void)state;
     enum { RESULTS = 3 };
     static char text[CAPACITY];
-    const store folder = {.folder = "."};
-    journal sound = journal_open(&folder, &(eval_context){0});
+    journal sound = journal_open(".", 0);
     for (int key = 0; key < RESULTS; key++)
         journal_add(&sound, key, cJSON_Parse("{\"answer\": \"1, 2\", \"read\": [12345, 678]}"));
     char *seed = read_text(sound.path);
@@ -144,7 +144,7 @@ static void saved_results(void **state) {
     int found = 0;
     for (uint64_t random = 0, i = 0; i < (uint64_t)cases; i++) {
         assert_true(replace_file(sound.path, text, mutate(&random, seed, words, text, CAPACITY)));
-        journal damaged = journal_open(&folder, &(eval_context){0});
+        journal damaged = journal_open(".", 0);
         for (int key = 0; key < RESULTS; key++) {
             const cJSON *result = journal_find(&damaged, key);
             assert_true(!result || cJSON_Compare(result, journal_find(&sound, key), true));

@@ -12,12 +12,24 @@ static ladder ladder_of(const char *need, const char *const *rungs) {
     return made;
 }
 
-int default_ladders(enum ggml_type cache_type, ladder *ladders) {
+int make_ladders(const request *asked, ladder *ladders) {
+    if (asked->policy_count) {
+        *ladders = (ladder){.need = "Your policies", .count = asked->policy_count};
+        for (int i = 0; i < ladders->count; i++)
+            ladders->rungs[i] = checked_policy(asked->runners[i]);
+        return 1;
+    }
     ladders[0] =
         ladder_of("The shortest wait", (const char *[]){"auto", "skim", "skim,gamma=0.99", NULL});
-    if (ggml_type_size(cache_type) != 2) return 1; /* pack takes no other cache */
+    if (!strstr(asked->cache_type, "f16")) return 1; /* pack takes only f16 and bf16 */
     ladders[1] = ladder_of("Less memory", (const char *[]){"pack", "pack,skip=0", NULL});
     return 2;
+}
+
+void free_ladders(ladder *ladders, int count) {
+    for (const ladder *each = ladders; each < ladders + count; each++) {
+        for (int i = 0; i < each->count; i++) free(each->rungs[i]);
+    }
 }
 
 static bool step_up(ladder *self, evaluation *job) {

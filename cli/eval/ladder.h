@@ -15,8 +15,9 @@ typedef struct ladder {
 
 enum { MOST_LADDERS = 2 };
 
-/* Returns how many there are. The caller frees their rungs. */
-int default_ladders(enum ggml_type cache_type, ladder *ladders);
+/* One of the request's policies, or if it has none, one for each need. Returns how many. */
+int make_ladders(const request *asked, ladder *ladders);
+void free_ladders(ladder *ladders, int count);
 /* Adds the rungs that it tries to the job's runners. */
 void climb_ladders(ladder *ladders, int count, evaluation *job, session *model);
 /* Adds `commands` to a summary: for each ladder {need, policy, why, command}. */

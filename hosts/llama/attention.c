@@ -274,7 +274,8 @@ static kvs_status attend_node(const attention *state, node_call *all) {
     return status;
 }
 
-enum ggml_status attention_run(attention *state, const resolved_node *resolved) {
+enum ggml_status attention_run(ggml_backend *backend, attention *state,
+                               const resolved_node *resolved) {
     const ggml_tensor *node = &resolved->node, *q = node->src[QUERIES];
     if (state->new_graph) note_outputs(state, node, (size_t)(q->ne[TOKENS] * q->ne[STREAMS]));
     node_call all = {.node = node, .given_mask = resolved->given_mask};
@@ -289,6 +290,12 @@ enum ggml_status attention_run(attention *state, const resolved_node *resolved) 
     const parameters given = parameters_of(node);
     float slopes[KVS_MAX_QUERY_HEADS];
     if (given.max_bias > 0) fill_slopes(given.max_bias, (int)q->ne[HEADS], slopes);
+    const bool fits = cache && settings_info()->fits_queries;
+    /* An evaluation may observe for a policy that is not yet set. */
+    if (cache && !cache->rope_sought && (fits || controls.hook)) {
+        cache->rope_sought = true;
+        rope_of_queries(backend, q, &cache->rope);
+    }
     const kvs_batch batch = {.size = sizeof batch,
                              .query_stride = q->nb[TOKENS],
                              .query_head_stride = q->nb[HEADS],
@@ -298,7 +305,8 @@ enum ggml_status attention_run(attention *state, const resolved_node *resolved) 
                              .sequences = 1,
                              .query_heads = (int32_t)q->ne[HEADS],
                              .scale = given.scale,
-                             .softcap = given.softcap};
+                             .softcap = given.softcap,
+                             .rotation = fits ? rotation_needed(cache) : NULL};
     all.common = (sequence_call){
         state->context, &view, batch, .out = node->data, .layer = cache ? cache->layer : 0,
         .cache = cache};

@@ -38,7 +38,7 @@ enum ggml_status backend_forward(ggml_backend *backend, ggml_tensor *node) {
 
 static enum ggml_status run_attention(backend_state *state, const resolved_node *node) {
     const uint64_t start = nanoseconds_now();
-    const enum ggml_status status = attention_run(&state->attention, node);
+    const enum ggml_status status = attention_run(&state->backend, &state->attention, node);
     controls.stats->attention_nodes++;
     controls.stats->attention_nanoseconds += nanoseconds_now() - start;
     return status;

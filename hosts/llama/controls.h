@@ -11,6 +11,9 @@
 #define PLUGIN_STATS_VARIABLE "KVSKIM_SHARED_STATS"
 /* The name of the plugin_controls for ggml_backend_reg_get_proc_address. */
 #define PLUGIN_CONTROLS "kvskim_controls"
+#define PLUGIN_CANNOT_REPLAY                                                                       \
+    "kvzip has the model repeat its prompt, which a llama.cpp plug-in cannot ask for; use it in "  \
+    "transformers, or use expected or pack"
 /* The signals that `kvskim exec` passes on to its program, and the value that marks them. */
 #define PLUGIN_SIGNALS SIGINT, SIGTERM, SIGHUP, SIGQUIT
 enum { PLUGIN_SIGNAL_MARK = 0x6B7673 };
@@ -18,6 +21,14 @@ enum { PLUGIN_SIGNAL_MARK = 0x6B7673 };
 /* What one layer's prompt tells a scorer. It is one flat block from malloc, which starts with its
  * size in bytes. */
 typedef struct observation observation;
+
+static inline bool needs_every_query(const kvs_policy_info *policy) {
+    return policy->sums_attention || policy->fits_queries;
+}
+
+static inline bool needs_observation(const kvs_policy_info *policy) {
+    return policy->window_queries || needs_every_query(policy);
+}
 
 static inline size_t observation_bytes(const observation *self) {
     return self ? *(const size_t *)self : 0;

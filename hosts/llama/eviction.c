@@ -44,7 +44,7 @@ const kvs_policy_info *eviction_observes(const run *own) {
     const kvs_policy_info *policy = settings_info();
     /* An observation holds two windows, so queries before that are gone by the first eviction. */
     const int64_t gone_at = own->first_token + own->queries + 2 * policy->window_queries;
-    return policy->sums_attention || (policy->window_queries && gone_at > tokens_without_store())
+    return needs_every_query(policy) || (policy->window_queries && gone_at > tokens_without_store())
                ? policy
                : NULL;
 }

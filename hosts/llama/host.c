@@ -75,6 +75,7 @@ void host_bind(const void *caller) {
     host.ops.permute = op_named("PERMUTE");
     host.ops.transpose = op_named("TRANSPOSE");
     host.ops.set_rows = op_named("SET_ROWS");
+    host.ops.product = op_named("MUL_MAT");
     host.ops.rope = op_named("ROPE");
     host.ops.attention = op_named("FLASH_ATTN_EXT");
 }

@@ -12,7 +12,12 @@
 /* ---- Tensors ---- */
 
 enum { GGML_MAX_SRC = 10, GGML_OP_PARAMS = 16, GGML_TENSOR_FLAG_COMPUTE = 16 };
-enum { GGML_ROPE_TYPE_NORMAL = 0, GGML_ROPE_TYPE_NEOX = 2 };
+enum {
+    GGML_ROPE_TYPE_NORMAL = 0,
+    GGML_ROPE_TYPE_NEOX = 2,
+    GGML_ROPE_TYPE_MROPE = 8,
+    GGML_ROPE_TYPE_IMROPE = 40
+};
 /* GGUF files hold these numbers, so they never change. */
 enum ggml_type {
     GGML_TYPE_F32,
@@ -215,7 +220,7 @@ extern struct host {
     ggml_device *cpu;
     /* Their numbers change between releases. */
     struct {
-        int none, concat, reshape, view, permute, transpose, set_rows, rope, attention;
+        int none, concat, reshape, view, permute, transpose, set_rows, product, rope, attention;
     } ops;
 } host;
 

@@ -7,15 +7,18 @@
 #include "plugin.h"
 
 struct observation {
-    size_t bytes;
+    size_t bytes, moments_bytes;
     int mass_heads;
-    int summed_from;   /* the queries from this token on are all in the sums */
-    kvs_window window; /* then its entries, and then mass[window.end][mass_heads] */
+    int summed_from;   /* the queries from this token on are all in the sums and the moments */
+    kvs_window window; /* then its entries, the moments, and mass[window.end][mass_heads] */
 };
 
+static uint8_t *moments_of(const observation *self) {
+    return (uint8_t *)&self->window + kvs_window_bytes(&self->window);
+}
+
 static float *mass_of(const observation *self, int token) {
-    return (float *)((const uint8_t *)&self->window + kvs_window_bytes(&self->window)) +
-           (size_t)token * self->mass_heads;
+    return (float *)(moments_of(self) + self->moments_bytes) + (size_t)token * self->mass_heads;
 }
 
 void observation_truncate(observation *self, int tokens) {
@@ -23,7 +26,8 @@ void observation_truncate(observation *self, int tokens) {
     /* The lost queries' part of the sums cannot be taken out, and would pile up on a prefix that is
      * reused. */
     if (self->window.end - tokens > SETTLING_TOKENS) {
-        memset(mass_of(self, 0), 0, sizeof(float) * tokens * self->mass_heads);
+        memset(moments_of(self), 0,
+               self->moments_bytes + sizeof(float) * tokens * self->mass_heads);
         self->summed_from = tokens;
     }
     if (self->summed_from > tokens) self->summed_from = tokens;
@@ -47,17 +51,21 @@ kvs_status observe(const sequence_call *call, observation **observed) {
                          .window = {.capacity = 2 * call->observes->window_queries,
                                     .heads = call->batch.query_heads,
                                     .dim = call->view->key_width}};
+    if (call->observes->fits_queries)
+        shape.moments_bytes = kvs_moments_bytes(shape.window.heads, shape.window.dim);
     const observation *old = *observed;
     observation_truncate(*observed, call->first_token);
-    if (old && old->mass_heads == shape.mass_heads &&
+    const bool goes_on =
+        old && old->mass_heads == shape.mass_heads && old->moments_bytes == shape.moments_bytes &&
         old->window.capacity == shape.window.capacity && old->window.heads == shape.window.heads &&
-        old->window.dim == shape.window.dim)
-        shape = *old;
+        old->window.dim == shape.window.dim;
+    if (goes_on) shape = *old;
     if (shape.window.end != call->first_token) shape.summed_from = call->first_token;
     shape.bytes = offsetof(observation, window) + kvs_window_bytes(&shape.window) +
-                  sizeof(float) * tokens * shape.mass_heads;
+                  shape.moments_bytes + sizeof(float) * tokens * shape.mass_heads;
     observation *self = *observed = reallocate(*observed, shape.bytes, 1);
     *self = shape;
+    if (!goes_on) memset(moments_of(self), 0, self->moments_bytes);
     memset(mass_of(self, self->window.end), 0,
            sizeof(float) * (tokens - self->window.end) * self->mass_heads);
 
@@ -66,21 +74,26 @@ kvs_status observe(const sequence_call *call, observation **observed) {
     whole.query_counts = &call->queries;
     whole.lengths = &tokens;
     kvs_window_add(&self->window, &whole, call->queries, call->lse, tokens);
-    return self->mass_heads ? add_mass(call, &whole, self) : KVS_OK;
+    const kvs_status status = self->mass_heads ? add_mass(call, &whole, self) : KVS_OK;
+    if (status || !self->moments_bytes) return status;
+    whole.rotation = rotation_needed(call->cache);
+    return kvs_moments_add(call->context, call->view, &whole, moments_of(self));
 }
 
 bool observation_suffices(const observation *self, const kvs_policy_info *policy, int tokens) {
-    if (!policy->window_queries && !policy->sums_attention) return true;
+    if (!needs_observation(policy)) return true;
     if (!self || self->window.end != tokens) return false;
     const int held = tokens - self->window.first;
-    return policy->sums_attention
-               ? self->mass_heads && tokens - self->summed_from >= SETTLING_TOKENS
-               : held >= SETTLING_TOKENS || held >= policy->window_queries;
+    if (!needs_every_query(policy))
+        return held >= SETTLING_TOKENS || held >= policy->window_queries;
+    return (policy->sums_attention ? self->mass_heads > 0 : self->moments_bytes > 0) &&
+           tokens - self->summed_from >= SETTLING_TOKENS;
 }
 
 kvs_status observation_evict(kvs_context *context, const observation *self,
                              const kvs_policy_info *policy, kvs_store *store, int layer) {
     kvs_ranking ranking = {.size = sizeof ranking};
+    if (policy->fits_queries) ranking.moments = moments_of(self);
     if (!policy->window_queries && !policy->sums_attention)
         return kvs_store_evict(context, store, layer, &ranking);
     const kvs_window *window = &self->window;

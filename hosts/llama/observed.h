@@ -1,4 +1,5 @@
-/* What one layer's exact attention tells a scorer: the query window, and each token's mass. */
+/* What one layer's exact attention tells a scorer: the query window, the queries' moments, and each
+ * token's mass. */
 #ifndef KVSKIM_OBSERVED_H
 #define KVSKIM_OBSERVED_H
 

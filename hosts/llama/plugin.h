@@ -40,6 +40,15 @@ void settings_begin_graph(void);
 
 /* ---- cache.c: writes to the K and V tensors ---- */
 
+enum { MOST_ROPE_CHANNELS = 1024 };
+
+/* The rotation points into it, so it stays where it was found. */
+typedef struct rope {
+    kvs_rotation rotation;
+    float frequencies[MOST_ROPE_CHANNELS / 2];
+    bool scales; /* it also changes a pair's length, as under YaRN */
+} rope;
+
 typedef struct cache_tensor {
     struct cache_tensor *next;
     struct cache_buffer *buffer;
@@ -58,7 +67,9 @@ typedef struct cache_tensor {
 
     /* Under pack: */
     struct cache_tensor *keys, *values; /* the layer's other tensor, if it has two */
-    bool has_other_reader;              /* than our attention, so that it cannot be packed */
+    bool rope_sought;
+    rope rope;             /* of its queries; all zero unless it was found */
+    bool has_other_reader; /* than our attention, so that it cannot be packed */
     uint64_t attended_graph;
     int attentions, most_attentions; /* of these keys, in that graph and in any */
 } cache_tensor;
@@ -199,6 +210,13 @@ bool shift_packed(ggml_backend *backend, cache_tensor *cache, const ggml_tensor 
 /* Then this runs the node on the others. */
 enum ggml_status shift_exact(ggml_backend *backend, cache_tensor *cache, const ggml_tensor *node);
 
+/* ---- rotation.c: each of the first two is false if it cannot tell ---- */
+
+bool rope_probe(ggml_backend *backend, const ggml_tensor *node, rope *found);
+bool rope_of_queries(ggml_backend *backend, const ggml_tensor *queries, rope *found);
+/* The cache's, or else the process ends with the reason. */
+const kvs_rotation *rotation_needed(const cache_tensor *cache);
+
 /* ---- attention.c ---- */
 
 /* An attention node's inputs, and their dimensions after the first. */
@@ -235,7 +253,8 @@ bool attention_knows_inputs(const ggml_tensor *node);
 /* Refuses, or warns about, a model that the policy does not suit. The node must still have its
  * own inputs, which the scheduler may later replace. */
 void attention_check_model(const ggml_tensor *node);
-enum ggml_status attention_run(attention *state, const resolved_node *resolved);
+enum ggml_status attention_run(ggml_backend *backend, attention *state,
+                               const resolved_node *resolved);
 
 /* ---- cell_lists.c ---- */
 

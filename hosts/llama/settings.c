@@ -75,12 +75,15 @@ static void adopt(kvs_context *context, kvs_policy *parsed) {
 
 static bool set_policy(const char *text) {
     kvs_context *context = settings_new_context();
-    kvs_policy *parsed;
-    const bool valid = kvs_policy_parse(context, text, &parsed) == KVS_OK;
+    kvs_policy *parsed = NULL;
+    kvs_policy_info facts = {.size = sizeof facts};
+    const bool valid = kvs_policy_parse(context, text, &parsed) == KVS_OK &&
+                       kvs_policy_describe(context, parsed, &facts) == KVS_OK && !facts.replays;
     if (valid) {
         adopt(context, parsed);
     } else {
-        say("%s", kvs_context_error(context));
+        say("%s", facts.replays ? PLUGIN_CANNOT_REPLAY : kvs_context_error(context));
+        kvs_policy_free(parsed);
     }
     kvs_context_free(context);
     return valid;

@@ -9,16 +9,18 @@ from ._attend import attend
 from ._counters import Counters
 from ._cuda_layer import CudaLayer
 from ._errors import ArgumentError, UnsupportedError
+from ._rotation import Rotation
 from ._rows import Rows
 from ._scorer import ScorerInput
 from ._store import Store
-from ._switch import counters, disable, enable
+from ._switch import counters, disable, enable, evaluate
 
 __version__ = metadata.version("kvskim")
 __all__ = [
     "ArgumentError",
     "Counters",
     "CudaLayer",
+    "Rotation",
     "Rows",
     "ScorerInput",
     "Store",
@@ -27,4 +29,5 @@ __all__ = [
     "counters",
     "disable",
     "enable",
+    "evaluate",
 ]

@@ -53,7 +53,7 @@ class PolicyInfo(Sized):
         (c_char_p, "archive"),
         (c_int32, "lossy evicts window_queries sums_attention recalls"),
         (c_int64, "whole_tokens"),
-        (c_int32, "packs rounds_prefill"),
+        (c_int32, "packs rounds_prefill fits_queries replays"),
     )
 
 
@@ -65,6 +65,12 @@ class View(Sized):
         (c_int32, "key_type value_type key_width value_width blocks block_tokens heads"),
         (c_void_p, "slot_map pack"),
         (c_int32, "pack_layer"),
+    )
+
+
+class Rotation(Sized):
+    _fields_ = _fields(
+        (POINTER(c_float), "frequencies"), (c_int32, "first_channel pairs interleaved")
     )
 
 
@@ -80,11 +86,14 @@ class Batch(Sized):
         (c_float, "scale softcap"),
         (c_int32, "sliding_window"),
         (c_void_p, "prefill"),
+        (POINTER(Rotation), "rotation"),
     )
 
 
 class Ranking(Sized):
-    _fields_ = _fields((c_void_p, "scores"), (c_size_t, "head_scores"), (c_void_p, "window lse"))
+    _fields_ = _fields(
+        (c_void_p, "scores"), (c_size_t, "head_scores"), (c_void_p, "window lse moments")
+    )
 
 
 class StoreInfo(Sized):
@@ -146,6 +155,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvs_store_free": (None, _HANDLE),
     "kvs_store_append": (_STATUS, *_LAYER, _VIEW, c_void_p, c_size_t),
     "kvs_store_attend": (_STATUS, *_LAYER, _BATCH, c_void_p, c_void_p),
+    "kvs_store_replay": (_STATUS, *_LAYER, _BATCH, c_int32, c_int32),
     "kvs_store_evict": (_STATUS, *_LAYER, POINTER(Ranking)),
     "kvs_store_truncate": (_STATUS, _HANDLE, _HANDLE, c_int32),
     "kvs_store_describe": (_STATUS, *_LAYER, POINTER(StoreInfo)),

@@ -14,6 +14,8 @@ class Policy(NamedTuple):
     recalls: bool
     packs: bool
     rounds_prefill: bool
+    fits_queries: bool
+    replays: bool
     scored_queries: int
 
 
@@ -34,7 +36,11 @@ def describe(text: str) -> Policy:
         recalls=bool(info.recalls),
         packs=bool(info.packs),
         rounds_prefill=bool(info.rounds_prefill),
-        scored_queries=sys.maxsize if info.sums_attention else info.window_queries,
+        fits_queries=bool(info.fits_queries),
+        replays=bool(info.replays),
+        scored_queries=sys.maxsize
+        if info.sums_attention or info.fits_queries
+        else info.window_queries,
     )
 
 

@@ -10,6 +10,7 @@ from ._eager import eager
 from ._errors import ArgumentError, UnsupportedError
 from ._native import PREFILL, Ranking, StoreInfo, library
 from ._policy import named_or_default, parse
+from ._rotation import Rotation, set_rotation
 from ._rows import Rows, copy_rows
 
 
@@ -78,20 +79,42 @@ class Store:
         sliding_window: int | None = None,
         sinks: "Array | None" = None,
         drafts: bool = False,
+        rotation: Rotation | None = None,
     ) -> SameArray:
         """Attention for the tokens that were appended last. Queries and the result are float32.
 
         Several queries are a prompt, which reads every row, unless `drafts` lets the policy take
-        them as steps.
+        them as steps. Only `expected` needs the rotation that queries and keys have had.
         """
         options = {"scale": scale, "softcap": softcap, "sliding_window": sliding_window}
         with self._lock:
             call = Queries(queries, self._describe_filled(layer).rows.contents, sinks, options)
             if queries.shape[1] > 1 and not drafts:
                 call.batch.prefill = PREFILL
+            set_rotation(call.batch, rotation)
             result = call.result.ctypes.data
             self._call(library().kvs_store_attend, layer, call.batch, result, None, counted=True)
         return like(queries, call.result)
+
+    @eager
+    def replay(
+        self,
+        layer: int,
+        queries: Array,
+        first: int,
+        count: int,
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: "Array | None" = None,
+    ) -> None:
+        """Under `kvzip`, scores `count` tokens from `first` by the queries of the tokens that were
+        appended last, which repeat them. Truncate those afterwards."""
+        options = {"scale": scale, "softcap": softcap, "sliding_window": None}
+        with self._lock:
+            call = Queries(queries, self._describe_filled(layer).rows.contents, sinks, options)
+            chunk = int32("first", first), int32("count", count)
+            self._call(library().kvs_store_replay, layer, call.batch, *chunk)
 
     def eviction_due(self, layer: int) -> bool:
         return bool(self._describe(layer).eviction_due)

@@ -1,7 +1,9 @@
 """The way into transformers, which is imported only here and only when it is called for."""
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 from ._counters import Counters
 from ._errors import UnsupportedError
@@ -9,6 +11,7 @@ from ._scorer import Scorer
 
 if TYPE_CHECKING:
     from torch.nn import Module
+    from transformers import PreTrainedTokenizerBase
 
 OLDEST, NEWEST = (5, 23), (5, 27)
 
@@ -24,16 +27,23 @@ def _check_version() -> None:
         )
 
 
-def enable(model: "Module", policy: str | None = None, *, scorer: Scorer | None = None) -> None:
+def enable(
+    model: "Module",
+    policy: str | None = None,
+    *,
+    scorer: Scorer | None = None,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+) -> None:
     """Makes a loaded model attend through kvskim, in place of any earlier policy.
 
     With no policy, it is that in KVSKIM_POLICY, or else dense. Under a policy that evicts, `scorer`
-    can rank the rows: it returns scores[KV heads, rows], and the highest are kept.
+    can rank the rows: it returns scores[KV heads, rows], and the highest are kept. Only `kvzip`
+    needs the tokenizer, and without it loads the one that the model was saved with.
     """
     _check_version()
     from ._transformers.model import attach
 
-    attach(model, policy, scorer)
+    attach(model, policy, scorer, tokenizer)
 
 
 def disable(model: "Module") -> None:
@@ -50,3 +60,45 @@ def counters(model: "Module") -> Counters:
     from ._transformers.model import settings_of
 
     return settings_of(model).counters()
+
+
+def evaluate(
+    model: "Module",
+    tokenizer: "PreTrainedTokenizerBase",
+    policies: str | Iterable[str],
+    length: int | None = None,
+    contexts: int | None = None,
+    *,
+    tasks: str | Iterable[str] | None = None,
+    seed: int | None = None,
+    order: str | None = None,
+    sample: int | None = None,
+    text: str | PathLike[str] | None = None,
+    squad: str | PathLike[str] | None = None,
+    cases: str | PathLike[str] | None = None,
+    html: str | PathLike[str] | None = None,
+    timing: bool = True,
+    scorer: Scorer | None = None,
+) -> dict[str, Any]:
+    """Judges policies as `kvskim eval` does, and returns what its --json prints.
+
+    The arguments are its options of the same names. `scorer` ranks rows for the policies that
+    evict. Progress and the tables go to stderr, and the model is left as it was.
+    """
+    _check_version()
+    from ._transformers.evaluation import run
+
+    options = {
+        "length": length,
+        "contexts": contexts,
+        "tasks": tasks if tasks is None or isinstance(tasks, str) else ",".join(tasks),
+        "seed": seed,
+        "order": order,
+        "sample": sample,
+        "text": text,
+        "squad": squad,
+        "cases": cases,
+        "html": html,
+    }
+    listed = [policies] if isinstance(policies, str) else list(policies)
+    return run(model, tokenizer, listed, options, timing, scorer)

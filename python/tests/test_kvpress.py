@@ -1,9 +1,11 @@
 """Our kept rows against those of NVIDIA's kvpress, on real weights."""
 
+import copy
 import os
 from pathlib import Path
 
 import kvskim
+import kvskim._transformers.replay
 import pytest
 import torch
 from conftest import LETTERS, REAL_MODEL, feed, run
@@ -65,3 +67,30 @@ def test_the_same_rows_are_kept_but_for_ties(policy, real_model, ids, theirs, la
         for head, own in enumerate(scores(policy, layer)):
             tied = own[list(set(our_rows[head].tolist()) ^ set(their_rows[head].tolist()))]
             assert not len(tied) or tied.max() - tied.min() <= 1e-4 * tied.abs().max()
+
+
+def test_expected_attention_keeps_the_same_rows(real_model, ids, theirs):
+    kvskim.enable(real_model, f"expected,keep={1 - RATIO}")
+    cache = DynamicCache()
+    feed(real_model, ids, cache, logits_to_keep=1)
+    for layer, their_rows in enumerate(theirs["expected"]):
+        for ours, own in zip(cache.rows(layer).positions, their_rows, strict=True):
+            assert len(ours) == len(own) and set(ours.tolist()) == set(own.tolist())
+
+
+def test_kvzip_cuts_the_same_scores_at_one_threshold(
+    real_model, tokenizer, ids, theirs, monkeypatch
+):
+    monkeypatch.setattr(kvskim._transformers.replay, "CHUNK_TOKENS", 128)
+    scores, plain, cache = theirs["kvzip"].clone(), copy.deepcopy(tokenizer), DynamicCache()
+    plain.chat_template = None
+    kvskim.enable(real_model, f"kvzip,keep={1 - RATIO}", tokenizer=plain)
+    feed(real_model, ids[:, : scores.shape[2]], cache, logits_to_keep=1)
+    kept = torch.zeros_like(scores, dtype=torch.bool)
+    for layer, heads in enumerate(kept):
+        for head, positions in zip(heads, cache.rows(layer).positions, strict=True):
+            head[positions[positions >= 0].tolist()] = True
+    scores[..., :4] = torch.inf
+    assert kept.sum() == round((1 - RATIO) * kept.numel())
+    assert scores[~kept].max() <= scores[kept].min() * (1 + 1e-4)
+    assert len(set(kept.sum((1, 2)).tolist())) > 20, "each layer has a share of its own"

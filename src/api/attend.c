@@ -1,6 +1,7 @@
 /* The public calls that attend over a host's cache. */
 #include "api/step.h"
 #include "attend/mass.h"
+#include "keep/moments.h"
 
 /* Any gamma will do, if the pages have the mean values that it needs. */
 static bool suits(const kvs_pack *pack, const kvs_policy *policy) {
@@ -47,5 +48,19 @@ kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view, const 
     job.squares = squares;
     status = kvs_mass_open(&job);
     if (!status) kvs_mass_run(&job);
+    return status;
+}
+
+kvs_status kvs_moments_add(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
+                           void *moments) {
+    kvs_call call;
+    kvs_status status = kvs_call_open(context, view, batch, &call);
+    if (status) return status;
+    KVS_REQUIRE(moments, "moments is NULL");
+    KVS_REQUIRE(call.batch.sequences == 1, "batch->sequences is %d; moments are of one",
+                call.batch.sequences);
+    kvs_moments_job job = {.call = &call, .tokens = *call.batch.lengths, .moments = moments};
+    status = kvs_moments_open(&job);
+    if (!status) kvs_moments_run(&job);
     return status;
 }

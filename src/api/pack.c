@@ -125,15 +125,9 @@ kvs_status kvs_pack_import(kvs_context *context, kvs_pack *pack, int32_t layer,
 static kvs_status take_rotation(kvs_context *context, kvs_packed *layer, const kvs_view *view,
                                 const kvs_rotation *given) {
     kvs_rotation own, *known = &layer->rotation;
-    const kvs_status status = kvs_copy_sized(context, "rotation", given, &own, sizeof own);
+    const kvs_status status = kvs_read_rotation(context, view, given, &own);
     if (status) return status;
-    KVS_REQUIRE(own.frequencies, "rotation->frequencies is NULL");
-    /* An MLA row's value must stay as it is. */
-    KVS_REQUIRE_RANGE(own.first_channel, kvs_value_is_in_key(view) ? view->value_width : 0,
-                      view->key_width - 2);
-    KVS_REQUIRE_RANGE(own.pairs, 1, (view->key_width - own.first_channel) / 2);
-    for (int i = 0; i < own.pairs; i++)
-        KVS_REQUIRE(isfinite(own.frequencies[i]), "frequency %d is not finite", i);
+    KVS_REQUIRE_RANGE(own.pairs, 1, view->key_width / 2);
     const size_t bytes = own.pairs * sizeof *own.frequencies;
     if (known->frequencies) {
         KVS_REFUSE_IF(own.first_channel != known->first_channel || own.pairs != known->pairs ||

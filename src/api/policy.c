@@ -156,7 +156,9 @@ static char *cut(char **rest, char separator) {
 
 static const preset *find_preset(kvs_context *context, const char *name, bool as_base) {
     char choices[160] = "";
-    if (!as_base && strcasecmp(name, "VestigeKV") == 0) name = "vestige"; /* the paper's name */
+    /* The papers' names, where they differ by more than their capitals. */
+    if (!as_base && strcasecmp(name, "VestigeKV") == 0) name = "vestige";
+    if (strcasecmp(name, "ExpectedAttention") == 0) name = "expected";
     for (const preset *found = presets; found->name; found++) {
         if (as_base && !(found->keeper && found->keeper->score)) continue;
         if (strcasecmp(name, found->name) == 0) return found;
@@ -276,6 +278,8 @@ static kvs_status read_settings(kvs_context *context, const parts *given, kvs_se
     KVS_REQUIRE(settings->window >= keeper->least_queries,
                 "window is %.0f; %s scores by the window's queries, and needs at least %d",
                 settings->window, given->base->name, keeper->least_queries);
+    KVS_REQUIRE(!keeper->replays || kvs_protected_rows(settings),
+                "kvzip needs sinks or a window, or a head could lose all its rows");
     KVS_REQUIRE(!settings->pool || (int)settings->pool % 2, "pool is %.0f; it must be odd",
                 settings->pool);
     KVS_REQUIRE(settings->keep || settings->budget >= kvs_protected_rows(settings),
@@ -388,7 +392,9 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
                              .sums_attention = keeper->sums_attention,
                              .recalls = keeper->recalls,
                              .packs = policy->packs,
-                             .rounds_prefill = policy->rounds_prefill};
+                             .rounds_prefill = policy->rounds_prefill,
+                             .fits_queries = keeper->fits_queries,
+                             .replays = keeper->replays};
     if (keeper != &kvs_keep_all && *policy->archive) found.archive = policy->archive;
     if (found.lossy)
         found.whole_tokens = keeper->whole_tokens ? keeper->whole_tokens(&policy->settings)

@@ -19,5 +19,7 @@ KEEPS(knorm, SCORED, .budget = 2048)
 KEEPS(cake, POOLED, .budget = 2048, .window = 32, .pool = 5)
 KEEPS(streaming, EVICTING, .budget = 2048, .sinks = 4)
 KEEPS(keydiff, SCORED, .budget = 2048)
+KEEPS(expected, SCORED, .budget = 2048, .sinks = 4)
+KEEPS(kvzip, SIZED | BIT(SINKS) | BIT(WINDOW), .budget = 2048, .sinks = 4)
 PRESET(vestige, TIERED, &kvs_keep_salient, &kvs_select_vestige, .keep = 1.0 / 32, .sinks = 4,
        .block = 4096, .tau = 0.9, .limit = 4096)

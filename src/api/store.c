@@ -185,6 +185,7 @@ kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t to
         layer->tokens = tokens;
         layer->archived = kvs_min(layer->archived, tokens);
         layer->expired = kvs_min(layer->expired, tokens);
+        layer->replayed = kvs_min(layer->replayed, tokens);
         if (tokens >= layer->evicted_at) continue;
         layer->evicted_at = tokens;
         layer->generating = false;

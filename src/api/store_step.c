@@ -2,10 +2,10 @@
 #include "api/step.h"
 #include "api/store.h"
 #include "attend/mass.h"
+#include "keep/moments.h"
 
-/* The call points at `longest`. */
-static kvs_status open_call(kvs_context *context, const kvs_layer *layer, const kvs_batch *batch,
-                            int32_t *longest, kvs_call *call) {
+kvs_status kvs_open_layer_call(kvs_context *context, const kvs_layer *layer, const kvs_batch *batch,
+                               int32_t *longest, kvs_call *call) {
     kvs_batch own;
     const kvs_status status = kvs_copy_sized(context, "batch", batch, &own, sizeof own);
     if (status) return status;
@@ -27,8 +27,7 @@ static kvs_status open_index(kvs_plan *plan, kvs_layer *layer) {
     return status;
 }
 
-/* Rows that close ranks lose the positions that these go by. */
-static kvs_status check_causal(const kvs_call *call, const char *subject) {
+kvs_status kvs_check_causal(const kvs_call *call, const char *subject) {
     kvs_context *context = call->context;
     KVS_REFUSE_IF(call->batch.mask || call->batch.alibi_slopes || call->batch.bidirectional,
                   "%s takes no mask, ALiBi or bidirectional batch", subject);
@@ -51,7 +50,7 @@ static kvs_status attend_packed(kvs_call *call, kvs_plan *plan, const kvs_layer 
                 "the batch has %d queries, and only the last %d tokens are not packed", queries,
                 layer->tokens - layer->packed);
     offer_packed(call, plan, layer, layer->packed);
-    const kvs_status status = check_causal(call, "pack in a store");
+    const kvs_status status = kvs_check_causal(call, "pack in a store");
     return status ? status : kvs_run_steps(plan);
 }
 
@@ -59,7 +58,7 @@ static kvs_status check_evicting(const kvs_call *call, const kvs_policy *policy,
                                  const kvs_layer *layer) {
     kvs_context *context = call->context;
     const int queries = kvs_query_count(call, 0);
-    const kvs_status status = check_causal(call, "a policy that evicts");
+    const kvs_status status = kvs_check_causal(call, "a policy that evicts");
     if (status) return status;
     KVS_REQUIRE(queries <= kvs_max(layer->tokens - layer->evicted_at, 1),
                 "the batch has %d queries, and %d tokens were appended since the last eviction",
@@ -93,7 +92,11 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
     kvs_mass_job sums = {.call = call,
                          .positions = call->view.block_tokens,
                          .mass = kvs_resident_at(&layer->rows, KVS_PART_SCORES, 0, 0)};
+    /* After an eviction, a step is not worth a pass over the covariances. */
+    const bool fits = keeper->fits_queries && !(layer->generating && layer->state);
+    kvs_moments_job moments;
     kvs_status status = check_evicting(call, plan->policy, layer);
+    if (!status && fits) status = kvs_moments_open_in(layer, call, &moments);
     if (!status && keeper->sums_attention) status = kvs_mass_open(&sums);
     if (!status && !call->lse)
         status = kvs_arena_lay_out(context, &context->keep_scratch, take_lse, call);
@@ -105,6 +108,7 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
                        layer->tokens);
     sums.lse = call->lse;
     if (keeper->sums_attention) kvs_mass_run(&sums);
+    if (fits) kvs_moments_run(&moments);
     return KVS_OK;
 }
 
@@ -113,7 +117,8 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
     kvs_call call = {.context = context};
     int32_t longest;
     kvs_status status = kvs_check_layer(context, store, layer);
-    if (!status) status = open_call(context, &store->layers[layer], batch, &longest, &call);
+    if (!status)
+        status = kvs_open_layer_call(context, &store->layers[layer], batch, &longest, &call);
     if (status) return status;
     kvs_layer *own = &store->layers[layer];
     KVS_REQUIRE(out, "out is NULL");
@@ -151,6 +156,17 @@ static kvs_status check_scores(kvs_context *context, const kvs_resident *rows,
     return KVS_OK;
 }
 
+/* Taking the same ones again changes nothing, so an eviction that fails can be repeated. */
+static kvs_status take_queries(kvs_context *context, kvs_layer *layer, const kvs_moments *moments,
+                               const kvs_call *window) {
+    kvs_status status = moments ? kvs_moments_take(context, layer, moments) : KVS_OK;
+    if (status || !window) return status;
+    kvs_moments_job job;
+    status = kvs_moments_open_in(layer, window, &job);
+    if (!status) kvs_moments_run(&job);
+    return status;
+}
+
 kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer,
                            const kvs_ranking *ranking) {
     kvs_ranking given = {0};
@@ -164,8 +180,8 @@ kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer
     kvs_layer *own = &store->layers[layer];
     if (keeper->score && given.scores) status = check_scores(context, &own->rows, &given);
     if (!status && keeper->score && given.window) {
-        KVS_REQUIRE(given.lse, "ranking->window needs ranking->lse");
-        status = open_call(context, own, given.window, &longest, &window);
+        KVS_REQUIRE(given.lse || keeper->fits_queries, "ranking->window needs ranking->lse");
+        status = kvs_open_layer_call(context, own, given.window, &longest, &window);
         if (status) return status;
         const int queries = kvs_query_count(&window, 0);
         KVS_REQUIRE(queries >= 1 && queries <= own->tokens,
@@ -174,5 +190,7 @@ kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer
         given.window = &window.batch;
         status = kvs_reserve_window(context, keeper, own, given.window);
     }
+    if (!status && keeper->fits_queries)
+        status = take_queries(context, own, given.moments, given.window ? &window : NULL);
     return status ? status : keeper->evict(context, keeper, own, &given);
 }

@@ -364,7 +364,8 @@ void kvs_flash_attend(const kvs_flash_room *room, int worker, const kvs_list *li
 }
 
 static void add_panel_mass(const kvs_flash *flash, const kvs_tile *tile, const kvs_rows *keys,
-                           const panel *part, const float *lse, float *mass, float *squares) {
+                           const panel *part, const float *lse, float *mass, float *squares,
+                           bool peaks) {
     /* No logit is above its lse, so a softmax that starts from it leaves the final weights. */
     for (int lane = 0; lane < part->lanes; lane++) {
         const size_t query = flash->run.first + query_of_lane(flash, part, lane);
@@ -376,6 +377,14 @@ static void add_panel_mass(const kvs_flash *flash, const kvs_tile *tile, const k
     flash->call->kernels->softmax(flash->scores, rows, part->padded, part->max, part->sum, rescale);
     for (int row = 0; row < tile->rows; row++) {
         const float *weights = flash->scores + (size_t)row * part->padded;
+        if (peaks) {
+            float most = mass[tile->positions[row]];
+#pragma omp simd reduction(max : most)
+            for (int lane = 0; lane < part->lanes; lane++)
+                most = weights[lane] > most ? weights[lane] : most;
+            mass[tile->positions[row]] = most;
+            continue;
+        }
         float sum = 0, sum_of_squares = 0;
 #pragma omp simd reduction(+ : sum, sum_of_squares)
         for (int lane = 0; lane < part->lanes; lane++) {
@@ -388,7 +397,7 @@ static void add_panel_mass(const kvs_flash *flash, const kvs_tile *tile, const k
 }
 
 void kvs_flash_mass(const kvs_flash_room *room, int worker, const kvs_list *list, const float *lse,
-                    size_t positions, float *mass, float *squares) {
+                    size_t positions, float *mass, float *squares, bool peaks) {
     const kvs_call *call = room->call;
     kvs_flash own, *flash = &own;
     open_flash(room, worker, flash);
@@ -405,7 +414,7 @@ void kvs_flash_mass(const kvs_flash_room *room, int worker, const kvs_list *list
                 const panel part = panel_at(flash, i, first);
                 if (panel_sees(flash, tile, &part))
                     add_panel_mass(flash, tile, &keys, &part, lse, mass + at,
-                                   squares ? squares + at : NULL);
+                                   squares ? squares + at : NULL, peaks);
             }
         }
     }

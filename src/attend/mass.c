@@ -34,7 +34,7 @@ static void add_mass(void *argument, int task, int worker) {
                                      .groups = 1};
             const kvs_list list = kvs_list_of(&pages, &run, task);
             kvs_flash_mass(&job->room, worker, &list, job->lse, job->positions, job->mass + start,
-                           job->squares ? job->squares + start : NULL);
+                           job->squares ? job->squares + start : NULL, job->peaks);
             if (call->packed && call->view.pack)
                 kvs_packed_mass(&job->room, worker, &list, job->lse, job->positions,
                                 job->mass + start, job->squares ? job->squares + start : NULL);

@@ -9,6 +9,7 @@ typedef struct kvs_mass_job {
     const float *lse;
     size_t positions;
     float *mass, *squares;
+    bool peaks; /* mass gets the highest weight, in place of the sum */
     kvs_flash_room room;
 } kvs_mass_job;
 

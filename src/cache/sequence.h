@@ -9,7 +9,8 @@
 typedef struct kvs_layer {
     struct kvs_sequence *sequence;
     int number;
-    kvs_resident rows;  /* its scores are h2o's sums, or else those of the latest eviction */
+    kvs_resident
+        rows; /* its scores are h2o's sums or kvzip's, or else those of the latest eviction */
     kvs_index *index;   /* of the rows that a selector chooses among */
     kvs_window *window; /* or NULL */
     int tokens;
@@ -18,6 +19,7 @@ typedef struct kvs_layer {
     int packed;         /* the pack has been offered the tokens before this one */
     int sliding_window; /* of its batches */
     int expired;        /* tokens before this one left that window, and their rows are gone */
+    int replayed;       /* under kvzip, the tokens before this one have their scores */
     bool attended;
     bool awaits_batch;        /* tokens have come since the last one */
     bool generating;          /* no prompt has come since the latest eviction */
@@ -27,7 +29,7 @@ typedef struct kvs_layer {
      * with a bit here, and its selector chooses among the others. */
     const uint64_t *kept;
     int closed;
-    void *state; /* that keeper's */
+    void *state; /* that keeper's, or under expected a kvs_moments */
 } kvs_layer;
 
 typedef struct kvs_sequence {

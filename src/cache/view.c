@@ -1,5 +1,7 @@
 #include "cache/view.h"
 
+#include <math.h>
+
 kvs_status kvs_check_view(kvs_context *context, const kvs_view *view) {
     KVS_REQUIRE(view->keys && view->values, "view->keys or view->values is NULL");
     KVS_REQUIRE_RANGE((int)view->key_type, 0, KVS_TYPES - 1);
@@ -37,4 +39,21 @@ void kvs_dequantise_slots(const kvs_kernels *kernels, const kvs_view *view, int 
     keys.offset += kvs_row_bytes(keys.type, column);
     keys.dim -= column;
     kernels->of_type[keys.type].dequantise(&keys, out);
+}
+
+kvs_status kvs_read_rotation(kvs_context *context, const kvs_view *view, const kvs_rotation *given,
+                             kvs_rotation *rotation) {
+    kvs_rotation own;
+    const kvs_status status = kvs_copy_sized(context, "rotation", given, &own, sizeof own);
+    if (status) return status;
+    *rotation = own.pairs ? own : (kvs_rotation){0};
+    if (!own.pairs) return KVS_OK;
+    KVS_REQUIRE(own.frequencies, "rotation->frequencies is NULL");
+    /* An MLA row's value must stay as it is. */
+    KVS_REQUIRE_RANGE(own.first_channel, kvs_value_is_in_key(view) ? view->value_width : 0,
+                      view->key_width - 2);
+    KVS_REQUIRE_RANGE(own.pairs, 1, (view->key_width - own.first_channel) / 2);
+    for (int i = 0; i < own.pairs; i++)
+        KVS_REQUIRE(isfinite(own.frequencies[i]), "frequency %d is not finite", i);
+    return KVS_OK;
 }

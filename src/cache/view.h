@@ -63,6 +63,10 @@ static inline const uint8_t *kvs_row_at(const kvs_view *view, kvs_place place, k
                             : place.values + token * view->value_token_stride;
 }
 
+/* Copies a caller's rotation, and checks that it fits the view's keys. It may have no pairs. */
+kvs_status kvs_read_rotation(kvs_context *context, const kvs_view *view, const kvs_rotation *given,
+                             kvs_rotation *rotation);
+
 /* One head's rows at up to KVS_PAGE slots of a block. They point into `at`. */
 kvs_rows kvs_rows_of_slots(const kvs_view *view, kvs_side side, int head, int first, int count,
                            const uint8_t *at[KVS_PAGE]);

@@ -58,6 +58,7 @@ int kvs_top_whole_tokens(const kvs_settings *settings) { return kvs_mean_budget(
 /* A rollback can take back all the queries that the scorer goes by. */
 static bool lacks_queries(const kvs_keeper *keeper, const kvs_layer *layer) {
     const kvs_window *window = layer->window;
+    if (keeper->fits_queries) return !layer->state;
     return keeper->least_queries &&
            (!window || kvs_max(window->first, layer->tokens - window->capacity) >= window->end);
 }
@@ -84,12 +85,6 @@ kvs_status kvs_reserve_window(kvs_context *context, const kvs_keeper *keeper, kv
     return KVS_OK;
 }
 
-static void save_scores(const float *scores, size_t stride, kvs_resident *rows) {
-    for (int head = 0; head < rows->view.heads; head++)
-        memcpy(kvs_resident_at(rows, KVS_PART_SCORES, head, 0), scores + head * stride,
-               rows->lengths[head] * sizeof *scores);
-}
-
 /* The layer keeps these for its later evictions. */
 static void take_ranking(const kvs_keeper *keeper, kvs_layer *layer, const kvs_ranking *given) {
     const kvs_batch *batch = given->window;
@@ -97,16 +92,7 @@ static void take_ranking(const kvs_keeper *keeper, kvs_layer *layer, const kvs_r
         kvs_window_add(layer->window, batch, batch->query_counts ? *batch->query_counts : 1,
                        given->lse, layer->tokens);
     if (given->scores && keeper->sums_attention)
-        save_scores(given->scores, given->head_scores, &layer->rows);
-}
-
-static kvs_scoring job_of(kvs_context *context, const kvs_layer *layer) {
-    return (kvs_scoring){.context = context,
-                         .settings = layer->sequence->settings,
-                         .rows = &layer->rows.view,
-                         .lengths = layer->rows.lengths,
-                         .saved = (const float *)layer->rows.parts[KVS_PART_SCORES],
-                         .stride = kvs_resident_longest(&layer->rows)};
+        kvs_save_scores(given->scores, given->head_scores, &layer->rows);
 }
 
 static void cut(const kvs_scoring *job, kvs_layer *layer, int budget) {
@@ -141,7 +127,7 @@ static void claim_share(kvs_layer *layer, double preference) {
 static kvs_status settle_shares(kvs_context *context, const kvs_layer *last, bool dry) {
     for (kvs_layer *layer = last->sequence->layers; layer < last; layer++) {
         if (!layer->generating || layer->evicted_at != layer->tokens) continue;
-        kvs_scoring job = job_of(context, layer);
+        kvs_scoring job = kvs_scoring_of(context, layer);
         const kvs_status status = kvs_scoring_open(&job);
         if (status) return status;
         if (dry) continue;
@@ -149,16 +135,6 @@ static kvs_status settle_shares(kvs_context *context, const kvs_layer *last, boo
         cut(&job, layer, kvs_shared_budget(job.settings, layer->tokens, layer->share));
     }
     return KVS_OK;
-}
-
-static void count_eviction(const kvs_scoring *job, int key_passes) {
-    kvs_counters *counters = &job->context->counters;
-    uint64_t bytes = 0;
-    for (int head = 0; head < job->rows->heads; head++)
-        bytes += job->lengths[head] * job->rows->key_token_stride * key_passes;
-    counters->bytes_read += bytes;
-    counters->bytes_summarized += bytes;
-    counters->evictions++;
 }
 
 kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_layer *layer,
@@ -172,12 +148,12 @@ kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_lay
     const bool shared = keeper->layers == KVS_LAYERS_CAKE, claims = shared && !layer->generating;
     const bool settles = claims && layer->number == sequence->layer_count - 1;
     const bool scores = claims || !given->scores;
-    KVS_REQUIRE(!scores || given->window || !lacks_queries(keeper, layer),
+    KVS_REQUIRE(!scores || (given->window && layer->window) || !lacks_queries(keeper, layer),
                 "the policy scores by the last tokens' queries; attend them first");
     if (keeper->layers == KVS_LAYERS_PYRAMID)
         budget = kvs_pyramid_budget(sequence->settings, layer->tokens, layer->number,
                                     sequence->layer_count);
-    kvs_scoring job = job_of(context, layer);
+    kvs_scoring job = kvs_scoring_of(context, layer);
     job.window = layer->window;
     job.most_sources = kvs_min(kvs_source_count(job.settings, budget), (int)job.stride);
 
@@ -193,7 +169,9 @@ kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_lay
     if (status) return status;
     if (sequence->pack) layer->packed = layer->tokens;
 
-    count_eviction(&job, (scores ? keeper->key_passes : 0) + (job.most_sources > 0));
+    /* Expected Attention reads the keys for each head of a GQA group, and then the values. */
+    const int passes = job.moments ? job.moments->heads / job.rows->heads + 1 : keeper->key_passes;
+    kvs_count_eviction(&job, (scores ? passes : 0) + (job.most_sources > 0));
     take_ranking(keeper, layer, given);
     int32_t given_rows[KVS_MAX_KV_HEADS];
     memcpy(given_rows, job.lengths, sizeof given_rows);
@@ -210,7 +188,7 @@ kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_lay
     kvs_decay(&job);
     if (claims) {
         claim_share(layer, job.preference);
-        save_scores(job.scores, job.stride, &layer->rows);
+        kvs_save_scores(job.scores, job.stride, &layer->rows);
     }
     if (shared) budget = kvs_shared_budget(job.settings, layer->tokens, layer->share);
     cut(&job, layer, budget);

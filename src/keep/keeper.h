@@ -25,7 +25,7 @@ typedef struct kvs_keeper {
     void (*score)(struct kvs_scoring *job); /* fills in the candidates' scores */
     int least_queries;                      /* in the window; 0 if it needs none */
     int key_passes;
-    bool sums_attention;
+    bool sums_attention, fits_queries, replays; /* as in kvs_policy_info */
     kvs_layer_rule layers;
 
     bool recalls; /* it loses no row, and sets layer->kept */

@@ -11,7 +11,9 @@ static void lay_out(kvs_arena *arena, void *argument) {
     const kvs_window *window = job->window;
     const size_t window_lanes =
         window ? (size_t)kvs_round_up(window->capacity, panel_lanes) * window->heads / heads : 0;
-    const size_t lanes = window_lanes > KVS_TASK_SOURCES ? window_lanes : KVS_TASK_SOURCES;
+    const size_t query_lanes = job->moments ? dim + KVS_PANEL_LANES : window_lanes;
+    const size_t lanes = query_lanes > KVS_TASK_SOURCES ? query_lanes : KVS_TASK_SOURCES;
+    const size_t row_dim = kvs_padded(kvs_max(job->rows->key_width, job->rows->value_width));
     KVS_TAKE(arena, job->scores, heads * job->stride);
     KVS_TAKE(arena, job->sort_keys, heads * job->stride);
     KVS_TAKE(arena, job->spare, heads * job->stride);
@@ -21,11 +23,38 @@ static void lay_out(kvs_arena *arena, void *argument) {
     KVS_TAKE(arena, job->workers, job->context->threads);
     for (int i = 0; i < job->context->threads; i++) {
         kvs_scoring_worker unplaced, *worker = job->workers ? &job->workers[i] : &unplaced;
-        KVS_TAKE(arena, worker->keys, KVS_PAGE * dim);
+        KVS_TAKE(arena, worker->keys, KVS_PAGE * row_dim);
         KVS_TAKE(arena, worker->panels, lanes * dim);
         KVS_TAKE(arena, worker->dots, (size_t)2 * KVS_PAGE * panel_lanes);
         KVS_TAKE(arena, worker->lanes, lanes);
     }
+}
+
+void kvs_save_scores(const float *scores, size_t stride, kvs_resident *rows) {
+    for (int head = 0; head < rows->view.heads; head++)
+        memcpy(kvs_resident_at(rows, KVS_PART_SCORES, head, 0), scores + head * stride,
+               rows->lengths[head] * sizeof *scores);
+}
+
+kvs_scoring kvs_scoring_of(kvs_context *context, const kvs_layer *layer) {
+    return (kvs_scoring){.context = context,
+                         .settings = layer->sequence->settings,
+                         .rows = &layer->rows.view,
+                         .lengths = layer->rows.lengths,
+                         .saved = (const float *)layer->rows.parts[KVS_PART_SCORES],
+                         .moments = layer->state,
+                         .tokens = layer->tokens,
+                         .stride = kvs_resident_longest(&layer->rows)};
+}
+
+void kvs_count_eviction(const kvs_scoring *job, int key_passes) {
+    kvs_counters *counters = &job->context->counters;
+    uint64_t bytes = 0;
+    for (int head = 0; head < job->rows->heads; head++)
+        bytes += job->lengths[head] * job->rows->key_token_stride * key_passes;
+    counters->bytes_read += bytes;
+    counters->bytes_summarized += bytes;
+    counters->evictions++;
 }
 
 kvs_status kvs_scoring_open(kvs_scoring *job) {

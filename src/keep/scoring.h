@@ -3,6 +3,7 @@
 #define KVS_KEEP_H
 
 #include "keep/keeper.h"
+#include "keep/moments.h"
 #include "kernels/cut.h"
 #include "kernels/panels.h"
 
@@ -25,9 +26,11 @@ typedef struct kvs_scoring {
     const kvs_settings *settings;
     const kvs_view *rows; /* oldest first */
     const int32_t *lengths;
-    const kvs_window *window; /* or NULL. Its queries see every row that is not protected */
-    const float *saved;       /* scores that stay with the rows: [heads][rows->block_tokens] */
-    int most_sources;         /* of a head */
+    const kvs_window *window;   /* or NULL. Its queries see every row that is not protected */
+    const float *saved;         /* scores that stay with the rows: [heads][rows->block_tokens] */
+    const kvs_moments *moments; /* or NULL */
+    int tokens;
+    int most_sources; /* of a head */
 
     size_t stride;       /* the longest head's rows */
     float *scores;       /* [heads][stride] */
@@ -50,6 +53,11 @@ kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_lay
 
 /* Takes the saved scores. */
 void kvs_saved_scores(kvs_scoring *job);
+/* Leaves scores[heads][stride] with the rows, to be taken later. */
+void kvs_save_scores(const float *scores, size_t stride, kvs_resident *rows);
+/* With no window, no sources and no scratch. */
+kvs_scoring kvs_scoring_of(kvs_context *context, const kvs_layer *layer);
+void kvs_count_eviction(const kvs_scoring *job, int key_passes);
 
 enum {
     KVS_TASK_ROWS = 1024, /* fixed, so that sums do not depend on the number of threads */

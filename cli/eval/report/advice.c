@@ -109,6 +109,7 @@ bool gains_nothing(const char *policy, double speed) {
 static char *next_step(const finding *self, verdict given, cJSON *reasons) {
     if (given == NOT_EXERCISED) return explain_idle(self, reasons);
     if (given == TOO_FEW_CASES) return ask_for_cases(self);
+    if (is_cache_type(self->policy)) return format_text("It is here to compare with.");
     if (given == FAIL)
         return format_text(
             "Use dense, or try a setting that reads or keeps more, on another --seed.");

@@ -44,8 +44,9 @@ static void put_element(FILE *out, const char *tag, const char *attributes, cons
     fprintf(out, "</%s>\n", tag);
 }
 
-/* Frees the table. */
+/* Frees the table, if there is one. */
 static void put_table(FILE *out, const char *heading, cJSON *table) {
+    if (!table) return;
     fputs("<section>", out);
     put_element(out, heading, "", text_of(table, "title"));
     fputs("<table>", out);
@@ -92,7 +93,9 @@ static void put_charts(FILE *out, const cJSON *summary) {
     chart_quality(out, summary, "answer_kl_above_stock", "KL on answers, less that of stock (nats)",
                   GATE_KL);
     if (was_timed(summary)) chart_times(out, summary);
-    fputs("</div>\n<h2>Share of rows read, by layer and KV head</h2>\n"
+    fputs("</div>\n", out);
+    if (!was_audited(summary)) return;
+    fputs("<h2>Share of rows read, by layer and KV head</h2>\n"
           "<p class=note>White is none and dark blue is all.</p>\n<div class=row>",
           out);
     cJSON_ArrayForEach (policy, member(summary, "policies")) {
@@ -151,6 +154,7 @@ char *page_html(const cJSON *summary) {
     put_charts(out, summary);
     put_table(out, "h2", oracle_table(summary));
     put_table(out, "h2", prose_table(summary));
+    put_table(out, "h2", sample_table(summary));
 
     const cJSON *policy;
     fputs("<h2>Tasks</h2>\n<div class=row>", out);

@@ -16,7 +16,7 @@ typedef struct task_tally {
 } task_tally;
 
 typedef struct tally {
-    bool lossy;
+    bool lossy, quantised; /* the second for a cache type, which rounds every row */
     task_tally by_task[TASKS];
     series kl, loss, same_top;     /* on prose */
     series answer_kl, above_stock; /* on the counted answers' tokens */
@@ -56,7 +56,8 @@ static void add_all(series *self, const cJSON *numbers) {
 
 /* Where a lossy policy read every row exactly, it was only dense under another name. */
 static bool is_idle(const tally *self, const cJSON *result) {
-    return self->lossy && !self->rounded && number_of(member(result, "work"), "sparse_steps") == 0;
+    return self->lossy && !self->quantised && !self->rounded &&
+           number_of(member(result, "work"), "sparse_steps") == 0;
 }
 
 static void add_answer_kl(tally *self, const cJSON *result, const cJSON *stock) {
@@ -114,8 +115,8 @@ static evidence evidence_of(const tally *self, const evaluation *job) {
     evidence found = {.contexts = self->contexts,
                       .kl = series_mean(&self->kl),
                       .answer_kl = series_mean(&self->above_stock),
-                      .idle = !self->lossy ||
-                              (!self->logits_rounded && number_of(self->work, "sparse_steps") == 0),
+                      .idle = !self->lossy || (!self->quantised && !self->logits_rounded &&
+                                               number_of(self->work, "sparse_steps") == 0),
                       .own_only = job->options.contexts == 0};
     for (int i = 0; i < TASKS; i++) {
         const task_tally *each = &self->by_task[i];
@@ -204,7 +205,9 @@ static double best_speed(const tally *self, const evaluation *job, int runner) {
 }
 
 static tally tally_contexts(const evaluation *job, int runner, int contexts) {
-    tally all = {.lossy = runner != STOCK && describe_policy(job->runners[runner]).lossy};
+    const char *name = job->runners[runner];
+    tally all = {.lossy = is_cache_type(name) || describe_policy(policy_of(name)).lossy,
+                 .quantised = is_cache_type(name)};
     for (int i = 0; i < contexts; i++) tally_context(&all, job, i, runner);
     return all;
 }
@@ -230,6 +233,14 @@ bool cannot_pass(const evaluation *job, int runner, int contexts) {
     const bool fails = gate_verdict(best, reasons) == FAIL;
     cJSON_Delete(reasons);
     return fails;
+}
+
+static void add_sample(cJSON *object, const cJSON *result) {
+    if (!result) return;
+    cJSON *sample = cJSON_Duplicate(result, true);
+    add_ratio(sample, "share_read", member(result, "work"), "bytes_read", "bytes_dense");
+    cJSON_DeleteItemFromObject(sample, "work");
+    cJSON_AddItemToObject(object, "sample", sample);
 }
 
 static cJSON *summarize_runner(const evaluation *job, int runner) {
@@ -260,6 +271,7 @@ static cJSON *summarize_runner(const evaluation *job, int runner) {
     cJSON *prefill = chunk ? cJSON_Duplicate(chunk, true) : cJSON_CreateObject();
     cJSON_AddNumberToObject(prefill, "share_skipped", all.logits_skipped / all.logits_rounded);
     cJSON_AddItemToObject(object, "prefill", prefill);
+    add_sample(object, sample_result(job, 0, runner));
 
     tally_free(&all);
     return object;

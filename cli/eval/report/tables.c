@@ -116,6 +116,23 @@ cJSON *prose_table(const cJSON *summary) {
     return table;
 }
 
+static void fill_sample(cJSON *row, const cJSON *runner, const cJSON *summary) {
+    (void)summary;
+    add_percent(row, member(runner, "sample"), "repeated", 1);
+    add_percent(row, member(runner, "sample"), "share_read", 1);
+}
+
+cJSON *sample_table(const cJSON *summary) {
+    const cJSON *sample = member(member(summary, "dense"), "sample");
+    if (!sample) return NULL;
+    cJSON *table = new_table("A long reply", LIST("", "repeated", "bytes read"));
+    add_rows(table, summary, LIST("stock", "dense"), fill_sample);
+    add_note(table, format_text("The share of its runs of 8 tokens that came before, in one sample "
+                                "of %.0f tokens. The gate does not count it.",
+                                number_of(sample, "tokens")));
+    return table;
+}
+
 static void fill_cost(cJSON *row, const cJSON *runner, const cJSON *summary) {
     const double ms = number_of(runner, "ms_per_token");
     add_percent(row, runner, "share_read", 1);
@@ -127,6 +144,10 @@ static void fill_cost(cJSON *row, const cJSON *runner, const cJSON *summary) {
 }
 
 bool was_timed(const cJSON *summary) { return member(member(summary, "dense"), "times")->child; }
+
+bool was_audited(const cJSON *summary) {
+    return strcmp(text_of(summary, "host"), "llama.cpp") == 0;
+}
 
 cJSON *cost_table(const cJSON *summary) {
     cJSON *table = new_table(
@@ -141,8 +162,10 @@ cJSON *cost_table(const cJSON *summary) {
              format_text("Bytes are over all tasks, index included. Memory and time are at %.0f "
                          "tokens of the first context.",
                          number_of(cJSON_GetArrayItem(member(summary, "contexts"), 0), "tokens")));
-    add_note(table, format_text(
-                        "Stock is llama.cpp with flash attention on or off, whichever is faster."));
+    if (was_audited(summary))
+        add_note(
+            table,
+            format_text("Stock is llama.cpp with flash attention on or off, whichever is faster."));
     return table;
 }
 
@@ -180,6 +203,7 @@ static void fill_oracle(cJSON *row, const cJSON *runner, const cJSON *summary) {
 }
 
 cJSON *oracle_table(const cJSON *summary) {
+    if (!was_audited(summary)) return NULL;
     cJSON *table = new_table("Oracle", LIST("", "rows read", "fewest pages", "fewest rows",
                                             "mass left out", "at worst"));
     add_rows(table, summary, LIST(NULL), fill_oracle);
@@ -217,8 +241,9 @@ char *describe_run(const cJSON *summary) {
         number_of(summary, "threads"));
 }
 
-/* Frees the table. */
+/* Frees the table, if there is one. */
 static void print_table(FILE *out, cJSON *table) {
+    if (!table) return;
     int widths[MOST_COLUMNS] = {0};
     const cJSON *row, *cell;
     cJSON_ArrayForEach (row, member(table, "rows")) {
@@ -247,6 +272,7 @@ void print_tables(FILE *out, const cJSON *summary) {
     cJSON_ArrayForEach (policy, member(summary, "policies")) print_table(out, task_table(policy));
     if (number_of(member(member(summary, "dense"), "kl"), "count"))
         print_table(out, prose_table(summary));
+    print_table(out, sample_table(summary));
     print_table(out, oracle_table(summary));
     print_table(out, prefill_table(summary));
     print_table(out, cost_table(summary));

@@ -1,4 +1,4 @@
-/* The measurements, each of the session's engine and policy, and each returned as JSON. */
+/* The measurements, each of the session's present runner, and each returned as JSON. */
 #ifndef KVSKIM_MEASURE_H
 #define KVSKIM_MEASURE_H
 
@@ -13,12 +13,13 @@ cJSON *measure_case(session *self, const eval_case *asked, bool question_known,
                     const cJSON *reference);
 
 /* Dense's log-probabilities after each token of the continuation but the last. */
-float *reference_predictions(session *self);
+float *reference_predictions(session *self, const token_list *prose);
 /* {kl, loss, same_top, work}, the first three with a number for each token. */
-cJSON *measure_prose(session *self, const float *reference);
+cJSON *measure_prose(session *self, const token_list *prose, const float *reference);
 
-/* For stock and then each policy: {bytes_resident, times: [{tokens, ms_per_token}], prefill:
- * {tokens, ms_per_token}}. Leaves the session to be started again. */
-cJSON *measure_times(session *self, const char *const *policies, int count);
+/* {text, tokens, repeated, work} for the context's long reply. */
+cJSON *measure_sample(session *self, const eval_context *context, bool question_known, int seed);
+/* The share of the runs of 8 tokens that have come before. A reply that loops has most. */
+double share_repeated(const token_list *reply);
 
 #endif

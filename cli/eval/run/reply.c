@@ -23,16 +23,16 @@ typedef struct reply {
 } reply;
 
 /* Adds the likeliest token to the reply, and returns it. */
-static llama_token accept(reply *self, const float *logits) {
-    const engine *model = &self->session->model;
+static int32_t accept(reply *self, const float *logits) {
+    const engine *model = session_model(self->session);
     const eval_case *asked = self->asked;
-    const llama_token token = likeliest(logits, self->vocabulary);
+    const int32_t token = likeliest(logits, self->vocabulary);
     if (self->predictions) {
         log_softmax(logits, self->vocabulary, self->predicted);
         cJSON_AddItemToArray(self->chosen, cJSON_CreateNumber(token));
         cJSON_AddItemToArray(self->predictions, pool_unlikely(self->predicted, self->vocabulary));
     }
-    const bool stopped = llama_vocab_is_eog(model->vocab, token);
+    const bool stopped = token_ends_reply(model, token);
     if (!stopped) tokens_append(&self->tokens, &token, 1);
     free(self->text);
     self->text = tokens_text(model, self->tokens.ids, self->tokens.count);
@@ -55,8 +55,8 @@ static int draft_length(const reply *self) {
 }
 
 /* Feeds the tokens and a draft, and accepts up to the first token that the draft missed. */
-static void extend(reply *self, const llama_token *tokens, int count) {
-    const llama_token *draft = self->asked->draft.ids + self->draft_at;
+static void extend(reply *self, const int32_t *tokens, int count) {
+    const int32_t *draft = self->asked->draft.ids + self->draft_at;
     const int drafted = draft_length(self);
     token_list batch = {0};
     tokens_append(&batch, tokens, count);
@@ -65,7 +65,7 @@ static void extend(reply *self, const llama_token *tokens, int count) {
     free(batch.ids);
 
     for (int i = 0; self->judgement == UNDECIDED; i++) {
-        const llama_token token = accept(self, session_logits(self->session, i, drafted + 1));
+        const int32_t token = accept(self, session_logits(self->session, i, drafted + 1));
         if (i < drafted && token == draft[i]) continue;
         if (self->judgement == UNDECIDED) session_take_back(self->session, drafted - i);
         break;
@@ -74,7 +74,7 @@ static void extend(reply *self, const llama_token *tokens, int count) {
 
 /* Like extend, but the draft is all of the reference's reply, even past a token that it missed.
  * Returns the KL at each of them. */
-static cJSON *follow(reply *self, const llama_token *tokens, int count, const cJSON *reference) {
+static cJSON *follow(reply *self, const int32_t *tokens, int count, const cJSON *reference) {
     token_list fed = {0};
     tokens_append(&fed, tokens, count);
     const cJSON *item;
@@ -104,12 +104,12 @@ static cJSON *follow(reply *self, const llama_token *tokens, int count, const cJ
 cJSON *measure_case(session *self, const eval_case *asked, bool question_known,
                     const cJSON *reference) {
     const int exact = question_known ? asked->question_tokens : 0;
-    const llama_token *rest = asked->prompt.ids + exact;
+    const int32_t *rest = asked->prompt.ids + exact;
     session_begin_case(self, &asked->prompt, exact);
     reply made = {.session = self,
                   .asked = asked,
                   .on_draft = true,
-                  .vocabulary = llama_vocab_n_tokens(self->model.vocab)};
+                  .vocabulary = vocabulary_size(session_model(self))};
     made.predicted = allocate(made.vocabulary, sizeof *made.predicted);
     cJSON *result = cJSON_CreateObject();
     if (reference) {

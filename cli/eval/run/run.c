@@ -2,19 +2,14 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <sys/utsname.h>
 
-#include "fingerprint.h"
 #include "measure.h"
 #include "progress.h"
 
 /* The others share dense's reading of a context. */
 static bool reads_itself(const evaluation *self, int runner) {
-    return runner != STOCK && describe_policy(self->runners[runner]).rounds_prefill;
-}
-
-static store store_of(const evaluation *self, int runner) {
-    return reads_itself(self, runner) ? store_for_policy(&self->store, self->runners[runner])
-                                      : self->store;
+    return runner != DENSE && !session_shares_reading(self->runners[runner]);
 }
 
 /* Dense given as a policy is run again, apart from the reference. */
@@ -36,9 +31,18 @@ static uint64_t prose_key(const evaluation *self, int context, int runner) {
     return hash_tokens(runner_key(self, runner), &self->suite.contexts[context].continuation);
 }
 
-/* Times compare only within one run, so they are kept together. */
+static uint64_t sample_key(const evaluation *self, int context, int runner) {
+    const eval_context *text = &self->suite.contexts[context];
+    const int form[] = {self->question_known, text->sample_tokens, self->options.seed};
+    return hash_tokens(hash_bytes(runner_key(self, runner), form, sizeof form),
+                       &text->sample_prompt);
+}
+
+/* Times compare only within one run on one machine, so they are kept together. */
 static uint64_t times_key(const evaluation *self) {
-    uint64_t key = hash_machine(0);
+    struct utsname machine = {0};
+    uname(&machine);
+    uint64_t key = hash_text(0, machine.nodename);
     for (int i = 0; i < self->runner_count; i++) key = hash_text(key, self->runners[i]);
     return key;
 }
@@ -52,8 +56,13 @@ const cJSON *prose_result(const evaluation *self, int context, int runner) {
     return journal_find(&self->journals[context], prose_key(self, context, runner));
 }
 
+const cJSON *sample_result(const evaluation *self, int context, int runner) {
+    if (!self->suite.contexts[context].sample_tokens) return NULL;
+    return journal_find(&self->journals[context], sample_key(self, context, runner));
+}
+
 const cJSON *reading_result(const evaluation *self, int context, int runner) {
-    return journal_find(&self->journals[context], store_of(self, runner).state_key);
+    return journal_find(&self->journals[context], reading_key(self->runners[runner]));
 }
 
 const cJSON *times_result(const evaluation *self) {
@@ -69,6 +78,11 @@ static bool case_is_due(const evaluation *self, int context, int number, int run
 static bool prose_is_due(const evaluation *self, int context, int runner) {
     return context < contexts_run(self, runner) &&
            self->suite.contexts[context].continuation.count && !prose_result(self, context, runner);
+}
+
+static bool sample_is_due(const evaluation *self, int context, int runner) {
+    return context < contexts_run(self, runner) && self->suite.contexts[context].sample_tokens &&
+           !sample_result(self, context, runner);
 }
 
 /* ---- Progress. Work is counted in tokens fed. ---- */
@@ -91,6 +105,7 @@ static double work_due(const evaluation *self, int context, int first_runner, in
     double work = 0;
     for (int runner = first_runner; runner < end_runner; runner++) {
         if (prose_is_due(self, context, runner)) work += text->continuation.count;
+        if (sample_is_due(self, context, runner)) work += text->sample_tokens;
         for (int i = 0; i < text->count; i++) {
             if (case_is_due(self, context, i, runner)) work += case_work(&text->cases[i]);
         }
@@ -111,56 +126,55 @@ static void note_work(run *self, double work, double start) {
 
 /* ---- Work ---- */
 
-static void note_reading(run *self, int runner) {
-    const plugin_stats *stats = self->model->plugin->stats;
-    cJSON *reading = cJSON_CreateObject();
-    cJSON_AddNumberToObject(reading, "logits_rounded", (double)stats->logits_rounded);
-    cJSON_AddNumberToObject(reading, "logits_skipped", (double)stats->logits_skipped);
-    journal_add(&self->job->journals[self->context], store_of(self->job, runner).state_key,
-                reading);
-}
-
 /* As the runner reads it. */
 static void load_context(run *self, int runner) {
     evaluation *job = self->job;
     const eval_context *context = &job->suite.contexts[self->context];
-    store folder = store_of(job, runner);
-    session_set_context(self->model, NULL, (saved_context){0});
-    session_set_policy(self->model, job->runners[runner]);
-    const bool unnoted = runner != DENSE && !reading_result(job, self->context, runner);
-    saved_context state = unnoted ? (saved_context){0} : store_load_context(&folder, context);
-    if (!state.rows.bytes) {
-        if (!store_context_bytes(&folder, context))
-            self->unread_tokens = fmax(self->unread_tokens - context->tokens.count, 0);
-        const double start = seconds_now();
-        char *what = format_text("Reading context %d of %d under %s", self->context + 1,
-                                 job->suite.count, job->runners[runner]);
-        state = session_read(self->model, context, what);
-        free(what);
-        if (unnoted) note_reading(self, runner);
-        store_save_context(&folder, context, state);
-        job->store.full = folder.full;
-        self->seconds_per_token = (seconds_now() - start) / context->tokens.count;
+    const char *name = job->runners[runner];
+    const bool unnoted = reading_key(name) && !reading_result(job, self->context, runner);
+    if (!session_has_saved(self->model, context, name))
+        self->unread_tokens = fmax(self->unread_tokens - context->tokens.count, 0);
+    char *what =
+        format_text("Reading context %d of %d under %s", self->context + 1, job->suite.count, name);
+    const double start = seconds_now();
+    cJSON *counts = session_load(self->model, context, name, unnoted, what);
+    free(what);
+    if (counts) self->seconds_per_token = (seconds_now() - start) / context->tokens.count;
+    if (unnoted) {
+        journal_add(&job->journals[self->context], reading_key(name), counts);
+    } else {
+        cJSON_Delete(counts);
     }
-    session_set_context(self->model, context, state);
 }
 
 static void run_prose(run *self, int runner, const float *reference) {
     evaluation *job = self->job;
     if (!prose_is_due(job, self->context, runner)) return;
     const double start = seconds_now();
-    if (runner != STOCK) session_set_policy(self->model, job->runners[runner]);
+    const token_list *prose = &job->suite.contexts[self->context].continuation;
+    session_use(self->model, job->runners[runner]);
     journal_add(&job->journals[self->context], prose_key(job, self->context, runner),
-                measure_prose(self->model, reference));
-    note_work(self, self->model->context->continuation.count, start);
+                measure_prose(self->model, prose, reference));
+    note_work(self, prose->count, start);
+}
+
+static void run_sample(run *self, int runner) {
+    evaluation *job = self->job;
+    if (!sample_is_due(job, self->context, runner)) return;
+    const double start = seconds_now();
+    const eval_context *context = &job->suite.contexts[self->context];
+    session_use(self->model, job->runners[runner]);
+    journal_add(&job->journals[self->context], sample_key(job, self->context, runner),
+                measure_sample(self->model, context, job->question_known, job->options.seed));
+    note_work(self, context->sample_tokens, start);
 }
 
 static void run_case(run *self, int number, int runner) {
     evaluation *job = self->job;
     if (!case_is_due(job, self->context, number, runner)) return;
     const double start = seconds_now();
-    const eval_case *asked = &self->model->context->cases[number];
-    if (runner != STOCK) session_set_policy(self->model, job->runners[runner]);
+    const eval_case *asked = &job->suite.contexts[self->context].cases[number];
+    session_use(self->model, job->runners[runner]);
     const uint64_t key = case_key(job, self->context, number, runner);
     const cJSON *reference = case_result(job, self->context, number, DENSE);
     const cJSON *result =
@@ -185,35 +199,34 @@ static void run_cases(run *self, int count) {
     self->cases_done = before + count;
 }
 
+/* Stock and the runners that read the context themselves need a cache of their own. */
+static void run_apart(run *self, int runner, const float *reference) {
+    const evaluation *job = self->job;
+    if (!work_due(job, self->context, runner, runner + 1)) return;
+    if (reads_itself(job, runner)) load_context(self, runner);
+    for (int i = 0; i < job->suite.contexts[self->context].count; i++) run_case(self, i, runner);
+    run_prose(self, runner, reference);
+    run_sample(self, runner);
+}
+
 static void run_context(run *self) {
     evaluation *job = self->job;
-    const int count = job->suite.contexts[self->context].count;
-    session_start(self->model, ENGINE_KVSKIM);
-    run_cases(self, count);
+    const eval_context *context = &job->suite.contexts[self->context];
+    load_context(self, DENSE);
+    run_cases(self, context->count);
     float *reference = NULL;
     for (int runner = STOCK; !reference && runner < job->runner_count; runner++) {
         if (prose_is_due(job, self->context, runner))
-            reference = reference_predictions(self->model);
+            reference = reference_predictions(self->model, &context->continuation);
     }
     for (int runner = DENSE; runner < job->runner_count; runner++) {
-        if (!reads_itself(job, runner)) run_prose(self, runner, reference);
-    }
-
-    if (work_due(job, self->context, STOCK, DENSE)) {
-        /* Stock is much faster on short batches without flash attention. */
-        if (!session_start(self->model, ENGINE_STOCK_NO_FLASH))
-            session_start(self->model, ENGINE_STOCK_FLASH);
-        for (int i = 0; i < count; i++) run_case(self, i, STOCK);
-        run_prose(self, STOCK, reference);
-    }
-    for (int runner = DENSE; runner < job->runner_count; runner++) {
-        if (!reads_itself(job, runner) || !work_due(job, self->context, runner, runner + 1))
-            continue;
-        load_context(self, runner);
-        session_start(self->model, ENGINE_KVSKIM);
-        for (int i = 0; i < count; i++) run_case(self, i, runner);
+        if (reads_itself(job, runner)) continue;
         run_prose(self, runner, reference);
+        run_sample(self, runner);
     }
+    run_apart(self, STOCK, reference);
+    for (int runner = FIRST_POLICY; runner < job->runner_count; runner++)
+        run_apart(self, runner, reference);
     free(reference);
 }
 
@@ -233,34 +246,29 @@ void evaluation_run(evaluation *self, session *model) {
     if (!resumes) self->journals = allocate(self->suite.count, sizeof *self->journals);
     for (int i = 0; i < self->suite.count; i++) {
         const eval_context *context = &self->suite.contexts[i];
-        if (!resumes) self->journals[i] = journal_open(&self->store, context);
+        if (!resumes) self->journals[i] = session_journal(model, context);
         const double work = work_due(self, i, STOCK, self->runner_count);
         state.work_left += work;
         state.cases += context->count;
-        if (work && !store_context_bytes(&self->store, context))
-            state.unread_tokens += context->tokens.count;
-        for (int runner = DENSE; runner < self->runner_count; runner++) {
-            const store folder = store_of(self, runner);
-            if (reads_itself(self, runner) && work_due(self, i, runner, runner + 1) &&
-                !store_context_bytes(&folder, context))
+        for (int runner = STOCK; runner < self->runner_count; runner++) {
+            const bool reads = runner == DENSE ? work > 0
+                                               : reads_itself(self, runner) &&
+                                                     work_due(self, i, runner, runner + 1) > 0;
+            if (reads && !session_has_saved(model, context, self->runners[runner]))
                 state.unread_tokens += context->tokens.count;
         }
     }
     for (; state.context < self->suite.count; state.context++) {
         stop_the_hopeless(&state);
-        const bool has_work = work_due(self, state.context, STOCK, self->runner_count);
-        const bool needs_times = self->timed && state.context == 0 && !times_result(self);
-        if (has_work) {
-            load_context(&state, DENSE);
+        if (work_due(self, state.context, STOCK, self->runner_count)) {
             run_context(&state);
         } else {
             state.cases_done += self->suite.contexts[state.context].count;
         }
-        if (needs_times) {
-            if (!has_work || model->policy_info.rounds_prefill) load_context(&state, DENSE);
+        if (self->timed && state.context == 0 && !times_result(self))
             journal_add(&self->journals[0], times_key(self),
-                        measure_times(model, self->runners + DENSE, self->runner_count - DENSE));
-        }
+                        session_times(model, self->suite.contexts, self->runners + DENSE,
+                                      self->runner_count - DENSE));
     }
     progress_end();
 }
@@ -268,6 +276,5 @@ void evaluation_run(evaluation *self, session *model) {
 void evaluation_free(evaluation *self) {
     for (int i = 0; i < self->suite.count; i++) journal_free(&self->journals[i]);
     free(self->journals);
-    free(self->store.folder);
     suite_free(&self->suite);
 }

@@ -1,19 +1,14 @@
-/* Takes a suite through dense, stock llama.cpp and each policy, doing only what is not on disk. */
+/* Takes a suite through dense, the stock host and each policy, doing only what is not on disk. */
 #ifndef KVSKIM_RUN_H
 #define KVSKIM_RUN_H
 
 #include "session.h"
-#include "store.h"
-
-/* A runner is one way to run the model. The policies follow these two. */
-enum { STOCK, DENSE, FIRST_POLICY, MOST_POLICIES = 12 };
 
 typedef struct evaluation {
     suite_options options;
     int model_tokens; /* the most that its context holds */
     suite suite;
-    store store;
-    const char *runners[FIRST_POLICY + MOST_POLICIES]; /* "stock", then each one's policy */
+    const char *runners[FIRST_POLICY + MOST_POLICIES]; /* see runner.h */
     int runner_count;
     bool question_known, timed;
     /* NULL, or asked before each context whether a policy that has had the earlier ones stops. */
@@ -33,6 +28,7 @@ void evaluation_free(evaluation *self);
 /* Each is NULL if it has not been run; see measure.h. Only dense runs a case that it gets wrong. */
 const cJSON *case_result(const evaluation *self, int context, int number, int runner);
 const cJSON *prose_result(const evaluation *self, int context, int runner);
+const cJSON *sample_result(const evaluation *self, int context, int runner);
 /* {logits_rounded, logits_skipped}, for a policy that reads the context itself. */
 const cJSON *reading_result(const evaluation *self, int context, int runner);
 const cJSON *times_result(const evaluation *self);

@@ -1,45 +1,39 @@
-/* A model that has read one context, and can go back to it after each case. */
+/* A model that has read one context, and can go back to it after each case. This is all that an
+ * evaluation needs of a host, and a program links one: ../llama or ../transformers. */
 #ifndef KVSKIM_SESSION_H
 #define KVSKIM_SESSION_H
 
-#include "audit.h"
-#include "store.h"
+#include "journal.h"
+#include "request.h"
 
-typedef struct session {
-    engine model;
-    plugin_controls *plugin;
-    const eval_context *context;
-    saved_state state;      /* the context, as kvskim read it */
-    saved_state transposed; /* the same for flash attention off, if it was needed and could be */
-    llama_pos first_position;
+typedef struct session session;
 
-    const char *policy;
-    kvs_policy_info policy_info;
-    token_list fed; /* since the context */
-    int exact;      /* of those, the first ones, which were read as a prompt */
-    bool aged;      /* they have had rows packed, which only a restore undoes */
-    audit audit;
-    int steps;
-} session;
+extern const char host_name[];
 
-/* Takes over the engine. Only these policies, and dense, may be set. */
-void session_open(session *self, engine model, plugin_controls *plugin, char *const *policies,
-                  int count);
-void session_free(session *self);
+/* Loads the model, or exits if the request does not suit this host. */
+session *session_open(const request *asked);
+const engine *session_model(const session *self);
+/* Call it once the suite is made, before the calls below. */
+void session_prepare(session *self, const request *asked);
+void session_close(session *self, const suite *done);
 
-/* Reads the context with exact attention, or under the policy if that changes prefill. */
-saved_context session_read(session *self, const eval_context *context, const char *what);
-/* Takes over what was saved. */
-void session_set_context(session *self, const eval_context *context, saved_context saved);
-/* Puts the context in a new cache of this kind. Only stock without flash attention can fail. */
-bool session_start(session *self, engine_kind kind);
-void session_set_policy(session *self, const char *policy);
+journal session_journal(const session *self, const eval_context *context);
+/* Whether the runner can go on from dense's reading of a context. */
+bool session_shares_reading(const char *runner);
+/* Whether session_load will be quick. */
+bool session_has_saved(const session *self, const eval_context *context, const char *runner);
+/* Makes this the context, as the runner reads it. If it was read now, which `afresh` demands, the
+ * result is {logits_rounded, logits_skipped}, and otherwise NULL. `what` is for a progress line. */
+cJSON *session_load(session *self, const eval_context *context, const char *runner, bool afresh,
+                    const char *what);
+/* The runner that loaded the context, or one that shares its reading. */
+void session_use(session *self, const char *runner);
 
 /* Goes back to the context and the prompt's first `exact` tokens, read as the context was, and
  * starts counting afresh. */
 void session_begin_case(session *self, const token_list *prompt, int exact);
 /* Feeds tokens in one batch, each as a decode step, with logits for the last `outputs`. */
-void session_step(session *self, const llama_token *tokens, int count, int outputs);
+void session_step(session *self, const int32_t *tokens, int count, int outputs);
 /* The logits that follow output number `output` of that batch. */
 const float *session_logits(const session *self, int output, int outputs);
 /* Forgets the last tokens that were stepped. */
@@ -47,5 +41,10 @@ void session_take_back(session *self, int count);
 
 /* What the case's steps read, as numbers that can be summed over cases. NULL for stock. */
 cJSON *session_work(const session *self);
+
+/* For stock and then each of the others: {bytes_resident, times: [{tokens, ms_per_token}], prefill:
+ * {tokens, ms_per_token}}. A context must be loaded again after it. */
+cJSON *session_times(session *self, const eval_context *context, const char *const *runners,
+                     int count);
 
 #endif

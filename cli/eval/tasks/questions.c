@@ -137,7 +137,7 @@ static void fill_squad_context(eval_context *context, const engine *model, int l
 
 static void require_fit(const char *place, const eval_context *context, const engine *model) {
     const int needed = context->tokens.count + context_reserve(context);
-    const int most = llama_model_n_ctx_train(model->model);
+    const int most = context_limit(model);
     if (needed > most)
         fail(
             "%s: the context, question and answer take %d tokens, and the model's context holds %d",

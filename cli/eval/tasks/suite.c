@@ -49,9 +49,30 @@ static void split_reply(eval_case *added, const engine *model, const char *marke
     free(whole);
 }
 
+static void free_case(eval_case *self) {
+    free(self->question);
+    free(self->lead);
+    cJSON_Delete(self->answers);
+    free(self->prompt.ids);
+    free(self->draft.ids);
+}
+
+static bool has_case(const eval_context *context, const char *question, const cJSON *answers) {
+    for (const eval_case *each = context->cases; each < context->cases + context->count; each++) {
+        if (!strcmp(each->question, question) && cJSON_Compare(each->answers, answers, true))
+            return true;
+    }
+    return false;
+}
+
 void context_add_case(eval_context *context, const engine *model, task_id task,
                       const char *question, const char *reply, cJSON *answers) {
     enum { SPARE_TOKENS = 8, FREE_FORM_TOKENS = 32 };
+    /* Or one case, given often, could stand for all that a pass needs. */
+    if (has_case(context, question, answers)) {
+        cJSON_Delete(answers);
+        return;
+    }
     eval_case added = {.task = task, .question = format_text("%s", question), .answers = answers};
     char *paragraph = format_text("\n\n%s", question);
     tokens_append_text(&added.prompt, model, paragraph);
@@ -66,7 +87,8 @@ void context_add_case(eval_context *context, const engine *model, task_id task,
 }
 
 int context_reserve(const eval_context *context) {
-    int most = context->continuation.count;
+    int most = context->sample_prompt.count + context->sample_tokens;
+    if (context->continuation.count > most) most = context->continuation.count;
     for (const eval_case *each = context->cases; each < context->cases + context->count; each++) {
         if (each->prompt.count + each->most_tokens > most)
             most = each->prompt.count + each->most_tokens;
@@ -74,19 +96,12 @@ int context_reserve(const eval_context *context) {
     return most;
 }
 
-static void free_case(eval_case *self) {
-    free(self->question);
-    free(self->lead);
-    cJSON_Delete(self->answers);
-    free(self->prompt.ids);
-    free(self->draft.ids);
-}
-
 static void free_context(eval_context *self) {
     for (int i = 0; i < self->count; i++) free_case(&self->cases[i]);
     free(self->cases);
     free(self->tokens.ids);
     free(self->continuation.ids);
+    free(self->sample_prompt.ids);
 }
 
 void suite_free(suite *self) {
@@ -117,6 +132,19 @@ static void keep_tasks(suite *self, unsigned wanted) {
     self->count = contexts;
 }
 
+/* After the context is made, so that it is the same with and without. */
+static void ask_for_sample(eval_context *context, const engine *model, int tokens) {
+    tokens_append_text(
+        &context->sample_prompt, model,
+        "\n\nRetell the text above in your own words, in order and at great length.");
+    tokens_append_closing(&context->sample_prompt, model);
+    const int room = context_limit(model) - context->tokens.count - context->sample_prompt.count;
+    if (tokens > room)
+        fail("--sample is %d, and the model's context has room for %d; use a smaller --length",
+             tokens, room > 0 ? room : 0);
+    context->sample_tokens = tokens;
+}
+
 suite suite_build(const engine *model, const suite_options *options) {
     suite built = {0};
     generate_contexts(&built, model, options);
@@ -126,5 +154,6 @@ suite suite_build(const engine *model, const suite_options *options) {
     if (!built.count)
         fail_usage("these options leave nothing to measure; see --tasks and --contexts in kvskim "
                    "eval --help");
+    if (options->sample_tokens) ask_for_sample(built.contexts, model, options->sample_tokens);
     return built;
 }

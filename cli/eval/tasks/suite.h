@@ -2,7 +2,7 @@
 #ifndef KVSKIM_SUITE_H
 #define KVSKIM_SUITE_H
 
-#include "chat.h"
+#include "tokens.h"
 
 typedef enum task_id {
     TASK_NEEDLE_PROSE,
@@ -54,10 +54,12 @@ typedef struct eval_context {
     token_list continuation; /* prose that follows on from the tokens, or none */
     eval_case *cases;
     int count;
+    token_list sample_prompt; /* asks for a long reply, of sample_tokens; or none */
+    int sample_tokens;
 } eval_context;
 
 typedef struct suite_options {
-    int length, contexts, seed;
+    int length, contexts, seed, sample_tokens;
     unsigned tasks; /* a bit for each */
     const char *text_path, *squad_path, *cases_path;
 } suite_options;
@@ -74,10 +76,10 @@ void suite_free(suite *self);
 eval_context *suite_add_context(suite *self, const char *kind);
 
 /* Takes over `answers`, a JSON array of strings. `reply` is the lead and a right answer, with a
- * '|' between the two. */
+ * '|' between the two. A case that the context already has is left out. */
 void context_add_case(eval_context *context, const engine *model, task_id task,
                       const char *question, const char *reply, cJSON *answers);
-/* The most tokens that a case or the continuation adds to the context's own. */
+/* The most tokens that a case, the continuation or the long reply adds to the context's own. */
 int context_reserve(const eval_context *context);
 
 #endif

@@ -83,6 +83,8 @@ class StoredCache(DynamicCache):
     awaits_prefill = False  # the next pass is prefill, however short
     _mid_prefill = False
     _in_pass = False
+    _replayed: tuple[int, int] | None = None  # the first and count of the tokens that it repeats
+    _token_ids: list[int]  # for a replay; they may go on past those that it holds
     _drafting = False  # several tokens in this pass are drafts
     _new_tokens = (0, 0)  # of this pass, in all sequences: prefill and decode
     # This pass's rows that later layers will attend too, and the model's number for their layer.
@@ -118,7 +120,7 @@ class StoredCache(DynamicCache):
         if self.layer_class_to_replicate:
             self.layers = DynamicCache(config=settings.config).layers
             self.layer_class_to_replicate = None
-        self._stored, self.settings = {}, settings
+        self._stored, self.settings, self._token_ids = {}, settings, []
         for index, layer in enumerate(self.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
                 stored = StoredLayer(len(self._stored), type(layer) is DynamicSlidingWindowLayer)
@@ -131,7 +133,14 @@ class StoredCache(DynamicCache):
     @property
     def _awaits_prompt(self) -> bool:
         """Eviction needs the whole prompt. Packing goes on as it comes."""
-        return self._mid_prefill and not self.settings.policy.packs
+        return (self._mid_prefill and not self.settings.policy.packs) or bool(self._replayed)
+
+    @property
+    def has_evicted(self) -> bool:
+        return any(layer.evicted_at for layer in self._describe())
+
+    def note_tokens(self, ids: list[int]) -> None:
+        self._token_ids[self._seen :] = ids
 
     # ---- A forward pass ----
 
@@ -148,7 +157,7 @@ class StoredCache(DynamicCache):
         try:
             yield
             self._check_attended()
-            if self._shared and not self.speculating:
+            if self._shared and not (self.speculating or self.settings.policy.replays):
                 self._evict_if_due()
         except BaseException:
             if not self.refused_early:
@@ -158,8 +167,10 @@ class StoredCache(DynamicCache):
             self._in_pass, self._offered, self._shared = False, None, ()
             self.awaits_prefill = False
             self.settings.take_counts()
-        self._record_memory()
         self.settings.progress.add_pass(*self._new_tokens)
+        if self.settings.policy.replays and self._new_tokens[0] and not self.speculating:
+            self._evict_if_due()
+        self._record_memory()
 
     def _undo_pass(self, seen: int) -> None:
         has_states = len(self._stored) < len(self.layers)  # which cannot be taken back
@@ -180,16 +191,37 @@ class StoredCache(DynamicCache):
         if self._closed is not None:
             raise ArgumentError(f"the cache was closed{self._closed}")
 
-    @contextmanager
-    def chunked_prefill(self) -> Iterator[None]:
+    def begin_prefill(self) -> None:
         """Rows are chosen once, when the whole prompt is in."""
         self._mid_prefill = True
+
+    def end_prefill(self) -> None:
+        self._mid_prefill = False
+        self._evict_if_due()
+        self._record_memory()
+
+    @contextmanager
+    def chunked_prefill(self) -> Iterator[None]:
+        self.begin_prefill()
         try:
             yield
         finally:
             self._mid_prefill = False
-        self._evict_if_due()
-        self._record_memory()
+        self.end_prefill()
+
+    @contextmanager
+    def replaying(self, first: int, count: int) -> Iterator[None]:
+        """The pass that runs meanwhile scores these tokens, and leaves nothing else behind."""
+        seen, layers = self._seen, enumerate(self.layers)
+        states = {i: copy.deepcopy(layer) for i, layer in layers if i not in self._stored}
+        self._replayed = first, count
+        try:
+            yield
+        finally:
+            self._replayed = None
+            self._cut_back(seen)
+            for index, layer in states.items():
+                self.layers[index] = layer
 
     @untraced
     def update(
@@ -271,17 +303,23 @@ class StoredCache(DynamicCache):
     ) -> torch.Tensor:
         """For sequence `number`. As each layer evicts at once, the full cache never exists.
 
-        From the first layer that shares its rows, eviction waits for the end of the pass.
+        From the first layer that shares its rows, and under kvzip, it waits for the pass to end.
         """
         sequence, layer = self._sequences[number], self._stored[index].number
         queries, keys, values = inputs
-        result = sequence.attend(layer, queries, keys, values, options, shared)
-        if not (self.speculating or self._awaits_prompt or self._shared):
+        rotary = self.settings.rotaries.get(index)
+        result = sequence.attend(layer, queries, keys, values, options, shared, rotary)
+        if self._replayed and not shared:
+            sequence.replay(layer, queries, options, *self._replayed)
+        waits = self.speculating or self._awaits_prompt or self._shared
+        if not (waits or self.settings.policy.replays):
             sequence.evict_if_due(layer, index, self.settings)
         return result
 
     def _evict_if_due(self) -> None:
         for sequence in () if self._awaits_prompt else self._sequences:
+            if self.settings.replay and sequence.is_over_budget():
+                self.settings.replay.score(self, self._token_ids[: self._seen])
             for index, layer in self._stored.items():
                 sequence.evict_if_due(layer.number, index, self.settings)
 

@@ -1,16 +1,20 @@
 """A sequence whose rows are on a GPU. Its store, on the CPU, serves only to choose what a policy
 that evicts will keep, once for each prefill."""
 
+from ctypes import addressof
 from typing import Any
 
 from torch import Tensor
 
+from .._attend import Queries
 from .._context import context
 from .._counters import Tally
 from .._errors import UnsupportedError
-from .._native import Counters, StoreInfo
+from .._native import Counters, Ranking, StoreInfo, library
+from .._rotation import Rotation, set_rotation
 from .._rows import Rows
 from .gpu_rows import GpuRows
+from .rotary import Rotary
 from .sequence import Sequence
 from .settings import Settings
 
@@ -40,7 +44,13 @@ class GpuSequence(Sequence):
         self._layers[layer].append(keys, values)
 
     def _attend(
-        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        options: dict[str, Any],
+        rotary: Rotary | None,
     ) -> Tensor:
         rows, tally, evicts = self._layers[layer], self.store._tally, self._loses_rows
         if queries.shape[1] > 1 or (self.prefill and not self._policy.evicts):
@@ -61,27 +71,64 @@ class GpuSequence(Sequence):
             rows.truncate(max(tokens, rows.stored_tokens))
         self._follow_store()
 
+    def _show_rows(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Gives the store the rows that it has missed, and returns them."""
+        keys, values = self._layers[layer].on_host(self.store._describe(layer).tokens)
+        if keys.shape[1]:
+            super()._append(layer, keys, values, None)
+        return keys, values
+
+    def replay(
+        self, layer: int, queries: Tensor, options: dict[str, Any], first: int, count: int
+    ) -> None:
+        self._show_rows(layer)
+        super().replay(layer, queries, options, first, count)
+
+    def is_over_budget(self) -> bool:
+        if self.store._describe(0).evicted_at:
+            return False
+        for layer in self._layers:
+            self._show_rows(layer)
+        return super().is_over_budget()
+
+    def _evict_by_moments(
+        self, layer: int, queries: Tensor, options: dict[str, Any], rotation: Rotation
+    ) -> None:
+        """The store need not attend all those queries again."""
+        call = Queries(queries, self.store._describe(layer).rows.contents, None, options)
+        set_rotation(call.batch, rotation)
+        ranking = Ranking(window=addressof(call.batch))
+        self.store._call(library().kvs_store_evict, layer, ranking, counted=True)
+
     def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
         """Shows the store the rows and queries that it has missed, and takes back what it keeps."""
+        if settings.replay:  # the store has all that it needs
+            if self.store.eviction_due(layer):
+                self.store.evict(layer)
+                self._follow_store()
+            return
         window = self._windows.get(layer)
         if not window or not window.has_prefill:
             return
-        keys, values = self._layers[layer].on_host(self._layers[layer].stored_tokens)
+        keys, values = self._show_rows(layer)
         if not keys.shape[1]:  # all were cropped
             return
         queries, sinks = window.latest(keys.shape[1]).float().cpu(), window.options["sinks"]
         options = window.options | {"sinks": None if sinks is None else sinks.cpu()}
         window.trim()
-        super()._append(layer, keys, values, None)
-        super()._attend(layer, queries, keys, values, options)
-        Tally().take(context(self.store._threads))  # those queries have been counted
+        rotary = settings.rotaries.get(index)
         try:
+            if rotary and not settings.scorer:
+                self._evict_by_moments(layer, queries, options, rotary.rotation())
+                return
+            super()._attend(layer, queries, keys, values, options, rotary)
+            Tally().take(context(self.store._threads))  # those queries have been counted
             super().evict_if_due(layer, index, settings)
         finally:
             self._follow_store()
 
     def _follow_store(self) -> None:
-        """Under cake, one layer's eviction cuts the others too."""
+        """Under cake and kvzip, one layer's eviction cuts the others too."""
         for layer, info in enumerate(super().describe()):
             if not info.rows or not info.tokens:
                 continue

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._native import StoreInfo
 from .gpu_sequence import GpuSequence
+from .rotary import Rotary
 from .sequence import Sequence
 from .settings import Settings
 
@@ -17,28 +18,30 @@ class TieredSequence(GpuSequence):
     def _stored(self, layer: int) -> StoreInfo:
         return self.store._describe(layer)
 
-    def _catch_up(self, layer: int) -> tuple[Tensor, Tensor]:
-        keys, values = self._layers[layer].on_host(self._stored(layer).tokens)
-        if keys.shape[1]:
-            Sequence._append(self, layer, keys, values, None)
-        return keys, values
-
     def _attend(
-        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        options: dict[str, Any],
+        rotary: Rotary | None,
     ) -> Tensor:
         rows = self._layers[layer]
         if queries.shape[1] == 1 and self._stored(layer).calibrating:
             sinks = None if options["sinks"] is None else options["sinks"].cpu()
-            on_host = (queries.float().cpu(), *self._catch_up(layer))
-            return Sequence._attend(self, layer, *on_host, options | {"sinks": sinks}).to(queries)
+            on_host = (queries.float().cpu(), *self._show_rows(layer))
+            return Sequence._attend(self, layer, *on_host, options | {"sinks": sinks}, None).to(
+                queries
+            )
         if queries.shape[1] == 1 and not rows.has_tiers:
             rows.load_tiers(self.store, layer)
-        return super()._attend(layer, queries, keys, values, options)
+        return super()._attend(layer, queries, keys, values, options, rotary)
 
     def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
         rows = self._layers.get(layer)
         if rows and rows.tokens // _PAGE > self._stored(layer).tokens // _PAGE:
-            self._catch_up(layer)
+            self._show_rows(layer)
         if rows and self.store.eviction_due(layer):
             self.store.evict(layer)
             rows.has_tiers = False

@@ -2,12 +2,23 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .._policy import Policy
 
 _logger = logging.getLogger("kvskim")
 if _logger.level == logging.NOTSET:
     _logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    was_disabled, _logger.disabled = _logger.disabled, True
+    try:
+        yield
+    finally:
+        _logger.disabled = was_disabled
 
 
 def totals(line: str) -> None:
@@ -21,7 +32,7 @@ def totals(line: str) -> None:
 def lossy(policy: Policy) -> None:
     _logger.warning(
         "kvskim: active with policy %s. Treat this policy as lossy: check it on your model with "
-        "`kvskim eval`. A first pass %s loss; to measure it here, feed the tokens after a prompt "
+        "kvskim.evaluate. A first pass %s loss; to measure it here, feed the tokens after a prompt "
         "one at a time through a cache.",
         policy.text,
         "has no decode steps, so model(ids, labels=ids).loss shows only part of the"
@@ -38,6 +49,8 @@ def rotary_vestige() -> None:
 
 
 def turn_after_eviction(policy: Policy) -> None:
+    if policy.replays:  # it is made for that
+        return
     _logger.warning(
         "kvskim: a new prompt follows an eviction, and sees only the rows that %s kept before it "
         "was asked. Add archive=FOLDER to the policy to bring the others back for each prompt (on "

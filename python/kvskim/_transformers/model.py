@@ -1,7 +1,8 @@
 """Puts kvskim's attention and cache into one model, and takes them out again."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from typing import Any
@@ -12,6 +13,7 @@ from transformers import (
     AttentionMaskInterface,
     PreTrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
 
 from .._errors import ArgumentError, UnsupportedError
@@ -21,6 +23,8 @@ from . import log, wrappers
 from .attention import attention, mask_function
 from .cache import check_layers
 from .latent import check_latent, is_latent
+from .replay import Replay
+from .rotary import find_rotaries
 from .settings import Settings
 
 NAME = "kvskim"
@@ -70,7 +74,7 @@ def _copy_configs(model: PreTrainedModel) -> None:
         setattr(module, name, copy.deepcopy(config, copies))
 
 
-def _decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     decoder = model.get_decoder()
     return decoder if isinstance(decoder, PreTrainedModel) else model
 
@@ -88,9 +92,25 @@ def _check_model(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
     check_layers(decoder.config)
 
 
-def attach(given: Module, policy_text: str | None, scorer: Scorer | None) -> None:
+@contextmanager
+def _not_training(model: Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def attach(
+    given: Module,
+    policy_text: str | None,
+    scorer: Scorer | None,
+    tokenizer: PreTrainedTokenizerBase | None,
+) -> None:
     model = _unwrap(given)
-    decoder = _decoder_of(model)
+    decoder = decoder_of(model)
     policy = named_or_default(policy_text)
     if scorer is not None and not (callable(scorer) and policy.evicts and not policy.recalls):
         raise ArgumentError("a scorer is a function, for a policy that evicts, such as 'knorm'")
@@ -100,7 +120,14 @@ def attach(given: Module, policy_text: str | None, scorer: Scorer | None) -> Non
         check_latent(module)
     if policy.recalls and not latent_layers:
         raise UnsupportedError(f"vestige needs an MLA cache, and {type(model).__name__} has none")
+    if policy.fits_queries and latent_layers:
+        raise UnsupportedError("expected takes no MLA cache, whose covariances would outweigh it")
     settings = Settings(policy, scorer, decoder.config)
+    if policy.fits_queries:
+        with _not_training(decoder):
+            settings.rotaries = find_rotaries(decoder)
+    if policy.replays and scorer is None:
+        settings.replay = Replay(model, decoder, wrappers.cache_argument(decoder), tokenizer)
     detach(model)
     _copy_configs(model)
     settings.config = decoder.config
@@ -132,7 +159,7 @@ def detach(given: Module) -> None:
         delattr(owner, name)
         if own is not None:
             setattr(owner, name, own)
-    _decoder_of(model).set_attn_implementation(attachment.own_attention)
+    decoder_of(model).set_attn_implementation(attachment.own_attention)
     attachment.settings.progress.finish()
 
 
@@ -141,3 +168,19 @@ def settings_of(model: Module) -> Settings:
     if not attachment:
         raise ArgumentError("kvskim is not enabled for this model")
     return attachment.settings
+
+
+@contextmanager
+def borrowed(given: Module) -> Iterator[PreTrainedModel]:
+    """Any policies may be attached meanwhile. Then it has its own again, with its counters."""
+    model = _unwrap(given)
+    _check_model(model, decoder_of(model))
+    own = settings_of(model) if hasattr(model, _ATTRIBUTE) else None
+    try:
+        with _not_training(model):
+            yield model
+    finally:
+        detach(model)
+        if own:
+            attach(model, own.policy.text, own.scorer, own.replay.tokenizer if own.replay else None)
+            settings_of(model).tally, settings_of(model).memory = own.tally, own.memory

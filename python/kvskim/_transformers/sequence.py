@@ -16,9 +16,11 @@ from torch import Tensor
 from .._arrays import ROW_TYPES, set_queries, strided, view_of
 from .._errors import ArgumentError
 from .._native import PREFILL, Batch, StoreInfo, library
+from .._rotation import set_rotation
 from .._rows import Rows
 from .._scorer import ScorerInput
 from .._store import Store
+from .rotary import Rotary
 from .settings import SCORER_QUERIES, Settings
 
 
@@ -90,14 +92,25 @@ class Sequence:
         values: Tensor,
         options: dict[str, Any],
         shared: bool,
+        rotary: Rotary | None,
     ) -> Tensor:
         """`shared` if an earlier layer of the model has already brought these rows."""
         if not shared:
             self._append(layer, keys, values, options["sliding_window"])
-        result = self._attend(layer, queries, keys, values, options)
+        result = self._attend(layer, queries, keys, values, options, rotary)
         if self._window_size and not shared:
             self._windows.setdefault(layer, QueryWindow(self._window_size)).add(queries, options)
         return result
+
+    def replay(
+        self, layer: int, queries: Tensor, options: dict[str, Any], first: int, count: int
+    ) -> None:
+        sinks = None if options["sinks"] is None else options["sinks"].cpu()
+        named = {"scale": options["scale"], "softcap": options["softcap"], "sinks": sinks}
+        self.store.replay(layer, queries.float().cpu(), first, count, **named)
+
+    def is_over_budget(self) -> bool:
+        return self.store.eviction_due(0)
 
     def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
         """`layer` is the store's number, and `index` the model's."""
@@ -146,7 +159,13 @@ class Sequence:
         self.store._call(library().kvs_store_append, layer, view, None, view.block_tokens)
 
     def _attend(
-        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        options: dict[str, Any],
+        rotary: Rotary | None,
     ) -> Tensor:
         """Queries and sinks are float32, and every last axis is contiguous. The counts stay in the
         thread's context."""
@@ -158,6 +177,7 @@ class Sequence:
         set_queries(batch, strided(queries), 0, options)
         batch.sinks = None if sinks is None else sinks.data_ptr()
         batch.prefill = PREFILL if self.prefill else None
+        set_rotation(batch, rotary.rotation() if rotary else None)
         strides = (value_dim, heads * value_dim, 1)
         result = queries.new_empty_strided((heads, tokens, value_dim), strides)
         self.store._call(library().kvs_store_attend, layer, batch, result.data_ptr(), None)

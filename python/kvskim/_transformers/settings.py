@@ -9,6 +9,8 @@ from .._policy import Policy
 from .._progress import Progress
 from .._scorer import Scorer
 from . import log
+from .replay import Replay
+from .rotary import Rotary
 
 SCORER_QUERIES = 64
 
@@ -20,6 +22,8 @@ class Settings:
     policy: Policy
     scorer: Scorer | None
     config: PreTrainedConfig  # the decoder's
+    rotaries: dict[int, Rotary] = field(default_factory=dict)  # by layer, under expected
+    replay: Replay | None = None  # under kvzip, unless a scorer takes its place
     tally: Tally = field(default_factory=Tally)
     memory: tuple[int, int] = (0, 0)
     warned_of_lost_rows: bool = False

@@ -12,6 +12,7 @@ from transformers import Cache, DynamicCache, GenerationConfig
 from .._errors import UnsupportedError
 from .attention import current_cache
 from .cache import StoredCache
+from .replay import prompt_of
 from .settings import Settings
 from .untraced import untraced, untraced_but_for_its_calls
 
@@ -24,6 +25,11 @@ _generating = ContextVar("generating", default=False)
 def _find_cache(*values: object) -> Cache | None:
     """By type, since versions of transformers name the argument differently."""
     return next((value for value in values if isinstance(value, Cache)), None)
+
+
+def cache_argument(decoder: Any) -> str:
+    parameters = inspect.signature(decoder.forward).parameters
+    return "cache" if "cache" in parameters else "past_key_values"
 
 
 def _new_cache(decoder: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Cache:
@@ -50,12 +56,13 @@ def _start_pass(
         raise UnsupportedError("kvskim's cache holds no tensors that an assistant could share")
     cache = _find_cache(*given, *named.values())
     if cache is None and option("use_cache"):
-        parameters = inspect.signature(decoder.forward).parameters
         cache = _new_cache(decoder, given, named)
-        named = named | {"cache" if "cache" in parameters else "past_key_values": cache}
+        named = named | {cache_argument(decoder): cache}
     stored = None if cache is None else StoredCache.adopt(cache, settings)
     ending = ExitStack()
     if stored is not None:
+        if settings.replay and not stored.has_evicted:
+            stored.note_tokens(prompt_of(given, named))
         ending.enter_context(stored.forward_pass(_generating.get()))
     ending.callback(current_cache.reset, current_cache.set(stored))
     return named, ending

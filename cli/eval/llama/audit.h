@@ -25,7 +25,7 @@ typedef struct audit {
     /* A restored cache has rows but no queries, so a context's observations are kept here. Once
      * recorded, they go to each sequence that goes back to `tokens` tokens. */
     kvs_policy_info observes; /* the most that any policy needs */
-    bool recording, evicts, rounds_prefill;
+    bool recording, evicts, reads_apart;
     int tokens;
     observation *observed[KVS_MAX_LAYERS];
 } audit;

@@ -3,6 +3,7 @@
 #ifndef KVSKIM_STORE_H
 #define KVSKIM_STORE_H
 
+#include "engine.h"
 #include "suite.h"
 
 typedef struct store {
@@ -19,27 +20,15 @@ typedef struct saved_context {
     saved_state observed; /* of its queries, for the policies that score by them */
 } saved_context;
 
-/* The results of one context, by key. */
-typedef struct journal {
-    char *path;
-    cJSON *results;
-} journal;
-
 /* A NULL folder is the one in the user's cache. */
 store store_open(const char *folder, const engine *model, const kvs_policy_info *observes);
-/* The same folder, for contexts that are read under a policy that changes prefill. */
-store store_for_policy(const store *self, const char *policy);
+/* The same folder, for contexts that are read in another way; see reading_key. */
+store store_for_reading(const store *self, uint64_t reading);
 /* The size of the context's files, or 0 if one is missing. */
 size_t store_context_bytes(const store *self, const eval_context *context);
 /* Has no rows if a file is missing or damaged. */
 saved_context store_load_context(const store *self, const eval_context *context);
 /* A full disk gets a warning, and the run goes on. */
 void store_save_context(store *self, const eval_context *context, saved_context saved);
-
-journal journal_open(const store *folder, const eval_context *context);
-const cJSON *journal_find(const journal *self, uint64_t key);
-/* Takes over the result. */
-const cJSON *journal_add(journal *self, uint64_t key, cJSON *result);
-void journal_free(journal *self);
 
 #endif

@@ -1,36 +1,10 @@
-#include "session.h"
+/* Steps through a case, and goes back. */
+#include "llama_session.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "transpose.h"
-
-void session_open(session *self, engine model, plugin_controls *plugin, char *const *policies,
-                  int count) {
-    *self = (session){.model = model, .plugin = plugin};
-    kvs_policy_info *observes = &self->audit.observes;
-    for (int i = 0; i < count; i++) {
-        const kvs_policy_info info = describe_policy(policies[i]);
-        if (info.window_queries > observes->window_queries)
-            observes->window_queries = info.window_queries;
-        observes->sums_attention |= info.sums_attention;
-    }
-    if (kvs_context_create(NULL, &self->audit.context)) fail("out of memory");
-    kvs_context_set_threads(self->audit.context, model.options.threads);
-    plugin->hook = audit_hook;
-    plugin->user = &self->audit;
-    self->audit.layers = llama_model_n_layer(model.model);
-    self->audit.by_layer = allocate(self->audit.layers, sizeof *self->audit.by_layer);
-}
-
-void session_free(session *self) {
-    session_set_context(self, NULL, (saved_context){0});
-    engine_free(&self->model);
-    self->plugin->hook = NULL;
-    kvs_context_free(self->audit.context);
-    free(self->audit.by_layer);
-    free(self->fed.ids);
-}
 
 static void start_empty(session *self, const eval_context *context, engine_kind kind) {
     self->model.kind = kind;
@@ -38,9 +12,8 @@ static void start_empty(session *self, const eval_context *context, engine_kind 
 }
 
 static void use_policy(session *self, const char *policy) {
-    const kvs_policy_info info = describe_policy(policy);
-    self->audit.evicts = info.evicts;
-    self->audit.rounds_prefill = info.rounds_prefill;
+    self->audit.evicts = describe_policy(policy).evicts;
+    self->audit.reads_apart = self->reading || describe_policy(policy).rounds_prefill;
     if (!self->plugin->set_policy(policy)) exit(EXIT_FAILURE);
 }
 
@@ -141,6 +114,16 @@ bool session_start(session *self, engine_kind kind) {
     return restore(self);
 }
 
+void session_use(session *self, const char *runner) {
+    const bool ran_stock = self->model.kind != ENGINE_KVSKIM;
+    if (!is_stock(runner)) {
+        session_set_policy(self, policy_of(runner));
+        if (ran_stock) session_start(self, ENGINE_KVSKIM);
+    } else if (!ran_stock && !session_start(self, ENGINE_STOCK_NO_FLASH)) {
+        session_start(self, ENGINE_STOCK_FLASH); /* much slower on short batches */
+    }
+}
+
 static void feed_steps(session *self, const llama_token *tokens, int count, int outputs) {
     self->audit.first_sample = (AUDIT_INTERVAL - self->steps % AUDIT_INTERVAL) % AUDIT_INTERVAL;
     self->steps += count;
@@ -222,7 +205,10 @@ cJSON *session_work(const session *self) {
      */
     cJSON_AddNumberToObject(work, "bytes_read",
                             (double)(stats->bytes_read - stats->bytes_summarized));
-    cJSON_AddNumberToObject(work, "bytes_dense", (double)stats->bytes_dense);
+    const double own_row = (double)ggml_row_size(self->model.options.cache_type, 256);
+    cJSON_AddNumberToObject(work, "bytes_dense",
+                            (double)stats->bytes_dense *
+                                ((double)ggml_row_size(self->cache_type, 256) / own_row));
     cJSON_AddNumberToObject(work, "decode_steps", (double)stats->decode_steps);
     cJSON_AddNumberToObject(work, "sparse_steps", (double)stats->sparse_steps);
     cJSON *fallbacks = cJSON_AddArrayToObject(work, "fallbacks");

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "measure.h"
+#include "llama_session.h"
 #include "progress.h"
 
 /* Each depth is half the last. Rounds spread a change in the machine's speed over every policy. */
@@ -112,12 +112,16 @@ static void add_times(cJSON *results, int tokens, samples *one, samples *other) 
     }
 }
 
-cJSON *measure_times(session *self, const char *const *policies, int count) {
+cJSON *session_times(session *self, const eval_context *context, const char *const *runners,
+                     int count) {
+    if (self->context != context || self->reading)
+        cJSON_Delete(session_load(self, context, "dense", false, "Reading context 1 under dense"));
     samples *taken = allocate(count, sizeof *taken), flash = {0}, no_flash = {0};
     for (int round = 0; round < ROUNDS; round++) {
         progress_show("Timing", round, ROUNDS, "rounds", -1);
         for (int i = 0; i < count; i++) {
-            session_set_policy(self, policies[i]); /* first, since it may name an archive */
+            if (is_cache_type(runners[i])) continue; /* it is here for its quality alone */
+            session_set_policy(self, runners[i]);    /* first, since it may name an archive */
             time_setting(self, ENGINE_KVSKIM, round, &taken[i]);
         }
         time_setting(self, ENGINE_STOCK_FLASH, round, &flash);

@@ -68,8 +68,7 @@ static void copy_observation(observation **to, const observation *from) {
 
 kvs_status audit_hook(void *user, sequence_call call, sequence_server *serve) {
     audit *self = user;
-    const bool observes = call.observed && !self->rounds_prefill &&
-                          (self->observes.window_queries || self->observes.sums_attention);
+    const bool observes = call.observed && !self->reads_apart && needs_observation(&self->observes);
     const bool decodes = self->stepwise || (call.queries == 1 && !*call.batch.prefill);
     call.observes =
         observes && (!decodes || self->recording || self->evicts) ? &self->observes : NULL;

@@ -1,0 +1,79 @@
+/* What a ROPE node does, found by having ggml run it. So whatever scaling a model uses, the angles
+ * are the host's own. */
+#include <math.h>
+#include <string.h>
+
+#include "plugin.h"
+
+enum { TURNED, POSITIONS };
+
+/* A ROPE node's parameters. */
+typedef struct parameters {
+    int32_t unused, channels, mode, others[12], first_channel;
+} parameters;
+
+/* Moves one head of one token by one position. */
+static bool move_row(ggml_backend *backend, const ggml_tensor *node, bool sections, float *row) {
+    int32_t positions[] = {1, 1, 1,
+                           1}; /* M-RoPE has one for each section, and text has all alike */
+    ggml_tensor probe = *node, turned = *node->src[TURNED], moves = *node->src[POSITIONS];
+    probe.src[TURNED] = &turned;
+    probe.src[POSITIONS] = &moves;
+    moves.data = positions;
+    moves.ne[0] = sections ? 4 : 1;
+    for (ggml_tensor *own = &probe; own; own = own == &probe ? &turned : NULL) {
+        own->type = GGML_TYPE_F32;
+        own->data = row;
+        own->ne[1] = own->ne[2] = own->ne[3] = 1;
+        own->nb[0] = sizeof *row;
+        own->nb[1] = own->nb[2] = own->nb[3] = node->ne[0] * sizeof *row;
+    }
+    return backend_forward(backend, &probe) == GGML_STATUS_SUCCESS;
+}
+
+bool rope_probe(ggml_backend *backend, const ggml_tensor *node, rope *found) {
+    parameters given;
+    memcpy(&given, node->op_params, sizeof given);
+    const bool interleaved = given.mode == GGML_ROPE_TYPE_NORMAL;
+    const bool sections = given.mode == GGML_ROPE_TYPE_MROPE || given.mode == GGML_ROPE_TYPE_IMROPE;
+    if (!(interleaved || sections || given.mode == GGML_ROPE_TYPE_NEOX) ||
+        node->ne[0] > MOST_ROPE_CHANNELS)
+        return false;
+    const size_t pairs = given.channels / 2, stride = interleaved ? 2 : 1;
+    float row[MOST_ROPE_CHANNELS] = {0};
+    float *first = row + given.first_channel, *second = first + (interleaved ? 1 : pairs);
+    for (size_t i = 0; i < pairs; i++) first[i * stride] = 1;
+    if (!move_row(backend, node, sections, row)) return false;
+    found->rotation = (kvs_rotation){sizeof found->rotation, found->frequencies,
+                                     given.first_channel, (int32_t)pairs, interleaved};
+    found->scales = false;
+    for (size_t i = 0; i < pairs; i++) {
+        found->frequencies[i] = atan2f(second[i * stride], first[i * stride]);
+        found->scales |= !(fabsf(hypotf(second[i * stride], first[i * stride]) - 1) < 1e-4F);
+    }
+    return true;
+}
+
+/* Between the projection and attention, queries are also reshaped, normalised and scaled. A product
+ * that follows a rotation mixes its pairs, as llama.cpp does for a quantised cache. */
+bool rope_of_queries(ggml_backend *backend, const ggml_tensor *queries, rope *found) {
+    enum { MOST_NODES = 12 };
+    const ggml_tensor *node = queries;
+    for (int i = 0; node && i < MOST_NODES && node->op != host.ops.concat;
+         i++, node = node->src[0]) {
+        if (node->op == host.ops.rope)
+            return node->ne[0] == queries->ne[0] && rope_probe(backend, node, found);
+        if (node->op != host.ops.product) continue;
+        if (node->ne[0] <= queries->ne[0]) return false; /* it is within a head: no projection */
+        found->rotation = (kvs_rotation){.size = sizeof found->rotation};
+        return true;
+    }
+    return false;
+}
+
+const kvs_rotation *rotation_needed(const cache_tensor *cache) {
+    if (!cache->rope.rotation.size)
+        refuse("expected cannot tell how this model's queries are rotated. It needs the weights on "
+               "the CPU, a cache that is f16 or bf16, and no MLA");
+    return &cache->rope.rotation;
+}

@@ -1,0 +1,59 @@
+"""KVzip's replay: the model is asked to repeat its prompt, a chunk at a time."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, cache_utils
+
+from .._errors import ArgumentError, UnsupportedError
+from .chat import Chat
+
+if TYPE_CHECKING:
+    from .cache import StoredCache
+
+# These are the paper's.
+CHUNK_TOKENS, CUE_TOKENS = 2048, 8
+FIRST_REQUEST = "\n\nRepeat the previous context exactly."
+LATER_REQUEST = "\n\nRepeat the part of the previous context exactly, starting with"
+
+
+def _tokenizer_of(model: PreTrainedModel) -> Any:
+    if not model.name_or_path:
+        raise ArgumentError("kvzip asks the model to repeat its prompt, so pass tokenizer= too")
+    return AutoTokenizer.from_pretrained(model.name_or_path)
+
+
+def prompt_of(given: tuple[Any, ...], named: dict[str, Any]) -> list[int]:
+    """The tokens of a pass, from the decoder's arguments."""
+    ids, mask = given[0] if given else named.get("input_ids"), named.get("attention_mask")
+    if ids is None:
+        raise UnsupportedError("kvzip replays the prompt's tokens, so it takes no inputs_embeds")
+    if len(ids) != 1 or (isinstance(mask, torch.Tensor) and not mask.all()):
+        raise UnsupportedError("kvzip replays one sequence: it takes no batch, beams or padding")
+    return list(ids[0].tolist())
+
+
+class Replay:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        decoder: PreTrainedModel,
+        cache_argument: str,
+        tokenizer: PreTrainedTokenizerBase | None,
+    ) -> None:
+        if "sliding_attention" in cache_utils.get_layer_types_and_kwargs(decoder.config)[0]:
+            raise UnsupportedError("kvzip takes no sliding window, which would hide the prompt")
+        self.tokenizer = _tokenizer_of(model) if tokenizer is None else tokenizer
+        self._decoder, self._cache_argument = decoder, cache_argument
+        self._chat = Chat(self.tokenizer, "\n")
+
+    @torch.no_grad()
+    def score(self, cache: "StoredCache", prompt: list[int]) -> None:
+        for first in range(0, len(prompt), CHUNK_TOKENS):
+            chunk = prompt[first : first + CHUNK_TOKENS]
+            request = self._chat.encode(LATER_REQUEST if first else FIRST_REQUEST)
+            cue = prompt[max(first - CUE_TOKENS, 0) : first]
+            ids = request + cue + self._chat.closing + chunk
+            inputs = torch.tensor([ids], device=self._decoder.device)
+            with cache.replaying(first, len(chunk)):
+                self._decoder(input_ids=inputs, use_cache=True, **{self._cache_argument: cache})
