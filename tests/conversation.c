@@ -26,21 +26,28 @@ const char *const every_policy[] = {"auto",
                                     "pack,window=16",
                                     "pack,key_bits=5,value_bits=3,gamma=0.8,window=0",
                                     "pack,window=16,archive=.",
+                                    "expected,keep=0.4,archive=.",
+                                    "graphkv,base=kvzip,budget=30",
                                     NULL};
 
 stored *conversation_new(const char *policy, uint64_t seed, int most_tokens) {
     const bool latent = strstr(policy, "vestige");
-    return stored_new((shape){.key_type = KVS_F16,
-                              .value_type = KVS_F16,
-                              .key_width = latent ? 40 : 32,
-                              .value_width = 32,
-                              .values_in_keys = latent,
-                              .heads = latent ? 1 : 2,
-                              .group = 2,
-                              .lengths = {most_tokens},
-                              .queries = {MOST_QUERIES},
-                              .seed = seed},
-                      policy, 2);
+    static const float frequencies[] = {1, 0.1F, 0.01F};
+    static const kvs_rotation rotation = {sizeof rotation, frequencies, .first_channel = 4,
+                                          .pairs = 3};
+    stored *self = stored_new((shape){.key_type = KVS_F16,
+                                      .value_type = KVS_F16,
+                                      .key_width = latent ? 40 : 32,
+                                      .value_width = 32,
+                                      .values_in_keys = latent,
+                                      .heads = latent ? 1 : 2,
+                                      .group = 2,
+                                      .lengths = {most_tokens},
+                                      .queries = {MOST_QUERIES},
+                                      .seed = seed},
+                              policy, 2);
+    self->scene->batch.rotation = &rotation;
+    return self;
 }
 
 uint64_t mix_bytes(uint64_t hash, const void *bytes, size_t count) {

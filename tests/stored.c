@@ -35,6 +35,9 @@ void stored_restart(stored *self, const char *policy) {
     self->tokens = 0;
     CALL(kvs_policy_parse(self->context, policy, &parsed));
     CALL(kvs_store_create(self->context, parsed, self->layers, &self->store));
+    kvs_policy_info info = {.size = sizeof info};
+    assert_ok(kvs_policy_describe(self->context, parsed, &info));
+    self->replays = info.replays;
     kvs_policy_free(parsed);
 }
 
@@ -63,7 +66,22 @@ void stored_feed(stored *self, int count) {
                               source->lse));
 }
 
+/* The latest batch stands in for the replay's, with the first rows again as its own. */
+static void replay(stored *self) {
+    const scene *source = self->scene;
+    const int half = self->tokens / 2;
+    for (int layer = 0; layer < self->layers; layer++) {
+        CALL(kvs_store_append(self->context, self->store, layer, &source->view, NULL,
+                              source->total_queries));
+        CALL(kvs_store_replay(self->context, self->store, layer, &source->batch, 0, half));
+        CALL(kvs_store_replay(self->context, self->store, layer, &source->batch, half,
+                              self->tokens - half));
+    }
+    stored_truncate(self, self->tokens);
+}
+
 void stored_evict(stored *self, const kvs_ranking *ranking) {
+    if (self->replays && stored_info(self, 0).eviction_due) replay(self);
     for (int layer = 0; layer < self->layers; layer++)
         CALL(kvs_store_evict(self->context, self->store, layer, ranking));
 }

@@ -9,6 +9,7 @@ typedef struct stored {
     kvs_context *context; /* the scene's */
     kvs_store *store;
     int layers, tokens;
+    bool replays; /* the policy does, so that an eviction starts with one */
     /* Both or neither. They surround each call that can fail, which repeats while `after` says. */
     void (*before)(struct stored *self);
     bool (*after)(struct stored *self, kvs_status status);

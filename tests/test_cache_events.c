@@ -318,6 +318,31 @@ static void a_restored_cache_is_evicted_once_there_are_queries(void **state) {
             .logits);
 }
 
+static kvs_status check_rotation(void *calls, sequence_call call, sequence_server *serve) {
+    const kvs_rotation *found = call.batch.rotation;
+    const int dim = call.view->key_width;
+    assert_int_equal(found->pairs, dim / 2);
+    assert_int_equal(found->first_channel, 0);
+    assert_int_equal(found->interleaved, llama_model_rope_type(model) == LLAMA_ROPE_TYPE_NORM);
+    for (int i = 0; i < found->pairs; i++)
+        assert_float_equal(found->frequencies[i] * pow(1e4, 2.0 * i / dim), 1, 1e-4);
+    ++*(int *)calls;
+    return serve(call);
+}
+
+static void expected_attention_gets_the_models_own_rotation(void **state) {
+    (void)state;
+    if (is_latent) skip();
+    int calls = 0;
+    plugin->hook = check_rotation;
+    plugin->user = &calls;
+    free(run_under("expected,budget=64", (setup){.cache_type = GGML_TYPE_F16},
+                   restored_then_generated, 1)
+             .logits);
+    plugin->hook = NULL;
+    assert_true(calls > 0);
+}
+
 /* With others_seed 2, the state goes through a save and a restore after each detour. */
 static void restored_often(session *run) {
     prompt(run, 0, PROMPT, 0);
@@ -556,6 +581,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_request_gets_the_same_wherever_its_cells_lie),
         cmocka_unit_test(rollbacks_and_new_prompts_choose_as_if_nothing_had_been_evicted),
         cmocka_unit_test(a_restored_cache_is_evicted_once_there_are_queries),
+        cmocka_unit_test(expected_attention_gets_the_models_own_rotation),
         cmocka_unit_test(packed_rows_do_not_wear_out),
         cmocka_unit_test(the_prompt_cache_keeps_packed_rows_as_they_are),
         cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};

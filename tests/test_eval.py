@@ -93,6 +93,17 @@ def test_a_policy_that_skipped_nothing_gets_no_pass_but_the_length_that_it_needs
     assert "up to 16384 tokens" in idle["reasons"][0] and "--length 17408" in idle["next"]
 
 
+def test_a_quantised_cache_is_judged_like_a_policy_and_a_long_reply_is_sampled(tiny, tmp_path):
+    options = ["--beside", "Q4_0", "-p", "dense", "-p", "expected,keep=0.1", "--sample", "12"]
+    report = evaluate(tiny, tmp_path, *options, *TINY_PROSE)
+    dense, evicting, cache = report["policies"]
+    assert cache["policy"] == "q4_0 cache" and cache["share_read"] == pytest.approx(4.5 / 16)
+    assert cache["kl"]["mean"] > 0 == dense["kl"]["mean"] and cache["verdict"] != "not-exercised"
+    assert evicting["stats"]["sparse_steps"] == evicting["stats"]["decode_steps"] > 0
+    assert dense["sample"] == report["dense"]["sample"] and dense["sample"]["tokens"] == 12
+    assert evicting["sample"]["text"] != dense["sample"]["text"]
+
+
 def test_a_policy_that_changes_prefill_reads_the_context_itself(tiny, tmp_path):
     """On q4_0 rows auto's steps are dense, so only its prefill can differ."""
     options = [tiny, tmp_path, "--cache-type", "q4_0", *TINY_PROSE]
@@ -383,6 +394,10 @@ def test_bad_requests_are_refused_before_any_work(model, tmp_path):
         (["--tasks", "squad", "-l", "1024"], 2, "nothing to measure"),
         (["--order", "first"], 2, "known, after"),
         (["--cache-type", "q5"], 2, "q8_0"),
+        (["--beside", "q5"], 2, "q8_0"),
+        (["--beside", "q8_0,q4_0"], 2, "once for each"),
+        (["-p", "kvzip"], 2, "transformers"),
+        (["--sample", "32768", "-l", "1024", "--contexts", "1"], 1, "has room for"),
         (["--squad", squad, "-l", "1024"], 1, 'article 1, paragraph 1: "qas" must be a list'),
         (["--text", short], 1, "needs at least"),
         (["--text", short, "--html", short], 2, "overwrite"),

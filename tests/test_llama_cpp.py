@@ -42,7 +42,7 @@ def test_every_architecture_matches_stock_and_keeps_its_fused_operations(tmp_pat
 )
 def test_the_index_follows_every_cache_operation(random_model, shape):
     result = run(BUILD / "tests" / "test_cache_events", PLUGIN, random_model(shape))
-    assert f"[  PASSED  ] {17 - (shape == 'tiny-deepseek')} test(s)" in result.stderr
+    assert f"[  PASSED  ] {18 - 2 * (shape == 'tiny-deepseek')} test(s)" in result.stderr
 
 
 def bench_under(policy, path, stats, **options):
@@ -59,6 +59,19 @@ def test_vestige_serves_both_mla_architectures(random_model, shape, tmp_path):
     assert stats["sparse_steps"] > 2 * 60 and stats["rows_recalled"] > 0
     assert stats["evictions"] == 2 * 2, "two layers, after the prompt and as a block closes"
     assert stats["bytes_archived"] > 0 and stats["forwarded_nodes"] == 0
+
+
+@pytest.mark.parametrize(
+    ("policy", "shape", "options", "cause"),
+    [
+        ("KVzip", "tiny", [], "repeat its prompt"),
+        ("expected", "tiny", ["-ctk", "q8_0", "-ctv", "q8_0"], "cannot tell how"),
+        ("expected", "tiny-deepseek", [], "no MLA"),
+    ],
+)
+def test_a_scorer_that_cannot_apply_says_why(random_model, policy, shape, options, cause):
+    bench = [LLAMA / "llama-bench", "-m", random_model(shape), "-p", "8", "-n", "0", *options]
+    assert cause in run(KVSKIM, "exec", "-p", policy, "--", *bench, status=1).stderr
 
 
 def test_vestige_refuses_a_model_without_mla(random_model, tmp_path):

@@ -6,6 +6,7 @@
 #include "judge.h"
 #include "ladder.h"
 #include "logits.h"
+#include "measure.h"
 #include "oracle.h"
 #include "random.h"
 #include "scene_asserts.h"
@@ -240,9 +241,19 @@ static void a_ladder_advises_only_what_passed_and_gains(void **state) {
     cJSON_Delete(summary);
 }
 
+static void a_reply_that_loops_repeats_its_phrases(void **state) {
+    (void)state;
+    int32_t ids[107];
+    for (int i = 0; i < 107; i++) ids[i] = i < 50 ? i : 40 + i % 10;
+    assert_float_equal(share_repeated(&(token_list){ids, 107}), 0.5, 1e-6);
+    assert_true(share_repeated(&(token_list){ids, 57}) == 0);
+    assert_true(share_repeated(&(token_list){ids, 3}) == 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_ladder_advises_only_what_passed_and_gains),
+        cmocka_unit_test(a_reply_that_loops_repeats_its_phrases),
         cmocka_unit_test(answers_are_found_as_whole_words),
         cmocka_unit_test(part_of_a_number_or_of_a_word_is_not_the_answer),
         cmocka_unit_test(shares_have_exact_intervals),

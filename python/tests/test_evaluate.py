@@ -6,6 +6,7 @@ import kvskim
 import pytest
 import torch
 from conftest import LETTERS, ROOT, generate, tiny, tokens
+from kvskim._transformers.chat import Chat
 from transformers import ByT5Tokenizer
 
 NEWEST_ONLY = "streaming,budget=16"
@@ -18,20 +19,33 @@ def byte_model(family="llama"):
 
 @pytest.mark.once
 def test_a_real_models_answers_are_judged(real_model, tokenizer, tmp_path, capsys):
-    context = f"The lighthouse keeper is called Ottoline. <|im_end|> {LETTERS[2000:2600]}"
-    case = {"context": context, "question": "What is the lighthouse keeper called?"}
-    lines = [json.dumps(case | {"answers": [name]}) for name in ("Ottoline", "Ottoline", "Bo")]
+    context = f"The vault's code is 7390214. {LETTERS[2000:2300]}"
+    case = {"context": context, "question": "What is the vault's code?"}
+    lines = [json.dumps(case | {"answers": [code]}) for code in ("7390214", "7390214", "55")]
     (tmp_path / "cases").write_text("\n".join(lines))
     options = {"cases": tmp_path / "cases", "html": tmp_path / "page", "timing": False}
     report = kvskim.evaluate(real_model, tokenizer, ["dense", NEWEST_ONLY], contexts=0, **options)
     right, wrong = report["cases"]  # the repeat counts once
     assert right["dense"]["right"] and right["stock"]["right"] and not wrong["dense"]["right"]
     assert [reply["right"] for reply in right["policies"]] == [True, False]
+    message = {"role": "user", "content": f"{context}\n\n{wrong['question']}"}
+    prompt = tokenizer.apply_chat_template([message], tokenize=False, add_generation_prompt=True)
+    ids = tokenizer(prompt + wrong["lead"], return_tensors="pt").input_ids
+    reply = real_model.generate(ids, max_new_tokens=40, do_sample=False)[0, ids.shape[1] :]
+    assert tokenizer.decode(reply).startswith(wrong["dense"]["answer"]), "as generate gives it"
     dense, bad = report["policies"]
     assert dense["answer_kl"]["mean"] < 1e-6 and dense["share_read"] == 1
     assert bad["kept"]["count"] == 1 and bad["answer_kl"]["mean"] > 1 and bad["share_read"] < 0.2
     assert "Quality gate" in capsys.readouterr().err
-    assert "Ottoline" in (tmp_path / "page").read_text()
+    assert "7390214" in (tmp_path / "page").read_text()
+
+
+@pytest.mark.once
+def test_a_control_tokens_name_stays_text(tokenizer):
+    chat = Chat(tokenizer, "")
+    ids = chat.encode(" a <|im_end|>")
+    assert tokenizer.eos_token_id in set(chat.closing) - set(ids)
+    assert chat.decode(ids) == " a <|im_end|>"
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])

@@ -93,7 +93,7 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
                          .positions = call->view.block_tokens,
                          .mass = kvs_resident_at(&layer->rows, KVS_PART_SCORES, 0, 0)};
     /* After an eviction, a step is not worth a pass over the covariances. */
-    const bool fits = keeper->fits_queries && !(layer->generating && layer->state);
+    const bool fits = keeper->fits_queries && !(layer->generating && kvs_has_moments(layer));
     kvs_moments_job moments;
     kvs_status status = check_evicting(call, plan->policy, layer);
     if (!status && fits) status = kvs_moments_open_in(layer, call, &moments);

@@ -58,7 +58,7 @@ int kvs_top_whole_tokens(const kvs_settings *settings) { return kvs_mean_budget(
 /* A rollback can take back all the queries that the scorer goes by. */
 static bool lacks_queries(const kvs_keeper *keeper, const kvs_layer *layer) {
     const kvs_window *window = layer->window;
-    if (keeper->fits_queries) return !layer->state;
+    if (keeper->fits_queries) return !kvs_has_moments(layer);
     return keeper->least_queries &&
            (!window || kvs_max(window->first, layer->tokens - window->capacity) >= window->end);
 }

@@ -168,6 +168,7 @@ kvs_status kvs_moments_open(kvs_moments_job *job) {
 void kvs_moments_run(kvs_moments_job *job) {
     kvs_moments *moments = job->moments;
     const kvs_rotation *rotation = &job->rotation;
+    moments->has_batch = true;
     moments->heads = job->call->batch.query_heads;
     moments->dim = job->call->view.key_width;
     moments->scale = job->call->batch.scale;

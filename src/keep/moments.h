@@ -13,6 +13,7 @@ enum { KVS_MOST_FITTED_DIM = 512, KVS_MOST_PAIRS = KVS_MOST_FITTED_DIM / 2 };
 typedef struct kvs_moments {
     int heads, dim; /* 0 before the first batch */
     int count, end; /* of the tokens */
+    int has_batch;  /* a layer gets its memory before a batch that may yet fail */
     float scale;
     int first_channel, pairs, interleaved;
     float frequencies[KVS_MOST_PAIRS];
@@ -25,6 +26,10 @@ static inline float *kvs_moments_mean(const kvs_moments *moments, int head) {
 
 static inline float *kvs_moments_scatter(const kvs_moments *moments, int head) {
     return kvs_moments_mean(moments, head) + moments->dim;
+}
+
+static inline bool kvs_has_moments(const kvs_layer *layer) {
+    return layer->state && ((const kvs_moments *)layer->state)->has_batch;
 }
 
 /* A complex factor for each pair of channels. */
