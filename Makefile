@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .SILENT:
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check lint build model install dist test-hosts portable \
 	bench-steps bench-prefill bench-prompt bench-concurrent bench-llama bench-vllm bench-replay bench-eviction bench-pack study-packing \
-	bench-transformers bench-vestige eval-vestige \
+	bench-transformers bench-vestige eval-vestige measurements \
 	clean package packages shimmed-library program llama-programs tested-programs test-models \
 	environments
 
@@ -165,6 +165,11 @@ eval-vestige: package
 	python="$$(scripts/python.sh transformers)/python" && \
 		{ [ -d build/recall-model ] || "$$python" bench/train_recall_model.py build/recall-model; } && \
 		"$$python" bench/eval_recall_model.py build/recall-model $(OPTIONS)
+
+# The docs' tables and the README's picture, from bench/results.
+measurements:
+	python="$$(scripts/python.sh plot)/python" && "$$python" bench/write_tables.py && \
+		"$$python" bench/plot_wait.py >docs/wait.svg
 
 clean:
 	rm -rf build

@@ -323,7 +323,7 @@ typedef struct kvs_ranking {
     /* The last tokens' queries, if they were attended elsewhere, and the lse that they got. */
     const kvs_batch *window;
     const float *lse;
-    /* Under "expected", NULL or from kvs_moments_add. It also takes a window, with no lse. */
+    /* Under "expected", NULL or from kvs_moments_add. A window will do instead, with no lse. */
     const void *moments;
 } kvs_ranking;
 

@@ -9,7 +9,8 @@
 struct observation {
     size_t bytes, moments_bytes;
     int mass_heads;
-    int summed_from;   /* the queries from this token on are all in the sums and the moments */
+    int summed_from;   /* the queries from this token on are all in the sums */
+    int fitted_from;   /* and from this one, in the moments */
     kvs_window window; /* then its entries, the moments, and mass[window.end][mass_heads] */
 };
 
@@ -26,11 +27,16 @@ void observation_truncate(observation *self, int tokens) {
     /* The lost queries' part of the sums cannot be taken out, and would pile up on a prefix that is
      * reused. */
     if (self->window.end - tokens > SETTLING_TOKENS) {
-        memset(moments_of(self), 0,
-               self->moments_bytes + sizeof(float) * tokens * self->mass_heads);
+        memset(mass_of(self, 0), 0, sizeof(float) * tokens * self->mass_heads);
         self->summed_from = tokens;
     }
+    /* Nor can theirs of the moments, but an earlier question hardly moves those of a document. */
+    if (self->window.end - tokens > SETTLING_TOKENS && self->window.end - tokens > tokens / 8) {
+        memset(moments_of(self), 0, self->moments_bytes);
+        self->fitted_from = tokens;
+    }
     if (self->summed_from > tokens) self->summed_from = tokens;
+    if (self->fitted_from > tokens) self->fitted_from = tokens;
     kvs_window_truncate(&self->window, tokens);
 }
 
@@ -60,7 +66,8 @@ kvs_status observe(const sequence_call *call, observation **observed) {
         old->window.capacity == shape.window.capacity && old->window.heads == shape.window.heads &&
         old->window.dim == shape.window.dim;
     if (goes_on) shape = *old;
-    if (shape.window.end != call->first_token) shape.summed_from = call->first_token;
+    if (shape.window.end != call->first_token)
+        shape.summed_from = shape.fitted_from = call->first_token;
     shape.bytes = offsetof(observation, window) + kvs_window_bytes(&shape.window) +
                   shape.moments_bytes + sizeof(float) * tokens * shape.mass_heads;
     observation *self = *observed = reallocate(*observed, shape.bytes, 1);
@@ -86,8 +93,9 @@ bool observation_suffices(const observation *self, const kvs_policy_info *policy
     const int held = tokens - self->window.first;
     if (!needs_every_query(policy))
         return held >= SETTLING_TOKENS || held >= policy->window_queries;
-    return (policy->sums_attention ? self->mass_heads > 0 : self->moments_bytes > 0) &&
-           tokens - self->summed_from >= SETTLING_TOKENS;
+    return policy->sums_attention
+               ? self->mass_heads && tokens - self->summed_from >= SETTLING_TOKENS
+               : self->moments_bytes && tokens - self->fitted_from >= SETTLING_TOKENS;
 }
 
 kvs_status observation_evict(kvs_context *context, const observation *self,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from os import PathLike
+from os.path import abspath
 from typing import TYPE_CHECKING, Any
 
 from ._counters import Counters
@@ -95,10 +96,9 @@ def evaluate(
         "seed": seed,
         "order": order,
         "sample": sample,
-        "text": text,
-        "squad": squad,
-        "cases": cases,
-        "html": html,
     }
+    # In full, since the program would take "-" for its standard input.
+    files = {"text": text, "squad": squad, "cases": cases, "html": html}
+    options |= {name: abspath(path) for name, path in files.items() if path is not None}
     listed = [policies] if isinstance(policies, str) else list(policies)
     return run(model, tokenizer, listed, options, timing, scorer)

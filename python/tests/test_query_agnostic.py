@@ -137,6 +137,33 @@ def test_kvzip_waits_for_a_prompt_that_passes_its_budget_and_replays_every_turn(
     assert kept(cache) == kept(after(model, ids))
 
 
+def test_kvzip_within_its_budget_loses_no_row_at_a_rollback_on_a_gpu(gpu):
+    logits = []
+    for policy in "kvzip", "dense":
+        model, ids = enabled(policy, dtype=torch.float16).to(gpu), tokens(50).to(gpu)
+        cache = after(model, *ids.split([40] + 10 * [1], 1))
+        cache.crop(-1)
+        logits.append(feed(model, ids[:, -1:], cache))
+    assert_same(*logits)
+
+
+def test_a_replay_ends_within_the_models_context_or_is_refused_and_taken_back():
+    model = enabled(f"kvzip,budget={KEPT}", "gpt2", max_position_embeddings=TOKENS + 110)
+    assert after(model, tokens(TOKENS)).has_evicted
+    cache = after(model, tokens(20))
+    with pytest.raises(kvskim.UnsupportedError, match="needs room"):
+        feed(model, tokens(TOKENS), cache)
+    assert cache.get_seq_length() == 20
+
+
+def test_kvzip_says_when_a_document_comes_after_its_one_cut(caplog):
+    model = enabled("kvzip,keep=0.5")
+    cache = after(model, tokens(30), tokens(10))
+    assert "stays whole" not in caplog.text
+    feed(model, tokens(TOKENS), cache)
+    assert "stays whole" in caplog.text
+
+
 def test_what_they_cannot_serve_is_refused_with_the_reason():
     with pytest.raises(kvskim.ArgumentError, match="pass tokenizer="):
         kvskim.enable(tiny(), "kvzip")

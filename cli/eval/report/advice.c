@@ -97,8 +97,8 @@ static char *ask_for_cases(const finding *self) {
         fmax(fmax((double)GATE_CASES / found.cases, (double)GATE_CONTEXTS / found.contexts),
              (double)GATE_HARD_CASES / fmax(found.hard_cases, 1));
     const double contexts = fmax(ceil(more * options->contexts), options->contexts + 1);
-    return format_text("Run again with --contexts %.0f; finished cases are not run twice.",
-                       fmin(contexts, MOST_CONTEXTS));
+    return format_text("Run again with --contexts %.0f%s.", fmin(contexts, MOST_CONTEXTS),
+                       self->job->journals->path ? "; finished cases are not run twice" : "");
 }
 
 bool gains_nothing(const char *policy, double speed) {

@@ -36,6 +36,10 @@ def check_layers(config: PreTrainedConfig) -> None:
         raise UnsupportedError("this model has no attention layer with a KV cache")
 
 
+def has_recurrent_layers(config: PreTrainedConfig) -> bool:
+    return not _ATTENDING.issuperset(cache_utils.get_layer_types_and_kwargs(config)[0])
+
+
 def _forgets(layer: StoreInfo) -> bool:
     """Whether the rows that it evicts are gone."""
     return not (layer.bytes_archived or layer.bytes_packed)
@@ -169,7 +173,12 @@ class StoredCache(DynamicCache):
             self.settings.take_counts()
         self.settings.progress.add_pass(*self._new_tokens)
         if self.settings.policy.replays and self._new_tokens[0] and not self.speculating:
-            self._evict_if_due()
+            try:
+                self._evict_if_due()
+            except BaseException:
+                if self._closed is None:
+                    self._undo_pass(seen)
+                raise
         self._record_memory()
 
     def _undo_pass(self, seen: int) -> None:
@@ -280,7 +289,7 @@ class StoredCache(DynamicCache):
             self.awaits_prefill or self._mid_prefill or (mask.tokens > 1 and not self._drafting)
         )
         if prefill:
-            self._warn_of_lost_rows()
+            self._warn_of_lost_rows(mask.tokens)
         tokens = batch_size * mask.tokens
         for number, sequence in enumerate(self._sequences):
             sequence.join(self.settings, prefill)
@@ -290,11 +299,15 @@ class StoredCache(DynamicCache):
                 tokens -= len(padding)
         self._new_tokens = (tokens, 0) if prefill else (0, tokens)
 
-    def _warn_of_lost_rows(self) -> None:
+    def _warn_of_lost_rows(self, tokens: int) -> None:
         settings = self.settings
         if settings.warned_of_lost_rows or not settings.policy.evicts:
             return
-        if any(layer.evicted_at and _forgets(layer) for layer in self._describe()):
+        if settings.policy.replays:  # it is made for later questions, but not for a later document
+            if any(0 < layer.evicted_at < tokens for layer in self._describe()):
+                settings.warned_of_lost_rows = True
+                log.document_after_replay()
+        elif any(layer.evicted_at and _forgets(layer) for layer in self._describe()):
             settings.warned_of_lost_rows = True
             log.turn_after_eviction(settings.policy)
 

@@ -1,13 +1,20 @@
 """Text to tokens and back, in the model's chat format."""
 
 from datetime import datetime
+from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .._errors import ArgumentError
 
 _MESSAGE = "KVSKIM-MESSAGE"
 _DATE = datetime(2026, 1, 15, 12)  # for templates that tell it, so that a run can be repeated
+
+
+def vocabulary_of(model: PreTrainedModel) -> int:
+    """By the weights, which an adapter's embedding has too."""
+    embedding: Any = model.get_input_embeddings()
+    return len(embedding.weight)
 
 
 class Chat:
@@ -40,9 +47,10 @@ class Chat:
 
     def encode(self, text: str) -> list[int]:
         """Users' text stays text: a control token's name in it is spelled out."""
-        return self._tokenizer.encode(
+        ids: list[int] = self._tokenizer.encode(
             text, add_special_tokens=False, split_special_tokens=True, verbose=False
         )
+        return ids
 
     def decode(self, ids: list[int]) -> str:
         """As they read within a text. At its start, some tokenizers would drop a space."""

@@ -1,7 +1,6 @@
 """Runs the program of `kvskim eval`, and answers its calls; see cli/eval/transformers/channel.h."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -64,16 +63,15 @@ def run(
         raise ArgumentError("there are no policies to judge; name some, such as ['auto', 'pack']")
     if scorer is not None and not any(policy.evicts for policy in described):
         raise ArgumentError("a scorer is for a policy that evicts, such as 'knorm'")
+    # With the question known, the whole context would be replayed for each case.
+    if options["order"] is None and any(policy.replays for policy in described):
+        options = options | {"order": "after"}
     with log.silenced(), borrowed(given) as model, torch.no_grad():
         session = Session(model, tokenizer, scorer, timed)
         for policy in described:
             session.try_out(policy.text)
         words = [f"--policy={policy.text}" for policy in described]
-        words += [
-            f"--{name}={os.fspath(value) if isinstance(value, os.PathLike) else value}"
-            for name, value in options.items()
-            if value is not None
-        ]
+        words += [f"--{name}={value}" for name, value in options.items() if value is not None]
         words += [
             f"--model={model.name_or_path or type(model).__name__}",
             f"--cache-type={str(model.dtype).replace('torch.', '').replace('loat', '')}",

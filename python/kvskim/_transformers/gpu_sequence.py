@@ -89,7 +89,10 @@ class GpuSequence(Sequence):
             return False
         for layer in self._layers:
             self._show_rows(layer)
-        return super().is_over_budget()
+        if super().is_over_budget():
+            return True
+        self._follow_store()  # or a rollback would take the store's rows for all that there are
+        return False
 
     def _evict_by_moments(
         self, layer: int, queries: Tensor, options: dict[str, Any], rotation: Rotation

@@ -48,9 +48,14 @@ def rotary_vestige() -> None:
     )
 
 
+def document_after_replay() -> None:
+    _logger.warning(
+        "kvskim: kvzip cuts a cache once, and has already cut a shorter prompt, so this one stays "
+        "whole. Give the whole document in the first pass, or use generate's prefill_chunk_size."
+    )
+
+
 def turn_after_eviction(policy: Policy) -> None:
-    if policy.replays:  # it is made for that
-        return
     _logger.warning(
         "kvskim: a new prompt follows an eviction, and sees only the rows that %s kept before it "
         "was asked. Add archive=FOLDER to the policy to bring the others back for each prompt (on "

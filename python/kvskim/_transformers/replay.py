@@ -16,6 +16,8 @@ CHUNK_TOKENS, CUE_TOKENS = 2048, 8
 FIRST_REQUEST = "\n\nRepeat the previous context exactly."
 LATER_REQUEST = "\n\nRepeat the part of the previous context exactly, starting with"
 
+LEAST_CHUNK_TOKENS = 32
+
 
 def _tokenizer_of(model: PreTrainedModel) -> Any:
     if not model.name_or_path:
@@ -27,7 +29,10 @@ def prompt_of(given: tuple[Any, ...], named: dict[str, Any]) -> list[int]:
     """The tokens of a pass, from the decoder's arguments."""
     ids, mask = given[0] if given else named.get("input_ids"), named.get("attention_mask")
     if ids is None:
-        raise UnsupportedError("kvzip replays the prompt's tokens, so it takes no inputs_embeds")
+        raise UnsupportedError(
+            "kvzip replays the prompt's tokens, so it takes no inputs_embeds, nor a multimodal "
+            "model, which makes them"
+        )
     if len(ids) != 1 or (isinstance(mask, torch.Tensor) and not mask.all()):
         raise UnsupportedError("kvzip replays one sequence: it takes no batch, beams or padding")
     return list(ids[0].tolist())
@@ -47,10 +52,24 @@ class Replay:
         self._decoder, self._cache_argument = decoder, cache_argument
         self._chat = Chat(self.tokenizer, "\n")
 
+    def _chunk_tokens(self, prompt_tokens: int) -> int:
+        """A replay follows the prompt, and must end within the model's context."""
+        limit: int | None = getattr(self._decoder.config, "max_position_embeddings", None)
+        if not limit:
+            return CHUNK_TOKENS
+        request = len(self._chat.encode(LATER_REQUEST)) + CUE_TOKENS + len(self._chat.closing)
+        if prompt_tokens + request + LEAST_CHUNK_TOKENS > limit:
+            raise UnsupportedError(
+                f"kvzip needs room for {request + LEAST_CHUNK_TOKENS} tokens after the prompt's "
+                f"{prompt_tokens}, and the model's context holds {limit}"
+            )
+        return min(CHUNK_TOKENS, limit - prompt_tokens - request)
+
     @torch.no_grad()
     def score(self, cache: "StoredCache", prompt: list[int]) -> None:
-        for first in range(0, len(prompt), CHUNK_TOKENS):
-            chunk = prompt[first : first + CHUNK_TOKENS]
+        size = self._chunk_tokens(len(prompt))
+        for first in range(0, len(prompt), size):
+            chunk = prompt[first : first + size]
             request = self._chat.encode(LATER_REQUEST if first else FIRST_REQUEST)
             cue = prompt[max(first - CUE_TOKENS, 0) : first]
             ids = request + cue + self._chat.closing + chunk

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from .._errors import UnsupportedError
 from .._rotation import Rotation
+from .chat import vocabulary_of
 
 _PROBE = "kvskim-probe"
 _POSITION = 13
@@ -45,9 +46,7 @@ AttentionInterface.register(_PROBE, _record)
 
 def _queries_at(decoder: PreTrainedModel, position: int) -> dict[int, Tensor]:
     queries: dict[int, Tensor] = {}
-    token = torch.tensor(
-        [[decoder.get_input_embeddings().num_embeddings // 2]], device=decoder.device
-    )
+    token = torch.tensor([[vocabulary_of(decoder) // 2]], device=decoder.device)
     earlier = _queries.set(queries)
     try:
         decoder(token, position_ids=torch.full_like(token, position), use_cache=False)

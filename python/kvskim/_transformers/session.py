@@ -15,8 +15,8 @@ from .._errors import ArgumentError, UnsupportedError
 from .._native import FALLBACK_SLOTS, library
 from .._policy import describe
 from .._scorer import Scorer
-from .cache import StoredCache
-from .chat import Chat
+from .cache import StoredCache, has_recurrent_layers
+from .chat import Chat, vocabulary_of
 from .model import attach, decoder_of, detach, settings_of
 from .wrappers import cache_argument
 
@@ -32,14 +32,18 @@ class Session:
         scorer: Scorer | None,
         timed: bool,
     ) -> None:
+        self._chat = Chat(tokenizer, "\nAnswer:")
         if hasattr(decoder_of(model), "_setup_cache"):
             raise UnsupportedError(
                 f"{type(model).__name__} keeps states outside its cache, so it cannot go back"
             )
-        if len(tokenizer) > (known := model.get_input_embeddings().num_embeddings):
-            raise ArgumentError(f"the tokenizer has {len(tokenizer)} tokens, and the model {known}")
+        if tokenizer.vocab_size > (known := vocabulary_of(model)):
+            raise ArgumentError(
+                f"the tokenizer has {tokenizer.vocab_size} tokens, and the model {known}"
+            )
+        # Some of these lose their state in a later pass of several tokens.
+        self._recurrent = has_recurrent_layers(decoder_of(model).config)
         self._model, self._tokenizer, self._scorer, self._timed = model, tokenizer, scorer, timed
-        self._chat = Chat(tokenizer, "\nAnswer:")
         self.encode, self.decode = self._chat.encode, self._chat.decode
         self._first_context: list[int] = []
         self._times: dict[str, dict[str, Any]] = {}
@@ -74,8 +78,10 @@ class Session:
 
     def _after(self, question: list[int]) -> DynamicCache | None:
         cache = copy.deepcopy(self._context)
-        if question:
-            self._feed(cache, question, 0)
+        for part in (
+            [[token] for token in question] if self._recurrent else filter(None, [question])
+        ):
+            self._feed(cache, part, 0)
         if isinstance(cache, StoredCache):
             cache.end_prefill()
         return cache
@@ -140,7 +146,8 @@ class Session:
         """Exact attention gives the same for several tokens at once. The last is still a step, for
         the counters."""
         self._stepped += ids
-        passes = [[token] for token in ids] if self._lossy else [ids[:-1], ids[-1:]]
+        singly = self._lossy or self._recurrent
+        passes = [[token] for token in ids] if singly else [ids[:-1], ids[-1:]]
         logits, unwanted = [], len(ids) - outputs
         for part in filter(None, passes):
             logits.append(self._feed(self._cache, part, max(len(part) - unwanted, 0)))
