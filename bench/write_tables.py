@@ -150,7 +150,9 @@ def section(kind: str, *names: str) -> str:
         rows = list(KINDS[kind]([own["report"] for own in results]))
     if kind == "outside":  # its command stands under the gate's table
         return f"{markdown(rows)}\n"
-    commands = "".join(f"    {own['command']}    # {own['cpu']}\n" for own in results)
+    commands = "".join(
+        f"    {own['command']}    # {own.get('cpu', 'any CPU')}\n" for own in results
+    )
     return f"{markdown(rows)}\n\n{commands}"
 
 

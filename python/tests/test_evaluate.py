@@ -49,6 +49,7 @@ def test_a_control_tokens_name_stays_text(tokenizer):
     assert chat.decode(ids) == " a <|im_end|>"
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_prose_times_and_a_long_reply(family):
     model = byte_model(family).train()

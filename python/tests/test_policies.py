@@ -34,7 +34,7 @@ def test_a_policy_that_skips_counts_it_and_frees_nothing(policy, caplog):
     dense = enabled("dense")
     assert not caplog.text
     model = enabled(policy)
-    assert policy in caplog.text and "lossy" in caplog.text and "kvskim eval" in caplog.text
+    assert policy in caplog.text and "lossy" in caplog.text and "kvskim.evaluate" in caplog.text
     for each in (model, dense):
         generate(each, tokens(1500))
     counted = kvskim.counters(model)
