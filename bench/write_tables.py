@@ -33,7 +33,8 @@ def kept(interval: Any) -> str:
 
 
 def nats(interval: Any) -> str:
-    return "" if interval["mean"] is None else f"{interval['mean']:.4f}"
+    mean = interval["mean"]
+    return "" if mean is None else f"{mean:.{4 if mean < 0.1 else 2}f}"
 
 
 def ratio(slower: float | None, faster: float | None) -> str:

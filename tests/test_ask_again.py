@@ -55,8 +55,9 @@ def test_each_question_gets_the_answer_that_it_would_alone(ask, document, tmp_pa
     assert together[1]["reused_tokens"] == later["reused_tokens"] > 1400
 
 
-def test_a_policy_that_sums_attention_reads_the_document_for_each_question(ask, document):
-    options = ["-f", document, "-p", "h2o,budget=128"]
+@pytest.mark.parametrize("scorer", ["h2o", "expected"])
+def test_a_scorer_of_every_query_reads_the_document_for_each_question(ask, document, scorer):
+    options = ["-f", document, "-p", f"{scorer},budget=128"]
     second = ask(*options, "-q", FIRST, "-q", SECOND)[1]
     assert outcome(second) == outcome(*ask(*options, SECOND)) and not second["reused_tokens"]
 

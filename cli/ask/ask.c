@@ -88,8 +88,9 @@ static token_list plan_prompts(asking *self) {
     /* The last token may merge with what follows, and a scorer needs its window of queries. */
     const kvs_policy_info info = describe_policy(self->request.policy);
     const int held_back = 1 + info.window_queries;
-    shared.count = shared.count > held_back && !info.sums_attention ? shared.count - held_back : 0;
-    if (info.sums_attention && (self->request.cache_folder || self->request.question_count > 1))
+    const bool rereads = needs_every_query(&info);
+    shared.count = shared.count > held_back && !rereads ? shared.count - held_back : 0;
+    if (rereads && (self->request.cache_folder || self->request.question_count > 1))
         fputs("kvskim: this policy scores rows by every query of a prompt, so each question reads "
               "the document again\n",
               stderr);
