@@ -14,8 +14,8 @@ typedef struct parameters {
 
 /* Moves one head of one token by one position. */
 static bool move_row(ggml_backend *backend, const ggml_tensor *node, bool sections, float *row) {
-    int32_t positions[] = {1, 1, 1,
-                           1}; /* M-RoPE has one for each section, and text has all alike */
+    /* M-RoPE has one for each section, and text has all alike. */
+    int32_t positions[] = {1, 1, 1, 1};
     ggml_tensor probe = *node, turned = *node->src[TURNED], moves = *node->src[POSITIONS];
     probe.src[TURNED] = &turned;
     probe.src[POSITIONS] = &moves;
