@@ -47,9 +47,7 @@ kvs_status kvs_store_replay(kvs_context *context, kvs_store *store, int32_t laye
                             const kvs_batch *batch, int32_t first, int32_t count) {
     kvs_call call = {.context = context};
     int32_t longest;
-    kvs_status status = kvs_check_layer(context, store, layer);
-    if (!status)
-        status = kvs_open_layer_call(context, &store->layers[layer], batch, &longest, &call);
+    kvs_status status = kvs_open_layer_call(context, store, layer, batch, &longest, &call);
     if (status) return status;
     kvs_layer *own = &store->layers[layer];
     KVS_REQUIRE(store->policy.keeper->replays && !own->evicted_at,

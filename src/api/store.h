@@ -13,8 +13,8 @@ struct kvs_store {
 
 kvs_status kvs_check_layer(kvs_context *context, const kvs_store *store, int layer);
 /* For a batch of the layer's latest tokens. The call points at `longest`. */
-kvs_status kvs_open_layer_call(kvs_context *context, const kvs_layer *layer, const kvs_batch *batch,
-                               int32_t *longest, kvs_call *call);
+kvs_status kvs_open_layer_call(kvs_context *context, const kvs_store *store, int number,
+                               const kvs_batch *batch, int32_t *longest, kvs_call *call);
 /* Rows that close ranks lose the positions that masks and ALiBi go by. */
 kvs_status kvs_check_causal(const kvs_call *call, const char *subject);
 

@@ -4,11 +4,13 @@
 #include "attend/mass.h"
 #include "keep/moments.h"
 
-kvs_status kvs_open_layer_call(kvs_context *context, const kvs_layer *layer, const kvs_batch *batch,
-                               int32_t *longest, kvs_call *call) {
+kvs_status kvs_open_layer_call(kvs_context *context, const kvs_store *store, int number,
+                               const kvs_batch *batch, int32_t *longest, kvs_call *call) {
     kvs_batch own;
-    const kvs_status status = kvs_copy_sized(context, "batch", batch, &own, sizeof own);
+    kvs_status status = kvs_check_layer(context, store, number);
+    if (!status) status = kvs_copy_sized(context, "batch", batch, &own, sizeof own);
     if (status) return status;
+    const kvs_layer *layer = &store->layers[number];
     KVS_REQUIRE(own.sequences == 1, "batch->sequences is %d; a store holds one", own.sequences);
     KVS_REQUIRE(layer->rows.view.heads, "the layer has no rows; append them first");
     *longest = kvs_resident_longest(&layer->rows);
@@ -116,9 +118,7 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
                             const kvs_batch *batch, float *out, float *lse) {
     kvs_call call = {.context = context};
     int32_t longest;
-    kvs_status status = kvs_check_layer(context, store, layer);
-    if (!status)
-        status = kvs_open_layer_call(context, &store->layers[layer], batch, &longest, &call);
+    kvs_status status = kvs_open_layer_call(context, store, layer, batch, &longest, &call);
     if (status) return status;
     kvs_layer *own = &store->layers[layer];
     KVS_REQUIRE(out, "out is NULL");
@@ -181,7 +181,7 @@ kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer
     if (keeper->score && given.scores) status = check_scores(context, &own->rows, &given);
     if (!status && keeper->score && given.window) {
         KVS_REQUIRE(given.lse || keeper->fits_queries, "ranking->window needs ranking->lse");
-        status = kvs_open_layer_call(context, own, given.window, &longest, &window);
+        status = kvs_open_layer_call(context, store, layer, given.window, &longest, &window);
         if (status) return status;
         const int queries = kvs_query_count(&window, 0);
         KVS_REQUIRE(queries >= 1 && queries <= own->tokens,

@@ -13,10 +13,6 @@ enum {
 
 static int slack_of(int rows) { return kvs_max(LEAST_SLACK, rows / ROWS_PER_SLACK); }
 
-static int budget_of(const kvs_layer *layer) {
-    return kvs_mean_budget(layer->sequence->settings, layer->tokens);
-}
-
 /* The oldest token that the next one sees. */
 static int oldest_seen(const kvs_layer *layer) {
     return layer->sliding_window ? kvs_max(layer->tokens - layer->sliding_window + 1, 0) : 0;
@@ -64,10 +60,10 @@ static bool lacks_queries(const kvs_keeper *keeper, const kvs_layer *layer) {
 }
 
 bool kvs_top_is_due(const kvs_keeper *keeper, const kvs_layer *layer) {
-    if (layer->tokens <= budget_of(layer)) return expiry_is_due(keeper, layer);
+    if (layer->tokens <= kvs_layer_budget(layer)) return expiry_is_due(keeper, layer);
     return !lacks_queries(keeper, layer) &&
            layer->tokens - layer->evicted_at >=
-               (layer->generating ? slack_of(budget_of(layer)) : 1);
+               (layer->generating ? slack_of(kvs_layer_budget(layer)) : 1);
 }
 
 kvs_status kvs_reserve_window(kvs_context *context, const kvs_keeper *keeper, kvs_layer *layer,
@@ -140,7 +136,7 @@ static kvs_status settle_shares(kvs_context *context, const kvs_layer *last, boo
 kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_layer *layer,
                          const kvs_ranking *given) {
     kvs_sequence *sequence = layer->sequence;
-    int budget = budget_of(layer);
+    int budget = kvs_layer_budget(layer);
     if (layer->tokens <= budget) {
         take_ranking(keeper, layer, given);
         return evict_expired(context, keeper, layer, given);

@@ -3,19 +3,15 @@
  * since later tokens have no scores. */
 #include "keep/scoring.h"
 
-static int budget_of(const kvs_layer *layer) {
-    return kvs_mean_budget(layer->sequence->settings, layer->tokens);
-}
-
 static bool is_due(const kvs_keeper *keeper, const kvs_layer *layer) {
     (void)keeper;
-    return !layer->evicted_at && layer->tokens > budget_of(layer);
+    return !layer->evicted_at && layer->tokens > kvs_layer_budget(layer);
 }
 
 static kvs_status open_job(kvs_context *context, const kvs_layer *layer, kvs_scoring *job) {
     *job = kvs_scoring_of(context, layer);
     job->most_sources =
-        kvs_min(kvs_source_count(job->settings, budget_of(layer)), (int)job->stride);
+        kvs_min(kvs_source_count(job->settings, kvs_layer_budget(layer)), (int)job->stride);
     return kvs_scoring_open(job);
 }
 
@@ -50,7 +46,7 @@ static void cut_all(kvs_context *context, const kvs_sequence *sequence) {
         kvs_saved_scores(&job);
         kvs_decay(&job);
         kvs_save_scores(job.scores, job.stride, &layer->rows);
-        rows += (size_t)budget_of(layer) * job.rows->heads;
+        rows += (size_t)kvs_layer_budget(layer) * job.rows->heads;
     }
     uint32_t tied = 0; /* the highest key from which there are too many rows */
     for (uint32_t bit = 1U << 31; bit; bit >>= 1)

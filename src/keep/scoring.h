@@ -105,6 +105,9 @@ void kvs_decay(kvs_scoring *job);
 /* ---- budgets.c: rows for each KV head ---- */
 
 int kvs_mean_budget(const kvs_settings *settings, int tokens);
+static inline int kvs_layer_budget(const kvs_layer *layer) {
+    return kvs_mean_budget(layer->sequence->settings, layer->tokens);
+}
 int kvs_pyramid_budget(const kvs_settings *settings, int tokens, int layer, int layers);
 /* Splits the budget of all `layers` among the first `count`, by their preferences. A share is of
  * the mean budget's unprotected rows. No share grows when `count` does. */

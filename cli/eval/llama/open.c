@@ -15,9 +15,9 @@ static enum ggml_type cache_type_of(const session *self, const char *runner) {
 }
 
 static void check_runner(const session *self, const char *runner) {
-    if (describe_policy(policy_of(runner)).replays) fail_usage(PLUGIN_CANNOT_REPLAY);
-    if (ggml_type_size(cache_type_of(self, runner)) != 2 &&
-        describe_policy(policy_of(runner)).packs)
+    const kvs_policy_info info = describe_policy(policy_of(runner));
+    if (info.replays) fail_usage(PLUGIN_CANNOT_REPLAY);
+    if (ggml_type_size(cache_type_of(self, runner)) != 2 && info.packs)
         fail_usage("pack takes an f16 or bf16 cache; drop --cache-type");
 }
 

@@ -12,8 +12,9 @@ static void start_empty(session *self, const eval_context *context, engine_kind 
 }
 
 static void use_policy(session *self, const char *policy) {
-    self->audit.evicts = describe_policy(policy).evicts;
-    self->audit.reads_apart = self->reading || describe_policy(policy).rounds_prefill;
+    const kvs_policy_info info = describe_policy(policy);
+    self->audit.evicts = info.evicts;
+    self->audit.reads_apart = self->reading || info.rounds_prefill;
     if (!self->plugin->set_policy(policy)) exit(EXIT_FAILURE);
 }
 
