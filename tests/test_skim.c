@@ -212,6 +212,20 @@ static void a_flat_head_reads_every_row_and_its_codes_once(void **state) {
     scene_free(self);
 }
 
+/* As in granite-3.1-1b-a400m's first layer. One query head of the second KV head has such logits.
+ */
+static void a_head_whose_logits_are_too_large_for_the_codes_reads_every_row(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){.heads = 2, .group = 5, .lengths = {ROWS}});
+    int32_t rows_read[2];
+    self->batch.rows_read = rows_read;
+    scale_queries(self, 4);
+    for (int i = 9 * 64; i < 10 * 64; i++) self->queries[i] *= 10;
+    scene_attend(self, "skim");
+    assert_true(rows_read[0] < ROWS / 2 && rows_read[1] == ROWS);
+    scene_free(self);
+}
+
 /* Heads 1 and 2 are flat, and the others sharp to different degrees. */
 static void a_head_chooses_alone_as_it_does_among_others(void **state) {
     (void)state;
@@ -469,6 +483,7 @@ int main(void) {
         cmocka_unit_test(a_dominant_key_in_any_page_spares_the_other_rows),
         cmocka_unit_test(unread_rows_count_as_their_pages_mean),
         cmocka_unit_test(a_flat_head_reads_every_row_and_its_codes_once),
+        cmocka_unit_test(a_head_whose_logits_are_too_large_for_the_codes_reads_every_row),
         cmocka_unit_test(a_head_chooses_alone_as_it_does_among_others),
         cmocka_unit_test(drafts_get_what_single_steps_would),
         cmocka_unit_test(numbers_that_the_codes_cannot_hold_are_read),

@@ -3,6 +3,9 @@
 
 #include <string.h>
 
+#include "kernels/half.h"
+#include "select/coarse.h"
+
 void kvs_skim_take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratch,
                    bool certified) {
     const kvs_call *call = choice->call;
@@ -154,6 +157,34 @@ static void take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratc
     kvs_skim_take(choice, lasting, scratch, false);
 }
 
+static bool is_coarse(const kvs_choice *choice, int page, int lane) {
+    const kvs_skim *skim = choice->state;
+    const kvs_index *index = choice->step->index;
+    const int slot = choice->step->candidates.items[page].slot, dim = skim->shape.dim;
+    const uint16_t *scales =
+        (const uint16_t *)kvs_index_entry(index, choice->head, kvs_index_page(index, slot)) + dim;
+    const float *query = skim->queries + (size_t)lane * dim;
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int i = 0; i < dim; i++) {
+        /* A scale is positive and finite, so it needs no branch to convert. */
+        const float step = query[i] * (kvs_float_from_bits((uint32_t)scales[i] << 13) * 0x1p112F);
+        squares += step * step;
+    }
+    return squares > KVS_COARSE_SQUARES;
+}
+
+static void open_head(const kvs_choice *choice, int round) {
+    const int last = choice->step->candidates.count - 1;
+    kvs_skim_open(choice, round);
+    for (int lane = 0; lane < choice->call->group; lane++) {
+        int coarse = 0;
+        for (int i = 0; i < KVS_COARSE_SAMPLES; i++)
+            coarse += is_coarse(choice, last * i / (KVS_COARSE_SAMPLES - 1), lane);
+        if (coarse > KVS_COARSE_SAMPLES / 2) ((kvs_skim *)choice->state)->plan = KVS_SKIM_READS_ALL;
+    }
+}
+
 static float allowance_of(const kvs_choice *choice) {
     return (float)((1 - choice->step->settings->gamma) * choice->call->group);
 }
@@ -217,7 +248,7 @@ static void emit(const kvs_choice *choice, kvs_list *list) {
 
 #define SKIM                                                                                       \
     .summary = &kvs_format_codes, .state_bytes = sizeof(kvs_skim), .take = take,                   \
-    .open = kvs_skim_open, .score = kvs_skim_score, .tally = tally, .cut = cut, .emit = emit
+    .open = open_head, .score = kvs_skim_score, .tally = tally, .cut = cut, .emit = emit
 
 const kvs_selector kvs_select_skim = {SKIM, .gpu = KVS_GPU_SKIM};
 

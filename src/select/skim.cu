@@ -1,4 +1,6 @@
 /* skim: top-p over single rows, which are weighed by 4-bit codes of their keys. */
+#include "kernels/codes.h"
+#include "select/coarse.h"
 #include "select/selection.cuh"
 
 namespace kvs {
@@ -38,8 +40,8 @@ __device__ int *histogram_of(const kvs_gpu_step &step, const Extent &extent, int
  * For each chunk of columns, a lane has 8 rows from 8 * quad() on, and 8 columns from
  * 8 * quad_lane() on. That is a word for each row, and two loads. ---- */
 
-constexpr int MOST_CODE = 15, CODE_BITS = 4, LANE_ROWS = KVS_PAGE_ROWS / (WARP / QUAD);
-constexpr int CHUNK_CODE_BYTES = KVS_PAGE_ROWS * KVS_CHUNK_COLUMNS * CODE_BITS / 8;
+constexpr int LANE_ROWS = KVS_PAGE_ROWS / (WARP / QUAD);
+constexpr int CHUNK_CODE_BYTES = KVS_PAGE_ROWS * KVS_CHUNK_COLUMNS * KVS_CODE_BITS / 8;
 
 __host__ __device__ int mean_at(const kvs_gpu_step &step) {
     return array_bytes(&step) + step.padded_dim / KVS_CHUNK_COLUMNS * CHUNK_CODE_BYTES;
@@ -57,12 +59,12 @@ __device__ int codes_at(const kvs_gpu_step &step, int chunk, int half, int reade
 }
 
 /* The two codes of a pair lie 16 bits apart, so one mask makes f16 numbers of both. */
-__device__ int code_shift(int column) { return column / 2 * CODE_BITS + column % 2 * 16; }
+__device__ int code_shift(int column) { return column / 2 * KVS_CODE_BITS + column % 2 * 16; }
 
 __device__ unsigned dequantised_pair(unsigned word, int pair, uint4 zero_points, uint4 scales) {
     /* In f16, the last place of 1024 is 1. */
     constexpr unsigned ONES = 0x3C003C00, PLUS_1024 = 0x64006400, MINUS_1024 = 0xE400E400;
-    const unsigned raised = (word >> code_shift(2 * pair) & MOST_CODE * 0x10001) | PLUS_1024;
+    const unsigned raised = (word >> code_shift(2 * pair) & KVS_MOST_CODE * 0x10001) | PLUS_1024;
     return fuse_pairs(fuse_pairs(raised, ONES, MINUS_1024), word_of(scales, pair),
                       word_of(zero_points, pair));
 }
@@ -72,7 +74,8 @@ template <kvs_type TYPE>
 __device__ void quantise(const kvs_gpu_step &step, const Column<TYPE> &keys, float zero_point,
                          float scale, uint8_t *entry) {
     const auto word = [&, inverse = 1 / scale](int row) {
-        const float code = rintf(fminf(fmaxf((keys.at(row) - zero_point) * inverse, 0), MOST_CODE));
+        const float code =
+            rintf(fminf(fmaxf((keys.at(row) - zero_point) * inverse, 0), KVS_MOST_CODE));
         const int shift = code_shift(lane() % LOAD_COLUMNS);
         return across_lanes<1, LOAD_COLUMNS>((unsigned)code << shift, Add());
     };
@@ -93,10 +96,14 @@ struct Chunk {
 /* [i][2 * r + h] is of the lane's row 2 * i + r and head 2 * quad_lane() + h. */
 using Products = float[LANE_ROWS / 2][4];
 
+__device__ uint4 load_array(const kvs_gpu_step &step, const uint8_t *entry, int array, int chunk) {
+    const int load = array * (step.padded_dim / LOAD_COLUMNS) + chunk * QUAD + quad_lane();
+    return load_streamed(entry + load * LOAD_BYTES);
+}
+
 __device__ Chunk load_chunk(const kvs_gpu_step &step, const uint8_t *entry, int chunk) {
-    const int load = chunk * QUAD + quad_lane();
-    return {load_streamed(entry + load * LOAD_BYTES),
-            load_streamed(entry + (step.padded_dim / LOAD_COLUMNS + load) * LOAD_BYTES),
+    return {load_array(step, entry, 0, chunk),
+            load_array(step, entry, 1, chunk),
             {load_streamed(entry + codes_at(step, chunk, 0)),
              load_streamed(entry + codes_at(step, chunk, 1))}};
 }
@@ -129,6 +136,39 @@ __device__ void qk_page(const kvs_gpu_step &step, const uint8_t *entry, const Qu
             if (first + i < chunks) qk_chunk(loaded[i], terms.own(first + i), products);
         }
     }
+}
+
+/* For any head of the panel. Every warp of a list comes to the same answer. */
+__device__ bool codes_are_coarse(const kvs_gpu_step &step, const Piece &piece,
+                                 const QueryTerms &terms) {
+    int coarse = 0;
+    for (int i = 0; i < KVS_COARSE_SAMPLES; i++) {
+        const uint8_t *entry =
+            optional_entry(step, piece, (piece.optional - 1) * i / (KVS_COARSE_SAMPLES - 1));
+        float squares = 0;
+        for (int chunk = 0; chunk < step.padded_dim / KVS_CHUNK_COLUMNS; chunk++) {
+            const uint4 scales = load_array(step, entry, 1, chunk), query = terms.own(chunk);
+#pragma unroll
+            for (int pair = 0; pair < LOAD_COLUMNS / 2; pair++) {
+                const float2 steps =
+                    from_pair<KVS_F16>(fuse_pairs(word_of(scales, pair), word_of(query, pair), 0));
+                squares += steps.x * steps.x + steps.y * steps.y;
+            }
+        }
+        coarse += across_lanes<1, QUAD>(squares, Add()) > KVS_COARSE_SQUARES;
+    }
+    return __ballot_sync(ALL_LANES, coarse > KVS_COARSE_SAMPLES / 2);
+}
+
+__device__ void want_every_row(const kvs_gpu_step &step, const Piece &piece, kvs_mass *of_panel) {
+    const int end = min(first_member() + KVS_PANEL_HEADS, step.group);
+    for (int page = piece.estimator(); page < piece.optional; page += piece.estimators()) {
+        for (int member = first_member(); member < end; member++) {
+            if (lane() == 0) scores_of(step, piece, member)[page] = UNBOUNDED;
+            weights_of(step, piece, member, page)[lane()] = to_pair<KVS_F16>(1, 1);
+        }
+    }
+    if (lane() < KVS_PANEL_HEADS) of_panel[lane()] = no_mass();
 }
 
 /* The mass's top is the page's heaviest row, and its sum is of this lane's rows. */
@@ -165,7 +205,7 @@ struct Skim {
         const float mean = store_half(entry + mean_at(step), 0, view.value_width, values.mean);
         /* A zero point of NaN has the scan read the whole page. */
         const float flaw = prefix_sum(keys.flaw() + mean * 0).total;
-        const float spacing = (keys.high - keys.low) / (MOST_CODE + 1);
+        const float spacing = (keys.high - keys.low) / (KVS_MOST_CODE + 1);
         /* A smaller scale would be lost in the rounding of the zero point. */
         const float least = fmaxf(fmaxf(-keys.low, keys.high) * 0x1p-10F, 0x1p-14F);
         const int dim = step.padded_dim;
@@ -178,6 +218,7 @@ struct Skim {
 
     __device__ static void estimate(const kvs_gpu_step &step, const Piece &piece,
                                     const QueryTerms &terms, kvs_mass *of_panel) {
+        if (codes_are_coarse(step, piece, terms)) return want_every_row(step, piece, of_panel);
         kvs_mass masses[2] = {no_mass(), no_mass()};
         for (int page = piece.estimator(); page < piece.optional; page += piece.estimators()) {
             Products products = {};

@@ -126,6 +126,17 @@ static void skim_leaves_out_what_gamma_allows_for_as_few_rows_as_the_cpu(void) {
     }
 }
 
+/* The one query head that has such logits is in the second KV head's second panel. */
+static void skim_reads_every_row_where_the_logits_are_too_large_for_its_codes(void) {
+    scene *host = half_scene((shape){.heads = 2, .group = 10, .lengths = {32 * PAGE}});
+    scale_queries(host, 4);
+    for (int i = 19 * 64; i < 20 * 64; i++) host->queries[i] *= 8;
+    device_scene *self = device_new(host, "skim");
+    device_attend(self);
+    REQUIRE(self->rows_read[0] < 16 * PAGE && self->rows_read[1] == 32 * PAGE);
+    device_free(self);
+}
+
 /* Each page's values are one unit vector, so an output is the mass that each page was given. */
 static void skims_unread_rows_count_as_their_pages_mean(void) {
     enum { PAGES = 32, ROWS = PAGES * PAGE, GROUP = 5 };
@@ -294,6 +305,7 @@ const device_test sparse_tests[] = {
     TEST(moira_and_quest_read_the_pages_that_the_cpu_does),
     TEST(of_tied_pages_the_earlier_go_first),
     TEST(skim_leaves_out_what_gamma_allows_for_as_few_rows_as_the_cpu),
+    TEST(skim_reads_every_row_where_the_logits_are_too_large_for_its_codes),
     TEST(skims_unread_rows_count_as_their_pages_mean),
     TEST(rows_that_were_not_chosen_are_not_read),
     TEST(scattered_rows_are_each_read_once),
