@@ -107,7 +107,9 @@ static cJSON *read_paragraphs(const char *path) {
 /* Takes paragraphs off the end of the list until the context is full. */
 static void fill_squad_context(eval_context *context, const engine *model, int length,
                                const void **paragraphs, int *left, uint64_t *random) {
-    enum { QUESTIONS = 40, RESERVE = 192 };
+    enum { LEAST_QUESTIONS = 40, PER_TOKENS = 8192, RESERVE = 192 };
+    /* A longer context takes longer to read, so it should yield more. */
+    const int most = LEAST_QUESTIONS * (length > PER_TOKENS ? length / PER_TOKENS : 1);
     const void **questions = NULL;
     int count = 0;
     tokens_append_opening(&context->tokens, model);
@@ -129,7 +131,7 @@ static void fill_squad_context(eval_context *context, const engine *model, int l
         }
     }
     random_shuffle(random, questions, count);
-    for (int i = 0; i < count && i < QUESTIONS; i++)
+    for (int i = 0; i < count && i < most; i++)
         add_question(context, model, TASK_SQUAD, text_of(questions[i], "question"),
                      cJSON_Duplicate(cJSON_GetObjectItem(questions[i], "answers"), true));
     free(questions);
