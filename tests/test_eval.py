@@ -104,6 +104,14 @@ def test_a_quantised_cache_is_judged_like_a_policy_and_a_long_reply_is_sampled(t
     assert evicting["sample"]["text"] != dense["sample"]["text"]
 
 
+def test_the_cache_type_in_use_is_a_control_that_is_exact_but_not_the_same(tiny, tmp_path):
+    report = evaluate(tiny, tmp_path, "--beside", "f16", "-p", "dense", *TINY_PROSE)
+    dense, control = report["policies"]
+    assert dense["perplexity"] == report["dense"]["perplexity"] != control["perplexity"]
+    assert control["perplexity"] == pytest.approx(dense["perplexity"], rel=1e-4)
+    assert control["share_read"] == 1
+
+
 def test_a_policy_that_changes_prefill_reads_the_context_itself(tiny, tmp_path):
     """On q4_0 rows auto's steps are dense, so only its prefill can differ."""
     options = [tiny, tmp_path, "--cache-type", "q4_0", *TINY_PROSE]

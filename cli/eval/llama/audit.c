@@ -68,6 +68,7 @@ static void copy_observation(observation **to, const observation *from) {
 
 kvs_status audit_hook(void *user, sequence_call call, sequence_server *serve) {
     audit *self = user;
+    if (self->nudges) call.batch.scale *= 1.000001F;
     const bool observes = call.observed && !self->reads_apart && needs_observation(&self->observes);
     const bool decodes = self->stepwise || (call.queries == 1 && !*call.batch.prefill);
     call.observes =

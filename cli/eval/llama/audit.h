@@ -22,6 +22,10 @@ typedef struct audit {
     oracle_sums oracle;
     kvs_context *context; /* the oracle's, since its reads are not the policy's */
 
+    /* While this is set, logits are a millionth larger. That is as exact as attention gets, but
+     * the model's later roundings fall otherwise, as they do under any policy. */
+    bool nudges;
+
     /* A restored cache has rows but no queries, so a context's observations are kept here. Once
      * recorded, they go to each sequence that goes back to `tokens` tokens. */
     kvs_policy_info observes; /* the most that any policy needs */

@@ -90,6 +90,8 @@ cJSON *session_load(session *self, const eval_context *context, const char *runn
                     const char *what) {
     session_set_context(self, NULL, (saved_context){0});
     self->model.options.cache_type = cache_type_of(self, runner);
+    self->audit.nudges =
+        is_cache_type(runner) && self->model.options.cache_type == self->cache_type;
     self->reading = reading_key(runner);
     session_set_policy(self, policy_of(runner));
     store folder = store_for_reading(&self->store, self->reading);

@@ -1,5 +1,6 @@
 /* A runner is one way to run the model. Its name is "stock", a policy, or a type and CACHE_SUFFIX
- * for exact attention over one of llama.cpp's own quantised caches. */
+ * for exact attention over one of llama.cpp's own caches. With the run's own type, that is a
+ * control. */
 #ifndef KVSKIM_RUNNER_H
 #define KVSKIM_RUNNER_H
 
