@@ -140,7 +140,7 @@ static void marked_prompt_tokens_are_exact_however_few(void **state) {
     for (int i = 0; i < 2; i++) {
         scene *self =
             scene_new((shape){.sequences = 3, .lengths = {1500, 1500, 1500}, .queries = {1, 2, 8}});
-        self->batch.scale *= 16;
+        self->batch.scale *= 4; /* sharp, but not too large for skim's codes */
         assert_true(scene_attend(self, policies[i]).sparse_steps > 0);
         assert_false(scene_matches(self, false));
 
