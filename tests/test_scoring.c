@@ -1,8 +1,9 @@
 /* The arithmetic of `kvskim eval`: judging replies, the gate, intervals and the oracle. */
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
-#include "gate.h"
+#include "advice.h"
 #include "judge.h"
 #include "ladder.h"
 #include "logits.h"
@@ -119,6 +120,32 @@ static void the_gate_holds_each_limit_exactly(void **state) {
         if (given != rows[i].expected) fail_msg("row %zu is %s", i, verdict_names[given]);
         assert_int_equal(reasons->child != NULL, given == FAIL || given == TOO_FEW_CASES);
         cJSON_Delete(reasons);
+    }
+}
+
+static void a_failure_that_may_be_rounding_noise_points_to_the_control(void **state) {
+    (void)state;
+    static const struct {
+        const char *policy, *control_type;
+        double answer_kl;
+        const char *advice;
+    } rows[] = {{"auto", "q8_0", 0.001, "--beside q8_0"},
+                {"pack", "f16", 0.001, "--beside f16"},
+                {"auto", "f16", 0.02, "reads or keeps more"},
+                {"skim", "f16", 0.001, "reads or keeps more"},
+                {"auto", NULL, 0.001, "reads or keeps more"},
+                {"f16 cache", "f16", 0.001, "F16 weights"},
+                {"q4_0 cache", "f16", 0.001, "to compare with"}};
+    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
+        cJSON *result = cJSON_CreateObject();
+        add_verdict(
+            result,
+            &(finding){
+                &(evaluation){.control_type = rows[i].control_type}, rows[i].policy,
+                .found = {.cases = 200, .lost = 5, .kl = 0.005, .answer_kl = rows[i].answer_kl}});
+        const char *next = text_of(result, "next");
+        if (!strstr(next, rows[i].advice)) fail_msg("row %zu says: %s", i, next);
+        cJSON_Delete(result);
     }
 }
 
@@ -256,6 +283,7 @@ int main(void) {
         cmocka_unit_test(a_reply_that_loops_repeats_its_phrases),
         cmocka_unit_test(answers_are_found_as_whole_words),
         cmocka_unit_test(part_of_a_number_or_of_a_word_is_not_the_answer),
+        cmocka_unit_test(a_failure_that_may_be_rounding_noise_points_to_the_control),
         cmocka_unit_test(shares_have_exact_intervals),
         cmocka_unit_test(pooling_the_unlikely_tokens_barely_changes_the_divergence),
         cmocka_unit_test(a_copy_is_exact_and_a_call_is_compared_as_json),

@@ -64,6 +64,7 @@ int eval_main(int argc, char **argv) {
                       .suite = suite_build(model, &eval.suite),
                       .runners = {[STOCK] = "stock", [DENSE] = "dense"},
                       .runner_count = FIRST_POLICY,
+                      .control_type = host_takes_beside ? eval.cache_type : NULL,
                       .question_known = eval.question_known,
                       .timed = !eval.untimed};
     session_prepare(running, &eval);

@@ -5,6 +5,7 @@
 #include "llama_session.h"
 
 const char host_name[] = "llama.cpp";
+const bool host_takes_beside = true;
 
 static enum ggml_type cache_type_of(const session *self, const char *runner) {
     if (!is_cache_type(runner)) return self->cache_type;

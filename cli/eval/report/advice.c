@@ -2,6 +2,9 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
+
+static const char compare_only[] = "It is here to compare with.";
 
 static const char *plural(int count) { return count == 1 ? "" : "s"; }
 
@@ -106,13 +109,29 @@ bool gains_nothing(const char *policy, double speed) {
     return speed <= 1 && !info.evicts && !info.packs;
 }
 
+/* The runners that read a context themselves meet the host's rounding noise in every row. */
+static char *explain_failure(const finding *self) {
+    const char *type = self->job->control_type;
+    char *control = format_text("%s" CACHE_SUFFIX, type ? type : "");
+    const bool is_control = strcmp(self->policy, control) == 0;
+    free(control);
+    if (is_control)
+        return format_text("It is exact, so rounding noise alone fails the gate on these weights. "
+                           "Judge auto and pack on the model's F16 weights.");
+    if (is_cache_type(self->policy)) return format_text("%s", compare_only);
+    if (type && describe_policy(self->policy).rounds_prefill && !(self->found.kl > GATE_KL) &&
+        self->found.answer_kl <= GATE_KL)
+        return format_text("Use dense, or try skim. Its KL is within the limits, so the cause may "
+                           "be rounding noise: compare it with --beside %s.",
+                           type);
+    return format_text("Use dense, or try a setting that reads or keeps more, on another --seed.");
+}
+
 static char *next_step(const finding *self, verdict given, cJSON *reasons) {
     if (given == NOT_EXERCISED) return explain_idle(self, reasons);
     if (given == TOO_FEW_CASES) return ask_for_cases(self);
-    if (is_cache_type(self->policy)) return format_text("It is here to compare with.");
-    if (given == FAIL)
-        return format_text(
-            "Use dense, or try a setting that reads or keeps more, on another --seed.");
+    if (given == FAIL) return explain_failure(self);
+    if (is_cache_type(self->policy)) return format_text("%s", compare_only);
     if (gains_nothing(self->policy, self->speed))
         return format_text("It was no faster than dense at this length, so dense is the better "
                            "choice.");

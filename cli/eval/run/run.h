@@ -10,6 +10,7 @@ typedef struct evaluation {
     suite suite;
     const char *runners[FIRST_POLICY + MOST_POLICIES]; /* see runner.h */
     int runner_count;
+    const char *control_type; /* the cache type that is a control, or NULL if the host has none */
     bool question_known, timed;
     /* NULL, or asked before each context whether a policy that has had the earlier ones stops. */
     bool (*gives_up)(const struct evaluation *self, int runner, int contexts);

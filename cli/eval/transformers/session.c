@@ -11,6 +11,7 @@ struct session {
 };
 
 const char host_name[] = "transformers";
+const bool host_takes_beside = false;
 
 session *session_open(const request *asked) {
     (void)asked;
