@@ -27,6 +27,7 @@ class Shape:
     branch: int = 0
     sharpness: float = 1  # scales the queries, so that a few rows get most attention
     tokenizer: bool = False  # of single bytes, after CONTROL_TOKENS
+    experts: int = 0  # all of which each token uses
 
     def is_linear(self, layer: int) -> bool:
         return self.architecture == "kimi-linear" and layer == 0
@@ -42,6 +43,7 @@ SHAPES = {
     "bench-mla": Shape("deepseek2", 4, 1024, 4096, 32, 1, 128, 4096, 0, Q8_0, 512, 64),
     "tiny": Shape("llama", 2, 128, 128, 6, 2, 64, 256),
     "tiny-text": Shape("llama", 2, 128, 128, 6, 2, 64, 260, sharpness=6, tokenizer=True),
+    "deep-experts": Shape("llama", 24, 64, 32, 2, 1, 64, 260, tokenizer=True, experts=10),
     "tiny-sliding": Shape("gemma2", 2, 128, 128, 4, 2, 64, 256, window=320),
     "tiny-deepseek": Shape("deepseek2", 2, 128, 128, 16, 1, 32, 256, content=96, branch=32),
     "tiny-kimi": Shape("kimi-linear", 3, 128, 128, 16, 1, 32, 256, content=96, branch=32),
@@ -74,6 +76,9 @@ def write_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
         write_tokenizer(writer)
     else:
         writer.add_tokenizer_model("no_vocab")
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.experts)
     if shape.window:
         writer.add_sliding_window(shape.window)
     if shape.content:
@@ -142,9 +147,12 @@ def write_weights(writer: gguf.GGUFWriter, shape: Shape, seed: int) -> None:
         elif shape.content:
             norm(f"blk.{layer}.attn_kv_a_norm", shape.content)
         norm(f"blk.{layer}.ffn_norm")
-        matrix(f"blk.{layer}.ffn_gate", shape.feed_forward, shape.embedding)
-        matrix(f"blk.{layer}.ffn_up", shape.feed_forward, shape.embedding)
-        matrix(f"blk.{layer}.ffn_down", shape.embedding, shape.feed_forward)
+        suffix, stack = ("_exps", [shape.experts]) if shape.experts else ("", [])
+        if shape.experts:
+            matrix(f"blk.{layer}.ffn_gate_inp", shape.experts, shape.embedding)
+        matrix(f"blk.{layer}.ffn_gate{suffix}", *stack, shape.feed_forward, shape.embedding)
+        matrix(f"blk.{layer}.ffn_up{suffix}", *stack, shape.feed_forward, shape.embedding)
+        matrix(f"blk.{layer}.ffn_down{suffix}", *stack, shape.embedding, shape.feed_forward)
         if shape.architecture == "gemma2":
             norm(f"blk.{layer}.post_attention_norm")
             norm(f"blk.{layer}.post_ffw_norm")

@@ -106,6 +106,13 @@ static void free_context(engine *self) {
     llama_free(self->context);
 }
 
+/* llama.cpp rotates a quantised cache's rows, and some models' graphs have no room for that. */
+static void explain_quantised_abort(const char *message) {
+    fail("llama.cpp cannot make a quantised cache for this model (%s); try "
+         "LLAMA_ATTN_ROT_DISABLE=1",
+         message);
+}
+
 void engine_start(engine *self, int tokens) {
     static const enum llama_flash_attn_type flash[] = {
         [ENGINE_KVSKIM] = LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -124,7 +131,9 @@ void engine_start(engine *self, int tokens) {
     switch_plugin(self);
     *first_error = '\0';
     plugin->bypassed = self->kind != ENGINE_KVSKIM;
+    if (ggml_is_quantized(parameters.type_k)) ggml_set_abort_callback(explain_quantised_abort);
     self->context = llama_init_from_model(self->model, parameters);
+    ggml_set_abort_callback(NULL);
     plugin->bypassed = false;
     if (!self->context) fail("cannot make a context of %d tokens: %s", tokens, cause());
     self->batch = llama_batch_ext_init(self->context);

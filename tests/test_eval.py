@@ -104,6 +104,16 @@ def test_a_quantised_cache_is_judged_like_a_policy_and_a_long_reply_is_sampled(t
     assert evicting["sample"]["text"] != dense["sample"]["text"]
 
 
+def test_a_cache_that_llama_cpp_aborts_on_is_refused_before_any_work(random_model, tmp_path):
+    model, kept = random_model("deep-experts"), tmp_path / "kept"
+    options = ["-p", "dense", "--beside", "q8_0"]
+    options += own_cases(tmp_path, json.dumps({**CASE, "context": FACT}))
+    assert "LLAMA_ATTN_ROT_DISABLE=1" in refusal(*command(model, kept, *options))
+    assert not kept.exists()
+    report = evaluate(model, kept, *options, env={"LLAMA_ATTN_ROT_DISABLE": "1"})
+    assert report["policies"][1]["policy"] == "q8_0 cache"
+
+
 def test_the_cache_type_in_use_is_a_control_that_is_exact_but_not_the_same(tiny, tmp_path):
     report = evaluate(tiny, tmp_path, "--beside", "f16", "-p", "dense", *TINY_PROSE)
     dense, control = report["policies"]

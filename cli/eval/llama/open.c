@@ -22,6 +22,14 @@ static void check_runner(const session *self, const char *runner) {
         fail_usage("pack takes an f16 or bf16 cache; drop --cache-type");
 }
 
+/* A cache that llama.cpp cannot make would otherwise show only after dense's long run. */
+static void try_cache(const session *self, const char *runner) {
+    engine trial = engine_share(&self->model, ENGINE_KVSKIM);
+    trial.options.cache_type = cache_type_of(self, runner);
+    engine_start(&trial, BATCH_TOKENS);
+    engine_free(&trial);
+}
+
 session *session_open(const request *asked) {
     session *self = allocate(1, sizeof *self);
     self->cache_type = parse_cache_type(asked->cache_type);
@@ -36,6 +44,9 @@ session *session_open(const request *asked) {
         free(part);
     }
     chat_open(&self->model, true);
+    for (int i = 0; i < asked->runner_count; i++) {
+        if (is_cache_type(asked->runners[i])) try_cache(self, asked->runners[i]);
+    }
     return self;
 }
 
