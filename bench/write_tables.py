@@ -34,7 +34,10 @@ def kept(interval: Any) -> str:
 
 def nats(interval: Any) -> str:
     mean = interval["mean"]
-    return "" if mean is None else f"{mean:.{4 if mean < 0.1 else 2}f}"
+    if mean is None:
+        return ""
+    digits = 4 if mean < 0.1 else 2
+    return f"{round(mean, digits) or 0:.{digits}f}"  # with no sign on a zero
 
 
 def ratio(slower: float | None, faster: float | None) -> str:
@@ -43,6 +46,10 @@ def ratio(slower: float | None, faster: float | None) -> str:
 
 def name_of(runner: Any) -> str:
     return f"`{runner['policy']}`" if " " not in runner["policy"] else str(runner["policy"])
+
+
+def is_control(runner: Any, report: Any) -> bool:
+    return bool(runner["policy"] == f"{report.get('cache_type')} cache")
 
 
 def subject(report: Any) -> str:
@@ -91,7 +98,7 @@ def gate_rows(reports: list[Any]) -> Iterator[list[str]]:
         for own in report["policies"]:
             yield [
                 "",
-                name_of(own),
+                "Exact, as a control" if is_control(own, report) else name_of(own),
                 own["verdict"].replace("-", " ").capitalize(),
                 kept(own["kept"]),
                 nats(own["kl"]),
