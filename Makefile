@@ -12,14 +12,15 @@ PYTEST := KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/
 VLLM_VERSIONS ?= 0.36.0
 # Newer releases need Triton on a CPU too. With no GPU visible, they take its interpreter.
 INTERPRETED := VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
+NO_OPENMP := KVSKIM_NO_OPENMP=1 scripts/llama.sh build ggml-cpu
 SIDE_BY_SIDE = $(if $(findstring jobserver,$(MAKEFLAGS)),,-j2)
 export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
 # The environments are installed without bytecode, and importing PyTorch from source is slow.
 unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
-.PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check lint build model install dist test-hosts portable \
-	bench-steps bench-prefill bench-prompt bench-concurrent bench-llama bench-vllm bench-replay bench-eviction bench-pack study-packing \
+.PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check gpu-kit lint build model install dist test-hosts portable \
+	bench-steps bench-prefill bench-prompt bench-concurrent bench-llama bench-builds bench-vllm bench-replay bench-eviction bench-pack study-packing \
 	bench-transformers bench-vestige eval-vestige measurements \
 	clean package packages shimmed-library program llama-programs tested-programs test-models \
 	environments
@@ -32,6 +33,13 @@ endef
 define link-llama-programs
 folder=$$(scripts/llama.sh build $(LLAMA_PROGRAMS)) && for program in $(LLAMA_PROGRAMS); do \
 	if [ -x "$$folder/$$program" ]; then ln -sf "$$folder/$$program" build/bin/; fi; done
+endef
+
+# Records a model's attention calls at DEPTHS, once, and names the file in $rows.
+define record-rows
+rows="build/rows/$$MODEL-$$(echo $(DEPTHS) | tr ' ' -)" && mkdir -p "$${rows%/*}" && \
+	{ [ -f "$$rows" ] || build/bin/record_rows "$$(scripts/model.sh "$$MODEL")" \
+		cli/eval/tasks/frankenstein.txt "$$rows" $(DEPTHS); }
 endef
 
 # `ask` takes only chat templates from llama.cpp's common library, so that need not be optimised.
@@ -92,6 +100,15 @@ test-emulated: shimmed-library
 gpu-check:
 	scripts/gpu_check.sh $(OPTIONS)
 
+# What gpu-check cannot download, to carry to its machine in build/gpu-kit.
+gpu-kit: DEPTHS := 8192
+gpu-kit: tested-programs
+	mkdir -p build/gpu-kit
+	python="$$(scripts/python.sh dev)/python" && $(record-rows) && \
+		"$$python" bench/recorded.py "$$rows" build/gpu-kit/rows && \
+		"$$python" -m pip download -q --no-deps -d build/gpu-kit \
+			"$$(grep ^transformers scripts/requirements/transformers-oldest.txt)"
+
 lint:
 	scripts/packages.sh build test lint emulate
 	scripts/lint.sh
@@ -115,13 +132,9 @@ dist: portable
 bench-steps: tested-programs
 	build/bin/bench_steps build/lib/libkvskim.so "$${OTHER:?}/build/lib/libkvskim.so" $(OPTIONS)
 
-# The rows are recorded once, at these depths.
 bench-prefill: DEPTHS ?= 8192 32768
 bench-prefill: tested-programs
-	rows="build/rows/$$MODEL-$$(echo $(DEPTHS) | tr ' ' -)" && mkdir -p "$${rows%/*}" && \
-		{ [ -f "$$rows" ] || build/bin/record_rows "$$(scripts/model.sh "$$MODEL")" \
-			cli/eval/tasks/frankenstein.txt "$$rows" $(DEPTHS); } && \
-		build/bin/bench_prefill "$$rows" $(OPTIONS)
+	$(record-rows) && build/bin/bench_prefill "$$rows" $(OPTIONS)
 
 bench-prompt: build
 	"$$(scripts/python.sh dev)/python" bench/bench_prompt.py "$$(scripts/model.sh "$$MODEL")" \
@@ -132,7 +145,12 @@ bench-concurrent: build
 		"$$(scripts/model.sh "$$MODEL")" cli/eval/tasks/frankenstein.txt $(OPTIONS)
 
 bench-llama: build
-	"$$(scripts/python.sh dev)/python" bench/bench_llama.py "$$(scripts/model.sh "$$MODEL")" $(OPTIONS)
+	"$$(scripts/python.sh dev)/python" bench/bench_llama.py $(OPTIONS)
+
+bench-builds: build
+	"$$(scripts/python.sh dev)/python" bench/bench_builds.py "$$(scripts/model.sh "$$MODEL")" \
+		--no-openmp "$$($(NO_OPENMP))" --conda "$$(scripts/conda_llama.sh)" \
+		--python "$$(scripts/python.sh llama-cpp-python)/python" $(OPTIONS)
 
 bench-replay: build
 	"$$(scripts/python.sh dev)/python" bench/bench_replay.py "$$(scripts/model.sh "$$MODEL")" \
@@ -201,6 +219,7 @@ program: packages
 tested-programs:
 	scripts/build.sh build -DKVSKIM_TESTS=ON
 	$(link-llama-programs)
+	$(NO_OPENMP)
 
 test-models:
 	scripts/model.sh $(DEFAULT_MODEL)

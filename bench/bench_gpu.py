@@ -2,6 +2,8 @@
 
 Rows are made up: a fifth of the pages hold the attention, from 2% in one head to 38% in another.
 In a ragged batch, each sequence is a quarter as long as the one before, down to 1,024 tokens.
+A paged one has shuffled blocks behind a block table, which PyTorch does not get. Only a model's
+recorded rows say how much a policy reads.
 """
 
 import argparse
@@ -11,9 +13,11 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import kvskim
 import torch
+from recorded import Call, read_calls
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -55,6 +59,17 @@ def make_layer(options: argparse.Namespace, lengths: list[int]) -> Layer:
     layer.keys[..., 0] = 16 * hot.repeat_interleave(PAGE, 2)
     layer.queries[..., 0] = width**0.5
     return layer
+
+
+def make_recorded_layer(options: argparse.Namespace, call: Call, lengths: list[int]) -> Layer:
+    """Each sequence has the same rows, and one of the last tokens' queries."""
+    batch = len(lengths)
+    queries = call.queries[-batch:] * call.scale * call.keys.shape[2] ** 0.5
+    keys, values = (
+        torch.tensor(rows, device=options.device).transpose(0, 1).repeat(batch, 1, 1, 1)
+        for rows in (call.keys, call.values)
+    )
+    return Layer(torch.tensor(queries).to(keys), keys, values, lengths)
 
 
 def seconds_per_step(steps: list[Step]) -> float:
@@ -121,26 +136,39 @@ def fastest_pytorch(layers: list[Layer]) -> tuple[float, str]:
     return min(times)
 
 
-def our_step(policy: str, layer: Layer) -> tuple[kvskim.CudaLayer, Step]:
+def our_step(policy: str, layer: Layer, paged: bool) -> tuple[kvskim.CudaLayer, Step]:
     """A whole step: the newest row's update of the index, the choice, attention and the merge."""
     batch, _, tokens, _ = layer.keys.shape
-    ours = kvskim.CudaLayer(policy, layer.keys, layer.values)
-    slots = torch.arange(batch * tokens, device=layer.keys.device)
+    keys, values, table = layer.keys, layer.values, None
+    slots = torch.arange(batch * tokens, device=keys.device)
+    if paged:
+        blocks = torch.randperm(len(slots) // PAGE, device=keys.device)
+        keys, values = (
+            rows.unflatten(2, (-1, PAGE))
+            .transpose(1, 2)
+            .flatten(0, 1)[blocks.argsort()]
+            .contiguous()
+            for rows in (keys, values)
+        )
+        table = blocks.view(batch, -1).int()
+        slots = blocks[slots // PAGE] * PAGE + slots % PAGE
+    ours = kvskim.CudaLayer(policy, keys, values)
     ours.append(slots)
     lengths = slots.new_tensor(layer.lengths, dtype=torch.int32)
-    newest = slots[::tokens] + lengths - 2  # as in 63 steps of 64, they fill no page
+    # As in 63 steps of 64, they fill no page.
+    newest = slots.view(batch, -1)[range(batch), lengths.long() - 2]
 
     def step() -> torch.Tensor:
         ours.append(newest)
-        return ours.attend(layer.queries, lengths)
+        return ours.attend(layer.queries, lengths, block_table=table)
 
     return ours, step
 
 
-def run_case(options: argparse.Namespace, lengths: list[int], latent: bool) -> bool:
+def run_case(options: argparse.Namespace, kind: str, make: Callable[[], Layer]) -> bool:
     """Returns whether dense was right."""
-    make = partial(make_latent_layer if latent else make_layer, options, lengths)
-    layers = [make()]
+    layers, latent = [make()], kind == "MLA"
+    lengths = layers[0].lengths
     dense_bytes = sum(lengths) * layers[0].keys[0, :, 0].nbytes * (1 if latent else 2)
     count = min(-(-options.megabytes * 2**20 // dense_bytes), MOST_BYTES // layers[0].keys.nbytes)
     layers += [make() for _ in range(count - 1)]
@@ -148,14 +176,14 @@ def run_case(options: argparse.Namespace, lengths: list[int], latent: bool) -> b
     bandwidth = 2 * source.nbytes / seconds_per_step([source.clone])
     theirs, name = fastest_pytorch(layers)
     span = f"{lengths[0]} to {lengths[-1]}" if lengths[-1] < lengths[0] else lengths[0]
-    print(f"\n{'MLA' if latent else 'GQA'}, batch {len(lengths)}, {span} tokens.")
+    print(f"\n{kind}, batch {len(lengths)}, {span} tokens.")
     print(f"A copy moves {bandwidth * 1e-9:.0f} GB/s.")
     print(f"PyTorch's fastest is {name}, at {theirs * 1e6:.1f} us.")
     print("policy               us   read  of copy  of faster dense   error")
     expected, fastest = pytorch_step(layers[0], folded).float(), theirs
     right = True
     for policy in POLICIES[:1] if latent else POLICIES:
-        made = [our_step(policy, layer) for layer in layers]
+        made = [our_step(policy, layer, kind == "Paged GQA") for layer in layers]
         ours, step = made[0]
         before = ours.counters()["bytes_read"]
         error = float((step().float() - expected).norm() / expected.norm())
@@ -178,6 +206,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--group", type=int, default=4)
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--megabytes", type=int, default=2048, help="least that a graph reads")
+    parser.add_argument("--rows", type=Path, help="also time these, from record_rows")
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args(arguments)
     cases = options.case or [(4, 131072), (32, 16384), (1, 4096)]
@@ -185,11 +214,16 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"TOKENS must be a multiple of {PAGE}")
     torch.manual_seed(0)
     right = True
-    for (batch, tokens), latent in itertools.product(cases, (False, True)):
+    makers = {"GQA": make_layer, "Paged GQA": make_layer, "MLA": make_latent_layer}
+    for (batch, tokens), (kind, make) in itertools.product(cases, makers.items()):
         even = [tokens] * batch
         ragged = [max(tokens // 4**i // PAGE * PAGE, min(tokens, SHORTEST)) for i in range(batch)]
-        for lengths in [even] if ragged == even else [even, ragged]:
-            right &= run_case(options, lengths, latent)
+        for lengths in [even] if ragged == even or kind == "Paged GQA" else [even, ragged]:
+            right &= run_case(options, kind, partial(make, options, lengths))
+    for number, call in enumerate(read_calls(options.rows) if options.rows else []):
+        lengths = [len(call.keys)] * max(batch for batch, _ in cases)
+        layer = partial(make_recorded_layer, options, call, lengths)
+        right &= run_case(options, f"Recorded call {number}", layer)
     if torch.cuda.is_available():
         print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     if not right:

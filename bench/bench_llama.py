@@ -1,7 +1,7 @@
 """Runs llama-bench stock and under the dense policy, and prints the ratios.
 
-Long contexts use random weights with 32 query and 8 KV heads of 128; the real model is timed with
-an empty cache. llama-bench feeds random tokens, so it cannot measure a sparse policy.
+The weights are random, with 32 query and 8 KV heads of 128. llama-bench feeds random tokens, so it
+cannot measure a sparse policy.
 """
 
 import argparse
@@ -18,16 +18,16 @@ BIN = BENCH.parent / "build" / "bin"
 SETTINGS = ("-fa on", "-fa off", "kvskim")
 
 
-def commands(model: Path, depth: int, repetitions: int) -> list[list[str]]:
+def commands(model: Path, depth: int) -> list[list[str]]:
     bench = [str(BIN / "llama-bench"), "-m", str(model), "-d", str(depth), "-o", "json"]
-    bench += ["-p", "512", "-n", "32", "-r", str(repetitions), "-fa"]
+    bench += ["-p", "512", "-n", "32", "-r", "3", "-fa"]
     ours = [str(BIN / "kvskim"), "exec", "-p", "dense", "--", *bench, "on"]
     return [[*bench, "on"], [*bench, "off"], ours]
 
 
-def measure(model: Path, depth: int, rounds: int, repetitions: int) -> None:
+def measure(model: Path, depth: int) -> None:
     rates: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for command in commands(model, depth, repetitions) * rounds:
+    for command in commands(model, depth):
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
         for result in json.loads(output):
             stock = "-fa on" if result["flash_attn"] else "-fa off"
@@ -44,20 +44,14 @@ def measure(model: Path, depth: int, rounds: int, repetitions: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path)
     parser.add_argument("--depth", type=int, default=16384)
-    parser.add_argument("--mla", action="store_true", help="time only a random MLA model")
+    parser.add_argument("--mla", action="store_true", help="time a random MLA model")
     arguments = parser.parse_args()
     print(f"{'Tokens per second':20}  depth   test" + "".join(f"{name:>10}" for name in SETTINGS))
     with tempfile.TemporaryDirectory() as folder:
         shape, name = Path(folder) / "random.gguf", "bench-mla" if arguments.mla else "bench"
         subprocess.run([sys.executable, BENCH / "random_model.py", name, shape], check=True)
-        measure(shape, arguments.depth, rounds=1, repetitions=3)
-        if arguments.mla:
-            return
-        # Many short rounds, since a few percent is less than a shared machine drifts.
-        measure(shape, 0, rounds=15, repetitions=1)
-    measure(arguments.model, 0, rounds=15, repetitions=1)
+        measure(shape, arguments.depth)
 
 
 if __name__ == "__main__":

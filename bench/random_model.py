@@ -28,6 +28,7 @@ class Shape:
     sharpness: float = 1  # scales the queries, so that a few rows get most attention
     tokenizer: bool = False  # of single bytes, after CONTROL_TOKENS
     experts: int = 0  # all of which each token uses
+    long_rope_from: int = 0  # in a larger context, LongRoPE has other factors
 
     def is_linear(self, layer: int) -> bool:
         return self.architecture == "kimi-linear" and layer == 0
@@ -43,9 +44,13 @@ SHAPES = {
     "bench-mla": Shape("deepseek2", 4, 1024, 4096, 32, 1, 128, 4096, 0, Q8_0, 512, 64),
     "tiny": Shape("llama", 2, 128, 128, 6, 2, 64, 256),
     "tiny-text": Shape("llama", 2, 128, 128, 6, 2, 64, 260, sharpness=6, tokenizer=True),
+    "tiny-experts": Shape(
+        "llama", 2, 128, 128, 6, 2, 64, 260, sharpness=6, tokenizer=True, experts=2
+    ),
     "deep-experts": Shape("llama", 24, 64, 32, 2, 1, 64, 260, tokenizer=True, experts=10),
     "tiny-sliding": Shape("gemma2", 2, 128, 128, 4, 2, 64, 256, window=320),
     "tiny-deepseek": Shape("deepseek2", 2, 128, 128, 16, 1, 32, 256, content=96, branch=32),
+    "tiny-mamba": Shape("mamba", 2, 128, 0, 0, 0, 0, 260, tokenizer=True),
     "tiny-kimi": Shape("kimi-linear", 3, 128, 128, 16, 1, 32, 256, content=96, branch=32),
 }
 
@@ -79,6 +84,9 @@ def write_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     if shape.experts:
         writer.add_expert_count(shape.experts)
         writer.add_expert_used_count(shape.experts)
+    if shape.long_rope_from:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
+        writer.add_rope_scaling_orig_ctx_len(shape.long_rope_from)
     if shape.window:
         writer.add_sliding_window(shape.window)
     if shape.content:
@@ -91,6 +99,11 @@ def write_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_expert_feed_forward_length(shape.feed_forward)
         writer.add_expert_shared_count(0)
         writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    if shape.architecture == "mamba":
+        writer.add_ssm_conv_kernel(CONVOLUTION)
+        writer.add_ssm_inner_size(2 * shape.embedding)
+        writer.add_ssm_state_size(LINEAR_WIDTH)
+        writer.add_ssm_time_step_rank(LINEAR_WIDTH)
     if shape.is_linear(0):
         writer.add_ssm_conv_kernel(CONVOLUTION)
         writer.add_kda_head_dim(LINEAR_WIDTH)
@@ -130,12 +143,27 @@ def write_weights(writer: gguf.GGUFWriter, shape: Shape, seed: int) -> None:
     def norm(name: str, width: int = shape.embedding) -> None:
         writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
 
+    def mamba_layer(name: str, inner: int) -> None:
+        matrix(f"{name}_in", 2 * inner, shape.embedding)
+        matrix(f"{name}_conv1d", inner, CONVOLUTION)
+        matrix(f"{name}_x", 3 * LINEAR_WIDTH, inner)
+        matrix(f"{name}_dt", inner, LINEAR_WIDTH)
+        matrix(f"{name}_out", shape.embedding, inner)
+        writer.add_tensor(f"{name}_a", -np.ones((inner, LINEAR_WIDTH), np.float32))
+        for part in ("conv1d.bias", "dt.bias", "d"):
+            writer.add_tensor(f"{name}_{part}", np.zeros(inner, np.float32))
+
     matrix("token_embd", shape.vocabulary, shape.embedding)
     if shape.content:
         matrix("output", shape.vocabulary, shape.embedding)
     norm("output_norm")
+    for name, factor in {"short": 1, "long": 8}.items() if shape.long_rope_from else ():
+        writer.add_tensor(f"rope_factors_{name}.weight", np.full(shape.width // 2, factor, "f4"))
     for layer in range(shape.layers):
         norm(f"blk.{layer}.attn_norm")
+        if shape.architecture == "mamba":
+            mamba_layer(f"blk.{layer}.ssm", 2 * shape.embedding)
+            continue
         for name, sizes in attention_matrices(shape, layer).items():
             matrix(f"blk.{layer}.{name}", *sizes)
         if shape.is_linear(layer):

@@ -59,6 +59,21 @@ uint64_t hash_engine(const engine *model, hash_basis basis) {
     return hash_bytes(hash, settings, sizeof settings);
 }
 
+/* LongRoPE turns every row by other factors in a context that is longer than its original one. */
+uint64_t hash_reading(uint64_t hash, const engine *model, const token_list *tokens,
+                      int context_tokens) {
+    enum { CONTEXT_STEP = 256 }; /* that llama.cpp rounds a context up to */
+    char text[64] = "";
+    llama_model_meta_val_str(model->model, "general.architecture", text, sizeof text);
+    char *key = format_text("%s.rope.scaling.original_context_length", text);
+    const long original = llama_model_meta_val_str(model->model, key, text, sizeof text) > 0
+                              ? strtol(text, NULL, 10)
+                              : context_limit(model);
+    free(key);
+    const bool is_long = (long)GGML_PAD(context_tokens, CONTEXT_STEP) > original;
+    return hash_tokens(hash_bytes(hash, &is_long, sizeof is_long), tokens);
+}
+
 uint64_t hash_program(uint64_t hash) {
     char *path = program_path();
     hash = hash_file(hash, path);

@@ -30,4 +30,9 @@ int vocabulary_size(const engine *model);
 /* The most tokens that the model's context holds. */
 int context_limit(const engine *model);
 
+/* ---- In any host ---- */
+
+/* Exits if the text is far too long for that, without the wait for all its tokens. */
+void refuse_endless_text(const engine *model, const char *text, const char *name);
+
 #endif

@@ -75,7 +75,8 @@ typedef struct kvs_context_options {
     int32_t check_index;
 } kvs_context_options;
 
-/* options may be NULL. A new context has OpenMP's thread count and the fastest kernels. */
+/* options may be NULL. A new context has the fastest kernels, and OpenMP's thread count, or with a
+ * parallel_for one for each core. */
 KVS_API kvs_status kvs_context_create(const kvs_context_options *options, kvs_context **context);
 KVS_API void kvs_context_free(kvs_context *context);
 /* Why the latest failed call on this context failed. */

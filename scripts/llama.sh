@@ -2,6 +2,7 @@
 # llama.sh source             prints the llama.cpp tree: LLAMA_DIR, or else the pinned one
 # llama.sh build TARGET...    builds these, unmodified, and prints the folder that holds them
 # With KVSKIM_PORTABLE set, the build picks its CPU backend at run time.
+# With KVSKIM_NO_OPENMP set, it has ggml's own pool of threads, as Ollama's does.
 source "$(dirname "$0")/common.sh"
 
 # This source distribution carries the whole tree of llama.cpp 1.0.0, converter included.
@@ -40,7 +41,7 @@ build() {
             -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON "${cpus[@]}" \
             -DCMAKE_BUILD_WITH_INSTALL_RPATH=ON -DCMAKE_INSTALL_RPATH='$ORIGIN' \
             -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
-            -DLLAMA_OPENSSL=OFF -DGGML_RPC=ON \
+            -DLLAMA_OPENSSL=OFF -DGGML_RPC=ON ${KVSKIM_NO_OPENMP:+-DGGML_OPENMP=OFF} \
             ${KVSKIM_QUICK_LLAMA:+"-DCMAKE_PROJECT_llama.cpp_INCLUDE=$built/quick_llama.cmake"}
         touch "$built/configured"
     fi
@@ -65,13 +66,13 @@ else
     cpus=(-DGGML_NATIVE=ON)
     built=$home/build-$(grep -m1 -E '^(flags|Features)' /proc/cpuinfo | sha256sum | cut -c1-8)
 fi
-built+=${KVSKIM_QUICK_LLAMA:+-quick}
+built+=${KVSKIM_NO_OPENMP:+-no-openmp}${KVSKIM_QUICK_LLAMA:+-quick}
 
 command=$1
 shift
 if [[ $command == source ]]; then
     echo "$source"
-elif [[ -n ${LLAMA_DIR:-} && -f $source/build/bin/libllama.so ]]; then
+elif [[ -n ${LLAMA_DIR:-} && -z ${KVSKIM_NO_OPENMP:-} && -f $source/build/bin/libllama.so ]]; then
     echo "$source/build/bin" # the user's own build
 else
     build "$@"

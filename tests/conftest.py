@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import subprocess
 import tempfile
 import time
@@ -82,6 +83,18 @@ def random_model(tmp_path_factory):
         return path
 
     return make
+
+
+@pytest.fixture
+def bench(random_model):
+    return [LLAMA / "llama-bench", "-m", random_model("tiny"), "-p", "0", "-n", "8", "-r", "1"]
+
+
+@pytest.fixture(scope="session")
+def conda():
+    if not shutil.which("micromamba"):
+        pytest.skip("micromamba is not installed")
+    return Path(run(ROOT / "scripts" / "conda_llama.sh").stdout.strip())
 
 
 @pytest.fixture

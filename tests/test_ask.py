@@ -131,6 +131,8 @@ def test_a_document_past_the_context_is_refused_with_both_sizes(model, tmp_path,
     path.write_text(LETTERS * 5)
     message = refusal(*ask(model, path))
     assert int(message.split(" take ")[1].split()[0]) > 35000 and "holds 32768" in message
+    path.write_text(LETTERS * 500)  # it stops counting
+    assert "would take over 49152 tokens" in refusal(*ask(model, path))
     assert "-n can be at most" in refusal(*ask(model, short, "-n", "33000"))
 
 

@@ -90,6 +90,27 @@ def test_the_folder_is_private_and_keyed_by_all_that_matters(ask, document, rand
     assert not reuses() and reuses()
 
 
+def test_a_reading_under_other_rope_factors_is_not_reused(ask, document, tmp_path):
+    model = tmp_path / "long-rope.gguf"
+    models.write(replace(models.SHAPES["tiny-text"], long_rope_from=4096), model)
+    options = ["-f", document, "--cache-dir", tmp_path / "kept"]
+    (short,) = ask(*options, FIRST, model=model)
+    long, again = (ask(*options, "-i", model=model, input=FIRST)[0] for _ in range(2))
+    assert outcome(long) == outcome(*ask("-f", document, "-i", model=model, input=FIRST))
+    assert (
+        short["answer"] != long["answer"] and not long["reused_tokens"] and again["reused_tokens"]
+    )
+
+
+def test_a_limit_on_a_files_size_gets_a_message_and_leaves_no_part(
+    random_model, document, tmp_path
+):
+    command = [KVSKIM, "ask", "-m", random_model("tiny-text"), "-f", document, "-n", "4", FIRST]
+    result = run("prlimit", "--fsize=100000", *command, "--cache-dir", tmp_path / "kept")
+    assert "File too large" in result.stderr and result.stdout == run(*command).stdout
+    assert [path.name for path in (tmp_path / "kept").iterdir()] == ["CACHEDIR.TAG"]
+
+
 @pytest.mark.sanitize
 def test_a_damaged_or_misplaced_file_is_made_again(ask, document, tmp_path):
     options = ["-f", document, "--cache-dir", tmp_path, FIRST]

@@ -137,6 +137,15 @@ def test_a_policy_that_changes_prefill_reads_the_context_itself(tiny, tmp_path):
     assert evaluate(*options)["policies"] == report["policies"]
 
 
+def test_a_run_too_short_for_lossy_steps_says_that_decode_was_not_exercised(tiny, tmp_path):
+    options = [tiny, tmp_path, "-p", "auto,skip=0", *TINY_PROSE]
+    options[options.index("6144")] = "4096"
+    (auto,) = evaluate(*options)["policies"]
+    assert auto["stats"]["sparse_steps"] == 0 < auto["kl"]["count"]
+    assert auto["verdict"] == "not-exercised" and "decode was not exercised" in auto["reasons"][0]
+    assert "--length 8192" in auto["next"]
+
+
 def test_only_cases_in_which_the_policy_skipped_rows_count(model, folder, tmp_path):
     short = json.dumps({**CASE, "context": FACT})
     unanswered = json.dumps({**CASE, "context": LETTERS[:2400]})
@@ -237,6 +246,15 @@ def test_saved_work_is_reused_only_when_nothing_has_changed(tiny, tmp_path):
     weights = tmp_path / first.name.replace("00001-", "00002-")
     line = command(first, kept, "-p", "moira", "--html", weights)
     assert "would overwrite" in refusal(*line, status=2)
+
+
+def test_a_context_under_other_rope_factors_is_read_again(tmp_path):
+    model = tmp_path / "long-rope.gguf"
+    models.write(replace(models.SHAPES["tiny-text"], long_rope_from=1024), model)
+    for question, files in (("Who?", 1), ("Who else?", 1), ("Who?" * 300, 2)):
+        cases = own_cases(tmp_path, json.dumps({**CASE, "context": FACT, "question": question}))
+        evaluate(model, tmp_path / "kept", "-p", "moira", "-t", "1", *cases)
+        assert len(list((tmp_path / "kept").glob("*.state"))) == files
 
 
 def test_cases_that_dense_gets_wrong_are_listed_and_not_counted(gate_run):
@@ -391,8 +409,9 @@ def test_own_prose_and_squad_questions_are_used(model, folder, tmp_path):
         (json.dumps({"context": FACT, "answers": ["x"]}), '"question" is missing'),
         (json.dumps({**CASE, "context": "a\0b"}), "cannot hold"),
         (json.dumps({**CASE, "context": LETTERS * 5}), "the model's context holds 32768"),
+        (json.dumps({**CASE, "context": LETTERS * 100}), "would take over 49152 tokens"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_malformed_case_names_its_file_and_line(model, tmp_path, line, cause):
     options = own_cases(tmp_path, f"{LINE}\n\n{line}\n")

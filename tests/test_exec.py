@@ -3,12 +3,7 @@ import signal
 import subprocess
 
 import pytest
-from conftest import KVSKIM, LLAMA, PLUGIN, refusal, run
-
-
-@pytest.fixture
-def bench(random_model):
-    return [LLAMA / "llama-bench", "-m", random_model("tiny"), "-p", "0", "-n", "8", "-r", "1"]
+from conftest import KVSKIM, LLAMA, PLUGIN, ROOT, refusal, run
 
 
 def test_stats_count_what_ran_even_behind_a_shell(bench, tmp_path):
@@ -40,7 +35,19 @@ def test_the_variable_names_the_policy_unless_the_option_does(bench):
 def test_a_policy_that_cannot_apply_says_so_at_once(bench):
     result = run(KVSKIM, "exec", "-p", "auto", "--", *bench, "-d", "4200", "-ctk", "q4_0")
     assert result.stderr.count("auto does not apply to some steps") == 1
-    assert "16 no_index" in result.stderr.splitlines()[-1]
+    assert "16 no_index" in result.stderr.splitlines()[-2]
+    assert "auto acted on prompts alone" in result.stderr.splitlines()[-1]
+
+
+def test_a_policy_that_never_acted_says_so_and_how_to_measure_it(random_model):
+    def log(policy, *options):
+        command = [LLAMA / "llama-perplexity", "-m", random_model("tiny-text"), "-t", "1"]
+        command += ["-f", ROOT / "examples" / "letters.txt", "--chunks", "1", "-b", "512"]
+        return run(KVSKIM, "exec", "-p", policy, "--", *command, *options).stderr
+
+    last = log("snapkv,budget=32").splitlines()[-1]
+    assert "never acted, so these results are dense's" in last and "`-ub 1`" in last
+    assert "acted" not in log("snapkv,budget=32", "-ub", "1") + log("dense")
 
 
 @pytest.mark.parametrize(
@@ -86,8 +93,7 @@ def test_a_last_write_that_fails_keeps_the_programs_status(tmp_path):
     assert "cannot write" in refusal(KVSKIM, "exec", *stats, "--", *script, status=7)
 
 
-def test_programs_that_do_not_use_it_fail():
-    assert "never used the plug-in" in refusal(KVSKIM, "exec", "--", "true")
+def test_the_status_is_the_programs_if_it_can_be_run():
     assert "cannot run no-such-program" in refusal(KVSKIM, "exec", "--", "no-such-program")
     run(KVSKIM, "exec", "--", "sh", "-c", "exit 7", status=7)
 

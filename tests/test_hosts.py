@@ -2,11 +2,12 @@
 
 import json
 import os
-import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import random_model as models
 from conftest import KVSKIM, LLAMA, PLUGIN, ROOT, TOKEN_BYTES, complete, refusal, run
 from loopback import serve
 
@@ -19,13 +20,6 @@ reply = model("abcdefghijk" * 70, max_tokens=12, temperature=0, logit_bias=lette
 model.load_state(model.save_state())
 print(json.dumps([reply["choices"][0]["text"], getattr(sys, "customised", False)]))
 """
-
-
-@pytest.fixture(scope="module")
-def conda():
-    if not shutil.which("micromamba"):
-        pytest.skip("micromamba is not installed")
-    return Path(run(ROOT / "scripts" / "conda_llama.sh").stdout.strip())
 
 
 @pytest.fixture
@@ -80,6 +74,61 @@ def test_llama_cpp_python_works_with_its_default_arguments(python, random_model,
     run(KVSKIM, "exec", "-p", "pack", "--stats", path, "--", *app)
     assert json.loads(path.read_text())["sparse_steps"] >= 2 * 11
     assert "choose from ref" in refusal(KVSKIM, "exec", "--", *app, env={"KVSKIM_KERNELS": "mmx"})
+
+
+STATES = """
+import ctypes, json, pickle, sys
+import llama_cpp as low
+folder, acts, *paths = sys.argv[1:]
+PROMPT, results = [4 + i * 7 % 200 for i in range(90)], {}
+def next_logits(model):
+    model.n_tokens = len(PROMPT)
+    model.eval([9])
+    return low.llama_get_logits_ith(model.ctx, -1)[:260]
+for number, path in enumerate(paths):
+    model = low.Llama(path, n_ctx=256, verbose=False)
+    context, name = model.ctx, f"{folder}/{number}"
+    tokens, count = (low.llama_token * len(PROMPT))(*PROMPT), ctypes.c_size_t()
+    if acts == "save":
+        model.eval(PROMPT)
+        sequence = (ctypes.c_uint8 * low.llama_state_seq_get_size(context, 0))()
+        assert low.llama_state_seq_get_data(context, sequence, len(sequence), 0) == len(sequence)
+        pickle.dump((model.save_state(), bytes(sequence)), open(name, "wb"))
+        assert low.llama_state_save_file(context, f"{name}.all".encode(), tokens, len(tokens))
+        assert low.llama_state_seq_save_file(context, f"{name}.one".encode(), 0, tokens, 90)
+        results[path] = [next_logits(model)]
+        continue
+    state, sequence = pickle.load(open(name, "rb"))
+    sequence = (ctypes.c_uint8 * len(sequence)).from_buffer_copy(sequence)
+    out = tokens, len(tokens), ctypes.byref(count)
+    results[path] = []
+    for load in (
+        lambda: model.load_state(state) is None,
+        lambda: low.llama_state_seq_set_data(context, sequence, len(sequence), 0),
+        lambda: low.llama_state_load_file(context, f"{name}.all".encode(), *out),
+        lambda: low.llama_state_seq_load_file(context, f"{name}.one".encode(), 0, *out),
+    ):
+        low.llama_memory_clear(low.llama_get_memory(context), True)
+        assert load()
+        results[path].append(next_logits(model))
+print(json.dumps(results))
+"""
+
+
+@pytest.mark.parametrize("saver", ["stock", "kvskim"])
+def test_llama_cpp_pythons_saved_state_goes_both_ways(python, tmp_path, saver):
+    shapes = ("tiny-text", "tiny-sliding", "tiny-deepseek", "tiny-kimi")
+    paths = [tmp_path / f"{shape}.gguf" for shape in shapes]
+    for shape, path in zip(shapes, paths, strict=True):
+        models.write(replace(models.SHAPES[shape], vocabulary=260, tokenizer=True), path)
+
+    def logits(acts, ours):
+        command = [python, "-c", STATES, tmp_path, acts, *paths]
+        return json.loads(run(*[KVSKIM, "exec", "--"][: 3 * ours], *command).stdout)
+
+    saved, loaded = logits("save", saver == "kvskim"), logits("load", saver == "stock")
+    for path, (wanted,) in saved.items():
+        assert loaded[path] == [pytest.approx(wanted, abs=0.02)] * 4
 
 
 def test_a_context_that_cannot_be_made_leaves_the_others_alone(python, random_model, tmp_path):

@@ -17,7 +17,8 @@ def test_backend_ops_pass_on_our_own_kernels(tmp_path):
     path = tmp_path / "stats.json"
     subset = [] if FULL else ["-p", r"hsk=(40|64|65|72|192|576),.*,kv=(17|96|113|128|256),"]
     ops = [LLAMA / "test-backend-ops", "-b", "KVSKIM", "-o", "FLASH_ATTN_EXT", *subset]
-    output = without_colour(run(KVSKIM, "exec", "-p", "dense", "--stats", path, "--", *ops).stdout)
+    command = [KVSKIM, "exec", "-p", "dense", "--stats", path, "--", *ops]
+    output = without_colour(run(*command, env={"GGML_BACKEND_PATH": str(PLUGIN)}).stdout)
     cases = re.findall(r"type_K=(\w+),type_V=(\w+),.*: OK", output)
     ours = sum(set(types) <= OUR_TYPES for types in cases)
     stats = json.loads(path.read_text())

@@ -4,10 +4,10 @@ import json
 import socket
 import subprocess
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
-from conftest import KVSKIM, LLAMA, TOKEN_BYTES, complete, refusal, wait_for
+from conftest import KVSKIM, LLAMA, PLUGIN, TOKEN_BYTES, complete, refusal, wait_for
 from loopback import free_port, serve
 
 PROMPT, STEPS = 2000, 32
@@ -43,8 +43,8 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.fixture
-def gpu():
+@contextmanager
+def rpc_device():
     port = free_port()
     command = [LLAMA / "ggml-rpc-server", "-H", "127.0.0.1", "-p", str(port), "-t", "1"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as device:
@@ -55,6 +55,12 @@ def gpu():
                 yield wire
         finally:
             device.kill()
+
+
+@pytest.fixture
+def gpu():
+    with rpc_device() as wire:
+        yield wire
 
 
 @pytest.fixture
@@ -105,3 +111,33 @@ def test_the_layers_that_stay_in_ram_are_served(command, stats):
 def test_a_cache_on_the_gpu_leaves_nothing_to_do(command):
     message = refusal(*command("skim", "-ngl", "99", "--port", "0"), timeout=60)
     assert "nothing to do" in message and "-nkvo" in message
+
+
+@pytest.fixture
+def two_gpus(gpu):
+    with rpc_device() as second:
+        yield ["--rpc", f"{gpu.address},{second.address}", "-ngl", "99"]
+
+
+def test_two_gpus_keep_their_pipeline(command, two_gpus, monkeypatch):
+    def reply():
+        with serve(command(None, *two_gpus, "-v")) as server:
+            return complete(server, 600, 8), server.log.read_text()
+
+    stock, stock_log = reply()
+    monkeypatch.setenv("LD_PRELOAD", str(PLUGIN.with_name("kvskim") / "libkvskim-attach.so"))
+    ours, log = reply()
+    assert ours == stock and "nothing to do" in log
+    assert "pipeline parallelism enabled" in stock_log and "pipeline parallelism enabled" in log
+
+
+def test_heads_that_are_split_over_gpus_stay_there(command, two_gpus, stats):
+    options = [*two_gpus, "-nkvo", "-sm", "tensor", "-fa", "on"]
+
+    def reply(policy):
+        with serve(command(policy, *options)) as server:
+            return complete(server, 600, 9), server.log.read_text().count("no policy applies")
+
+    assert reply("dense") == reply("skim") == (reply(None)[0], 1)
+    assert stats()["attention_nodes"] == 0
+    assert "pack cannot run" in refusal(*command("pack", *options, "--port", "0"), timeout=60)

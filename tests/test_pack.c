@@ -284,6 +284,21 @@ static void plant_needles(scene *self, int first, int count) {
         scene_fill_key(self, 0, first + i / self->shape.heads * PAGE, i % self->shape.heads, 1.7F);
 }
 
+static void keys_that_are_scanned_and_then_attended_count_twice(void **state) {
+    (void)state;
+    static const char *const policies[] = {"pack,key_bits=6,value_bits=6", "pack,gamma=0.9999999",
+                                           "pack,key_bits=6,value_bits=6,archive=."};
+    uint64_t bytes[3];
+    for (int i = 0; i < 3; i++) {
+        scene *self = scene_new((shape){.heads = 2, .group = 2, .lengths = {ROWS}});
+        scene_pack(self, policies[i]);
+        bytes[i] = scene_attend(self, policies[i]).bytes_read;
+        const uint64_t high_bits = (uint64_t)info_of(self).tokens * 2 * self->view.key_width / 2;
+        assert_true(!i || bytes[i] >= bytes[0] + high_bits);
+        close_scene(self);
+    }
+}
+
 static void gamma_reads_the_pages_that_hold_the_mass(void **state) {
     (void)state;
     for (int page = 1; page < 13; page++) {
@@ -508,6 +523,7 @@ int main(void) {
         cmocka_unit_test(scattered_tokens_get_what_ordered_ones_do),
         cmocka_unit_test(an_export_comes_back_whole_or_is_refused),
         cmocka_unit_test(shifts_lose_nothing),
+        cmocka_unit_test(keys_that_are_scanned_and_then_attended_count_twice),
         cmocka_unit_test(gamma_reads_the_pages_that_hold_the_mass),
         cmocka_unit_test(unread_pages_count_as_their_mean),
         cmocka_unit_test(heavy_rows_are_recalled_exactly),

@@ -112,9 +112,10 @@ static void the_gate_holds_each_limit_exactly(void **state) {
                 {200, 0, 0, 0, 1, NAN, 0.0101, false, true, FAIL},
                 {199, 0, 0, 0, 1, NAN, 0, false, true, TOO_FEW_CASES}};
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
-        const evidence found = {rows[i].cases,     rows[i].lost,     rows[i].hard_cases,
-                                rows[i].hard_lost, rows[i].contexts, rows[i].kl,
-                                rows[i].answer_kl, rows[i].idle,     rows[i].own_only};
+        const evidence found = {
+            rows[i].cases,    rows[i].lost, rows[i].hard_cases, rows[i].hard_lost,
+            rows[i].contexts, rows[i].kl,   rows[i].answer_kl,  rows[i].idle,
+            rows[i].own_only, false};
         cJSON *reasons = cJSON_CreateArray();
         const verdict given = gate_verdict(found, reasons);
         if (given != rows[i].expected) fail_msg("row %zu is %s", i, verdict_names[given]);

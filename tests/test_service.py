@@ -7,8 +7,10 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
+import random_model as models
 from conftest import KVSKIM, LLAMA, TOKEN_BYTES, body, complete, refusal, wait_for
 from loopback import serve
 
@@ -102,6 +104,22 @@ def test_an_archive_saves_memory_with_the_servers_default_options(command, stats
         assert server.memory().resident - before < 8 * 4000 * TOKEN_BYTES / 4
 
 
+@pytest.mark.parametrize("policy", ["dense", "pack"])
+def test_only_a_cache_whose_pages_go_back_is_kept_from_huge_pages(command, policy):
+    def advised(words, ours):
+        """The sizes in kB. Threads' stacks and the allocator's arenas may have either advice."""
+        with serve([*words, "--no-repack", "-lm", "none"]) as server:
+            complete(server, 10, 2)
+            maps = Path(f"/proc/{server.child() if ours else server.process.pid}/smaps").read_text()
+        found = re.findall(r"^Size: +(\d+) kB.*?^VmFlags:(.*?)$", maps, re.MULTILINE | re.DOTALL)
+        return sum(int(size) for size, flags in found if " nh" in flags)
+
+    words = command(policy)
+    more = advised(words, True) - advised(words[words.index("--") + 1 :], False)
+    cache = 20480 * TOKEN_BYTES // 1024
+    assert more == (cache if policy == "pack" else 0)
+
+
 def test_a_short_request_leaves_the_long_ones_paged_out(command, stats, archive):
     with serve(command(f"graphkv,budget=512,archive={archive}", "-np", "2")) as server:
         complete(server, 6000, 8, id_slot=0)
@@ -166,6 +184,16 @@ def test_a_router_that_loaded_no_model_exits_with_0(router):
     with serve(router) as server:
         pass
     assert server.process.returncode == 0
+
+
+def test_a_router_serves_a_model_that_kvskim_cannot(router, tmp_path):
+    (tmp_path / "presets.ini").write_text("[two]\nflash-attn = off\n")
+    models.write(models.SHAPES["tiny-mamba"], tmp_path / "models" / "mamba.gguf")
+    with serve([*router, "--models-preset", tmp_path / "presets.ini"]) as server:
+        for name in ("mamba", "two", "one", "mamba", "two"):
+            assert len(complete(server, 100, 3, model=name)) == 3
+        log = server.log.read_text()
+    assert log.count("has no KV cache") == log.count("flash attention is off") == 1
 
 
 def test_a_routers_bytes_are_the_sum_of_what_its_models_hold(router, stats):

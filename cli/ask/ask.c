@@ -65,9 +65,13 @@ static int wanted_answer_tokens(const request *ask) {
     return ask->answer_tokens ? ask->answer_tokens : DEFAULT_ANSWER_TOKENS;
 }
 
+static const char *name_of_document(const request *ask) {
+    return ask->path_count > 1 ? "the files" : name_of_input(*ask->paths);
+}
+
 static int size_context(const asking *self, int longest_prompt) {
     const request *ask = &self->request;
-    const char *name = ask->path_count > 1 ? "the files" : name_of_input(*ask->paths);
+    const char *name = name_of_document(ask);
     const int context = llama_model_n_ctx_train(self->settings->model.model);
     const int room = context - longest_prompt;
     if (room < 1)
@@ -281,6 +285,7 @@ int ask_main(int argc, char **argv) {
     engine_attach(ask->policy);
     engine model;
     engine_load(&model, ENGINE_KVSKIM, ask->engine);
+    refuse_endless_text(&model, self.document, name_of_document(ask));
     chat_open(&model, false);
     if (keyboard) chat_open_turns(&model);
     add_setting(&self, model, ask->policy, true);

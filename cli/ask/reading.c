@@ -18,8 +18,8 @@ static void read_more(reading *self, const llama_token *tokens, int end) {
 static uint64_t key_of(const engine *model, const token_list *tokens) {
     const kvs_policy_info info = describe_policy(model->policy);
     const bool is_exact = !info.rounds_prefill && !info.packs && !info.evicts;
-    return hash_tokens(hash_text(hash_engine(model, HASH_STATUS), is_exact ? "" : model->policy),
-                       tokens);
+    const uint64_t hash = hash_text(hash_engine(model, HASH_STATUS), is_exact ? "" : model->policy);
+    return hash_reading(hash, model, tokens, (int)llama_n_ctx(model->context));
 }
 
 int reading_open(reading *self, token_list shared, const char *folder, bool goes_back) {

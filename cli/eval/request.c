@@ -9,6 +9,7 @@
 
 #include "files.h"
 #include "generators.h"
+#include "session.h"
 
 static const char help[] =
     "usage: kvskim eval -m GGUF [-p POLICY ...] [options]\n"
@@ -87,6 +88,13 @@ static void add_runner(request *self, char *name) {
     self->runners[place] = name;
 }
 
+static void add_policy(request *self, const char *given) {
+    const char *rest = host_takes_scorers && has_own_scorer(given) ? policy_of(given) : given;
+    char *policy = checked_policy(rest);
+    add_runner(self, format_text("%.*s%s", (int)(rest - given), given, policy));
+    free(policy);
+}
+
 static void add_cache(request *self, const char *type) {
     if (!*type || type[strcspn(type, ", ")])
         fail_usage("--beside is '%s'; give it once for each of " CACHE_TYPES, type);
@@ -141,7 +149,7 @@ request eval_request_parse(int argc, char **argv) {
         if (option == 'l' && wanted->length) fail_usage("eval takes one --length at a time");
         switch (option) {
         case 'm': set_once(&eval.model_path, "-m"); break;
-        case 'p': add_runner(&eval, checked_policy(optarg)); break;
+        case 'p': add_policy(&eval, optarg); break;
         case 'l':
             wanted->length = parse_count("--length", optarg, LEAST_LENGTH, KVS_MAX_LENGTH);
             break;

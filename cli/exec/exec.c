@@ -1,16 +1,17 @@
 /* kvskim exec: runs a llama.cpp program with the plug-in, and watches that it was really used. */
 #include <errno.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/system.h"
 #include "controls.h"
+#include "environment.h"
 #include "files.h"
 #include "stats_json.h"
 
@@ -18,59 +19,23 @@ static const char help[] =
     "usage: kvskim exec [options] -- PROGRAM [ARGUMENTS...]\n"
     "\n"
     "Runs a llama.cpp program with the plug-in active. The exit status is the program's, or 1 if\n"
-    "its attention cannot pass through the plug-in.\n"
+    "the plug-in stops it because its attention cannot pass through.\n"
     "\n"
     "  -p, --policy POLICY   such as skim,gamma=0.99 (default: KVSKIM_POLICY, or dense)\n"
     "      --stats FILE      write the counters there as JSON, every second and at exit\n";
 
-#define ATTACH_FILE "libkvskim-attach.so"
+/* The program gets these as we did. They are read before any library starts, since under
+ * OMP_PROC_BIND OpenMP's would leave us one core. */
+static cpu_set_t given_cpus;
+static sigset_t given_signals;
 
-static void set_variable(const char *name, const char *value) {
-    if (setenv(name, value, 1)) fail("cannot set %s: %s", name, strerror(errno));
+static void note_given(void) {
+    sched_getaffinity(0, sizeof given_cpus, &given_cpus);
+    sigprocmask(SIG_BLOCK, NULL, &given_signals);
 }
 
-static void add_to_variable(const char *name, const char *item, bool first) {
-    const char *old = getenv(name);
-    char *value = old && *old ? format_text("%s:%s", first ? item : old, first ? old : item)
-                              : format_text("%s", item);
-    set_variable(name, value);
-    free(value);
-}
-
-static void attach_plugin(const char *policy) {
-    char *plugin = library_path(PLUGIN_FILE), *folder = library_path("kvskim/" ATTACH_FILE);
-    *strrchr(folder, '/') = '\0';
-    set_variable("KVSKIM_POLICY", policy);
-    /* For a program without libllama, and so that a static one is refused as it starts. */
-    if (!getenv("GGML_BACKEND_PATH")) set_variable("GGML_BACKEND_PATH", plugin);
-    /* llama-server's prompt cache would copy to memory all that the archive took out of it. */
-    if (describe_policy(policy).archive && !getenv("LLAMA_ARG_CACHE_RAM"))
-        set_variable("LLAMA_ARG_CACHE_RAM", "0");
-    /* LD_PRELOAD cannot hold a path with a space, and LD_LIBRARY_PATH can. */
-    add_to_variable("LD_LIBRARY_PATH", folder, false);
-    add_to_variable("LD_PRELOAD", ATTACH_FILE, false);
-    char *python = format_text("%s/python", folder), *server = format_text("%s/llama", folder);
-    add_to_variable("PYTHONPATH", python, true);
-    /* The llama-server that was installed with us never hides the user's own. */
-    if (getenv("PATH") && access(server, F_OK) == 0) add_to_variable("PATH", server, false);
-    free(server);
-    free(python);
-    free(plugin);
-    free(folder);
-}
-
-static plugin_stats *share_stats(void) {
-    const int file = kvs_memory_file();
-    void *stats =
-        file < 0 || ftruncate(file, sizeof(plugin_stats))
-            ? MAP_FAILED
-            : mmap(NULL, sizeof(plugin_stats), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (stats == MAP_FAILED) fail("cannot make the shared counters: %s", strerror(errno));
-    char path[64];
-    kvs_file_path(file, path, sizeof path);
-    set_variable(PLUGIN_STATS_VARIABLE, path);
-    return stats;
-}
+__attribute__((used,
+               section(".preinit_array"))) static void (*const first_of_all)(void) = note_given;
 
 /* What exec tells the user while the program runs, and after it. */
 typedef struct watch {
@@ -107,12 +72,13 @@ static void check_stats_path(const char *path) {
         fail_usage("--stats would overwrite %s, which holds something else", path);
 }
 
-static pid_t start(char **command, const sigset_t *original_signals) {
+static pid_t start(char **command) {
     const pid_t child = fork();
     if (child < 0) fail("cannot start %s: %s", command[0], strerror(errno));
     if (child > 0) return child;
     kvs_end_with_parent();
-    sigprocmask(SIG_SETMASK, original_signals, NULL);
+    sched_setaffinity(0, sizeof given_cpus, &given_cpus);
+    sigprocmask(SIG_SETMASK, &given_signals, NULL);
     execvp(command[0], command);
     fail("cannot run %s: %s", command[0], strerror(errno));
 }
@@ -120,13 +86,13 @@ static pid_t start(char **command, const sigset_t *original_signals) {
 /* Returns the program's wait status. */
 static int run(char **command, watch *watcher) {
     static const int watched[] = {SIGCHLD, PLUGIN_SIGNALS};
-    sigset_t signals, original;
+    sigset_t signals;
     sigemptyset(&signals);
     for (size_t i = 0; i < sizeof watched / sizeof *watched; i++) sigaddset(&signals, watched[i]);
     signal(SIGCHLD, SIG_DFL); /* if it was inherited as ignored, there would be no status to read */
-    sigprocmask(SIG_BLOCK, &signals, &original);
+    sigprocmask(SIG_BLOCK, &signals, NULL);
 
-    const pid_t child = start(command, &original);
+    const pid_t child = start(command);
     enum { PATIENCE_SECONDS = 15 };
     int status = 0;
     long seconds = 0;
@@ -161,23 +127,23 @@ int exec_main(int argc, char **argv) {
     }
     if (optind == argc) fail_usage("exec needs a program to run; see kvskim exec --help");
     char **command = argv + optind, *policy = checked_policy(given_policy);
-    watch watcher = {.policy = policy, .stats_path = stats_path, .stats = share_stats()};
+    watch watcher = {
+        .policy = policy, .stats_path = stats_path, .stats = environment_share_stats()};
     const plugin_stats *stats = watcher.stats;
     const char *fault = stats_log_open(&watcher.log);
     if (fault) fail_usage("%s", fault);
     if (stats_path) check_stats_path(stats_path);
     if (!write_current_stats(&watcher)) fail("cannot write %s: %s", stats_path, strerror(errno));
-    attach_plugin(policy);
+    environment_attach(policy);
 
     const int status = run(command, &watcher);
-    stats_log_line(policy, stats);
+    environment_clean_up();
+    stats_log_end(policy, describe_policy(policy).lossy, stats);
     free(policy);
     const bool written = !stats_path || write_stats(&watcher, &stats->latest);
     if (!written) fprintf(stderr, "kvskim: cannot write %s: %s\n", stats_path, strerror(errno));
     if (WIFSIGNALED(status)) return SIGNAL_STATUS + WTERMSIG(status);
     if (WEXITSTATUS(status)) return WEXITSTATUS(status);
-    if (!stats->loads)
-        fail("%s never used the plug-in: it is not linked to llama.cpp's shared libraries",
-             command[0]);
+    if (!stats->loads) fprintf(stderr, "kvskim: no model in %s reported to kvskim\n", command[0]);
     return written ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -7,28 +7,55 @@
 #include <errno.h>
 #include <fnmatch.h>
 #include <limits.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "controls.h"
 
-#define EXPORTED __attribute__((visibility("default")))
 /* The host's function of this name, never ours. */
 #define HOSTS(result, name, ...) ((result(*)(__VA_ARGS__))dlsym(llama, #name))
 
 static void *llama = RTLD_NEXT;
 static const plugin_controls *plugin;
 
-static void *load_plugin(void) {
+/* A program built with ASan would end, since a preloaded library comes before its runtime. */
+// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): ASan's name
+EXPORTED __attribute__((no_sanitize("address", "undefined"))) const char *
+__asan_default_options(void) {
+    return ASAN_ALLOWS_PRELOAD;
+}
+
+static void find_plugin(char path[PATH_MAX]) {
     Dl_info own;
-    char path[PATH_MAX];
-    if (!dladdr(&llama, &own)) return NULL;
+    dladdr(&llama, &own);
     const int folder = (int)(strrchr(own.dli_fname, '/') - own.dli_fname);
-    snprintf(path, sizeof path, "%.*s/../" PLUGIN_FILE, folder, own.dli_fname);
+    snprintf(path, PATH_MAX, "%.*s/../" PLUGIN_FILE, folder, own.dli_fname);
+}
+
+/* So that a static llama.cpp is refused as it starts. ggml's other programs are left alone. */
+__attribute__((constructor)) static void meet_static_build(void) {
+    char path[PATH_MAX];
+    if (fnmatch("llama?(-*)", program_invocation_short_name, FNM_EXTMATCH) != 0 ||
+        dlsym(RTLD_DEFAULT, "llama_backend_init"))
+        return;
+    find_plugin(path);
+    setenv("GGML_BACKEND_PATH", path, false);
+}
+
+static void *load_plugin(void) {
+    char path[PATH_MAX];
+    find_plugin(path);
     if (!HOSTS(size_t, ggml_backend_reg_count, void)()) HOSTS(void, ggml_backend_load_all, void)();
     void *registry = HOSTS(void *, ggml_backend_reg_by_name, const char *)(PLUGIN_DEVICE);
-    return registry ? registry : HOSTS(void *, ggml_backend_load, const char *)(path);
+    if (registry) return registry;
+    /* The library brings OpenMP, which under OMP_PROC_BIND pins the thread that loads it. */
+    cpu_set_t cpus;
+    const bool known = sched_getaffinity(0, sizeof cpus, &cpus) == 0;
+    registry = HOSTS(void *, ggml_backend_load, const char *)(path);
+    if (known) sched_setaffinity(0, sizeof cpus, &cpus);
+    return registry;
 }
 
 /* libllama calls it first of all, and again before it loads a model. On Linux, ggml's is empty. */

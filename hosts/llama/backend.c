@@ -1,24 +1,30 @@
-/* Runs the nodes that the scheduler gave us: attention here, the rest on ggml's CPU backend. */
+/* A context's backend, and its CPU backend as we wrap it. Whichever of the two the scheduler gives
+ * a node to, it runs in ggml's CPU backend, with our part in place of ggml's: see team.h. */
 #include <stdlib.h>
 
 #include "clock.h"
 #include "plugin.h"
+#include "team.h"
 
 typedef struct backend_state {
     ggml_backend backend;
-    attention attention;
-    int threads;
+    ggml_backend wrapper; /* a copy of `cpu`, which the context takes for it */
     ggml_backend *cpu;
-    ggml_set_threads *set_cpu_threads;
+    int owners;         /* of those first two, that have not been freed */
+    ggml_device device; /* the backend's, with what it claims in this context */
+    team team;
+    attention attention;
+    ggml_backend *serial; /* another CPU backend, for single nodes within a graph */
     ggml_context *graph_memory;
     ggml_cgraph *one_node;
     uint64_t number;
-    ggml_device idle_device;   /* in place of ours, in a context that is to be stock's */
     struct context_setup seen; /* all zero unless a scheduler has used it */
-    bool started;
+    bool started, bypassed;
 } backend_state;
 
 _Thread_local struct context_setup setup;
+/* llama.cpp makes a context's CPU backend just after ours, and before it gives ours any threads. */
+static _Thread_local backend_state *awaiting_cpu;
 static atomic_bool served; /* any context's attention */
 
 ggml_set_threads *set_threads_of(ggml_device *device) {
@@ -27,57 +33,61 @@ ggml_set_threads *set_threads_of(ggml_device *device) {
 
 enum ggml_status backend_forward(ggml_backend *backend, ggml_tensor *node) {
     backend_state *state = backend->context;
-    /* Storing a few tokens takes less time than waking the other threads. */
-    enum { FEW_NUMBERS = 1 << 14 };
-    const bool small = node->op == host.ops.set_rows && ggml_nelements(node->src[0]) <= FEW_NUMBERS;
-    state->set_cpu_threads(state->cpu, small ? 1 : state->threads);
     ggml_graph_clear(state->one_node);
     ggml_graph_add_node(state->one_node, node);
-    return ggml_backend_graph_compute(state->cpu, state->one_node);
+    return state->serial->compute(state->serial, state->one_node);
 }
 
-static enum ggml_status run_attention(backend_state *state, const resolved_node *node) {
-    const uint64_t start = nanoseconds_now();
-    const enum ggml_status status = attention_run(&state->backend, &state->attention, node);
-    controls.stats->attention_nodes++;
-    controls.stats->attention_nanoseconds += nanoseconds_now() - start;
-    return status;
+/* ---- Nodes ---- */
+
+static node_outcome done_unless(enum ggml_status failure) {
+    return failure ? NODE_FAILED : NODE_DONE;
 }
 
-static enum ggml_status run_node(backend_state *state, ggml_tensor *node) {
-    if (node->op == host.ops.attention) {
-        resolved_node resolved;
-        if (cell_lists_resolve(&state->attention, node, &resolved) &&
-            attention_has_kernel(&resolved.node))
-            return run_attention(state, &resolved);
-        if (controls.stats->forwarded_nodes++ == 0)
-            say("no kernel for attention of this kind (%s keys, %s values); ggml runs it, with no "
-                "policy",
-                ggml_type_name(node->src[KEYS]->type), ggml_type_name(node->src[VALUES]->type));
-        packing_note_reader(node->src[KEYS]);
-        packing_note_reader(node->src[VALUES]);
+static node_outcome run_attention(backend_state *state, const ggml_tensor *node) {
+    resolved_node resolved;
+    if (attention_knows_inputs(node) && cell_lists_resolve(&state->attention, node, &resolved) &&
+        attention_has_kernel(&resolved.node)) {
+        const uint64_t start = nanoseconds_now();
+        const enum ggml_status status =
+            attention_run(&state->backend, &state->attention, &resolved);
+        controls.stats->attention_nodes++;
+        controls.stats->attention_nanoseconds += nanoseconds_now() - start;
+        return done_unless(status);
     }
-    cache_tensor *cache = cache_of(node);
-    if (cache && shift_packed(&state->backend, cache, node)) {
-        cache_note_moved(cache);
-        return shift_exact(&state->backend, cache, node);
-    }
-    const enum ggml_status status =
-        cache ? cache_note_node(cache, node, state->attention.graph) : GGML_STATUS_SUCCESS;
-    return status == GGML_STATUS_SUCCESS ? backend_forward(&state->backend, node) : status;
+    if (controls.stats->forwarded_nodes++ == 0)
+        say("no kernel for attention of this kind (%s keys, %s values); ggml runs it, with no "
+            "policy",
+            ggml_type_name(node->src[KEYS]->type), ggml_type_name(node->src[VALUES]->type));
+    packing_note_reader(node->src[KEYS]);
+    packing_note_reader(node->src[VALUES]);
+    return NODE_LEFT_TO_HOST;
+}
+
+static node_outcome run_write(backend_state *state, cache_tensor *cache, const ggml_tensor *node) {
+    if (!shift_packed(&state->backend, cache, node))
+        return cache_note_node(cache, node, state->attention.graph) ? NODE_FAILED
+                                                                    : NODE_LEFT_TO_HOST;
+    cache_note_moved(cache);
+    return done_unless(shift_exact(&state->backend, cache, node));
+}
+
+static bool wants_node(void *user, const ggml_tensor *node) {
+    (void)user;
+    return node->op == host.ops.attention || cache_of(node);
+}
+
+static node_outcome run_node(void *user, ggml_tensor *node) {
+    return node->op == host.ops.attention ? run_attention(user, node)
+                                          : run_write(user, cache_of(node), node);
 }
 
 static enum ggml_status graph_compute(ggml_backend *backend, ggml_cgraph *graph) {
-    for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
-        ggml_tensor *node = ggml_graph_node(graph, i);
-        if (is_view_op(node->op) || ggml_is_empty(node) ||
-            !(node->flags & GGML_TENSOR_FLAG_COMPUTE))
-            continue;
-        const enum ggml_status status = run_node(backend->context, node);
-        if (status != GGML_STATUS_SUCCESS) return status;
-    }
-    return GGML_STATUS_SUCCESS;
+    backend_state *state = backend->context;
+    return team_compute(&state->team, state->cpu, graph);
 }
+
+/* ---- A context's start ---- */
 
 /* A scheduler does this before it plans a real graph, and not before a trial. */
 static void synchronize(ggml_backend *backend) {
@@ -131,14 +141,18 @@ static void start(backend_state *state) {
 void backend_set_threads(ggml_backend *backend, int threads) {
     static _Atomic uint64_t graphs;
     backend_state *state = backend->context;
-    state->threads = threads < 1 ? 1 : threads > KVS_MAX_THREADS ? KVS_MAX_THREADS : threads;
-    kvs_context_set_threads(state->attention.context, state->threads);
+    threads = threads < 1 ? 1 : threads > KVS_MAX_THREADS ? KVS_MAX_THREADS : threads;
+    if (awaiting_cpu == state) awaiting_cpu = NULL;
+    if (!state->wrapper.guid) set_threads_of(host.cpu)(state->cpu, threads);
+    kvs_context_set_threads(state->attention.context, threads);
     state->attention.graph = ++graphs;
     state->attention.new_graph = true;
-    if (backend->device == &state->idle_device) return;
+    if (state->bypassed) return;
     if (!state->started) start(state);
     settings_begin_graph();
 }
+
+/* ---- Making and freeing ---- */
 
 static const char *get_name(ggml_backend *backend) {
     (void)backend;
@@ -147,23 +161,20 @@ static const char *get_name(ggml_backend *backend) {
 
 static void free_backend(ggml_backend *backend) {
     backend_state *state = backend->context;
+    if (--state->owners) return;
     if (setup.backend == state->number) setup.probing = false; /* its context was never made */
+    if (awaiting_cpu == state) awaiting_cpu = NULL;
     ggml_free(state->graph_memory);
     ggml_backend_free(state->cpu);
+    ggml_backend_free(state->serial);
+    team_free(&state->team);
     kvs_context_free(state->attention.context);
     free(state->attention.unwanted);
     for (int i = 0; i < 2; i++) free(state->attention.masks[i].entries);
     free(state);
 }
 
-static bool supports_nothing(ggml_device *device, const ggml_tensor *node) {
-    (void)device;
-    (void)node;
-    return false;
-}
-
 ggml_backend *backend_create(ggml_device *device, const char *options) {
-    (void)options;
     static _Atomic uint64_t backends;
     backend_state *state = calloc(1, sizeof *state);
     if (!state) return NULL;
@@ -172,25 +183,48 @@ ggml_backend *backend_create(ggml_device *device, const char *options) {
                                     .free = free_backend,
                                     .synchronize = synchronize,
                                     .compute = graph_compute,
-                                    .device = device,
+                                    .device = &state->device,
                                     .context = state};
-    state->threads = 1;
+    state->owners = 1;
+    state->device = *device;
+    state->team = (team){wants_node, run_node, .user = state};
     state->attention.context = settings_new_context();
-    state->cpu = ggml_backend_dev_init(host.cpu, NULL);
+    state->cpu = host.stock_cpu.new_backend(host.cpu, options);
+    state->serial = host.stock_cpu.new_backend(host.cpu, options);
     state->graph_memory =
         ggml_init((ggml_arena){ggml_graph_overhead_custom(1, false), .no_data = true});
-    if (!state->attention.context || !state->cpu || !state->graph_memory) {
+    if (!state->attention.context || !state->cpu || !state->serial || !state->graph_memory) {
         free_backend(&state->backend);
         return NULL;
     }
     state->one_node = ggml_new_graph_custom(state->graph_memory, 1, false);
-    state->set_cpu_threads = set_threads_of(host.cpu);
+    set_threads_of(host.cpu)(state->serial, 1);
     state->number = ++backends;
-    if (controls.bypassed) {
-        state->idle_device = *device;
-        state->idle_device.supports_op = supports_nothing;
-        state->backend.device = &state->idle_device;
-    }
+    state->bypassed = controls.bypassed;
+    if (state->bypassed) state->device.supports_op = device_supports_nothing;
+    awaiting_cpu = state->bypassed ? NULL : state;
     setup = (struct context_setup){state->number, .probing = true};
     return &state->backend;
+}
+
+static ggml_backend *beside(ggml_backend *wrapper) {
+    return (ggml_backend *)((uint8_t *)wrapper - offsetof(backend_state, wrapper));
+}
+
+static enum ggml_status compute_wrapped(ggml_backend *wrapper, ggml_cgraph *graph) {
+    return graph_compute(beside(wrapper), graph);
+}
+
+static void free_wrapper(ggml_backend *wrapper) { free_backend(beside(wrapper)); }
+
+ggml_backend *backend_create_cpu(ggml_device *device, const char *options) {
+    backend_state *state = awaiting_cpu;
+    if (!state) return host.stock_cpu.new_backend(device, options);
+    awaiting_cpu = NULL;
+    state->owners++;
+    state->device.supports_op = device_supports_beside_cpu;
+    state->wrapper = *state->cpu;
+    state->wrapper.compute = compute_wrapped;
+    state->wrapper.free = free_wrapper;
+    return &state->wrapper;
 }

@@ -167,7 +167,7 @@ static ggml_buffer *allocate(ggml_buffer_type *type, size_t bytes) {
     if (!map) return NULL;
     map->bytes = bytes;
     map->archive.file = -1;
-    map->memory = kvs_map_memory(bytes);
+    map->memory = kvs_map_memory(bytes, KVS_ACCESS_USUAL);
     if (!map->memory) {
         free(map);
         return NULL;

@@ -2,11 +2,16 @@
 #ifndef KVSKIM_CONTROLS_H
 #define KVSKIM_CONTROLS_H
 
+#include <stdlib.h>
+#include <unistd.h>
+
 #include "stats.h"
+
+#define EXPORTED __attribute__((visibility("default")))
 
 #define PLUGIN_DEVICE "KVSKIM"
 #define PLUGIN_FILE "libggml-kvskim.so"
-/* Names a file of sizeof(plugin_stats) that the plug-in maps and counts in. `kvskim exec` reads it
+/* "PROCESS FILE": `kvskim exec`, and its shared memory that the plug-in counts in. It reads that
  * from outside, so the counts survive however the host ends. */
 #define PLUGIN_STATS_VARIABLE "KVSKIM_SHARED_STATS"
 /* The name of the plugin_controls for ggml_backend_reg_get_proc_address. */
@@ -14,9 +19,27 @@
 #define PLUGIN_CANNOT_REPLAY                                                                       \
     "kvzip has the model repeat its prompt, which a llama.cpp plug-in cannot ask for; use it in "  \
     "transformers, or use expected or pack"
+#define ASAN_ALLOWS_PRELOAD "verify_asan_link_order=0"
 /* The signals that `kvskim exec` passes on to its program, and the value that marks them. */
 #define PLUGIN_SIGNALS SIGINT, SIGTERM, SIGHUP, SIGQUIT
 enum { PLUGIN_SIGNAL_MARK = 0x6B7673 };
+
+typedef struct exec_address {
+    pid_t process; /* 0 without `kvskim exec` */
+    int file;
+} exec_address;
+
+static inline exec_address find_exec(void) {
+    char *text = getenv(PLUGIN_STATS_VARIABLE);
+    if (!text) return (exec_address){0};
+    const pid_t process = (pid_t)strtol(text, &text, 10);
+    return (exec_address){process, (int)strtol(text, NULL, 10)};
+}
+
+/* Whether this is the program that it started, and not one of that program's children. */
+static inline bool is_run_by_exec(void) {
+    return find_exec().process && find_exec().process == getppid();
+}
 
 /* What one layer's prompt tells a scorer. It is one flat block from malloc, which starts with its
  * size in bytes. */

@@ -1,10 +1,12 @@
 /* The plug-in's entry point and its one device.
  *
  * The device is an accelerator, as a BLAS library is: llama.cpp adds it to every context, and gives
- * it no weights. It claims the writes to a cache in RAM, and the attention that follows them. */
+ * it no weights. What the scheduler gives the CPU reaches us anyway, so there the device claims
+ * only attention that it takes from a GPU. */
 #include <string.h>
 
 #include "plugin.h"
+#include "team.h"
 
 static const char *device_name(ggml_device *device) {
     (void)device;
@@ -26,10 +28,14 @@ static enum ggml_device_type device_type(ggml_device *device) {
     return GGML_DEVICE_ACCEL;
 }
 
+/* One device without events would end the GPUs' pipeline parallelism. Our work is over when its
+ * call returns, and the scheduler takes the lack of an event for that. */
 static void device_properties(ggml_device *device, ggml_device_properties *properties) {
     *properties = (ggml_device_properties){.name = device_name(device),
                                            .description = device_description(device),
                                            .type = device_type(device),
+                                           .asynchronous = true,
+                                           .has_events = true,
                                            .maps_files = true};
 }
 
@@ -52,46 +58,85 @@ static ggml_buffer *weights_behind(const ggml_tensor *tensor, int depth) {
     return found;
 }
 
-/* One upload of the cache serves all of a batch's queries, and from this many on ggml itself finds
- * that worth it for weights. A policy that packs or evicts has to see the prompt. */
-static bool is_prompt_for_gpu(const ggml_tensor *node) {
-    enum { LEAST_QUERIES = 32, MOST_NODES = 16 };
-    const ggml_tensor *queries = node->src[QUERIES];
-    if (queries->ne[TOKENS] < LEAST_QUERIES || settings_info()->packs || settings_info()->evicts)
-        return false;
-    ggml_buffer *weights = weights_behind(queries, MOST_NODES);
-    ggml_device *device = weights ? ggml_backend_buft_get_device(fields_of(weights)->type) : NULL;
-    return host_is_gpu(device) && ggml_backend_dev_supports_op(device, node);
+/* Where the weights of the node's layer are. */
+static enum ggml_device_type place_of(const ggml_tensor *node) {
+    enum { MOST_NODES = 16 };
+    ggml_buffer *weights = weights_behind(node, MOST_NODES);
+    ggml_buffer_type *type = weights ? fields_of(weights)->type : NULL;
+    ggml_device *device = type ? ggml_backend_buft_get_device(type) : NULL;
+    return !device || ggml_backend_buft_is_host(type) ? GGML_DEVICE_CPU
+                                                      : ggml_backend_dev_type(device);
 }
 
-static bool claims_attention(const ggml_tensor *node) {
-    const ggml_tensor *keys = node->src[KEYS];
-    const bool others_cache = root_of(keys)->buffer && !buffer_of(root_of(keys));
-    if (setup.probing || others_cache) return false;
-    if (!attention_knows_inputs(node) || !ggml_backend_dev_supports_op(host.cpu, node)) {
-        packing_note_reader(keys);
-        packing_note_reader(node->src[VALUES]);
-        return false;
-    }
-    attention_check_model(node);
+/* Its heads are shared among GPUs, and llama.cpp aborts if they come from elsewhere. */
+static bool decline_split_layer(void) {
+    static const char cause[] =
+        "under `-sm tensor` llama.cpp keeps the attention of layers on GPUs";
+    static atomic_flag said = ATOMIC_FLAG_INIT;
+    if (settings_info()->packs) refuse("pack cannot run: %s", cause);
+    setup.has_attention = true; /* or it would be stopped for want of any */
+    if (!atomic_flag_test_and_set(&said)) say("%s, so no policy applies to those", cause);
+    return false;
+}
+
+/* Notes that the context has such a node. */
+static bool is_attention_in_ram(const ggml_tensor *node) {
+    if (node->op != host.ops.attention || setup.probing) return false;
+    const ggml_tensor *keys = root_of(node->src[KEYS]);
+    if (keys->buffer && !buffer_of(keys)) return false;
     setup.has_attention = true;
-    return !is_prompt_for_gpu(node);
+    return true;
 }
 
 static bool supports_op(ggml_device *device, const ggml_tensor *node) {
     (void)device;
     if (is_view_op(node->op)) return true;
-    if (node->op == host.ops.attention) return claims_attention(node);
-    for (int i = 0; i < GGML_MAX_SRC; i++) {
-        if (node->src[i] && cache_of(node->src[i]) != cache_of(node))
-            packing_note_reader(node->src[i]);
+    if (node->op != host.ops.attention) {
+        for (int i = 0; i < GGML_MAX_SRC; i++) {
+            if (node->src[i] && cache_of(node->src[i]) != cache_of(node))
+                packing_note_reader(node->src[i]);
+        }
+        return cache_of(node) && host.stock_cpu.supports_op(host.cpu, node);
     }
-    /* A write to the cache that ran elsewhere would leave the index stale. */
-    return cache_of(node) && ggml_backend_dev_supports_op(host.cpu, node);
+    if (!is_attention_in_ram(node)) return false;
+    attention_check_model(node);
+    return host.stock_cpu.supports_op(host.cpu, node);
+}
+
+/* The scheduler offers us attention before a GPU only if we took the writes just before it.
+ *
+ * One upload of the cache serves all of a batch's queries, and from LEAST_QUERIES on ggml itself
+ * finds that worth it for weights. So a prompt goes where stock sends it, unless the policy packs
+ * or evicts, and has to see it. */
+bool device_supports_beside_cpu(ggml_device *device, const ggml_tensor *node) {
+    enum { LEAST_QUERIES = 32 };
+    const kvs_policy_info *policy = settings_info();
+    if (!supports_op(device, node)) return false;
+    if (is_view_op(node->op)) return true;
+    if (!host_has_gpu()) return false;
+    const enum ggml_device_type place = place_of(node);
+    if (place == GGML_DEVICE_META) return decline_split_layer();
+    if (policy->packs || policy->evicts) return true;
+    if (node->op == host.ops.attention && node->src[QUERIES]->ne[TOKENS] >= LEAST_QUERIES)
+        return false;
+    return policy->lossy || place != GGML_DEVICE_CPU;
+}
+
+bool device_supports_nothing(ggml_device *device, const ggml_tensor *node) {
+    (void)device;
+    (void)node;
+    return false;
+}
+
+/* Beside a GPU, the scheduler may give attention to the CPU and never ask us. */
+static bool cpu_supports_op(ggml_device *cpu, const ggml_tensor *node) {
+    is_attention_in_ram(node);
+    return host.stock_cpu.supports_op(cpu, node);
 }
 
 static bool supports_buffer_type(ggml_device *device, ggml_buffer_type *type) {
-    return ggml_backend_buft_is_host(type) || ggml_backend_buft_get_device(type) == device;
+    const ggml_device *owner = ggml_backend_buft_get_device(type);
+    return ggml_backend_buft_is_host(type) || (owner && owner->registry == device->registry);
 }
 
 static ggml_device the_device = {.name = device_name,
@@ -126,14 +171,17 @@ static void *find(ggml_registry *registry, const char *name) {
     return strcmp(name, PLUGIN_CONTROLS) == 0 ? &controls : NULL;
 }
 
-__attribute__((visibility("default"))) ggml_registry *ggml_backend_init(void) {
+EXPORTED ggml_registry *ggml_backend_init(void) {
     static ggml_registry registry = {
         .name = registry_name, .device_count = device_count, .device = get_device, .find = find};
     if (the_device.registry) return &registry;
     host_bind(__builtin_return_address(0));
     registry.interface = host.interface;
     the_device.registry = &registry;
+    if (!team_prepare()) host_refuse("its graphs are laid out in another way");
     buffer_take_over(&the_device);
+    host.cpu->new_backend = backend_create_cpu;
+    host.cpu->supports_op = cpu_supports_op;
     settings_begin_test();
     self_test(&the_device);
     settings_load();

@@ -68,6 +68,7 @@ void host_bind(const void *caller) {
     host.interface = ggml_backend_dev_backend_reg(host.cpu)->interface;
     if (host.interface != 2 && host.interface != 3) host_refuse("it has another backend interface");
     if (!layouts_match()) host_refuse("its backends are laid out in another way");
+    host.stock_cpu = *host.cpu;
     host.ops.none = op_named("NONE");
     host.ops.concat = op_named("CONCAT");
     host.ops.reshape = op_named("RESHAPE");
@@ -80,14 +81,10 @@ void host_bind(const void *caller) {
     host.ops.attention = op_named("FLASH_ATTN_EXT");
 }
 
-bool host_is_gpu(ggml_device *device) {
-    return device && (ggml_backend_dev_type(device) == GGML_DEVICE_GPU ||
-                      ggml_backend_dev_type(device) == GGML_DEVICE_IGPU);
-}
-
 bool host_has_gpu(void) {
     for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
-        if (host_is_gpu(ggml_backend_dev_get(i))) return true;
+        const enum ggml_device_type type = ggml_backend_dev_type(ggml_backend_dev_get(i));
+        if (type == GGML_DEVICE_GPU || type == GGML_DEVICE_IGPU) return true;
     }
     return false;
 }

@@ -44,7 +44,13 @@ typedef struct ggml_tensor {
 } ggml_tensor;
 
 typedef struct ggml_context ggml_context;
-typedef struct ggml_cgraph ggml_cgraph;
+typedef void ggml_custom_op(ggml_tensor *node, int thread, int threads, void *user);
+
+/* Only its start. */
+typedef struct ggml_cgraph {
+    int room, node_count, leaf_count;
+    ggml_tensor **nodes;
+} ggml_cgraph;
 
 typedef struct ggml_arena {
     size_t bytes;
@@ -123,7 +129,13 @@ typedef struct ggml_backend {
 
 typedef void ggml_set_threads(ggml_backend *backend, int threads);
 
-enum ggml_device_type { GGML_DEVICE_CPU, GGML_DEVICE_GPU, GGML_DEVICE_IGPU, GGML_DEVICE_ACCEL };
+enum ggml_device_type {
+    GGML_DEVICE_CPU,
+    GGML_DEVICE_GPU,
+    GGML_DEVICE_IGPU,
+    GGML_DEVICE_ACCEL,
+    GGML_DEVICE_META
+};
 
 typedef struct ggml_device_properties {
     const char *name, *description;
@@ -131,7 +143,7 @@ typedef struct ggml_device_properties {
     enum ggml_device_type type;
     /* The host zeroes these, and what follows them. */
     const char *id;
-    bool capabilities[4], maps_files;
+    bool asynchronous, pins_memory, wraps_memory, has_events, maps_files;
 } ggml_device_properties;
 
 struct ggml_device {
@@ -188,8 +200,9 @@ typedef struct ggml_registry {
     X(void, ggml_build_forward_expand, ggml_cgraph *, ggml_tensor *)                               \
     X(void, ggml_graph_clear, ggml_cgraph *)                                                       \
     X(void, ggml_graph_add_node, ggml_cgraph *, ggml_tensor *)                                     \
-    X(int, ggml_graph_n_nodes, ggml_cgraph *)                                                      \
-    X(ggml_tensor *, ggml_graph_node, ggml_cgraph *, int)                                          \
+    X(ggml_tensor **, ggml_graph_nodes, ggml_cgraph *)                                             \
+    X(ggml_tensor *, ggml_custom_4d, ggml_context *, enum ggml_type, int64_t, int64_t, int64_t,    \
+      int64_t, ggml_tensor **, int, ggml_custom_op *, int, void *)                                 \
     X(ggml_buffer_type *, ggml_backend_cpu_buffer_type, void)                                      \
     X(bool, ggml_backend_buft_is_host, ggml_buffer_type *)                                         \
     X(size_t, ggml_backend_buft_get_alignment, ggml_buffer_type *)                                 \
@@ -206,7 +219,6 @@ typedef struct ggml_registry {
     X(ggml_device *, ggml_backend_dev_get, size_t)                                                 \
     X(ggml_device *, ggml_backend_dev_by_type, enum ggml_device_type)                              \
     X(enum ggml_device_type, ggml_backend_dev_type, ggml_device *)                                 \
-    X(bool, ggml_backend_dev_supports_op, ggml_device *, const ggml_tensor *)                      \
     X(ggml_registry *, ggml_backend_dev_backend_reg, ggml_device *)                                \
     X(void *, ggml_backend_reg_get_proc_address, ggml_registry *, const char *)
 // clang-format on
@@ -218,6 +230,7 @@ HOST_FUNCTIONS(DECLARE)
 extern struct host {
     int interface;
     ggml_device *cpu;
+    ggml_device stock_cpu; /* its calls, before we stood in front of some */
     /* Their numbers change between releases. */
     struct {
         int none, concat, reshape, view, permute, transpose, set_rows, product, rope, attention;
@@ -227,7 +240,6 @@ extern struct host {
 /* Fills in all of the above from the library that holds this code address, or refuses the host. */
 void host_bind(const void *caller);
 _Noreturn void host_refuse(const char *cause);
-bool host_is_gpu(ggml_device *device);
 bool host_has_gpu(void);
 
 static inline ggml_buffer_fields *fields_of(ggml_buffer *buffer) {

@@ -284,10 +284,18 @@ extern _Thread_local struct context_setup {
 } setup;
 
 ggml_backend *backend_create(ggml_device *device, const char *parameters);
+/* In place of the CPU device's call. */
+ggml_backend *backend_create_cpu(ggml_device *device, const char *parameters);
 void backend_set_threads(ggml_backend *backend, int threads);
-/* Runs one node on ggml's CPU backend. */
+/* Runs one node on ggml's CPU backend, in this thread. */
 enum ggml_status backend_forward(ggml_backend *backend, ggml_tensor *node);
 ggml_set_threads *set_threads_of(ggml_device *device);
+
+/* ---- device.c: what a backend claims, if not all that it can run ---- */
+
+/* In a context whose CPU backend we wrap. */
+bool device_supports_beside_cpu(ggml_device *device, const ggml_tensor *node);
+bool device_supports_nothing(ggml_device *device, const ggml_tensor *node);
 
 /* ---- self_test.c ---- */
 

@@ -152,7 +152,7 @@ size_t prompt_cache_save(const host_state *llama, size_t full_bytes, uint8_t *to
     /* An archive has the exact rows, which an export would lose. */
     if (!settings_info()->packs || settings_info()->archive)
         return to ? llama->move(llama, to, room) : full_bytes;
-    transfer own = {kvs_map_memory(full_bytes), .full_bytes = full_bytes};
+    transfer own = {kvs_map_memory(full_bytes, KVS_ACCESS_SMALL_PAGES), .full_bytes = full_bytes};
     writer out = {.room = room};
     out.bytes = to;
     bool saved = own.full && run_host(&own, llama);
@@ -201,7 +201,7 @@ size_t prompt_cache_restore(const host_state *llama, const uint8_t *from, size_t
     header head = {0};
     if (bytes >= sizeof head) take(from, &head, sizeof head);
     if (head.magic != magic) return llama->move(llama, (uint8_t *)from, bytes);
-    transfer own = {kvs_map_memory(head.full_bytes), head.full_bytes,
+    transfer own = {kvs_map_memory(head.full_bytes, KVS_ACCESS_SMALL_PAGES), head.full_bytes,
                     reallocate(NULL, head.holes + 1, sizeof(hole)), .hole_count = head.holes};
     const uint8_t *layers = take(from + sizeof head, own.holes, head.holes * sizeof(hole));
     const uint8_t *rest = layers;

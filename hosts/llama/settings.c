@@ -1,14 +1,13 @@
 /* The policy and counters, which every backend in the process shares. */
-#include <errno.h>
-#include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
+#include "common/system.h"
 #include "plugin.h"
+#include "team.h"
 
 static plugin_stats own_stats;
 static kvs_policy *policy, *store_policy;
@@ -53,6 +52,7 @@ uint64_t fnv_hash(const void *bytes, size_t count) {
 kvs_context *settings_new_context(void) {
     const char *check = getenv("KVSKIM_CHECK_INDEX"), *kernels = getenv("KVSKIM_KERNELS");
     const kvs_context_options options = {.size = sizeof options,
+                                         .parallel_for = team_parallel_for,
                                          .check_index = check && strcmp(check, "1") == 0};
     kvs_context *context;
     if (kvs_context_create(&options, &context)) return NULL;
@@ -94,14 +94,17 @@ plugin_controls controls = {.stats = &own_stats,
                             .save = prompt_cache_save,
                             .restore = prompt_cache_restore};
 
-static void share_stats(const char *path) {
-    const int file = open(path, O_RDWR | O_CLOEXEC);
-    if (file < 0 || lseek(file, 0, SEEK_END) != sizeof(plugin_stats))
-        refuse("cannot reach the counters of `kvskim exec`, which must outlive this program");
-    void *shared = mmap(NULL, sizeof(plugin_stats), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (shared == MAP_FAILED) refuse("cannot map the counters: %s", strerror(errno));
-    close(file);
-    controls.stats = shared;
+/* Whether our counters are now those of a `kvskim exec`. */
+static bool join_exec(void) {
+    const exec_address exec = find_exec();
+    if (!exec.process) return false;
+    plugin_stats *shared = kvs_map_shared(exec.process, exec.file, sizeof *shared);
+    if (shared) {
+        controls.stats = shared;
+    } else {
+        say("cannot reach the counters of `kvskim exec`, so its --stats leaves this process out");
+    }
+    return shared;
 }
 
 void settings_begin_test(void) {
@@ -112,13 +115,12 @@ void settings_begin_test(void) {
 void settings_load(void) {
     memset(&own_stats, 0, sizeof own_stats);
     controls.quiet = false;
-    const char *text = getenv("KVSKIM_POLICY"), *shared = getenv(PLUGIN_STATS_VARIABLE);
+    const char *text = getenv("KVSKIM_POLICY");
     if (!set_policy(text && *text ? text : "dense")) _Exit(EXIT_FAILURE);
     const char *fault = stats_log_open(&usage_log);
     if (fault) refuse("%s", fault);
-    if (shared) share_stats(shared);
-    controls.logs = !shared;
-    controls.required = shared;
+    controls.logs = !join_exec();
+    controls.required = is_run_by_exec();
     controls.stats->loads++;
 }
 
@@ -131,7 +133,7 @@ void settings_begin_graph(void) {
 }
 
 __attribute__((destructor)) static void log_at_exit(void) {
-    if (controls.logs) stats_log_line(kvs_policy_text(policy), controls.stats);
+    if (controls.logs) stats_log_end(kvs_policy_text(policy), info.lossy, controls.stats);
 }
 
 const kvs_policy *settings_policy(void) { return policy; }

@@ -78,16 +78,7 @@ static uint64_t nodes_run(const plugin_stats *stats) {
     return stats->attention_nodes + stats->forwarded_nodes;
 }
 
-void stats_log_tick(stats_log *log, const char *policy, const plugin_stats *stats) {
-    if (!log->interval || seconds_now() - log->logged_at < log->interval ||
-        nodes_run(stats) == log->logged_nodes)
-        return;
-    log->logged_at = seconds_now();
-    log->logged_nodes = nodes_run(stats);
-    stats_log_line(policy, stats);
-}
-
-void stats_log_line(const char *policy, const plugin_stats *stats) {
+static void log_line(const char *policy, const plugin_stats *stats) {
     /* In one write, so that the host's own log cannot cut into it. */
     char figures[640] = "";
     FILE *line = nodes_run(stats) ? fmemopen(figures, sizeof figures, "w") : NULL;
@@ -115,4 +106,26 @@ void stats_log_line(const char *policy, const plugin_stats *stats) {
         fprintf(line, "; %" PRIu64 " attention nodes left to ggml", stats->forwarded_nodes);
     fclose(line);
     fprintf(stderr, "kvskim: %s: %s\n", policy, figures);
+}
+
+void stats_log_tick(stats_log *log, const char *policy, const plugin_stats *stats) {
+    if (!log->interval || seconds_now() - log->logged_at < log->interval ||
+        nodes_run(stats) == log->logged_nodes)
+        return;
+    log->logged_at = seconds_now();
+    log->logged_nodes = nodes_run(stats);
+    log_line(policy, stats);
+}
+
+void stats_log_end(const char *policy, bool lossy, const plugin_stats *stats) {
+    log_line(policy, stats);
+    if (!lossy || !nodes_run(stats) || stats->sparse_steps) return;
+    fprintf(
+        stderr,
+        "kvskim: %s %s. To measure it, run `kvskim eval`, or give llama-perplexity `-ub 1` and a "
+        "long enough -c\n",
+        policy,
+        stats->logits_rounded || stats->late_evictions
+            ? "acted on prompts alone, so these results show nothing of its decode steps"
+            : "never acted, so these results are dense's");
 }

@@ -57,7 +57,7 @@ typedef struct stats_log {
 const char *stats_log_open(stats_log *log);
 /* Prints the line if the interval has passed and attention has run since the last one. */
 void stats_log_tick(stats_log *log, const char *policy, const plugin_stats *stats);
-/* Prints it unless no attention ever ran. */
-void stats_log_line(const char *policy, const plugin_stats *stats);
+/* Prints it unless no attention ever ran, and says if a lossy policy went untried. */
+void stats_log_end(const char *policy, bool lossy, const plugin_stats *stats);
 
 #endif

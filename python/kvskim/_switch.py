@@ -66,7 +66,7 @@ def counters(model: "Module") -> Counters:
 def evaluate(
     model: "Module",
     tokenizer: "PreTrainedTokenizerBase",
-    policies: str | Iterable[str],
+    policies: str | Iterable[str | tuple[str, Scorer]],
     length: int | None = None,
     contexts: int | None = None,
     *,
@@ -83,8 +83,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """Judges policies as `kvskim eval` does, and returns what its --json prints.
 
-    The arguments are its options of the same names. `scorer` ranks rows for the policies that
-    evict. Progress and the tables go to stderr, and the model is left as it was.
+    The arguments are its options of the same names. A pair of a policy and a scorer is judged under
+    the scorer's name, and `scorer` pairs with every other policy that evicts. Progress and the
+    tables go to stderr, and the model is left as it was.
     """
     _check_version()
     from ._transformers.evaluation import run
@@ -100,5 +101,7 @@ def evaluate(
     # In full, since the program would take "-" for its standard input.
     files = {"text": text, "squad": squad, "cases": cases, "html": html}
     options |= {name: abspath(path) for name, path in files.items() if path is not None}
-    listed = [policies] if isinstance(policies, str) else list(policies)
+    listed: list[str | tuple[str, Scorer]] = (
+        [policies] if isinstance(policies, str) else list(policies)
+    )
     return run(model, tokenizer, listed, options, timing, scorer)

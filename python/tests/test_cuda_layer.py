@@ -2,10 +2,13 @@
 
 import copy
 import ctypes
+import os
 
 import bench_gpu
+import bench_threads
 import kvskim
 import pytest
+import recorded
 import torch
 from kvskim import _native
 from kvskim._context import context
@@ -122,17 +125,38 @@ def test_the_installed_library_says_that_there_is_no_gpu():
         context().call(measure, ctypes.c_void_p(), view, None, buffers)
 
 
-def test_the_benchmark_reads_a_fifth_of_the_pages(gpu, monkeypatch, capsys):
+def record_one_needle(path):
+    keys = random("cpu", 1024, 2, 32)
+    keys[500] = 3
+    header = recorded.HEADER.pack(recorded.MARK, 0, 1024, 2, 4, 32, 0.2, 0)
+    rows = (keys, random("cpu", 1024, 2, 32), torch.ones(recorded.QUERIES, 4, 32))
+    path.write_bytes(header + b"".join(own.numpy().tobytes() for own in rows))
+
+
+def test_the_benchmark_reads_a_fifth_of_the_pages(gpu, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(bench_gpu, "seconds_per_step", lambda steps: 1.0)
+    record_one_needle(tmp_path / "rows")
     options = "--case 2 8192 --heads 4 --group 2 --width 32 --megabytes 1 --device"
-    bench_gpu.main([*options.split(), gpu])
-    tables = [table.splitlines() for table in capsys.readouterr().out.strip().split("\n\n")][:4]
+    bench_gpu.main([*options.split(), gpu, "--rows", str(tmp_path / "rows")])
+    tables = [table.splitlines() for table in capsys.readouterr().out.strip().split("\n\n")][:6]
     assert [table[0] for table in tables] == [
-        f"{kind}, batch 2, 8192{ragged} tokens."
-        for kind in ("GQA", "MLA")
-        for ragged in ("", " to 2048")
+        "GQA, batch 2, 8192 tokens.",
+        "GQA, batch 2, 8192 to 2048 tokens.",
+        "Paged GQA, batch 2, 8192 tokens.",
+        "MLA, batch 2, 8192 tokens.",
+        "MLA, batch 2, 8192 to 2048 tokens.",
+        "Recorded call 0, batch 2, 1024 tokens.",
     ]
     read = [
         {row.split()[0]: float(row.split()[2].rstrip("%")) for row in table[4:]} for table in tables
     ]
-    assert all(own["dense"] == 100 for own in read) and 15 < read[0]["moira"] < 30
+    assert all(own["dense"] == 100 for own in read)
+    assert 15 < read[0]["moira"] < 30 and 15 < read[2]["moira"] < 30 and read[5]["skim"] < 40
+
+
+def test_the_cpu_is_timed_on_each_count_of_threads(capsys):
+    bench_threads.main(["--pages", "20"])
+    counts, *rows = capsys.readouterr().out.splitlines()
+    threads = counts.split(": ")[1].split()
+    assert (threads[0], int(threads[-1])) == ("1", len(os.sched_getaffinity(0)))
+    assert [row.count("x)") for row in rows] == [len(threads)] * 5

@@ -74,9 +74,24 @@ def test_a_scorer_is_used_and_the_model_keeps_its_own_policy():
 
     kvskim.enable(model, "snapkv,budget=40")
     before, counted = generate(model, tokens(90)), kvskim.counters(model)
-    kvskim.evaluate(model, ByT5Tokenizer(), "knorm,budget=99", 4096, scorer=oldest, **PROSE)
+    report = kvskim.evaluate(
+        model, ByT5Tokenizer(), "knorm,budget=99", 4096, scorer=oldest, **PROSE
+    )
+    assert [own["policy"] for own in report["policies"]] == ["oldest: knorm,budget=99"]
     assert set(seen) == {0, 1} and kvskim.counters(model) == counted
     assert torch.equal(generate(model, tokens(90))[1], before[1])
+
+
+@pytest.mark.once
+def test_scorers_are_judged_beside_the_policys_own():
+    policy = "knorm,budget=99"
+    mine = [(policy, lambda layer: -layer.positions), (policy, lambda layer: layer.positions)]
+    report = kvskim.evaluate(
+        byte_model(), ByT5Tokenizer(), [policy, *mine], 4096, timing=False, **PROSE
+    )
+    names = [own["policy"] for own in report["policies"]]
+    assert names == [policy, f"lambda: {policy}", f"lambda': {policy}"]
+    assert len({own["kl"]["mean"] for own in report["policies"]}) == 3
 
 
 @pytest.mark.parametrize(
@@ -90,6 +105,7 @@ def test_a_scorer_is_used_and_the_model_keeps_its_own_policy():
         ("skim", {"cases": "missing.jsonl"}, "missing.jsonl"),
         ("skim", {"cases": "-"}, "cannot read"),
         ("skim", {"scorer": len}, "scorer"),
+        ([("skim", len)], {}, "scorer"),
         ("vestige", {}, "MLA"),
     ],
 )

@@ -51,7 +51,10 @@ def test_a_wheel_from_a_git_url_works_with_the_checkout_gone(clone, tmp_path, mo
 
     command = target / "bin" / "kvskim"
     assert run(command, "--version", env=environment).split() == ["kvskim", version]
-    script = 'yes | head -1; test -f "$GGML_BACKEND_PATH" && grep -c attach /proc/self/maps; exit 7'
+    script = "yes | head -1; "
+    script += (
+        'test -f "${LD_PRELOAD%/*}/../libggml-kvskim.so" && grep -c attach /proc/self/maps; exit 7'
+    )
     for words, status, message in (
         (["exec", "--", "sh", "-c", script], 7, ""),
         (["ask"], 1, "make install"),

@@ -1,5 +1,7 @@
 """What is refused before any weights load."""
 
+from types import SimpleNamespace
+
 import pytest
 import transformers
 import vllm
@@ -85,4 +87,26 @@ def test_models(plug_in, tmp_path, family, architecture, options, named):
     config.save_pretrained(tmp_path)
     plug_in("skim")
     with pytest.raises(UnsupportedError, match=named):
+        configure(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("llama", {"head_dim": 512}),
+        ("llama", {"head_dim": 36}),
+        ("gemma4_text", {"global_head_dim": 512}),
+    ],
+)
+def test_a_head_that_only_the_cpu_takes(plug_in, tmp_path, monkeypatch, family, sizes):
+    from kvskim._vllm import config
+
+    architecture = {"llama": "LlamaForCausalLM", "gemma4_text": "Gemma4ForCausalLM"}[family]
+    transformers.AutoConfig.for_model(
+        family, architectures=[architecture], **sizes
+    ).save_pretrained(tmp_path)
+    plug_in("skim")
+    configure(tmp_path)
+    monkeypatch.setattr(config, "current_platform", SimpleNamespace(is_cuda=lambda: True))
+    with pytest.raises(UnsupportedError, match=f"head_dim of {max(sizes.values())} on a GPU"):
         configure(tmp_path)

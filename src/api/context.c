@@ -40,13 +40,13 @@ static void release_aligned(void *user, void *memory) {
 
 kvs_status kvs_context_create(const kvs_context_options *options, kvs_context **context) {
     if (!context) return KVS_ERR_ARGUMENT;
-    kvs_context made = {.threads = kvs_default_threads(),
-                        .allocator = {allocate_aligned, release_aligned, NULL}};
+    kvs_context made = {.allocator = {allocate_aligned, release_aligned, NULL}};
     if (options) {
         const kvs_status status =
             kvs_copy_sized(&made, "options", options, &made.options, sizeof made.options);
         if (status) return status;
     }
+    made.threads = kvs_default_threads(&made.options);
     if (!made.options.allocate != !made.options.release) return KVS_ERR_ARGUMENT;
     if (made.options.allocate)
         made.allocator =

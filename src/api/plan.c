@@ -176,7 +176,6 @@ static void take_packed(kvs_plan *plan, kvs_step *step, kvs_packed_items found, 
     step->strays.items += chosen;
     step->strays.count -= step->candidates.count = chosen;
     step->strays.rows -= step->candidates.rows = chosen_rows;
-    step->candidates.scanned_bytes = plan->call->packed->codec.shape.keys.low_at;
 }
 
 /* Moves the packed rows out of the pinned ones. */

@@ -19,8 +19,7 @@ typedef struct kvs_pages {
     uint64_t *masks; /* [splits][KV heads][capacity]; NULL: every head reads the items' rows */
     /* With no items: the whole pages that start between these positions are in byte tiles. */
     int rounded_from, rounded_end;
-    bool packed;          /* an item's slot is the number of one of the call's packed pages */
-    size_t scanned_bytes; /* of each of their entries, which a selector reads and counts */
+    bool packed; /* an item's slot is the number of one of the call's packed pages */
 } kvs_pages;
 
 /* One task: some queries over the pages of one split. */

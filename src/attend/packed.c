@@ -224,7 +224,7 @@ void kvs_packed_attend(const kvs_flash_room *room, int worker, kvs_list *list) {
         rows_read[at.head] += kvs_count_bits(at.item.rows);
     }
     for (int head = 0; head < call->view.heads; head++) list->rows_read[head] += rows_read[head];
-    list->summary_bytes += entries * (own.shape->bytes - list->pages->scanned_bytes);
+    list->summary_bytes += entries * own.shape->bytes;
 
     const int heads = run->heads * call->group;
     for (int lane = 0; lane < run->count * heads; lane++) {

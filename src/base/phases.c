@@ -1,5 +1,7 @@
 #include "base/phases.h"
 
+#include "common/system.h"
+
 #ifdef _OPENMP
 #include <omp.h>
 #include <pthread.h>
@@ -62,7 +64,9 @@ void kvs_run_tasks(const kvs_context *context, int tasks, kvs_task *run, void *j
     kvs_run_phases(context, &(kvs_phase){.run = run, .job = job, .tasks = tasks}, 1);
 }
 
-int kvs_default_threads(void) {
+int kvs_default_threads(const kvs_context_options *options) {
+    /* Merely asking LLVM's OpenMP can pin the caller to a core. */
+    if (options->parallel_for) return kvs_min(kvs_core_count(), KVS_MAX_THREADS);
 #ifdef _OPENMP
     return kvs_min(omp_get_max_threads(), KVS_MAX_THREADS);
 #else

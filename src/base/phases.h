@@ -21,6 +21,6 @@ typedef struct kvs_phase {
  * parallel_for may run its workers in turn, so it gets one call for each phase. */
 void kvs_run_phases(const kvs_context *context, kvs_phase *phases, int count);
 void kvs_run_tasks(const kvs_context *context, int tasks, kvs_task *run, void *job);
-int kvs_default_threads(void);
+int kvs_default_threads(const kvs_context_options *options);
 
 #endif

@@ -92,7 +92,7 @@ static void copy_head(void *argument, int head, int worker) {
 
 /* Gives `to`, whose shape and capacity are set, a mapping of its own with a copy of the rows. */
 static kvs_status map_copy(kvs_context *context, const kvs_resident *from, kvs_resident *to) {
-    uint8_t *memory = kvs_map_memory(mapping_bytes(to));
+    uint8_t *memory = kvs_map_memory(mapping_bytes(to), KVS_ACCESS_SMALL_PAGES);
     if (!memory)
         return kvs_fail(context, KVS_ERR_MEMORY, "could not map %zu bytes", mapping_bytes(to));
     place_parts(to, memory);

@@ -14,6 +14,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -74,12 +75,11 @@ void kvs_end_with_parent(void) { prctl(PR_SET_PDEATHSIG, SIGTERM); }
 
 size_t kvs_whole_pages(size_t bytes) { return (bytes + page_bytes() - 1) & ~(page_bytes() - 1); }
 
-void *kvs_map_memory(size_t bytes) {
+void *kvs_map_memory(size_t bytes, kvs_access access) {
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) return NULL;
-    /* A huge page would hold on to the unused room behind each head. */
-    madvise(memory, bytes, MADV_NOHUGEPAGE);
+    kvs_expect(memory, bytes, access);
     return memory;
 }
 
@@ -122,15 +122,44 @@ int kvs_private_file(const char *folder) {
     return file;
 }
 
-int kvs_memory_file(void) { return memfd_create("kvskim", MFD_CLOEXEC); }
+enum { FIXED_SIZE = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL };
+
+int kvs_share_memory(size_t bytes) {
+    enum { OUT_OF_THE_WAY = 200 }; /* of the numbers that scripts take for their own files */
+    const int made = memfd_create("kvskim", MFD_ALLOW_SEALING);
+    if (made < 0) return -1;
+    const bool sized = !ftruncate(made, (off_t)bytes) && !fcntl(made, F_ADD_SEALS, FIXED_SIZE);
+    const int moved = sized ? fcntl(made, F_DUPFD, OUT_OF_THE_WAY) : -1;
+    if (sized && moved < 0) return made;
+    close(made);
+    return moved;
+}
+
+/* The number may have come to stand for another file. */
+static void *map_if_shared(int file, size_t bytes) {
+    struct stat status;
+    return fcntl(file, F_GET_SEALS) == FIXED_SIZE && !fstat(file, &status) &&
+                   (size_t)status.st_size == bytes
+               ? kvs_map_file(file, bytes, NULL)
+               : NULL;
+}
+
+/* Some launchers close inherited files, and others drop the right to look into the owner's. */
+void *kvs_map_shared(pid_t owner, int file, size_t bytes) {
+    void *memory = map_if_shared(file, bytes);
+    if (memory) return memory;
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", owner, file);
+    const int opened = open(path, O_RDWR | O_CLOEXEC);
+    if (opened < 0) return NULL;
+    memory = map_if_shared(opened, bytes);
+    close(opened);
+    return memory;
+}
 
 bool kvs_file_is_in_memory(int file) {
     struct statfs system;
     return fstatfs(file, &system) == 0 && system.f_type == TMPFS_MAGIC;
-}
-
-void kvs_file_path(int file, char *path, size_t capacity) {
-    snprintf(path, capacity, "/proc/%d/fd/%d", getpid(), file);
 }
 
 /* Passing this limit would raise SIGXFSZ. */

@@ -5,6 +5,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <sys/types.h>
 
 /* Only on Arm, where a program cannot ask the CPU. */
 bool kvs_cpu_has_dotprod(void);
@@ -21,12 +22,12 @@ typedef enum kvs_access {
     KVS_ACCESS_USUAL,
     KVS_ACCESS_RARE,
     KVS_ACCESS_HUGE_PAGES,
-    KVS_ACCESS_SMALL_PAGES
+    KVS_ACCESS_SMALL_PAGES /* for memory with gaps, which a huge page would hold on to */
 } kvs_access;
 
 size_t kvs_whole_pages(size_t bytes);
 /* Zeroed, and taking no memory until it is written. NULL on failure. */
-void *kvs_map_memory(size_t bytes);
+void *kvs_map_memory(size_t bytes, kvs_access access);
 /* Takes the memory for pages that are about to be written, faster than writing would. */
 void kvs_populate(void *start, size_t bytes);
 void kvs_expect(void *start, size_t bytes, kvs_access access);
@@ -39,11 +40,11 @@ void kvs_unmap(void *start, size_t bytes);
 /* A file with no name, which only this user can open and which ends with the process. -1 on
  * failure. */
 int kvs_private_file(const char *folder);
-/* The same, but held in memory. */
-int kvs_memory_file(void);
+/* A file in memory, which this process's descendants inherit. -1 on failure. */
+int kvs_share_memory(size_t bytes);
+/* Maps such a file, in its owner or a descendant. NULL on failure. */
+void *kvs_map_shared(pid_t owner, int file, size_t bytes);
 bool kvs_file_is_in_memory(int file);
-/* A path by which this user's other processes can open the file. */
-void kvs_file_path(int file, char *path, size_t capacity);
 /* Takes the disk space now, so that a full disk is not found out by a write to a mapping. */
 bool kvs_reserve_file(int file, size_t offset, size_t bytes);
 /* These two move all the bytes, or fail. */

@@ -74,7 +74,7 @@ kvs_status kvs_packed_check(kvs_context *context, const kvs_packed *layer, const
 kvs_status kvs_packed_reserve_tokens(kvs_context *context, kvs_packed *layer, int tokens) {
     if (tokens <= layer->tokens) return KVS_OK;
     const size_t room = kvs_whole_pages(tokens > KVS_MAX_LENGTH / 2 ? tokens : 2 * tokens);
-    kvs_home *homes = kvs_map_memory(room * sizeof *homes);
+    kvs_home *homes = kvs_map_memory(room * sizeof *homes, KVS_ACCESS_SMALL_PAGES);
     if (!homes)
         return kvs_fail(context, KVS_ERR_MEMORY, "could not map %zu bytes", room * sizeof *homes);
     for (int i = 0; i < layer->tokens; i++) {
@@ -91,7 +91,9 @@ static uint8_t *take_bytes(kvs_pack *pack, size_t bytes) {
     if (last->used + bytes > last->bytes) {
         size_t size = last->bytes ? 2 * last->bytes : FIRST_SEGMENT_BYTES;
         while (size < bytes) size *= 2;
-        uint8_t *memory = pack->segment_count < KVS_MOST_SEGMENTS ? kvs_map_memory(size) : NULL;
+        uint8_t *memory = pack->segment_count < KVS_MOST_SEGMENTS
+                              ? kvs_map_memory(size, KVS_ACCESS_SMALL_PAGES)
+                              : NULL;
         if (!memory) return NULL;
         /* The rest of a huge page is wasted, which only a large pack can afford. */
         if (pack->segment_count) kvs_expect(memory, size, KVS_ACCESS_HUGE_PAGES);

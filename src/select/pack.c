@@ -28,8 +28,8 @@ typedef struct choice_state {
     uint32_t *keys;    /* [pages] */
     float *value_sums; /* [splits][KVS_QUAD][padded value dim] */
     heavy_row heavy[MOST_RECALLED];
-    int heavy_count;
-    float *recalled; /* [group + 1] partials: of the heavy rows, and then of one */
+    int heavy_count, rescanned; /* the pages that were scored again to find those */
+    float *recalled;            /* [group + 1] partials: of the heavy rows, and then of one */
 } choice_state;
 
 static const kvs_packed_shape *shape_of(const kvs_choice *choice) {
@@ -83,8 +83,9 @@ static void score(const kvs_choice *choice, kvs_list *list) {
     const kvs_packed_shape *shape = shape_of(choice);
     kvs_shifted shifted = queries_of(choice, list->split);
     _Alignas(KVS_CACHE_LINE) float logits[KVS_QUAD * KVS_PAGE];
-    list->summary_bytes += list->count * list->pages->scanned_bytes;
-    for (int i = 0; !own->reads_all && i < list->count; i++) {
+    if (own->reads_all) return;
+    list->summary_bytes += list->count * shape->keys.low_at;
+    for (int i = 0; i < list->count; i++) {
         const size_t number = kvs_page_of(list, i);
         const kvs_item *item = &list->pages->items[number];
         const float *queries = kvs_shifted_for(call->packed, &shifted, item->slot);
@@ -159,8 +160,9 @@ static void cut(const kvs_choice *choice) {
             share += saturated ? 1 : masses[lane] * own->factors[lane];
         }
         own->keys[page] = kvs_sort_key(share);
-        if (call->packed->caches && share > heavy_share)
-            found = list_heavy(choice, page, &shifted, heavy, heavy_keys, found);
+        if (!call->packed->caches || !(share > heavy_share)) continue;
+        found = list_heavy(choice, page, &shifted, heavy, heavy_keys, found);
+        own->rescanned++;
     }
     if (kvs_skips_pages(choice->step->settings))
         kvs_top_p(own->keys, pages, 1 - choice->step->settings->gamma);
@@ -280,7 +282,9 @@ static void emit(const kvs_choice *choice, kvs_list *list) {
             masks[i] &= ~((uint64_t)(own->heavy[heavy].page == page) << own->heavy[heavy].row);
     }
     if (skips) stand_in(choice, list);
-    if (list->split || !own->heavy_count) return;
+    if (list->split) return;
+    list->summary_bytes += own->rescanned * shape_of(choice)->keys.low_at;
+    if (!own->heavy_count) return;
     for (int lane = 0; lane < call->group; lane++)
         kvs_partial_add(call, kvs_lane_partial(choice, list->partials, lane),
                         own->recalled + lane * kvs_partial_floats(call));

@@ -8,7 +8,7 @@ kvs_status kvs_vestige_map(kvs_context *context, kvs_vestige_layout *lay_out, kv
                            kvs_mapping *mapping) {
     kvs_arena sizes = {0};
     lay_out(&sizes, state);
-    uint8_t *memory = kvs_map_memory(sizes.used);
+    uint8_t *memory = kvs_map_memory(sizes.used, KVS_ACCESS_SMALL_PAGES);
     if (!memory) return kvs_fail(context, KVS_ERR_MEMORY, "could not map %zu bytes", sizes.used);
     kvs_populate(memory, sizes.used);
     *mapping = (kvs_mapping){memory, sizes.used};

@@ -5,7 +5,7 @@
 #include "llama_session.h"
 
 const char host_name[] = "llama.cpp";
-const bool host_takes_beside = true;
+const bool host_takes_beside = true, host_takes_scorers = false;
 
 static enum ggml_type cache_type_of(const session *self, const char *runner) {
     if (!is_cache_type(runner)) return self->cache_type;
@@ -88,7 +88,8 @@ void session_close(session *self, const suite *done) {
 }
 
 journal session_journal(const session *self, const eval_context *context) {
-    return journal_open(self->store.folder, hash_tokens(self->store.result_key, &context->tokens));
+    return journal_open(self->store.folder,
+                        store_name(&self->store, self->store.result_key, context));
 }
 
 bool session_shares_reading(const char *runner) { return !reading_key(runner); }

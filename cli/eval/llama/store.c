@@ -15,7 +15,8 @@ static char *default_folder(void) {
 }
 
 store store_open(const char *folder, const engine *model, const kvs_policy_info *observes) {
-    store opened = {.folder = folder ? format_text("%s", folder) : default_folder()};
+    store opened = {.folder = folder ? format_text("%s", folder) : default_folder(),
+                    .model = model};
     make_cache_folder(opened.folder);
     opened.state_key = hash_engine(model, HASH_CONTENTS);
     if (needs_observation(observes)) {
@@ -35,17 +36,22 @@ store store_for_reading(const store *self, uint64_t reading) {
     return own;
 }
 
+uint64_t store_name(const store *self, uint64_t key, const eval_context *context) {
+    return hash_reading(key, self->model, &context->tokens,
+                        context->tokens.count + context_reserve(context));
+}
+
 static size_t state_bytes(const store *self, uint64_t key, const eval_context *context) {
-    return state_file_bytes(self->folder, hash_tokens(key, &context->tokens));
+    return state_file_bytes(self->folder, store_name(self, key, context));
 }
 
 static saved_state load_state(const store *self, uint64_t key, const eval_context *context) {
-    return state_file_load(self->folder, hash_tokens(key, &context->tokens));
+    return state_file_load(self->folder, store_name(self, key, context));
 }
 
 static void save_state(store *self, uint64_t key, const eval_context *context, saved_state state) {
     if (!self->full)
-        self->full = !state_file_save(self->folder, hash_tokens(key, &context->tokens), state);
+        self->full = !state_file_save(self->folder, store_name(self, key, context), state);
 }
 
 size_t store_context_bytes(const store *self, const eval_context *context) {

@@ -8,6 +8,7 @@
 
 typedef struct store {
     char *folder;
+    const engine *model;
     uint64_t state_key;    /* see hash_engine */
     uint64_t observed_key; /* that, and what the policies observe; 0 if none */
     uint64_t result_key;   /* that, and this program */
@@ -24,6 +25,8 @@ typedef struct saved_context {
 store store_open(const char *folder, const engine *model, const kvs_policy_info *observes);
 /* The same folder, for contexts that are read in another way; see reading_key. */
 store store_for_reading(const store *self, uint64_t reading);
+/* What a context's file is named by, from one of the store's keys. */
+uint64_t store_name(const store *self, uint64_t key, const eval_context *context);
 /* The size of the context's files, or 0 if one is missing. */
 size_t store_context_bytes(const store *self, const eval_context *context);
 /* Has no rows if a file is missing or damaged. */

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { LENGTH_STEP = 1024 }; /* a context leaves less than this for its question and answer */
+
 static const char compare_only[] = "It is here to compare with.";
 
 static const char *plural(int count) { return count == 1 ? "" : "s"; }
@@ -27,8 +29,8 @@ static char *coverage(const finding *self) {
 }
 
 static char *ask_for_length(const finding *self, int64_t whole_tokens) {
-    enum { STEP = 1024 }; /* a context leaves less than this for its question and answer */
-    const int64_t length = (whole_tokens + STEP - 1) / STEP * STEP + STEP;
+    const int64_t length =
+        (whole_tokens + LENGTH_STEP - 1) / LENGTH_STEP * LENGTH_STEP + LENGTH_STEP;
     if (length > self->job->model_tokens)
         return format_text("Judging it takes --length %lld, and the model's context holds %d. Use "
                            "dense, or a policy that starts sooner, such as skim.",
@@ -62,7 +64,7 @@ static int longest_context(const evaluation *job) {
 }
 
 static char *explain_idle(const finding *self, cJSON *reasons) {
-    const kvs_policy_info info = describe_policy(self->policy);
+    const kvs_policy_info info = describe_policy(policy_of(self->policy));
     const kvs_fallback cause = main_fallback(self->fallbacks);
     if (!info.lossy) {
         add_text(reasons, format_text("It is exact, so there is nothing to judge."));
@@ -82,6 +84,14 @@ static char *explain_idle(const finding *self, cJSON *reasons) {
     add_text(reasons, format_text("It skipped nothing: its steps fell back to dense as \"%s\".",
                                   kvs_fallback_name(cause)));
     return format_text("Use dense, which does the same here.");
+}
+
+static char *explain_short_steps(const finding *self, cJSON *reasons) {
+    enum { LONG_ENOUGH = 8192 };
+    add_text(reasons,
+             format_text("Its decode was not exercised: every step was too short to skip a "
+                         "row, so these figures are of its prefill alone."));
+    return ask_for_length(self, (int64_t)fmin(LONG_ENOUGH, self->job->model_tokens) - LENGTH_STEP);
 }
 
 static char *ask_for_cases(const finding *self) {
@@ -105,7 +115,7 @@ static char *ask_for_cases(const finding *self) {
 }
 
 bool gains_nothing(const char *policy, double speed) {
-    const kvs_policy_info info = describe_policy(policy);
+    const kvs_policy_info info = describe_policy(policy_of(policy));
     return speed <= 1 && !info.evicts && !info.packs;
 }
 
@@ -119,8 +129,8 @@ static char *explain_failure(const finding *self) {
         return format_text("It is exact, so rounding noise alone fails the gate on these weights. "
                            "Judge auto and pack on the model's F16 weights.");
     if (is_cache_type(self->policy)) return format_text("%s", compare_only);
-    if (type && describe_policy(self->policy).rounds_prefill && !(self->found.kl > GATE_KL) &&
-        self->found.answer_kl <= GATE_KL)
+    if (type && describe_policy(policy_of(self->policy)).rounds_prefill &&
+        !(self->found.kl > GATE_KL) && self->found.answer_kl <= GATE_KL)
         return format_text("Use dense, or try skim. Its KL is within the limits, so the cause may "
                            "be rounding noise: compare it with --beside %s.",
                            type);
@@ -128,13 +138,17 @@ static char *explain_failure(const finding *self) {
 }
 
 static char *next_step(const finding *self, verdict given, cJSON *reasons) {
-    if (given == NOT_EXERCISED) return explain_idle(self, reasons);
+    if (given == NOT_EXERCISED)
+        return self->found.idle ? explain_idle(self, reasons) : explain_short_steps(self, reasons);
     if (given == TOO_FEW_CASES) return ask_for_cases(self);
     if (given == FAIL) return explain_failure(self);
     if (is_cache_type(self->policy)) return format_text("%s", compare_only);
     if (gains_nothing(self->policy, self->speed))
         return format_text("It was no faster than dense at this length, so dense is the better "
                            "choice.");
+    if (has_own_scorer(self->policy))
+        return format_text(
+            "Give kvskim.enable that scorer and policy, for this model at those lengths.");
     return format_text("Name it with -p or KVSKIM_POLICY, for this model at those lengths.");
 }
 
@@ -152,8 +166,8 @@ void add_verdict(cJSON *object, const finding *self) {
                              self->idle_cases, plural(self->idle_cases)));
     cJSON_AddStringToObject(object, "verdict", verdict_names[given]);
     add_sentence(object, "covers",
-                 given == NOT_EXERCISED ? format_text("This run says nothing of its quality.")
-                                        : coverage(self));
+                 self->found.idle ? format_text("This run says nothing of its quality.")
+                                  : coverage(self));
     cJSON_AddItemToObject(object, "reasons", reasons);
     add_sentence(object, "next", next_step(self, given, reasons));
 }

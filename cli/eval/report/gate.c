@@ -48,6 +48,7 @@ verdict gate_verdict(evidence found, cJSON *reasons) {
     if (found.idle) return NOT_EXERCISED;
     add_failures(found, reasons);
     if (reasons->child) return FAIL;
+    if (found.short_steps) return NOT_EXERCISED;
     add_shortfalls(found, reasons);
     return reasons->child ? TOO_FEW_CASES : PASS;
 }

@@ -19,6 +19,7 @@ typedef struct evidence {
     double answer_kl; /* on the counted answers' tokens, less stock's */
     bool idle;        /* the policy is exact, or ran and never skipped a row */
     bool own_only;    /* the user asked for a verdict on their own cases alone */
+    bool short_steps; /* it rounded prompts, and every step was shorter than its lossy ones */
 } evidence;
 
 /* Adds a sentence to `reasons` for each limit that was missed. */

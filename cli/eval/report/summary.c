@@ -118,6 +118,10 @@ static evidence evidence_of(const tally *self, const evaluation *job) {
                       .idle = !self->lossy || (!self->quantised && !self->logits_rounded &&
                                                number_of(self->work, "sparse_steps") == 0),
                       .own_only = job->options.contexts == 0};
+    const cJSON *short_steps =
+        cJSON_GetArrayItem(member(self->work, "fallbacks"), KVS_FALLBACK_SHORT);
+    found.short_steps = self->logits_rounded && job->options.length < job->model_tokens &&
+                        cJSON_GetNumberValue(short_steps) == number_of(self->work, "decode_steps");
     for (int i = 0; i < TASKS; i++) {
         const task_tally *each = &self->by_task[i];
         found.cases += each->counted;

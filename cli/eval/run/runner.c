@@ -12,7 +12,12 @@ bool is_cache_type(const char *runner) {
     return !strchr(runner, ',') && fnmatch("*" CACHE_SUFFIX, runner, 0) == 0;
 }
 
+bool has_own_scorer(const char *runner) {
+    return strncmp(runner + strcspn(runner, ",:"), ": ", 2) == 0;
+}
+
 const char *policy_of(const char *runner) {
+    if (has_own_scorer(runner)) return strchr(runner, ':') + 2;
     return is_stock(runner) || is_cache_type(runner) ? "dense" : runner;
 }
 

@@ -9,7 +9,7 @@
 typedef struct session session;
 
 extern const char host_name[];
-extern const bool host_takes_beside;
+extern const bool host_takes_beside, host_takes_scorers;
 
 /* Loads the model, or exits if the request does not suit this host. */
 session *session_open(const request *asked);

@@ -181,13 +181,15 @@ static cJSON *own_answers(const char *place, const cJSON *object) {
 }
 
 /* `seen` lists the texts of the suite's last contexts, in order. */
-static eval_context *own_context(suite *built, const engine *model, cJSON *seen, const char *text) {
+static eval_context *own_context(suite *built, const engine *model, cJSON *seen, const char *text,
+                                 const char *place) {
     int number = built->count - cJSON_GetArraySize(seen);
     const cJSON *earlier;
     cJSON_ArrayForEach (earlier, seen) {
         if (strcmp(earlier->valuestring, text) == 0) return &built->contexts[number];
         number++;
     }
+    refuse_endless_text(model, text, place);
     cJSON_AddItemToArray(seen, cJSON_CreateString(text));
     eval_context *context = suite_add_context(built, "own");
     tokens_append_opening(&context->tokens, model);
@@ -204,9 +206,9 @@ void add_own_contexts(suite *built, const engine *model, const char *path) {
         char *place = format_text("%s, line %d", path, number);
         cJSON *object = parse(path, number, line, case_form);
         if (!cJSON_IsObject(object)) fail("%s: %s", place, case_form);
-        eval_context *context = own_context(
-            built, model, seen,
-            required_text(place, "\"context\"", cJSON_GetObjectItem(object, "context")));
+        const char *given =
+            required_text(place, "\"context\"", cJSON_GetObjectItem(object, "context"));
+        eval_context *context = own_context(built, model, seen, given, place);
         const char *question =
             required_text(place, "\"question\"", cJSON_GetObjectItem(object, "question"));
         add_question(context, model, TASK_OWN, question, own_answers(place, object));

@@ -11,7 +11,7 @@ struct session {
 };
 
 const char host_name[] = "transformers";
-const bool host_takes_beside = false;
+const bool host_takes_beside = false, host_takes_scorers = true;
 
 session *session_open(const request *asked) {
     (void)asked;

@@ -16,7 +16,7 @@ from .._policy import describe
 from .._scorer import Scorer
 from . import log
 from .model import borrowed
-from .session import Session
+from .session import Runner, Session
 
 PROGRAM = Path(__file__).parent.with_name("bin") / "kvskim-evaluate"
 _CALL, _SUMMARY, _FAILURE = b'{"call":', b"{\n", b"kvskim: "
@@ -45,10 +45,30 @@ def _serve(session: Session, output: IO[bytes], replies: IO[bytes]) -> dict[str,
     raise RuntimeError(f"{PROGRAM} ended without a result")
 
 
+def _runners(policies: list[str | tuple[str, Scorer]], scorer: Scorer | None) -> dict[str, Runner]:
+    """By the names that the report gives them; see cli/eval/run/runner.h."""
+    if not policies:
+        raise ArgumentError("there are no policies to judge; name some, such as ['auto', 'pack']")
+    runners: dict[str, Runner] = {}
+    for given in policies:
+        text, own = (given, None) if isinstance(given, str) else given
+        policy = describe(text)
+        runner = Runner(policy, scorer if own is None and policy.evicts else own)
+        name = policy.text
+        if runner.scorer is not None:
+            label = getattr(runner.scorer, "__name__", type(runner.scorer).__name__)
+            name = re.sub(r"\W", "", label) + f": {name}"
+        while runners.setdefault(name, runner) != runner:  # as two lambdas would be
+            name = name.replace(":", "':", 1)
+    if scorer is not None and all(own.scorer is not scorer for own in runners.values()):
+        raise ArgumentError("a scorer is for a policy that evicts, such as 'knorm'")
+    return runners
+
+
 def run(
     given: Module,
     tokenizer: PreTrainedTokenizerBase,
-    policies: list[str],
+    policies: list[str | tuple[str, Scorer]],
     options: dict[str, Any],
     timed: bool,
     scorer: Scorer | None,
@@ -58,19 +78,15 @@ def run(
             "kvskim was installed without evaluate, which needs the cJSON library. Install that "
             "(libcjson-dev, cjson-devel or conda's cjson), and then kvskim again"
         )
-    described = [describe(policy) for policy in policies]
-    if not described:
-        raise ArgumentError("there are no policies to judge; name some, such as ['auto', 'pack']")
-    if scorer is not None and not any(policy.evicts for policy in described):
-        raise ArgumentError("a scorer is for a policy that evicts, such as 'knorm'")
+    runners = _runners(policies, scorer)
     # With the question known, the whole context would be replayed for each case.
-    if options["order"] is None and any(policy.replays for policy in described):
+    if options["order"] is None and any(own.policy.replays for own in runners.values()):
         options = options | {"order": "after"}
     with log.silenced(), borrowed(given) as model, torch.no_grad():
-        session = Session(model, tokenizer, scorer, timed)
-        for policy in described:
-            session.try_out(policy.text)
-        words = [f"--policy={policy.text}" for policy in described]
+        session = Session(model, tokenizer, runners, timed)
+        for name in runners:
+            session.try_out(name)
+        words = [f"--policy={name}" for name in runners]
         words += [f"--{name}={value}" for name, value in options.items() if value is not None]
         words += [
             f"--model={model.name_or_path or type(model).__name__}",

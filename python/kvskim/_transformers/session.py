@@ -6,14 +6,14 @@ The public methods are what an evaluation calls; cli/eval/run/session.h says wha
 import copy
 import statistics
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from .._errors import ArgumentError, UnsupportedError
 from .._native import FALLBACK_SLOTS, library
-from .._policy import describe
+from .._policy import Policy, describe
 from .._scorer import Scorer
 from .cache import StoredCache, has_recurrent_layers
 from .chat import Chat, vocabulary_of
@@ -24,12 +24,17 @@ STOCK = "stock"
 TIMED_STEPS = 21
 
 
+class Runner(NamedTuple):
+    policy: Policy
+    scorer: Scorer | None
+
+
 class Session:
     def __init__(
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
-        scorer: Scorer | None,
+        runners: dict[str, Runner],
         timed: bool,
     ) -> None:
         self._chat = Chat(tokenizer, "\nAnswer:")
@@ -43,7 +48,8 @@ class Session:
             )
         # Some of these lose their state in a later pass of several tokens.
         self._recurrent = has_recurrent_layers(decoder_of(model).config)
-        self._model, self._tokenizer, self._scorer, self._timed = model, tokenizer, scorer, timed
+        self._model, self._tokenizer, self._timed = model, tokenizer, timed
+        self._runners = runners | {"dense": Runner(describe("dense"), None)}
         self.encode, self.decode = self._chat.encode, self._chat.decode
         self._first_context: list[int] = []
         self._times: dict[str, dict[str, Any]] = {}
@@ -59,9 +65,9 @@ class Session:
             self._lossy = False
             detach(self._model)
             return
-        policy = describe(runner)
+        policy, scorer = self._runners[runner]
         self._lossy = policy.lossy
-        attach(self._model, runner, self._scorer if policy.evicts else None, self._tokenizer)
+        attach(self._model, policy.text, scorer, self._tokenizer)
 
     def _new_cache(self) -> DynamicCache:
         if self._runner == STOCK:
@@ -109,10 +115,10 @@ class Session:
             "prefill": {"tokens": len(ids), "ms_per_token": 1e3 * prefill_seconds / len(ids)},
         }
 
-    def try_out(self, policy: str) -> None:
+    def try_out(self, runner: str) -> None:
         """So that a policy which this model cannot take is refused before the work."""
         ids = self.encode("One, two, three.")
-        self._read(policy, ids)
+        self._read(runner, ids)
         self._feed(self._after([]), ids[:1], 1)
 
     def describe(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from .._progress import log_interval
 
 TESTED_VERSIONS = ("0.32", "0.33", "0.34", "0.35", "0.36")
 PAGE_TOKENS = 64
+GPU_HEAD_DIMS = range(8, 256 + 1, 8)  # as in kvskim_cuda.h
 # The policy travels in the configuration, since workers on other machines get no environment.
 POLICY_KEY = "kvskim_policy"
 WORKER = f"{__package__}.worker.Worker"
@@ -57,6 +58,9 @@ def _check_options(config: Any) -> None:
         ),
         "MLA models in vLLM": model.use_mla,
         "models that have no attention layer": model.is_attention_free,
+        f"a head_dim of {model.get_head_size()} on a GPU, only multiples of 8 up to 256": (
+            current_platform.is_cuda() and model.get_head_size() not in GPU_HEAD_DIMS
+        ),
         "attention that is not causal": config.attention_config.use_non_causal
         or model.is_mm_prefix_lm
         or model.is_encoder_decoder
