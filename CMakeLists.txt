@@ -88,7 +88,8 @@ install(TARGETS kvskim EXPORT kvskim DESTINATION lib)
 install(EXPORT kvskim NAMESPACE kvskim:: FILE kvskim-config.cmake DESTINATION lib/cmake/kvskim)
 install(FILES ${PROJECT_BINARY_DIR}/kvskim-config-version.cmake DESTINATION lib/cmake/kvskim)
 install(FILES ${PROJECT_BINARY_DIR}/kvskim.pc DESTINATION lib/pkgconfig)
-install(FILES include/kvskim.h include/kvskim_cuda.h include/kvskim_pack.h DESTINATION include)
+install(FILES include/kvskim.h include/kvskim_cuda.h include/kvskim_pack.h include/kvskim_weights.h
+  DESTINATION include)
 
 if(KVSKIM_TESTS)
   add_executable(bench_steps bench/steps.c)

@@ -39,7 +39,8 @@ static void add_library(const char *path, void *sum) {
 static uint64_t hash_environment(void) {
     uint64_t sum = 0;
     for (char **entry = environ; *entry; entry++) {
-        if (fnmatch("@(GGML_*|LLAMA_*|KVSKIM_KERNELS=*)", *entry, FNM_EXTMATCH) == 0 &&
+        if (fnmatch("@(GGML_*|LLAMA_*|KVSKIM_KERNELS=*|KVSKIM_WEIGHTS=*)", *entry, FNM_EXTMATCH) ==
+                0 &&
             fnmatch("@(GGML_BACKEND_PATH=|LLAMA_DIR=|LLAMA_ARG_)*", *entry, FNM_EXTMATCH) != 0)
             sum += hash_text(0, *entry);
     }

@@ -26,6 +26,8 @@ char *stats_json(const plugin_stats *stats, const cache_bytes *bytes) {
     ADD(rows_recalled);
     ADD(attention_nodes);
     ADD(forwarded_nodes);
+    ADD(weights_nodes);
+    fprintf(json, "\t\"weights_seconds\": %.9f,\n", (double)stats->weights_nanoseconds * 1e-9);
     fprintf(json,
             "\t\"certified_bound\": %.17g,\n\t\"attention_seconds\": %.9f,\n\t\"fallbacks\": {",
             (double)stats->certified_bound, (double)stats->attention_nanoseconds * 1e-9);

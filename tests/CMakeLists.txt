@@ -3,12 +3,12 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 add_library(test_scene STATIC
   conversation.c mutate.c numbers.c packed.c released_layout.c revealed.c scene.c scene_asserts.c
-  stored.c tiers.c)
+  stored.c tiers.c weights.c)
 target_include_directories(test_scene PUBLIC ../cli)
 target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
 target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})
 
-foreach(name check_kernels fuzz_policy test_api test_certify test_faults test_integer test_keep
+foreach(name check_kernels check_weights fuzz_policy test_api test_certify test_faults test_integer test_keep
     test_million test_model test_pack test_scaling test_selection test_skim test_slot_map
     test_store test_threads test_toy_selector test_vestige)
   add_executable(${name} ${name}.c)

@@ -23,7 +23,7 @@ void fail_at(const char *file, int line, const char *what) {
 }
 
 /* Memory full of NaN that ends at an unmapped page, and has another before it. */
-static void *guarded(scene *self, size_t bytes) {
+void *scene_guarded(scene *self, size_t bytes) {
     const size_t page = sysconf(_SC_PAGESIZE), inside = (bytes + page - 1) / page * page;
     mapping *map = malloc(sizeof *map);
     *map = (mapping){.next = self->mappings, .bytes = inside + 2 * page};
@@ -53,7 +53,7 @@ static const void *make_rows(scene *self, size_t row, size_t *block, size_t *tok
     *token = order == TOKEN_MAJOR ? heads * row : row;
     *head = order == TOKEN_MAJOR ? row : tokens * row * (order == HEAD_MAJOR ? 1 : blocks);
     *block = tokens * row * (order == BLOCKS_INSIDE_HEADS ? 1 : heads);
-    return guarded(self, blocks * tokens * heads * row);
+    return scene_guarded(self, blocks * tokens * heads * row);
 }
 
 static void make_view(scene *self) {
@@ -79,7 +79,7 @@ static void make_view(scene *self) {
     if (s->values_in_keys) view->values = view->keys;
     if (!s->block_tokens) return;
 
-    int32_t *table = guarded(self, view->blocks * sizeof *table);
+    int32_t *table = scene_guarded(self, view->blocks * sizeof *table);
     uint64_t order = s->seed;
     for (int i = 0; i < view->blocks; i++) {
         const int other = random_below(&order, i + 1);
@@ -91,7 +91,7 @@ static void make_view(scene *self) {
 }
 
 static float *random_floats(scene *self, size_t count, float offset, float spread) {
-    float *numbers = guarded(self, count * sizeof *numbers);
+    float *numbers = scene_guarded(self, count * sizeof *numbers);
     for (size_t i = 0; i < count; i++) numbers[i] = offset + spread * random_signed(&self->random);
     return numbers;
 }
@@ -118,10 +118,10 @@ static void make_batch(scene *self) {
         batch->mask_type = s->mask_type;
         batch->mask_stride = row_bytes(s->mask_type, self->positions);
         const size_t bytes = self->total_queries * batch->mask_stride;
-        batch->mask = memset(guarded(self, bytes), 0, bytes);
+        batch->mask = memset(scene_guarded(self, bytes), 0, bytes);
     }
-    self->out = guarded(self, rows * s->value_width * sizeof(float));
-    self->lse = guarded(self, rows * sizeof(float));
+    self->out = scene_guarded(self, rows * s->value_width * sizeof(float));
+    self->lse = scene_guarded(self, rows * sizeof(float));
 }
 
 int64_t scene_slot(const scene *self, int sequence, int position) {

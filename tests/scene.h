@@ -57,6 +57,8 @@ typedef struct scene {
 /* Random rows and queries, already reported to the index. Tests may replace the context. */
 scene *scene_new(shape wanted);
 void scene_free(scene *self);
+/* Memory that ends at an unmapped page, and lasts as long as the scene. */
+void *scene_guarded(scene *self, size_t bytes);
 
 int64_t scene_slot(const scene *self, int sequence, int position);
 void scene_set_key(scene *self, int sequence, int position, int head, const float *numbers);

@@ -7,7 +7,7 @@ target_link_libraries(plugin_headers INTERFACE kvskim)
 add_library(ggml-kvskim MODULE
   archive.c attention.c backend.c buffer.c cache.c cell_lists.c cells.c device.c eviction.c host.c
   observed.c packing.c plan.c prompt_cache.c rotation.c self_test.c sequences.c settings.c shift.c
-  stats.c team.c)
+  stats.c team.c weights.c)
 target_link_libraries(ggml-kvskim PRIVATE plugin_headers kvskim_common ${CMAKE_DL_LIBS} m)
 # The host's buffers go on calling it, even if the host unloads it.
 target_link_options(ggml-kvskim PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)

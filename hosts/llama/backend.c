@@ -4,7 +4,7 @@
 
 #include "clock.h"
 #include "plugin.h"
-#include "team.h"
+#include "weights.h"
 
 typedef struct backend_state {
     ggml_backend backend;
@@ -14,6 +14,7 @@ typedef struct backend_state {
     ggml_device device; /* the backend's, with what it claims in this context */
     team team;
     attention attention;
+    weights weights;
     ggml_backend *serial; /* another CPU backend, for single nodes within a graph */
     ggml_context *graph_memory;
     ggml_cgraph *one_node;
@@ -72,14 +73,22 @@ static node_outcome run_write(backend_state *state, cache_tensor *cache, const g
     return done_unless(shift_exact(&state->backend, cache, node));
 }
 
+static node_outcome run_product(backend_state *state, const ggml_tensor *node) {
+    const uint64_t start = nanoseconds_now();
+    if (!weights_multiply(&state->weights, node)) return NODE_LEFT_TO_HOST;
+    controls.stats->weights_nodes++;
+    controls.stats->weights_nanoseconds += nanoseconds_now() - start;
+    return NODE_DONE;
+}
+
 static bool wants_node(void *user, const ggml_tensor *node) {
-    (void)user;
-    return node->op == host.ops.attention || cache_of(node);
+    const backend_state *state = user;
+    return node->op == host.ops.attention || cache_of(node) || weights_wants(&state->weights, node);
 }
 
 static node_outcome run_node(void *user, ggml_tensor *node) {
-    return node->op == host.ops.attention ? run_attention(user, node)
-                                          : run_write(user, cache_of(node), node);
+    if (node->op == host.ops.attention) return run_attention(user, node);
+    return cache_of(node) ? run_write(user, cache_of(node), node) : run_product(user, node);
 }
 
 static enum ggml_status graph_compute(ggml_backend *backend, ggml_cgraph *graph) {
@@ -199,6 +208,7 @@ ggml_backend *backend_create(ggml_device *device, const char *options) {
     }
     state->one_node = ggml_new_graph_custom(state->graph_memory, 1, false);
     set_threads_of(host.cpu)(state->serial, 1);
+    state->weights = weights_open(state->attention.context, &state->backend);
     state->number = ++backends;
     state->bypassed = controls.bypassed;
     if (state->bypassed) state->device.supports_op = device_supports_nothing;

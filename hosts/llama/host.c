@@ -77,6 +77,7 @@ void host_bind(const void *caller) {
     host.ops.transpose = op_named("TRANSPOSE");
     host.ops.set_rows = op_named("SET_ROWS");
     host.ops.product = op_named("MUL_MAT");
+    host.ops.expert_product = op_named("MUL_MAT_ID");
     host.ops.rope = op_named("ROPE");
     host.ops.attention = op_named("FLASH_ATTN_EXT");
 }
@@ -87,4 +88,15 @@ bool host_has_gpu(void) {
         if (type == GGML_DEVICE_GPU || type == GGML_DEVICE_IGPU) return true;
     }
     return false;
+}
+
+bool host_has_feature(const char *name) {
+    typedef struct feature {
+        const char *name, *value;
+    } feature;
+    const feature *(*list)(ggml_registry *) =
+        ggml_backend_reg_get_proc_address(host.cpu->registry, "ggml_backend_get_features");
+    const feature *each = list(host.cpu->registry);
+    while (each->name && strcmp(each->name, name) != 0) each++;
+    return each->name;
 }

@@ -22,9 +22,16 @@ enum {
 enum ggml_type {
     GGML_TYPE_F32,
     GGML_TYPE_F16,
+    GGML_TYPE_Q4_0,
+    GGML_TYPE_Q8_0 = 8,
+    GGML_TYPE_Q4_K = 12,
+    GGML_TYPE_Q5_K,
+    GGML_TYPE_Q6_K,
+    GGML_TYPE_IQ4_XS = 23,
     GGML_TYPE_I32 = 26,
     GGML_TYPE_I64,
-    GGML_TYPE_BF16 = 30
+    GGML_TYPE_BF16 = 30,
+    GGML_TYPE_MXFP4 = 39
 };
 enum ggml_status { GGML_STATUS_ALLOC_FAILED = -2, GGML_STATUS_FAILED, GGML_STATUS_SUCCESS };
 
@@ -233,7 +240,8 @@ extern struct host {
     ggml_device stock_cpu; /* its calls, before we stood in front of some */
     /* Their numbers change between releases. */
     struct {
-        int none, concat, reshape, view, permute, transpose, set_rows, product, rope, attention;
+        int none, concat, reshape, view, permute, transpose, set_rows, product, expert_product,
+            rope, attention;
     } ops;
 } host;
 
@@ -241,6 +249,8 @@ extern struct host {
 void host_bind(const void *caller);
 _Noreturn void host_refuse(const char *cause);
 bool host_has_gpu(void);
+/* Whether its CPU backend was built with this, as llama.cpp's system_info lists them. */
+bool host_has_feature(const char *name);
 
 static inline ggml_buffer_fields *fields_of(ggml_buffer *buffer) {
     const size_t calls = host.interface == 2 ? offsetof(ggml_buffer_calls, batched_copies)

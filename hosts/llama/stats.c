@@ -59,6 +59,7 @@ void stats_restart(plugin_stats *stats) {
     stats->rows_recalled = stats->attention_nodes = stats->forwarded_nodes = 0;
     stats->attention_nanoseconds = stats->prompt_tokens = stats->decode_tokens = 0;
     stats->late_evictions = stats->logits_rounded = stats->logits_skipped = 0;
+    stats->weights_nodes = stats->weights_nanoseconds = 0;
     stats->certified_bound = 0;
     for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) stats->fallbacks[i] = 0;
 }
@@ -86,6 +87,9 @@ static void log_line(const char *policy, const plugin_stats *stats) {
     fprintf(line, "%" PRIu64 " prompt and %" PRIu64 " decode tokens, %.1f s in attention",
             stats->prompt_tokens, stats->decode_tokens,
             (double)stats->attention_nanoseconds * 1e-9);
+    if (stats->weights_nodes)
+        fprintf(line, ", %.1f s in the weights' products",
+                (double)stats->weights_nanoseconds * 1e-9);
     if (stats->logits_rounded)
         fprintf(line, ", integer prefill skipped %.0f%% of PV",
                 100 * (double)stats->logits_skipped / (double)stats->logits_rounded);

@@ -22,6 +22,7 @@ typedef struct plugin_stats {
     _Atomic uint64_t attention_nodes;       /* run by our kernels */
     _Atomic uint64_t attention_nanoseconds; /* that those took */
     _Atomic uint64_t forwarded_nodes;       /* attention that ggml's CPU backend ran for us */
+    _Atomic uint64_t weights_nodes, weights_nanoseconds; /* products that our kernels ran */
     _Atomic uint64_t prompt_tokens, decode_tokens;
     _Atomic uint64_t late_evictions; /* or packings, which taking steps back may not undo */
 

@@ -68,6 +68,7 @@ void kvs_context_free(kvs_context *context) {
     kvs_release(&context->allocator, context->mass_scratch.memory);
     kvs_release(&context->allocator, context->keep_scratch.memory);
     kvs_release(&context->allocator, context->pack_scratch.memory);
+    kvs_release(&context->allocator, context->product_scratch.memory);
     kvs_release(&context->allocator, context);
 }
 

@@ -23,7 +23,7 @@ struct kvs_context {
     kvs_allocator allocator;
     const struct kvs_kernels *kernels;
     int threads;
-    kvs_arena plan_scratch, step_scratch, mass_scratch, keep_scratch, pack_scratch;
+    kvs_arena plan_scratch, step_scratch, mass_scratch, keep_scratch, pack_scratch, product_scratch;
     kvs_counters counters;
     char error[320];
 };

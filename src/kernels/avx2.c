@@ -169,8 +169,36 @@ KVS_INLINE integers in_column_order(const integers sums[2], int half) {
                 : _mm256_permute2x128_si256(sums[0], sums[1], 0x20);
 }
 
+enum { WEIGHT_VECTORS = 3, TILE_USES = 2, BYTE_ZERO = 0 };
+
+KVS_INLINE integers times_signs(integers bytes, integers signs) {
+    return _mm256_sign_epi8(bytes, signs);
+}
+
+KVS_INLINE integers in_register(integers x) {
+    __asm__("" : "+x"(x));
+    return x;
+}
+
+KVS_INLINE integers unzip(integers a, integers b, bool odd) {
+    return (integers)(odd ? _mm256_shuffle_ps((vec)a, (vec)b, 0xDD)
+                          : _mm256_shuffle_ps((vec)a, (vec)b, 0x88));
+}
+
+KVS_INLINE vec low_halves(integers x) {
+    x &= _mm256_set1_epi32(UINT16_MAX);
+    return _mm256_cvtph_ps(
+        _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
+}
+
+KVS_INLINE integers look_up(const int8_t *table, integers bytes) {
+    return _mm256_shuffle_epi8(splat_shorts((const int16_t *)table), bytes);
+}
+
 #include "kernels/vector_kernels.h"
 
 #include "kernels/pair_kernels.h"
+#include "kernels/weight_kernels.h"
 
-const kvs_kernels kvs_kernels_avx2 = VECTOR_KERNELS("avx2", kvs_cpu_has_avx2, &pair_kernels);
+const kvs_kernels kvs_kernels_avx2 =
+    VECTOR_KERNELS("avx2", kvs_cpu_has_avx2, &pair_kernels, weight_kernels);

@@ -201,8 +201,41 @@ KVS_INLINE integers in_column_order(const integers sums[2], int half) {
     return _mm512_permutex2var_epi64(sums[0], first + 4LL * half, sums[1]);
 }
 
+/* ---- For weights ---- */
+
+/* The vectors of rows in a panel, the uses that share a pass over it, and what is added to a signed
+ * byte for add_byte_products. */
+enum { WEIGHT_VECTORS = 3, TILE_USES = 4, BYTE_ZERO = 128 };
+
+/* Negates the bytes whose signs are negative. Where a sign is 0, it may give 0. */
+KVS_INLINE integers times_signs(integers bytes, integers signs) {
+    return _mm512_mask_sub_epi8(bytes, _mm512_movepi8_mask(signs), splat_pair(0), bytes);
+}
+
+/* Or GCC loads it again for each use. */
+KVS_INLINE integers in_register(integers x) {
+    __asm__("" : "+v"(x));
+    return x;
+}
+
+/* In each quad, the even or the odd ints of a, and then those of b. */
+KVS_INLINE integers unzip(integers a, integers b, bool odd) {
+    return (integers)(odd ? _mm512_shuffle_ps((vec)a, (vec)b, 0xDD)
+                          : _mm512_shuffle_ps((vec)a, (vec)b, 0x88));
+}
+
+/* The f16 number at the bottom of each int. */
+KVS_INLINE vec low_halves(integers x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(x)); }
+
+/* Each byte's entry in a table of 16. */
+KVS_INLINE integers look_up(const int8_t *table, integers bytes) {
+    return _mm512_shuffle_epi8(splat_shorts((const int16_t *)table), bytes);
+}
+
 #include "kernels/vector_kernels.h"
 
 #include "kernels/pair_kernels.h"
+#include "kernels/weight_kernels.h"
 
-const kvs_kernels kvs_kernels_avx512 = VECTOR_KERNELS("avx512", kvs_cpu_has_avx512, &pair_kernels);
+const kvs_kernels kvs_kernels_avx512 =
+    VECTOR_KERNELS("avx512", kvs_cpu_has_avx512, &pair_kernels, weight_kernels);

@@ -12,6 +12,7 @@
 #include "base/numbers.h"
 #include "kernels/byte_tile.h"
 #include "kernels/packed.h"
+#include "kernels/weights.h"
 #include "kvskim.h"
 
 #define KVS_INLINE static inline __attribute__((always_inline))
@@ -86,8 +87,9 @@ typedef struct kvs_kernels {
     bool (*runs_here)(void);
     int vector; /* floats in a vector */
 
-    const kvs_row_kernels *of_type; /* [KVS_TYPES] */
-    const kvs_pair_kernels *pairs;  /* NULL where shorts multiply no faster than floats */
+    const kvs_row_kernels *of_type;    /* [KVS_TYPES] */
+    const kvs_pair_kernels *pairs;     /* NULL where shorts multiply no faster than floats */
+    const kvs_weight_kernels *weights; /* [KVS_WEIGHT_TYPES], or NULL */
     /* c[i][lanes] = c * rescale[lanes] + sum over k of a[i * a_row + k * a_step] * b[k][lanes],
      * for i below KVS_STRIP. A NULL rescale overwrites c. lanes is a multiple of `vector`. */
     void (*gemm)(const float *a, size_t a_row, size_t a_step, const float *b, int depth, int lanes,

@@ -13,4 +13,4 @@ KVS_INLINE integers finish_byte_products(integers sum) { return vpaddlq_s16((int
 
 #include "kernels/vector_kernels.h"
 
-const kvs_kernels kvs_kernels_neon = VECTOR_KERNELS("neon", kvs_any_cpu, NULL);
+const kvs_kernels kvs_kernels_neon = VECTOR_KERNELS("neon", kvs_any_cpu, NULL, NULL);

@@ -385,11 +385,11 @@ static const kvs_row_kernels of_type[KVS_TYPES] = {FOR_TYPES(ROW_KERNELS)};
 
 #include "kernels/encode_kernels.h"
 
-#define VECTOR_KERNELS(tier, test, pair_table)                                                     \
+#define VECTOR_KERNELS(tier, test, pair_table, weight_table)                                       \
     {                                                                                              \
         .name = (tier), .runs_here = (test), .vector = VECTOR, .of_type = of_type,                 \
-        .pairs = (pair_table), .gemm = gemm, .softmax = softmax, .softcap = softcap,               \
-        .exceeds = exceeds, .to_f16 = to_f16, .scan_mask = scan_mask,                              \
+        .pairs = (pair_table), .weights = (weight_table), .gemm = gemm, .softmax = softmax,        \
+        .softcap = softcap, .exceeds = exceeds, .to_f16 = to_f16, .scan_mask = scan_mask,          \
         .encode_codes = encode_codes, .scan_codes = scan_codes, .mix = mix,                        \
         .sum_below = sum_below, .unmark_heavy = unmark_heavy, .sum_marked = sum_marked,            \
         .qk_packed = qk_packed, .pv_packed = pv_packed, .hide_rows = hide_rows,                    \
