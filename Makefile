@@ -4,8 +4,8 @@
 DEFAULT_MODEL := ibm-granite/granite-4.0-350m
 MODEL ?= $(DEFAULT_MODEL)
 PREFIX ?= /usr/local
-LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity test-backend-ops test-llama-archs \
-	ggml-rpc-server
+LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity llama-imatrix test-backend-ops \
+	test-llama-archs ggml-rpc-server
 QUESTION := What is the first name of the sister that these letters are written to? Answer in one sentence.
 CTEST := OMP_WAIT_POLICY=passive ctest -j2 --output-on-failure --test-dir
 PYTEST := KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/python.sh dev)/python" -m pytest

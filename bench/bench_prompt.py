@@ -16,7 +16,7 @@ from typing import Any
 from loopback import Server, serve
 
 BIN = Path(__file__).resolve().parent.parent / "build" / "bin"
-SHORT, SHORT_ROUNDS = 512, 7
+SHORT, SHORT_ROUNDS = (64, 128, 512), 5
 PIECE, LOSING_PIECES = 2048, 3
 ROOM = 4  # for the token that each request generates
 
@@ -51,7 +51,7 @@ class Run:
 def report(tokens: int, runs: list[Run], seconds: list[float]) -> None:
     stock = min(own for run, own in zip(runs, seconds, strict=True) if run.build == "stock")
     for run, own in zip(runs, seconds, strict=True):
-        print(f"{tokens:6} {own:8.2f} {tokens / own:8.0f} {stock / own:6.2f}x  {run.name}")
+        print(f"{tokens:6} {own:8.3f} {tokens / own:8.0f} {stock / own:6.2f}x  {run.name}")
     print(flush=True)
 
 
@@ -59,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--tokens", type=int, default=32768, help=f"a multiple of {PIECE}")
+    parser.add_argument("--tokens", type=int, default=32768, help=f"a multiple of {PIECE}, or 0")
     parser.add_argument("--policy", action="append", help="default: auto")
     parser.add_argument("--stock", action="append", help="its options; default: -fa on, -fa off")
     parser.add_argument("--peer", action="append", default=[], help="a server and its options")
@@ -73,7 +73,16 @@ def main() -> None:
     for policy in arguments.policy or ["auto"]:
         commands.append((policy, None, [str(BIN / "kvskim"), "exec", "-p", policy, "--", stock]))
 
-    common = ["-m", arguments.model, "-c", str(arguments.tokens), "-np", "1", "--cache-ram", "0"]
+    common = [
+        "-m",
+        arguments.model,
+        "-c",
+        str(arguments.tokens or PIECE),
+        "-np",
+        "1",
+        "--cache-ram",
+        "0",
+    ]
     with ExitStack() as running:
         runs = [
             Run(name, build, running.enter_context(serve([*command, *common])))
@@ -85,8 +94,9 @@ def main() -> None:
         if len(text) < arguments.tokens:
             parser.error(f"{arguments.file} is too short for {arguments.tokens} tokens")
         print("tokens  seconds tokens/s over stock")
-        rounds = [[run.read(text[:SHORT], False) for run in runs] for _ in range(SHORT_ROUNDS)]
-        report(SHORT, runs, [statistics.median(own) for own in zip(*rounds, strict=True)])
+        for short in SHORT:
+            rounds = [[run.read(text[:short], False) for run in runs] for _ in range(SHORT_ROUNDS)]
+            report(short, runs, [statistics.median(own) for own in zip(*rounds, strict=True)])
         for end in range(PIECE, arguments.tokens + 1, PIECE):
             for run in runs:
                 run.pieces.append(run.read(text[: min(end, arguments.tokens - ROOM)], end > PIECE))

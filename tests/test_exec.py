@@ -127,6 +127,7 @@ def test_bench_reports_shares_of_the_machine():
     assert report["stream_gb_per_s"] > 0 and report["peak_gflop_per_s"] > 0
     assert all(row["bandwidth_share"] > 0 and row["peak_share"] > 0 for row in report["results"])
     assert [row["heads"] for row in report["mla"] if row["peak_share"] > 0] == [16, 32, 64, 128]
+    assert [row["peak_share"] > 0 for row in report["weights"]] == [True] * 7
     moira = next(row for row in report["results"] if row["policy"].startswith("moira"))
     assert 0.25 < moira["read_share"] < 0.32
     certified = [row["read_share"] for row in report["skim"] if "=0.2" in row["policy"]]

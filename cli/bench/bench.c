@@ -6,6 +6,7 @@
 #include "bench_eviction.h"
 #include "bench_latent.h"
 #include "bench_skim.h"
+#include "bench_weights.h"
 #include "machine.h"
 
 static const char help[] =
@@ -227,6 +228,7 @@ int bench_main(int argc, char **argv) {
                      cJSON_AddArrayToObject(report, "mla"));
         bench_eviction(&run.cache, run.context, cJSON_AddArrayToObject(report, "eviction"));
         bench_skim(&run.cache, run.context, run.threads, cJSON_AddArrayToObject(report, "skim"));
+        bench_weights(run.context, run.threads, cJSON_AddArrayToObject(report, "weights"));
         print_json(report);
     } else {
         printf("%d threads stream %.1f GB/s and peak at %.0f GFLOP/s.\n"
@@ -239,6 +241,7 @@ int bench_main(int argc, char **argv) {
         bench_latent(run.context, run.threads, 4 * shape.depth, NULL);
         bench_eviction(&run.cache, run.context, NULL);
         bench_skim(&run.cache, run.context, run.threads, NULL);
+        bench_weights(run.context, run.threads, NULL);
     }
     bench_cache_close(&run.cache);
     kvs_context_free(run.context);

@@ -75,7 +75,8 @@ def save_file(call: Any, name: str, context: Any, path: Any, *rest: Any) -> Any:
 def load_file(call: Any, name: str, context: Any, path: Any, *rest: Any) -> Any:
     if not os.access(number(path), os.R_OK):
         return call(context, path, *rest)  # for llama.cpp's own error
-    with open(os.memfd_create("state"), "wb") as copy, open(number(path), "rb") as file:
+    in_memory = ctypes.CDLL(None).memfd_create(b"state", 0)  # conda's Python has none in os
+    with open(in_memory, "wb") as copy, open(number(path), "rb") as file:
         copy.write(file.read())
         copy.flush()
         lay_out_file(copy.fileno(), name, False)

@@ -9,8 +9,8 @@
 #include "plugin.h"
 
 enum { MATRICES, INPUTS, CHOICES };
-/* With fewer, reading the weights takes most of the time, and the host does that as fast. */
-enum { LEAST_TOKENS = 17, LEAST_USES_OF_AN_EXPERT = 4 };
+/* With fewer, unpacking the weights takes most of our time, and the host can be as fast. */
+enum { LEAST_TOKENS = 8, LEAST_USES_OF_AN_EXPERT = 2 };
 
 /* Returns -1 for one that is left to the host. */
 static int type_of(const ggml_tensor *matrices) {
@@ -33,11 +33,9 @@ weights weights_open(kvs_context *context, ggml_backend *backend) {
     const char *wanted = getenv("KVSKIM_WEIGHTS"), *kernels = kvs_context_kernels(context);
     if (wanted && *wanted && strcmp(wanted, "0") != 0 && strcmp(wanted, "1") != 0)
         refuse("KVSKIM_WEIGHTS is '%s'; it must be 0 or 1", wanted);
-    /* A host with a wider product of bytes than our kernels use is as fast. */
-    const bool is_faster = strcmp(kernels, "avx512") == 0 ||
-                           (strcmp(kernels, "avx2") == 0 && !host_has_feature("AVX_VNNI") &&
-                            !host_has_feature("AVX512")) ||
-                           (strcmp(kernels, "dotprod") == 0 && !host_has_feature("MATMUL_INT8"));
+    /* Arm's matrix instruction does twice the work of the dot product that we use. */
+    const bool is_faster = strcmp(kernels, "ref") != 0 && strcmp(kernels, "neon") != 0 &&
+                           !host_has_feature("MATMUL_INT8");
     return (weights){is_faster && !(wanted && *wanted == '0') ? context : NULL, .backend = backend};
 }
 

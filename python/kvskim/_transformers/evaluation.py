@@ -97,7 +97,11 @@ def run(
         ]
         pipe = subprocess.PIPE
         with subprocess.Popen(
-            [PROGRAM, *words], stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
+            [PROGRAM, *words],
+            stdin=pipe,
+            stdout=pipe,
+            stderr=subprocess.STDOUT,
+            restore_signals=False,  # so that a write past `ulimit -f` fails like any other
         ) as program:
             assert program.stdin and program.stdout
             return _serve(session, program.stdout, program.stdin)
