@@ -106,14 +106,16 @@ static void check(trial self) {
     scene_free(self.scene);
 }
 
-#define FOR_LAYOUTS(p)                                                                             \
-    for (kvs_product p = {0}; (int)p.type < WEIGHT_TYPES;                                          \
-         p.interleaved = !p.interleaved && can_interleave(p.type), p.type += !p.interleaved)
+/* Steps through each type in each of its layouts. */
+static void next_layout(kvs_product *p) {
+    p->interleaved = !p->interleaved && can_interleave(p->type);
+    p->type += !p->interleaved;
+}
 
 static void sizes_around_a_panel_a_step_and_a_tile(void **state) {
     (void)state;
     static const int rows[] = {1, 8, 15, 16, 47, 48, 49, 104}, widths[] = {32, 256, 288, 736};
-    FOR_LAYOUTS(p) {
+    for (kvs_product p = {0}; (int)p.type < WEIGHT_TYPES; next_layout(&p)) {
         for (int i = 0; i < 16; i++) {
             p.rows = kvs_round_up(rows[i % 8], p.interleaved ? 8 : 1);
             p.width = kvs_round_up(widths[(i + i / 8) % 4], block_weights(p.type));
@@ -126,7 +128,7 @@ static void sizes_around_a_panel_a_step_and_a_tile(void **state) {
 static void the_largest_codes_saturate_no_sum(void **state) {
     (void)state;
     static const int fills[] = {0x00, 0x77, 0x7F, 0x80, 0xFF};
-    FOR_LAYOUTS(p) {
+    for (kvs_product p = {0}; (int)p.type < WEIGHT_TYPES; next_layout(&p)) {
         p.rows = 8, p.width = 256, p.tokens = 2;
         for (int i = 0; i < 5; i++) check(open_trial(p, 1, i, fills[i]));
     }
@@ -134,7 +136,7 @@ static void the_largest_codes_saturate_no_sum(void **state) {
 
 static void experts_and_batches_that_are_split(void **state) {
     (void)state;
-    FOR_LAYOUTS(p) {
+    for (kvs_product p = {0}; (int)p.type < WEIGHT_TYPES; next_layout(&p)) {
         p.rows = 56, p.width = 256, p.tokens = 23, p.matrices = 7, p.slots = 3;
         for (size_t shared = 0; shared < 2; shared++) {
             p.input_slot_stride = shared;

@@ -131,6 +131,46 @@ def test_llama_cpp_pythons_saved_state_goes_both_ways(python, tmp_path, saver):
         assert loaded[path] == [pytest.approx(wanted, abs=0.02)] * 4
 
 
+EVERY_ARCHITECTURE = """
+import ctypes, pathlib, sys
+import llama_cpp as low
+low.llama_backend_init()
+silent = low.llama_log_callback(lambda *_: None)
+low.llama_log_set(silent, None)
+for path in sorted(pathlib.Path(sys.argv[1]).glob("*.gguf")):
+    model = low.llama_model_load_from_file(bytes(path), low.llama_model_default_params())
+    options = low.llama_context_default_params()
+    options.n_ctx, options.n_threads_batch, options.flash_attn_type = 256, 1, 0
+    plain = not (low.llama_model_has_encoder(model) or low.llama_model_is_diffusion(model))
+    if plain and low.llama_get_memory(context := low.llama_init_from_model(model, options)):
+        saved = path.with_suffix(".state")
+        if saved.exists():
+            given = saved.read_bytes()
+            state = (ctypes.c_uint8 * len(given)).from_buffer_copy(given)
+            assert low.llama_state_set_data(context, state, len(state)) == len(state), path
+        else:
+            tokens = (low.llama_token * 20)(*range(20))
+            low.llama_decode(context, low.llama_batch_get_one(tokens, len(tokens)))
+        state = (ctypes.c_uint8 * low.llama_state_get_size(context))()
+        low.llama_state_get_data(context, state, len(state))
+        saved.write_bytes(state)
+        low.llama_free(context)
+    low.llama_model_free(model)
+"""
+
+
+def test_every_architectures_state_comes_back_as_stock_saved_it(python, tmp_path):
+    def states(*prefix):
+        run(*prefix, python, "-c", EVERY_ARCHITECTURE, tmp_path)
+        return {path.name: path.read_bytes() for path in tmp_path.glob("*.state")}
+
+    run(LLAMA / "test-llama-archs", "-s", "1", "-o", tmp_path)
+    stock, ours = states(), states(KVSKIM, "exec", "--")
+    for path in tmp_path.iterdir():
+        path.unlink()
+    assert len(stock) > 120 and not [name for name in stock if ours[name] != stock[name]]
+
+
 def test_a_context_that_cannot_be_made_leaves_the_others_alone(python, random_model, tmp_path):
     app = """
 import resource, sys, llama_cpp

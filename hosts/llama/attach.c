@@ -21,9 +21,8 @@ static void *llama = RTLD_NEXT;
 static const plugin_controls *plugin;
 
 /* A program built with ASan would end, since a preloaded library comes before its runtime. */
-// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): ASan's name
-EXPORTED __attribute__((no_sanitize("address", "undefined"))) const char *
-__asan_default_options(void) {
+// NOLINTNEXTLINE(bugprone-reserved-identifier): ASan's name
+EXPORTED __attribute__((no_sanitize_address)) const char *__asan_default_options(void) {
     return ASAN_ALLOWS_PRELOAD;
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from os.path import dirname
 from types import ModuleType
@@ -19,7 +20,7 @@ class BindingsLoader(SourceFileLoader):
 
 class BindingsFinder:
     def find_spec(
-        self, name: str, path: list[str] | None, target: ModuleType | None = None
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name == "llama_cpp.llama_cpp" else None
         if spec and spec.origin:

@@ -16,71 +16,53 @@ from typing import Any
 ON_DEVICE = 2  # a sequence's flag: its rows stay in the context
 UNKNOWN_SIZE = ctypes.c_size_t(-1).value  # from the bindings' older calls
 
-_lay_out_values = ctypes.CDLL(
-    f"{Path(__file__).parents[1]}/libkvskim-attach.so"
-).kvskim_lay_out_values
-_lay_out_values.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool
+lay_out = ctypes.CDLL(f"{Path(__file__).parents[1]}/libkvskim-attach.so").kvskim_lay_out_values
+lay_out.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool
 
 
-def lay_out(state: Any, size: int, name: str, transposed: bool) -> None:
-    """`name` is that of the call that takes or gives such a state, and tells its header."""
-    start = ctypes.cast(state, ctypes.c_void_p).value or 0
-
-    def word(at: int) -> int:
-        return ctypes.c_uint32.from_address(start + at).value if at + 4 <= size else size
-
-    at = 12 + 4 * word(8) if "file" in name else 0  # a magic number, a version and tokens
-    if "seq" not in name:
-        at += 4 + word(at)  # the architecture's name
-    elif "file" not in name:
-        at += 8  # a magic number and the sequence
-    if at < size:
-        _lay_out_values(start + at, size - at, transposed)
-
-
-def lay_out_file(file: int, name: str, transposed: bool) -> None:
+def lay_out_file(file: int, transposed: bool) -> None:
     if size := os.fstat(file).st_size:
         with mmap.mmap(file, size) as mapped:
-            lay_out(ctypes.addressof(ctypes.c_char.from_buffer(mapped)), size, name, transposed)
+            lay_out(ctypes.byref(ctypes.c_char.from_buffer(mapped)), size, transposed)
 
 
-def number(given: Any) -> Any:
+def plain(given: Any) -> Any:
     return getattr(given, "value", given)
 
 
-def get_data(call: Any, name: str, context: Any, state: Any, *rest: Any) -> Any:
-    size = call(context, state, *rest)
-    lay_out(state, size, name, True)
+def get_data(call: Any, state: Any, *rest: Any) -> Any:
+    size = call(state, *rest)
+    lay_out(state, size, True)
     return size
 
 
-def set_data(call: Any, name: str, context: Any, state: Any, size: Any, *rest: Any) -> Any:
-    if number(size) == UNKNOWN_SIZE:
+def set_data(call: Any, state: Any, size: Any, *rest: Any) -> Any:
+    if plain(size) == UNKNOWN_SIZE:
         if not isinstance(state, ctypes.Array):
-            return call(context, state, size, *rest)
+            return None
         size = ctypes.sizeof(state)
-    copy = (ctypes.c_uint8 * number(size))()
+    copy = (ctypes.c_uint8 * plain(size))()
     ctypes.memmove(copy, state, len(copy))
-    lay_out(copy, len(copy), name, False)
-    return call(context, copy, size, *rest)
+    lay_out(copy, len(copy), False)
+    return call(copy, size, *rest)
 
 
-def save_file(call: Any, name: str, context: Any, path: Any, *rest: Any) -> Any:
-    if saved := call(context, path, *rest):
-        with open(number(path), "r+b") as file:
-            lay_out_file(file.fileno(), name, True)
+def save_file(call: Any, path: Any, *rest: Any) -> Any:
+    if saved := call(path, *rest):
+        with open(plain(path), "r+b") as file:
+            lay_out_file(file.fileno(), True)
     return saved
 
 
-def load_file(call: Any, name: str, context: Any, path: Any, *rest: Any) -> Any:
-    if not os.access(number(path), os.R_OK):
-        return call(context, path, *rest)  # for llama.cpp's own error
+def load_file(call: Any, path: Any, *rest: Any) -> Any:
+    if not os.path.isfile(plain(path)) or not os.access(plain(path), os.R_OK):
+        return None
     in_memory = ctypes.CDLL(None).memfd_create(b"state", 0)  # conda's Python has none in os
-    with open(in_memory, "wb") as copy, open(number(path), "rb") as file:
+    with open(in_memory, "wb") as copy, open(plain(path), "rb") as file:
         copy.write(file.read())
         copy.flush()
-        lay_out_file(copy.fileno(), name, False)
-        return call(context, f"/proc/self/fd/{copy.fileno()}".encode(), *rest)
+        lay_out_file(in_memory, False)
+        return call(f"/proc/self/fd/{in_memory}".encode(), *rest)
 
 
 class Adapter:
@@ -108,7 +90,8 @@ class Adapter:
     def move_state(
         self, convert: Callable[..., Any], call: Any, name: str, context: Any, *rest: Any
     ) -> Any:
-        on_device = name.endswith("_ext") and number(rest[-1]) & ON_DEVICE
-        if self.turned_on.get(number(context)) and not on_device:
-            return convert(call, name, context, *rest)
-        return call(context, *rest)
+        on_device = name.endswith("_ext") and plain(rest[-1]) & ON_DEVICE
+        converts = self.turned_on.get(plain(context)) and not on_device
+        # Or else as it is given: llama.cpp keeps flash attention off for some models, and should
+        # give its own account of a failure.
+        return (converts and convert(partial(call, context), *rest)) or call(context, *rest)

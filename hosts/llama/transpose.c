@@ -7,15 +7,15 @@
  *     each layer's V    the same; if transposed, type, a number's bytes, a row's numbers, and
  * columns
  *
- * MLA has no V. Nothing says which variant a state has, so each is tried until all sizes add up. */
+ * MLA has no V. Nothing says which variant a state has, or where among its header and its
+ * recurrent layers a cache starts. So each is tried, until all the sizes add up. */
 #include "transpose.h"
 
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { WORD = sizeof(uint32_t), TENSOR_HEADER = 3 * WORD, MOST_SEQUENCES = 256, MOST_TYPES = 256 };
-/* GGUF's numbers. A quantised V needs flash attention. */
-enum { F32 = 0, F16 = 1, BF16 = 30 };
 static const size_t lost = SIZE_MAX / 2; /* a place past any state */
 
 typedef struct state {
@@ -33,9 +33,17 @@ static size_t word_at(state self, size_t at) {
     return word;
 }
 
+/* 0 for a quantised type, whose V needs flash attention. The others' are GGUF's numbers. */
+static size_t number_bytes(size_t type) {
+    enum { F32 = 0, F16 = 1, BF16 = 30 };
+    return type == F32 ? 4 : type == F16 || type == BF16 ? 2 : 0;
+}
+
+/* 0 if no tensor starts there. */
 static size_t row_bytes(state self, size_t at, bool transposed) {
     const size_t first = word_at(self, at + WORD), second = word_at(self, at + 2UL * WORD);
-    return transposed ? first * second : second ? 0 : first;
+    if (!transposed) return second ? 0 : first;
+    return first == number_bytes(word_at(self, at)) ? first * second : 0;
 }
 
 static size_t skip_cells(state self, size_t at, size_t cells, size_t extra_words) {
@@ -66,9 +74,14 @@ static bool read_stream(state self, size_t at, stream *own) {
         own->layers = word_at(self, own->flag_at + WORD);
         const size_t transposed = word_at(self, own->flag_at);
         own->values_at = skip_tensors(self, own->flag_at + header_words[i % 2] * WORD, own, false);
-        if (transposed > 1 || own->values_at == lost) continue;
+        if (transposed > 1 || own->layers + own->cells < 2 || own->values_at == lost) continue;
         own->end = skip_tensors(self, own->values_at, own, transposed);
-        if (own->end == lost) own->end = own->values_at;
+        /* The start of the next cache can pass for a tensor's header. */
+        const size_t next_cells = word_at(self, own->values_at + WORD);
+        if (own->end == lost ||
+            (next_cells == own->cells && next_cells > 2 &&
+             skip_cells(self, own->values_at + 2UL * WORD, next_cells, 0) != lost))
+            own->end = own->values_at;
         return true;
     }
     return !own->cells;
@@ -90,8 +103,8 @@ static inline void transpose(const uint8_t *from, uint8_t *to, size_t rows, size
 
 static bool lay_out_stream(state self, const stream *own, bool transposed) {
     if (!own->cells || word_at(self, own->flag_at) == transposed) return true;
-    const size_t type = word_at(self, own->values_at), number = type == F32 ? 4 : 2;
-    if (own->values_at < own->end && type != F32 && type != F16 && type != BF16) return false;
+    const size_t number = number_bytes(word_at(self, own->values_at));
+    if (own->values_at < own->end && !number) return false;
     uint8_t *copy = malloc(own->end - own->values_at + 1); /* only one layer of it is touched */
     if (!copy) return false;
     memcpy(self.bytes + own->flag_at, &(uint32_t){transposed}, WORD);
@@ -114,19 +127,46 @@ static bool lay_out_stream(state self, const stream *own, bool transposed) {
     return true;
 }
 
-// NOLINTNEXTLINE(readability-non-const-parameter): it is written through `self`
-__attribute__((visibility("default"))) bool kvskim_lay_out_values(uint8_t *caches, size_t bytes,
-                                                                  bool transposed) {
-    const state self = {caches, bytes};
-    bool found = false;
-    for (size_t at = 0, streams; (streams = word_at(self, at)) && streams <= MOST_SEQUENCES;) {
-        stream own = {.end = at + WORD};
-        for (size_t i = 0; i < streams; i++) {
-            if (!read_stream(self, own.end, &own) || !lay_out_stream(self, &own, transposed))
-                return found;
-        }
-        found = true;
-        at = own.end;
+typedef struct cache {
+    size_t start, end, cells; /* no cells if there is none at its start */
+} cache;
+
+static cache read_cache(state self, size_t at) {
+    const size_t streams = word_at(self, at);
+    cache found = {at, at + WORD, 0};
+    for (size_t i = 0; streams <= MOST_SEQUENCES && i < streams; i++) {
+        stream own;
+        if (!read_stream(self, found.end, &own)) return (cache){0};
+        found.end = own.end;
+        found.cells += own.cells;
     }
     return found;
+}
+
+/* Beyond other data, only an indexer's cache can follow, which has the same cells. Small numbers in
+ * that data could pass for a cache of a cell or so. */
+static bool can_follow(cache last, cache next) {
+    return next.cells &&
+           (!last.cells || next.start == last.end || (next.cells == last.cells && next.cells > 1));
+}
+
+__attribute__((visibility("default"))) bool kvskim_lay_out_values(void *saved, size_t bytes,
+                                                                  bool transposed) {
+    const state self = {saved, bytes};
+    cache last = {0};
+    /* A count of streams ends in a zero byte, and few other numbers do. */
+    for (size_t at = 0; at + WORD <= bytes;) {
+        const uint8_t *zero = memchr(self.bytes + at + WORD - 1, 0, bytes - at - WORD + 1);
+        if (!zero) break;
+        at = zero - self.bytes - (WORD - 1);
+        const cache next = read_cache(self, at++);
+        if (!can_follow(last, next)) continue;
+        for (stream own = {.end = next.start + WORD}; own.end < next.end;) {
+            read_stream(self, own.end, &own);
+            if (!lay_out_stream(self, &own, transposed)) return false;
+        }
+        last = next;
+        at = next.end;
+    }
+    return last.cells;
 }

@@ -7,12 +7,9 @@
 
 #include <stdbool.h>
 #include <stddef.h>
-#include <stdint.h>
 
-enum { SEQUENCE_HEADER_BYTES = 8 };
-
-/* Rewrites in place the KV caches that a state starts with, after its header. It stops at what it
- * does not know, such as recurrent state, and returns whether it found any cache. */
-bool kvskim_lay_out_values(uint8_t *caches, size_t bytes, bool transposed);
+/* Rewrites in place the KV caches in a context's or a sequence's state, or in the file of one.
+ * Returns whether it found any. */
+bool kvskim_lay_out_values(void *saved, size_t bytes, bool transposed);
 
 #endif

@@ -61,7 +61,7 @@ bool weights_wants(const weights *self, const ggml_tensor *node) {
 
 /* For a MUL_MAT, that of its first matrix. */
 static kvs_product product_of(const ggml_tensor *node) {
-    const bool experts = node->op == host.ops.expert_product;
+    const bool experts = node->src[CHOICES];
     const ggml_tensor *matrices = node->src[MATRICES], *inputs = node->src[INPUTS];
     return (kvs_product){.size = sizeof(kvs_product),
                          .weights = matrices->data,

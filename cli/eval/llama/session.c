@@ -99,8 +99,7 @@ static bool transpose(session *self) {
     if (self->transposed.bytes) return true;
     saved_state copy = self->state;
     copy.bytes = memcpy(allocate(copy.size, 1), copy.bytes, copy.size);
-    if (kvskim_lay_out_values(copy.bytes + SEQUENCE_HEADER_BYTES, copy.size - SEQUENCE_HEADER_BYTES,
-                              true)) {
+    if (kvskim_lay_out_values(copy.bytes, copy.size, true)) {
         self->transposed = copy;
     } else {
         free(copy.bytes);
