@@ -105,7 +105,8 @@ KVS_INLINE void multiply_group(kvs_weight_format format, const panel *weights, i
     const bool narrow = !WIDE_BYTE_SUMS && !moves_signs(format);
     const int count = format.group / KVS_CODE_WORD,
               run = narrow ? kvs_min(count, 128 >> format.bits) : count;
-    FOR_TILE dots[use][i] = splat_pair(zero_of(format) ? inputs[use]->starts[group] : 0);
+    FOR_TILE dots[use][i] =
+        zero_of(format) ? splat_word(&inputs[use]->starts[group]) : splat_pair(0);
     FOR_UNROLLED (int done = 0; done < count; done += run) {
         integers sums[TILE_USES][WEIGHT_VECTORS] = {0};
         FOR_UNROLLED (int word = 0; word < run; word++)
