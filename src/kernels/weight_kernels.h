@@ -55,7 +55,8 @@ KVS_INLINE bool round_step(kvs_weight_format format, const float *input, kvs_inp
         }
         store_bytes(to->codes + channel, codes);
     }
-    FOR_UNROLLED (int group = 0; group < KVS_STEP / format.group; group += KVS_QUAD) {
+    const int groups = KVS_STEP / format.group;
+    FOR_UNROLLED (int group = 0; group < groups; group += KVS_QUAD) {
         const vec sum = across_quads(fold_floats(sums + group));
         const ints start = __builtin_convertvector(sum, ints) * -zero_of(format);
         store_quad(to->sums + group, format.minimums ? sum : (vec)start);
@@ -85,15 +86,16 @@ KVS_INLINE void multiply_word(kvs_weight_format format, const panel *weights, in
         factors[use] = splat_word(inputs[use]->codes + word * KVS_CODE_WORD);
     FOR_UNROLLED (int i = 0; i < WEIGHT_VECTORS; i++) {
         const integers codes = in_register((integers)weights->codes[word][i]);
-        FOR_UNROLLED (int use = 0; use < TILE_USES; use++)
-            sums[use][i] =
-                moves_signs(format)
-                    ? add_pairs(sums[use][i],
-                                add_byte_products(
-                                    splat_pair(0), codes,
-                                    times_signs(factors[use], (integers)weights->signs[word][i])),
-                                splat_pair(0x10001))
-                    : add_byte_products(sums[use][i], codes, factors[use]);
+        FOR_UNROLLED (int use = 0; use < TILE_USES; use++) {
+            if (moves_signs(format)) {
+                const integers factor =
+                    times_signs(factors[use], (integers)weights->signs[word][i]);
+                const integers pairs = add_byte_products(splat_pair(0), codes, factor);
+                sums[use][i] = add_pairs(sums[use][i], pairs, splat_pair(0x10001));
+            } else {
+                sums[use][i] = add_byte_products(sums[use][i], codes, factors[use]);
+            }
+        }
     }
 }
 
