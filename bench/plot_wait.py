@@ -14,7 +14,7 @@ def number(cell: str) -> float:
 
 
 def main() -> None:
-    prompts = [row for name in ("prompt", "prompt-32k") for row in load(name)["table"][1:]]
+    prompts = load("prompt")["table"][1:]
     held = {row[0]: number(row[-1]) for row in load("ask")["table"][1:]}
     packed = {row[0]: number(row[1]) for row in load("pack")["table"][1:]}
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "kvskim"}
@@ -24,7 +24,7 @@ def main() -> None:
     for column, (name, colour) in enumerate(lines.items(), 1):
         points = [(number(row[0]) / 1024, number(row[column]) / 60) for row in prompts]
         wait.plot(*zip(*points, strict=True), marker="o", label=name, color=colour)
-    wait.set(title="Minutes until the answer starts", xlabel="prompt, k tokens", xlim=0, ylim=0)
+    wait.set(title="Minutes to read a prompt, 3B", xlabel="prompt, k tokens", xlim=0, ylim=0)
     wait.legend(frameon=False)
 
     bars = {
@@ -35,7 +35,7 @@ def main() -> None:
     }
     shares, colours = zip(*bars.values(), strict=True)
     memory.bar_label(memory.barh(list(bars), shares, color=colours), fmt="%.0f%%", padding=3)
-    memory.set(title="KV cache at 8k tokens", xticks=[], xlim=(0, 135))
+    memory.set(title="KV cache at 8k tokens, 350M", xticks=[], xlim=(0, 135))
     memory.invert_yaxis()
     memory.spines["bottom"].set_visible(False)
     for axes in wait, memory:
