@@ -17,6 +17,13 @@ CASE = {
     "answers": ["Otto", "Ottoline"],
 }
 LINE = json.dumps(CASE)
+# The model wavers over how to word CASE's answer, which makes that a near tie. This one counts.
+CODE = "The vault's code is 7390214."
+SURE_CASE = {
+    "context": document_with_fact(CODE, 1800),
+    "question": "What is the vault's code? Write only its digits.",
+    "answers": ["7390214"],
+}
 # A tokenizer of single bytes needs this length, and would take minutes over the built-in novel.
 TINY_PROSE = ["-l", "6144", "--contexts", "1", "--tasks", "prose", "-t", "1"]
 TINY_PROSE += ["--text", ROOT / "examples" / "letters.txt"]
@@ -146,10 +153,19 @@ def test_a_run_too_short_for_lossy_steps_says_that_decode_was_not_exercised(tiny
     assert "--length 8192" in auto["next"]
 
 
+def test_a_run_too_short_for_integer_prefill_says_that_it_was_not_exercised(
+    model, folder, tmp_path
+):
+    case = json.dumps({**CASE, "context": document_with_fact(FACT, 3000)})
+    (pack,) = evaluate(model, folder, "-p", "pack", *own_cases(tmp_path, case))["policies"]
+    assert pack["stats"]["sparse_steps"] > 0 and pack["verdict"] == "not-exercised"
+    assert "prefill was not exercised" in pack["reasons"][0] and "than 1024 tokens" in pack["next"]
+
+
 def test_only_cases_in_which_the_policy_skipped_rows_count(model, folder, tmp_path):
-    short = json.dumps({**CASE, "context": FACT})
+    short = json.dumps({**SURE_CASE, "context": CODE})
     unanswered = json.dumps({**CASE, "context": LETTERS[:2400]})
-    cases = own_cases(tmp_path, f"{short}\n{LINE}\n{unanswered}")
+    cases = own_cases(tmp_path, f"{short}\n{json.dumps(SURE_CASE)}\n{unanswered}")
     report = evaluate(model, folder, "-p", "skim", *cases)
     (skim,) = report["policies"]
     assert [case["dense"]["right"] for case in report["cases"]] == [True, True, False]
@@ -162,8 +178,8 @@ def test_only_cases_in_which_the_policy_skipped_rows_count(model, folder, tmp_pa
 def test_a_ladder_stops_a_hopeless_policy_and_ends_at_the_first_that_does_not_fail(
     model, folder, tmp_path
 ):
-    buried = {**CASE, "context": f"{LETTERS[:600]}\n\n{FACT}\n\n{LETTERS[600:1500]}"}
-    asked = [{**buried, "question": f"{number}. {CASE['question']}"} for number in range(6)]
+    buried = {**SURE_CASE, "context": f"{LETTERS[:600]}\n\n{CODE}\n\n{LETTERS[600:1500]}"}
+    asked = [{**buried, "question": f"{number}. {buried['question']}"} for number in range(8)]
     cases = own_cases(tmp_path, "\n".join(map(json.dumps, [*asked, CASE])))
     rungs = ["-p", NEWEST_ONLY, "-p", "skim,gamma=0.999", "-p", "moira"]
     report = evaluate(model, folder, *cases, "--ladder", *rungs, "--html", tmp_path / "page.html")
@@ -260,9 +276,20 @@ def test_a_context_under_other_rope_factors_is_read_again(tmp_path):
 def test_cases_that_dense_gets_wrong_are_listed_and_not_counted(gate_run):
     wrong = [case for case in gate_run["cases"] if not case["dense"]["right"]]
     assert wrong and not any("policies" in case for case in wrong)
-    counted = [case for case in gate_run["cases"] if case.get("stock", {}).get("right")]
-    assert gate_run["policies"][1]["kept"]["count"] == len(counted)
     assert len({case["task"] for case in gate_run["cases"]}) == 6
+
+
+def test_near_ties_are_reported_and_count_only_in_the_kl_on_answers(gate_run):
+    dense, bad = gate_run["policies"]
+    right = [case for case in gate_run["cases"] if case.get("stock", {}).get("right")]
+    near = [case for case in right if case["margin"] < 1]
+    assert near and bad["kept"]["count"] == len(right) - len(near)
+    assert bad["near_ties"]["right"] == len(near)
+    assert bad["near_ties"]["lost"] == sum(not case["policies"][1]["right"] for case in near) > 0
+    assert bad["answer_kl"]["count"] == gate_run["stock"]["answer_kl"]["count"]
+    wrong = [case for case in gate_run["cases"] if not case["dense"]["right"]]
+    missed = sum(case["margin"] < 1 for case in wrong)
+    assert missed and dense["near_ties"] == dict(right=len(near), lost=0, wrong=missed, gained=0)
 
 
 def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path):
@@ -277,7 +304,8 @@ def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path
     after = evaluate(model, folder, *options, "--order", "after")
     for report in (known, after):
         (policy,) = report["policies"]
-        assert policy["stats"]["sparse_steps"] > 0 and policy["kept"]["count"] == 1
+        assert policy["stats"]["sparse_steps"] > 0
+        assert policy["kept"]["count"] + policy["near_ties"]["right"] == 1
     assert after["policies"][0]["answer_kl"]["mean"] > 1
     assert after["cases"][0]["dense"]["right"] and not after["cases"][0]["policies"][0]["right"]
     assert after["dense"]["stats"]["decode_steps"] > 3 * known["dense"]["stats"]["decode_steps"]
@@ -445,7 +473,7 @@ def test_bad_requests_are_refused_before_any_work(model, tmp_path):
 
 
 def test_eviction_finds_a_fact_only_when_it_knows_the_question(model, folder, tmp_path):
-    document = document_with_fact("The vault's code is 7390214.", 6000)
+    document = document_with_fact(CODE, 6000)
     case = {"context": document, "question": "What is the vault's code?", "answers": ["7390214"]}
     options = ["-p", "snapkv,budget=128", "-p", "h2o,budget=128"]
     options += own_cases(tmp_path, json.dumps(case))

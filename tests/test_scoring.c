@@ -112,15 +112,69 @@ static void the_gate_holds_each_limit_exactly(void **state) {
                 {200, 0, 0, 0, 1, NAN, 0.0101, false, true, FAIL},
                 {199, 0, 0, 0, 1, NAN, 0, false, true, TOO_FEW_CASES}};
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
-        const evidence found = {
-            rows[i].cases,    rows[i].lost, rows[i].hard_cases, rows[i].hard_lost,
-            rows[i].contexts, rows[i].kl,   rows[i].answer_kl,  rows[i].idle,
-            rows[i].own_only, false};
+        const evidence found = {rows[i].cases,
+                                rows[i].lost,
+                                rows[i].hard_cases,
+                                rows[i].hard_lost,
+                                rows[i].contexts,
+                                rows[i].kl,
+                                rows[i].answer_kl,
+                                rows[i].idle,
+                                rows[i].own_only,
+                                false,
+                                false,
+                                0};
         cJSON *reasons = cJSON_CreateArray();
         const verdict given = gate_verdict(found, reasons);
         if (given != rows[i].expected) fail_msg("row %zu is %s", i, verdict_names[given]);
         assert_int_equal(reasons->child != NULL, given == FAIL || given == TOO_FEW_CASES);
         cJSON_Delete(reasons);
+    }
+}
+
+static verdict verdict_on(evidence found) {
+    cJSON *reasons = cJSON_CreateArray();
+    const verdict given = gate_verdict(found, reasons);
+    cJSON_Delete(reasons);
+    return given;
+}
+
+static void a_pass_needs_both_prefill_and_decode_exercised(void **state) {
+    (void)state;
+    evidence found = {.cases = 200, .hard_cases = 60, .contexts = 5, .exact_steps = true};
+    assert_int_equal(verdict_on(found), NOT_EXERCISED);
+    found.exact_steps = false;
+    assert_int_equal(verdict_on(found), PASS);
+    found.exact_prompts = true;
+    assert_int_equal(verdict_on(found), NOT_EXERCISED);
+    found.lost = 5;
+    assert_int_equal(verdict_on(found), FAIL);
+}
+
+static void near_ties_weigh_only_in_the_kl_on_answers(void **state) {
+    (void)state;
+    evidence found = {.cases = 100, .hard_cases = 60, .contexts = 5, .near_ties = 100};
+    assert_int_equal(verdict_on(found), TOO_FEW_CASES);
+    found.answer_kl = 0.0101;
+    assert_int_equal(verdict_on(found), FAIL);
+    found.near_ties = 0;
+    assert_int_equal(verdict_on(found), TOO_FEW_CASES);
+}
+
+static void a_near_tie_has_a_runner_up_less_than_a_nat_behind(void **state) {
+    (void)state;
+    static const struct {
+        float logits[3];
+        bool near_tie;
+    } rows[] = {{{3, 2, -5}, false},
+                {{2.001F, -5, 3}, true},
+                {{-7, -4, -4}, true},
+                {{-INFINITY, 0, -INFINITY}, false}};
+    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
+        cJSON *result = cJSON_CreateObject();
+        cJSON_AddNumberToObject(result, "margin", margin_of(rows[i].logits, 3));
+        assert_int_equal(is_near_tie(result), rows[i].near_tie);
+        cJSON_Delete(result);
     }
 }
 
@@ -289,6 +343,9 @@ int main(void) {
         cmocka_unit_test(pooling_the_unlikely_tokens_barely_changes_the_divergence),
         cmocka_unit_test(a_copy_is_exact_and_a_call_is_compared_as_json),
         cmocka_unit_test(the_gate_holds_each_limit_exactly),
+        cmocka_unit_test(a_pass_needs_both_prefill_and_decode_exercised),
+        cmocka_unit_test(near_ties_weigh_only_in_the_kl_on_answers),
+        cmocka_unit_test(a_near_tie_has_a_runner_up_less_than_a_nat_behind),
         cmocka_unit_test(intervals_match_the_binomial_and_widen_for_runs),
         cmocka_unit_test(the_oracle_agrees_with_sorting_the_true_weights)};
     return cmocka_run_group_tests(tests, NULL, NULL);

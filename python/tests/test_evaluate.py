@@ -35,7 +35,9 @@ def test_a_real_models_answers_are_judged(real_model, tokenizer, tmp_path, capsy
     assert tokenizer.decode(reply).startswith(wrong["dense"]["answer"]), "as generate gives it"
     dense, bad = report["policies"]
     assert dense["answer_kl"]["mean"] < 1e-6 and dense["share_read"] == 1
-    assert bad["kept"]["count"] == 1 and bad["answer_kl"]["mean"] > 1
+    near = right["margin"] < 1
+    assert (bad["kept"]["count"], bad["near_ties"]["lost"]) == (not near, near)
+    assert bad["answer_kl"]["mean"] > 1
     assert bad["share_read"] < 1 / 3, "16 rows and the reply's own, of about 150"
     assert "Quality gate" in capsys.readouterr().err
     assert "7390214" in (tmp_path / "page").read_text()

@@ -54,7 +54,7 @@ static kvs_fallback main_fallback(const cJSON *fallbacks) {
     return (kvs_fallback)cause;
 }
 
-static int longest_context(const evaluation *job) {
+int longest_context(const evaluation *job) {
     int longest = 0;
     for (int i = 0; i < job->suite.count; i++) {
         if (job->suite.contexts[i].tokens.count > longest)
@@ -86,8 +86,20 @@ static char *explain_idle(const finding *self, cJSON *reasons) {
     return format_text("Use dense, which does the same here.");
 }
 
-static char *explain_short_steps(const finding *self, cJSON *reasons) {
+static char *explain_half_idle(const finding *self, cJSON *reasons) {
     enum { LONG_ENOUGH = 8192 };
+    if (self->found.exact_prompts) {
+        add_text(reasons,
+                 format_text("Its prefill was not exercised: every context was too short to "
+                             "round, so these figures are of its decode alone."));
+        return ask_for_length(self, MOST_EXACT_PROMPT);
+    }
+    if (main_fallback(self->fallbacks) != KVS_FALLBACK_SHORT) {
+        add_text(reasons,
+                 format_text("Its decode was not exercised: attention was too flat to skip "
+                             "a row, so these figures are of its prefill alone."));
+        return format_text("Use dense, or judge it on other text.");
+    }
     add_text(reasons,
              format_text("Its decode was not exercised: every step was too short to skip a "
                          "row, so these figures are of its prefill alone."));
@@ -105,7 +117,7 @@ static char *ask_for_cases(const finding *self) {
     if (options->tasks != ALL_TASKS) return format_text("Run again without --tasks.");
     if (!found.cases)
         return format_text(
-            "The model gets no case right; try a shorter --length or another model.");
+            "The model is sure of no right answer; try a shorter --length or another model.");
     const double more =
         fmax(fmax((double)GATE_CASES / found.cases, (double)GATE_CONTEXTS / found.contexts),
              (double)GATE_HARD_CASES / fmax(found.hard_cases, 1));
@@ -139,7 +151,7 @@ static char *explain_failure(const finding *self) {
 
 static char *next_step(const finding *self, verdict given, cJSON *reasons) {
     if (given == NOT_EXERCISED)
-        return self->found.idle ? explain_idle(self, reasons) : explain_short_steps(self, reasons);
+        return self->found.idle ? explain_idle(self, reasons) : explain_half_idle(self, reasons);
     if (given == TOO_FEW_CASES) return ask_for_cases(self);
     if (given == FAIL) return explain_failure(self);
     if (is_cache_type(self->policy)) return format_text("%s", compare_only);

@@ -15,6 +15,9 @@ typedef struct finding {
     double speed;           /* over dense, or NAN */
 } finding;
 
+/* In tokens. */
+int longest_context(const evaluation *job);
+
 /* Whether a policy that frees no memory was also no faster than dense. The speed may be NAN. */
 bool gains_nothing(const char *policy, double speed);
 

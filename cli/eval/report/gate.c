@@ -23,7 +23,7 @@ static void add_failures(evidence found, cJSON *reasons) {
     if (found.kl > GATE_KL)
         add_text(reasons,
                  format_text("Its mean KL on prose is %.4f, above %g.", found.kl, GATE_KL));
-    if (found.answer_kl * fmin(1, (double)found.cases / GATE_CASES) > GATE_KL)
+    if (found.answer_kl * fmin(1, (double)(found.cases + found.near_ties) / GATE_CASES) > GATE_KL)
         add_text(reasons, format_text("Its mean KL on the answers is %.4f above stock's, and may "
                                       "be %g above.",
                                       found.answer_kl, GATE_KL));
@@ -48,7 +48,7 @@ verdict gate_verdict(evidence found, cJSON *reasons) {
     if (found.idle) return NOT_EXERCISED;
     add_failures(found, reasons);
     if (reasons->child) return FAIL;
-    if (found.short_steps) return NOT_EXERCISED;
+    if (found.exact_steps || found.exact_prompts) return NOT_EXERCISED;
     add_shortfalls(found, reasons);
     return reasons->child ? TOO_FEW_CASES : PASS;
 }

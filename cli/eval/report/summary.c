@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "advice.h"
+#include "measure.h"
 #include "series.h"
 
 /* Neighbouring tokens' errors go together. */
@@ -17,10 +18,14 @@ typedef struct task_tally {
 
 typedef struct tally {
     bool lossy, quantised; /* the second for a cache type, which rounds every row */
+    bool rounds_prefill;
     task_tally by_task[TASKS];
     series kl, loss, same_top;     /* on prose */
-    series answer_kl, above_stock; /* on the counted answers' tokens */
+    series answer_kl, above_stock; /* on the right answers' tokens */
     int contexts, shortest, longest, idle_cases;
+    struct {
+        int right, lost, wrong, gained; /* right and wrong under dense */
+    } near_ties;
     cJSON *work;
     double logits_rounded, logits_skipped;
     bool rounded; /* as it read the present context */
@@ -69,23 +74,36 @@ static void add_answer_kl(tally *self, const cJSON *result, const cJSON *stock) 
     }
 }
 
-/* Returns whether it counts. Stock itself is held to all of dense's right answers. */
+/* Returns whether it counts. Dense's own tally has all of its right answers. */
 static bool tally_case(tally *self, const evaluation *job, int context, int number, int runner) {
     const task_id task = job->suite.contexts[context].cases[number].task;
     self->by_task[task].cases++;
-    if (!flag_of(case_result(job, context, number, DENSE), "right")) return false;
+    const cJSON *dense = case_result(job, context, number, DENSE);
     const cJSON *result = case_result(job, context, number, runner);
+    const bool near_tie = runner != DENSE && is_near_tie(dense);
+    if (!flag_of(dense, "right")) {
+        if (near_tie && result && !is_idle(self, result)) {
+            self->near_ties.wrong++;
+            self->near_ties.gained += flag_of(result, "right");
+        }
+        return false;
+    }
     const cJSON *stock = case_result(job, context, number, STOCK);
     add_work(self, task, result);
     /* An answer that rounding alone can flip says nothing of a policy. */
     if (runner > DENSE && !flag_of(stock, "right")) return false;
     if (is_idle(self, result)) {
-        self->idle_cases++;
+        self->idle_cases += !near_tie;
+        return false;
+    }
+    if (flag_of(stock, "right")) add_answer_kl(self, result, stock);
+    if (near_tie) {
+        self->near_ties.right++;
+        self->near_ties.lost += !flag_of(result, "right");
         return false;
     }
     self->by_task[task].counted++;
     self->by_task[task].lost += !flag_of(result, "right");
-    if (flag_of(stock, "right")) add_answer_kl(self, result, stock);
     return true;
 }
 
@@ -111,17 +129,26 @@ static void tally_context(tally *self, const evaluation *job, int context, int r
     add_all(&self->same_top, member(prose, "same_top"));
 }
 
+static double fell_back(const tally *self, kvs_fallback cause) {
+    return cJSON_GetNumberValue(cJSON_GetArrayItem(member(self->work, "fallbacks"), (int)cause));
+}
+
 static evidence evidence_of(const tally *self, const evaluation *job) {
     evidence found = {.contexts = self->contexts,
                       .kl = series_mean(&self->kl),
                       .answer_kl = series_mean(&self->above_stock),
                       .idle = !self->lossy || (!self->quantised && !self->logits_rounded &&
                                                number_of(self->work, "sparse_steps") == 0),
-                      .own_only = job->options.contexts == 0};
-    const cJSON *short_steps =
-        cJSON_GetArrayItem(member(self->work, "fallbacks"), KVS_FALLBACK_SHORT);
-    found.short_steps = self->logits_rounded && job->options.length < job->model_tokens &&
-                        cJSON_GetNumberValue(short_steps) == number_of(self->work, "decode_steps");
+                      .own_only = job->options.contexts == 0,
+                      .near_ties = self->near_ties.right};
+    const bool all_short =
+        fell_back(self, KVS_FALLBACK_SHORT) == number_of(self->work, "decode_steps");
+    found.exact_steps = self->logits_rounded && number_of(self->work, "sparse_steps") == 0 &&
+                        (all_short ? job->options.length < job->model_tokens
+                                   : fell_back(self, KVS_FALLBACK_FLAT) > 0);
+    found.exact_prompts = self->rounds_prefill && !self->logits_rounded &&
+                          longest_context(job) <= MOST_EXACT_PROMPT &&
+                          job->model_tokens > MOST_EXACT_PROMPT;
     for (int i = 0; i < TASKS; i++) {
         const task_tally *each = &self->by_task[i];
         found.cases += each->counted;
@@ -139,6 +166,11 @@ static void add_kept(cJSON *object, const char *name, int cases, int lost) {
 static void add_quality(cJSON *object, tally *self, evidence found) {
     add_kept(object, "kept", found.cases, found.lost);
     add_kept(object, "kept_hard", found.hard_cases, found.hard_lost);
+    cJSON *ties = cJSON_AddObjectToObject(object, "near_ties");
+    cJSON_AddNumberToObject(ties, "right", self->near_ties.right);
+    cJSON_AddNumberToObject(ties, "lost", self->near_ties.lost);
+    cJSON_AddNumberToObject(ties, "wrong", self->near_ties.wrong);
+    cJSON_AddNumberToObject(ties, "gained", self->near_ties.gained);
     cJSON_AddItemToObject(object, "answer_kl",
                           series_interval(&self->answer_kl, ANSWER_BLOCK_TOKENS));
     cJSON_AddItemToObject(object, "answer_kl_above_stock",
@@ -211,7 +243,8 @@ static double best_speed(const tally *self, const evaluation *job, int runner) {
 static tally tally_contexts(const evaluation *job, int runner, int contexts) {
     const char *name = job->runners[runner];
     tally all = {.lossy = is_cache_type(name) || describe_policy(policy_of(name)).lossy,
-                 .quantised = is_cache_type(name)};
+                 .quantised = is_cache_type(name),
+                 .rounds_prefill = describe_policy(policy_of(name)).rounds_prefill};
     for (int i = 0; i < contexts; i++) tally_context(&all, job, i, runner);
     return all;
 }
@@ -297,6 +330,7 @@ static void add_case(cJSON *object, const evaluation *job, int context, int numb
     cJSON_AddStringToObject(object, "question", asked->question);
     cJSON_AddStringToObject(object, "lead", asked->lead);
     cJSON_AddItemToObject(object, "answers", cJSON_Duplicate(asked->answers, true));
+    cJSON_AddNumberToObject(object, "margin", number_of(dense, "margin"));
     cJSON_AddItemToObject(object, "dense", reply_json(dense));
     if (!flag_of(dense, "right")) return;
     cJSON_AddItemToObject(object, "stock", reply_json(case_result(job, context, number, STOCK)));

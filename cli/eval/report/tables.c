@@ -60,6 +60,10 @@ static void add_rows(cJSON *table, const cJSON *summary, const char *const *base
 
 #define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
 
+static void add_part(cJSON *row, double part, double whole) {
+    add_text(row, whole ? format_text("%.0f of %.0f", part, whole) : format_text("-"));
+}
+
 static void fill_gate(cJSON *row, const cJSON *runner, const cJSON *summary) {
     add_figure(row, number_of(member(runner, "kept"), "count"), 0, "");
     add_interval(row, member(runner, "kept"), true);
@@ -70,17 +74,23 @@ static void fill_gate(cJSON *row, const cJSON *runner, const cJSON *summary) {
     } else {
         add_interval(row, member(runner, "answer_kl_above_stock"), false);
     }
+    const cJSON *ties = member(runner, "near_ties");
+    add_part(row, number_of(ties, "lost"), number_of(ties, "right"));
+    add_part(row, number_of(ties, "gained"), number_of(ties, "wrong"));
 }
 
 cJSON *gate_table(const cJSON *summary) {
-    cJSON *table = new_table("Quality gate", LIST("", "cases", "answers kept", "multi-key, copying",
-                                                  "KL on prose", "on answers, less stock's"));
+    cJSON *table = new_table("Quality gate",
+                             LIST("", "cases", "answers kept", "multi-key, copying", "KL on prose",
+                                  "on answers, less stock's", "near ties lost", "gained"));
     add_rows(table, summary, LIST("stock"), fill_gate);
     add_note(table,
-             format_text("Dense got %.0f of %d cases right. One counts if stock did too, and "
-                         "the policy skipped rows in it.",
+             format_text("Dense got %.0f of %d cases right. One counts if stock did too, the "
+                         "policy skipped or rounded rows in it, and it is no near tie.",
                          number_of(member(member(summary, "dense"), "kept"), "count"),
                          cJSON_GetArraySize(member(summary, "cases"))));
+    add_note(table, format_text("In a near tie, dense's runner-up was within a nat at some token. "
+                                "Only the KL on answers takes those in."));
     add_note(table,
              format_text("A pass needs %d%%, %d%%, and at most %g nats in each. Brackets hold "
                          "95%% intervals.",
@@ -219,10 +229,7 @@ cJSON *task_table(const cJSON *policy) {
     cJSON_ArrayForEach (task, member(policy, "tasks")) {
         cJSON *row = add_row(table, text_of(task, "task"));
         const cJSON *kept = member(task, "kept");
-        add_text(row, number_of(task, "cases")
-                          ? format_text("%.0f of %.0f", number_of(kept, "count"),
-                                        number_of(task, "cases"))
-                          : format_text("-"));
+        add_part(row, number_of(kept, "count"), number_of(task, "cases"));
         add_interval(row, kept, true);
         add_percent(row, task, "share_read", 1);
     }

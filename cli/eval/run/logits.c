@@ -1,5 +1,6 @@
 #include "logits.h"
 
+#include <float.h>
 #include <math.h>
 
 #define LEAST_LISTED 1e-5
@@ -10,6 +11,15 @@ int likeliest(const float *logits, int count) {
         if (logits[token] > logits[best]) best = token;
     }
     return best;
+}
+
+double margin_of(const float *logits, int count) {
+    const int best = likeliest(logits, count);
+    float second = -FLT_MAX;
+    for (int token = 0; token < count; token++) {
+        if (token != best && logits[token] > second) second = logits[token];
+    }
+    return (double)logits[best] - second;
 }
 
 void log_softmax(const float *logits, int count, float *out) {

@@ -6,6 +6,8 @@
 #include "json.h"
 
 int likeliest(const float *logits, int count);
+/* How many nats the runner-up is behind it. */
+double margin_of(const float *logits, int count);
 void log_softmax(const float *logits, int count, float *out);
 /* KL(reference || other) in nats, from log-probabilities. */
 double divergence(const float *reference, const float *other, int count);

@@ -1,5 +1,6 @@
 /* Greedy decoding of a case's reply. The right answer is fed ahead as a draft, and only tokens that
  * the model itself chose are kept, so the reply is the same as with no draft, and comes sooner. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "files.h"
@@ -20,6 +21,7 @@ typedef struct reply {
     int vocabulary;
     float *predicted;            /* scratch: log-probabilities */
     cJSON *chosen, *predictions; /* if this is the reference */
+    double margin;               /* the least of its tokens' */
 } reply;
 
 /* Adds the likeliest token to the reply, and returns it. */
@@ -28,6 +30,7 @@ static int32_t accept(reply *self, const float *logits) {
     const eval_case *asked = self->asked;
     const int32_t token = likeliest(logits, self->vocabulary);
     if (self->predictions) {
+        self->margin = fmin(self->margin, margin_of(logits, self->vocabulary));
         log_softmax(logits, self->vocabulary, self->predicted);
         cJSON_AddItemToArray(self->chosen, cJSON_CreateNumber(token));
         cJSON_AddItemToArray(self->predictions, pool_unlikely(self->predicted, self->vocabulary));
@@ -101,6 +104,8 @@ static cJSON *follow(reply *self, const int32_t *tokens, int count, const cJSON 
     return kl;
 }
 
+bool is_near_tie(const cJSON *reference) { return number_of(reference, "margin") < 1; }
+
 cJSON *measure_case(session *self, const eval_case *asked, bool question_known,
                     const cJSON *reference) {
     const int exact = question_known ? asked->question_tokens : 0;
@@ -109,6 +114,7 @@ cJSON *measure_case(session *self, const eval_case *asked, bool question_known,
     reply made = {.session = self,
                   .asked = asked,
                   .on_draft = true,
+                  .margin = INFINITY,
                   .vocabulary = vocabulary_size(session_model(self))};
     made.predicted = allocate(made.vocabulary, sizeof *made.predicted);
     cJSON *result = cJSON_CreateObject();
@@ -122,7 +128,9 @@ cJSON *measure_case(session *self, const eval_case *asked, bool question_known,
     }
     while (made.judgement == UNDECIDED) extend(&made, &made.tokens.ids[made.tokens.count - 1], 1);
 
-    if (made.judgement != RIGHT) cJSON_DeleteItemFromObject(result, "predictions");
+    if (!reference) cJSON_AddNumberToObject(result, "margin", made.margin);
+    if (made.judgement != RIGHT && !is_near_tie(result))
+        cJSON_DeleteItemFromObject(result, "predictions");
     drop_broken_characters(made.text);
     cJSON_AddStringToObject(result, "answer", made.text);
     cJSON_AddBoolToObject(result, "right", made.judgement == RIGHT);

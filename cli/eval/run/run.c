@@ -69,10 +69,15 @@ const cJSON *times_result(const evaluation *self) {
     return self->timed ? journal_find(&self->journals[0], times_key(self)) : NULL;
 }
 
+static bool follows_dense(const cJSON *dense, int runner) {
+    return flag_of(dense, "right") || (runner != STOCK && is_near_tie(dense));
+}
+
 static bool case_is_due(const evaluation *self, int context, int number, int runner) {
     const cJSON *dense = case_result(self, context, number, DENSE);
     return context < contexts_run(self, runner) &&
-           (!dense || (flag_of(dense, "right") && !case_result(self, context, number, runner)));
+           (!dense ||
+            (follows_dense(dense, runner) && !case_result(self, context, number, runner)));
 }
 
 static bool prose_is_due(const evaluation *self, int context, int runner) {
@@ -181,7 +186,7 @@ static void run_case(run *self, int number, int runner) {
         journal_add(&job->journals[self->context], key,
                     measure_case(self->model, asked, job->question_known, reference));
     if (runner == DENSE && !flag_of(result, "right"))
-        self->work_left -= case_work(asked) * (job->runner_count - 1);
+        self->work_left -= case_work(asked) * (is_near_tie(result) ? 1 : job->runner_count - 1);
     note_work(self, case_work(asked), start);
 }
 

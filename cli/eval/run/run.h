@@ -26,7 +26,8 @@ static inline int contexts_run(const evaluation *self, int runner) {
 void evaluation_run(evaluation *self, session *model);
 void evaluation_free(evaluation *self);
 
-/* Each is NULL if it has not been run; see measure.h. Only dense runs a case that it gets wrong. */
+/* Each is NULL if it has not been run; see measure.h. Stock does not run a case that dense gets
+ * wrong, and the policies do only if it is a near tie. */
 const cJSON *case_result(const evaluation *self, int context, int number, int runner);
 const cJSON *prose_result(const evaluation *self, int context, int runner);
 const cJSON *sample_result(const evaluation *self, int context, int runner);
