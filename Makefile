@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check gpu-kit lint build model install dist test-hosts portable \
-	bench-steps bench-prefill bench-prompt bench-concurrent bench-llama bench-builds bench-vllm bench-replay bench-eviction bench-pack study-packing \
+	bench-steps bench-prefill bench-builds bench-vllm bench-eviction bench-pack study-packing \
 	bench-transformers bench-vestige eval-vestige measurements \
 	clean package packages shimmed-library program llama-programs tested-programs test-models \
 	environments
@@ -136,25 +136,10 @@ bench-prefill: DEPTHS ?= 8192 32768
 bench-prefill: tested-programs
 	$(record-rows) && build/bin/bench_prefill "$$rows" $(OPTIONS)
 
-bench-prompt: build
-	"$$(scripts/python.sh dev)/python" bench/bench_prompt.py "$$(scripts/model.sh "$$MODEL")" \
-		cli/eval/tasks/frankenstein.txt $(OPTIONS)
-
-bench-concurrent: build
-	"$$(scripts/python.sh dev)/python" bench/bench_concurrent.py \
-		"$$(scripts/model.sh "$$MODEL")" cli/eval/tasks/frankenstein.txt $(OPTIONS)
-
-bench-llama: build
-	"$$(scripts/python.sh dev)/python" bench/bench_llama.py $(OPTIONS)
-
 bench-builds: build
 	"$$(scripts/python.sh dev)/python" bench/bench_builds.py "$$(scripts/model.sh "$$MODEL")" \
 		--no-openmp "$$($(NO_OPENMP))" --conda "$$(scripts/conda_llama.sh)" \
 		--python "$$(scripts/python.sh llama-cpp-python)/python" $(OPTIONS)
-
-bench-replay: build
-	"$$(scripts/python.sh dev)/python" bench/bench_replay.py "$$(scripts/model.sh "$$MODEL")" \
-		"$$(scripts/llama.sh source)/src/llama-kv-cache.cpp" $(OPTIONS)
 
 bench-eviction: build
 	"$$(scripts/python.sh dev)/python" bench/bench_eviction.py "$$(scripts/model.sh "$$MODEL")" \
