@@ -28,8 +28,8 @@ static float *copy_results(const scene *self) {
     return copy;
 }
 
-/* Frees the results. */
-static void assert_near_dense(scene *self, float *results, double most_lse_error) {
+/* `slack` multiplies the bounds on the output. Frees the results. */
+static void assert_near_dense(scene *self, float *results, double slack, double most_lse_error) {
     const size_t lanes = lanes_of(self), width = self->view.value_width;
     double mean = 0;
     scene_attend(self, "dense");
@@ -40,18 +40,19 @@ static void assert_near_dense(scene *self, float *results, double most_lse_error
             size += pow(self->out[i], 2);
         }
         const double lse_error = fabs((double)results[lanes * width + lane] - self->lse[lane]);
-        if (!(sqrt(off / size) <= worst_error && lse_error <= most_lse_error))
+        if (!(sqrt(off / size) <= slack * worst_error && lse_error <= most_lse_error))
             fail_msg("seed %d, lane %zu: off by %g, and %g in lse", (int)self->shape.seed, lane,
                      sqrt(off / size), lse_error);
         mean += sqrt(off / size) / (double)lanes;
     }
-    if (mean > mean_error) fail_msg("seed %d: off by %g in the mean", (int)self->shape.seed, mean);
+    if (mean > slack * mean_error)
+        fail_msg("seed %d: off by %g in the mean", (int)self->shape.seed, mean);
     free(results);
 }
 
 static void check(scene *self, const char *policy, double most_lse_error) {
     assert_true(scene_attend(self, policy).logits_rounded > 0);
-    assert_near_dense(self, copy_results(self), most_lse_error);
+    assert_near_dense(self, copy_results(self), 1, most_lse_error);
 }
 
 static const shape shapes[] = {
@@ -236,7 +237,7 @@ static void a_row_that_one_query_attends_is_read(void **state) {
     scene_free(self);
 }
 
-/* ---- Hard rows ---- */
+/* ---- Extreme inputs ---- */
 
 /* Every product has the same sign and the largest size, which fills a tier's 16-bit sums. */
 static void sums_do_not_overflow(void **state) {
@@ -284,10 +285,11 @@ static void a_far_nan_reaches_its_own_head_alone(void **state) {
 
 /* ---- Packed pages ---- */
 
-static void packed_pages_are_rounded_as_their_codes_stand(void **state) {
+static void packed_pages_stay_near_dense_on_their_dequantised_rows(void **state) {
     (void)state;
-    static const char *const policies[] = {
-        "pack,skip=0", "pack,skip=0,key_bits=4,value_bits=2,window=0", "pack,skip=0,window=500"};
+    static const char *const policies[] = {"pack,skip=0,key_bits=6,value_bits=6",
+                                           "pack,skip=0,key_bits=4,value_bits=2,window=0",
+                                           "pack,skip=0,key_bits=6,value_bits=6,window=500"};
     static const float frequencies[] = {1, 0.3F, 0.1F, 0.03F};
     for (int i = 0; i < 6; i++) {
         const bool latent = i % 2;
@@ -316,12 +318,12 @@ static void packed_pages_are_rounded_as_their_codes_stand(void **state) {
         scene_unpack(self);
         kvs_pack_free(self->view.pack);
         self->view.pack = NULL;
-        assert_near_dense(self, results, worst_error);
+        assert_near_dense(self, results, 1, worst_error);
         scene_free(self);
     }
 }
 
-/* The short chunk needs more KV heads at a time than the long one, to give each thread runs. */
+/* The short chunk needs more KV heads at a time than the long one, to give each thread work. */
 static void a_short_sequence_does_not_multiply_a_long_ones_tiles(void **state) {
     (void)state;
     size_t bytes[2];
@@ -341,20 +343,62 @@ static void a_short_sequence_does_not_multiply_a_long_ones_tiles(void **state) {
     assert_true(bytes[1] < bytes[0] + bytes[0] / 8);
 }
 
+/* ---- Stores ---- */
+
+/* A store that has attended a chunk in integers, after a prompt that it could pack. */
+static stored *prefilled_store(const char *policy) {
+    if (!tier->runs_here()) skip();
+    stored *self =
+        stored_new((shape){.key_width = 32, .lengths = {ROWS}, .queries = {CHUNK}}, policy, 1);
+    assert_ok(kvs_context_set_kernels(self->context, tier->name));
+    stored_append(self, ROWS - CHUNK - 1);
+    stored_feed(self, 1); /* a layer is not packed before its first batch */
+    stored_evict(self, NULL);
+    stored_feed(self, CHUNK);
+    kvs_counters counters = {.size = sizeof counters};
+    assert_ok(kvs_context_take_counters(self->context, &counters));
+    assert_true(counters.logits_rounded >= (uint64_t)CHUNK * (ROWS - 3 * TILE));
+    self->scene->reads = NULL; /* the oracle attends packed rows too */
+    return self;
+}
+
+/* Leaves the scene's results as they were. */
+static void assert_near_oracle(scene *self, double slack) {
+    scene reference = *self;
+    reference.out = copy_results(self);
+    reference.lse = reference.out + lanes_of(self) * self->view.value_width;
+    reference.logit_slack = reference.value_slack = 0;
+    assert_near_dense(&reference, copy_results(self), slack, slack * worst_error);
+    assert_matches_oracle(&reference);
+    free(reference.out);
+}
+
+static void assert_only_rounded(stored *self) { assert_near_oracle(self->scene, 1); }
+
 static void a_store_rounds_its_prompts(void **state) {
     (void)state;
-    if (!tier->runs_here()) skip();
-    for (int i = 0; i < 2; i++) {
-        stored *self = stored_new((shape){.key_width = 32, .lengths = {ROWS}, .queries = {CHUNK}},
-                                  i ? "pack,skip=0" : "auto,skip=0", 1);
-        assert_ok(kvs_context_set_kernels(self->context, tier->name));
-        stored_append(self, ROWS - CHUNK);
-        stored_evict(self, NULL);
-        stored_feed(self, CHUNK);
-        kvs_counters counters = {.size = sizeof counters};
-        assert_ok(kvs_context_take_counters(self->context, &counters));
-        assert_true(counters.logits_rounded >= (uint64_t)CHUNK * (ROWS - 3 * TILE));
-        if (!i) assert_near_dense(self->scene, copy_results(self->scene), worst_error);
+    stored *self = prefilled_store("auto,skip=0");
+    assert_only_rounded(self);
+    stored_free(self);
+}
+
+/* On the dequantised rows, only integer prefill's rounding is left. On the original rows, a grid of
+ * n steps adds an independent error of a step over sqrt 12. Keys span 2 and a scaled query's norm
+ * is sqrt 12, so a logit moves by 2 / n. Hadamard-rotated values peak within 3 standard deviations,
+ * so a value moves by sqrt 3 / n of its size. */
+static void a_packed_store_adds_only_its_quantisation_error(void **state) {
+    (void)state;
+    static const struct { int key, value; } bits[] = {{6, 6}, {5, 4}, {4, 6}, {6, 3}};
+    for (int i = 0; i < COUNT(bits); i++) {
+        char policy[64];
+        snprintf(policy, sizeof policy, "pack,skip=0,window=0,key_bits=%d,value_bits=%d",
+                 bits[i].key, bits[i].value);
+        stored *self = prefilled_store(policy);
+        assert_true(stored_packs(self, 0, ROWS - 2 * TILE));
+        stored_with_packed_rows(self, assert_only_rounded);
+        const double added =
+            hypot(2.0 / ((1 << bits[i].key) - 1), sqrt(3) / ((1 << bits[i].value) - 1));
+        assert_near_oracle(self->scene, hypot(1, added / mean_error));
         stored_free(self);
     }
 }
@@ -370,9 +414,10 @@ int main(void) {
         cmocka_unit_test(sums_do_not_overflow),
         cmocka_unit_test(large_channels_do_not_swamp_the_rest),
         cmocka_unit_test(a_far_nan_reaches_its_own_head_alone),
-        cmocka_unit_test(packed_pages_are_rounded_as_their_codes_stand),
+        cmocka_unit_test(packed_pages_stay_near_dense_on_their_dequantised_rows),
         cmocka_unit_test(a_short_sequence_does_not_multiply_a_long_ones_tiles),
-        cmocka_unit_test(a_store_rounds_its_prompts)};
+        cmocka_unit_test(a_store_rounds_its_prompts),
+        cmocka_unit_test(a_packed_store_adds_only_its_quantisation_error)};
     int failed = 0;
     while (next_tier()) {
         failed += cmocka_run_group_tests_name(tier->name, tests, NULL, NULL);
