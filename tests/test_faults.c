@@ -175,10 +175,8 @@ static int converse_failing(stored *self, const char *policy, int failing, bool 
     const uint64_t hash = converse(self, TURNS, NULL);
     stored_swap_for_copy(self);
     expect(&outputs, hash + converse(self, 2, NULL), policy);
-    if (!run.faults) { /* slow, so only while the fault is still to come */
-        stored_append(self, PAST_FIRST_MAPPING - self->tokens);
-        expect(&grown, state_of(self), policy);
-    }
+    stored_append(self, PAST_FIRST_MAPPING - self->tokens);
+    expect(&grown, state_of(self), policy);
     kvs_store_free(self->store);
     kvs_context_free(self->context);
     self->store = NULL;
