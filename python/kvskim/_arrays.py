@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Collection, Sequence
+from ctypes import c_int32, pointer
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -135,3 +136,28 @@ def like(given: SameArray, result: NDArray[np.float32]) -> SameArray:
         result if isinstance(given, np.ndarray) else sys.modules["torch"].from_numpy(result)
     )
     return same
+
+
+class Queries:
+    """One sequence's kvs_batch over the rows of a view, with room for its result."""
+
+    def __init__(
+        self, queries: Array, view: View, sinks: "Array | None", options: dict[str, Any]
+    ) -> None:
+        self._queries = borrow("queries", queries, ROW_AXES, FLOAT32)
+        heads, tokens, head_dim = self._queries.shape
+        if head_dim != view.key_width:
+            raise ArgumentError(f"the queries are {head_dim} wide, and the keys {view.key_width}")
+        if tokens > view.block_tokens:
+            raise ArgumentError(f"there are more queries ({tokens}) than tokens")
+        self._sinks = None if sinks is None else borrow("sinks", sinks, ("query heads",), FLOAT32)
+        if self._sinks and self._sinks.shape[0] != heads:
+            raise ArgumentError(f"there are {self._sinks.shape[0]} sinks for {heads} query heads")
+        self.batch = Batch(
+            lengths=pointer(c_int32(view.block_tokens)),
+            query_counts=pointer(c_int32(tokens)),
+            sinks=self._sinks.address if self._sinks else None,
+            sequences=1,
+        )
+        set_queries(self.batch, self._queries, 0, options)
+        self.result = np.empty((tokens, heads, view.value_width), np.float32).swapaxes(0, 1)

@@ -13,11 +13,10 @@ from ._eager import eager
 from ._errors import ArgumentError, UnsupportedError
 from ._native import CudaBatch, CudaBuffers, View, library
 from ._policy import describe, parse
+from ._store import Store
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from ._store import Store
 
 Kept: TypeAlias = "tuple[Tensor, Tensor, Tensor]"
 

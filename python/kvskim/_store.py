@@ -2,8 +2,7 @@ import ctypes
 import threading
 from typing import Any, NoReturn
 
-from ._arrays import FLOAT32, Array, BorrowedRows, SameArray, borrow, like
-from ._attend import Queries
+from ._arrays import FLOAT32, Array, BorrowedRows, Queries, SameArray, borrow, like
 from ._context import Handle, context, int32
 from ._counters import Counters, Tally, memory_of
 from ._eager import eager

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._attend import Queries
+from .._arrays import Queries
 from .._context import context
 from .._counters import Tally
 from .._errors import UnsupportedError
