@@ -30,7 +30,7 @@ def on_both(request, family, policy, scenario, **options):
         kvskim.enable(model, policy, **options)
         cache = transformers.DynamicCache()
         yield scenario(model, cache), cache, kvskim.counters(model)
-        assert first or isinstance(cache._sequences[0], GpuSequence)
+        assert first or isinstance(cache.batch.sequences[0], GpuSequence)
 
 
 def fed(model, cache, ids, *counts):

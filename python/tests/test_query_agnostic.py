@@ -22,7 +22,7 @@ def enabled(policy, family="llama", **changes):
 
 
 def kept(cache):
-    return [cache.rows(layer).positions.tolist() for layer in cache._stored]
+    return [cache.rows(layer).positions.tolist() for layer in cache.batch.layers]
 
 
 def after(model, *parts):
@@ -73,22 +73,22 @@ def test_expected_attention_follows_its_formula(interleaved):
     first = start + np.arange(3) * (2 if interleaved else 1)
     second = first + (1 if interleaved else 3)
 
-    def turned(vectors, turn):
-        moved, result = (vectors[..., first] + 1j * vectors[..., second]) * turn, vectors.copy()
+    def rotated(vectors, phase):
+        moved, result = (vectors[..., first] + 1j * vectors[..., second]) * phase, vectors.copy()
         result[..., first], result[..., second] = moved.real, moved.imag
         return result
 
-    turns = np.exp(1j * np.outer(np.arange(TOKENS + 512), frequencies))
+    phases = np.exp(1j * np.outer(np.arange(TOKENS + 512), frequencies))
     queries = random.normal(size=(4, TOKENS, dim)) + 3 * random.normal(size=(4, 1, dim))
     keys, values = random.normal(size=(2, 2, TOKENS, dim)).astype(np.float32)
     store = kvskim.Store(f"expected,budget={KEPT}", layers=1)
     for part in np.split(np.arange(TOKENS), [2, 3, 100]):
         store.append(0, keys[:, part], values[:, part])
-        own = np.ascontiguousarray(turned(queries[:, part], turns[part]), np.float32)
+        own = np.ascontiguousarray(rotated(queries[:, part], phases[part]), np.float32)
         store.attend(0, own, rotation=kvskim.Rotation(frequencies, interleaved, start))
     store.evict(0)
 
-    future = turned(queries[:, 4:], turns[TOKENS:].mean(0)) / dim**0.5
+    future = rotated(queries[:, 4:], phases[TOKENS:].mean(0)) / dim**0.5
     logits = future @ keys.repeat(2, 0)[:, 4:].swapaxes(1, 2)
     weights = np.exp(logits.mean(1) + logits.var(1) / 2)
     scores = (weights / weights.sum(1, keepdims=True)).reshape(2, 2, -1).mean(1)
@@ -124,7 +124,7 @@ def test_a_replay_leaves_nothing_behind_and_later_tokens_all_stay(family):
     assert cache.get_seq_length() == TOKENS
     plain = enabled(f"streaming,budget={KEPT}", family, **changes)
     assert_same(feed(model, question, cache), feed(plain, question, after(plain, ids)))
-    assert kvskim.counters(model)["evictions"] == len(cache._stored)
+    assert kvskim.counters(model)["evictions"] == len(cache.batch.layers)
     assert {len(head) for layer in kept(cache) for head in layer} == {KEPT + 140}
 
 
@@ -149,7 +149,7 @@ def test_kvzip_within_its_budget_loses_no_row_at_a_rollback_on_a_gpu(gpu):
 
 def test_a_replay_ends_within_the_models_context_or_is_refused_and_taken_back():
     model = enabled(f"kvzip,budget={KEPT}", "gpt2", max_position_embeddings=TOKENS + 110)
-    assert after(model, tokens(TOKENS)).has_evicted
+    assert after(model, tokens(TOKENS)).batch.has_evicted
     cache = after(model, tokens(20))
     with pytest.raises(kvskim.UnsupportedError, match="needs room"):
         feed(model, tokens(TOKENS), cache)

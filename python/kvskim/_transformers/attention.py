@@ -11,27 +11,27 @@ import torch
 from .. import _gpu
 from .._attend import attend
 from .._errors import ArgumentError, UnsupportedError
-from .cache import StoredCache
+from .forward_pass import ForwardPass
 from .gpu_rows import attend_prefill
 from .latent import attend_latent, is_latent, value_head_dim
 from .mask import Mask, make_mask
 from .untraced import untraced
 
 # transformers does not pass the cache to attention.
-current_cache: ContextVar[StoredCache | None] = ContextVar("current_cache", default=None)
+current_pass: ContextVar[ForwardPass | None] = ContextVar("current_pass", default=None)
 
 
 @untraced
 def mask_function(*, batch_size: int, **named: Any) -> Mask:
     """Models make their masks before any layer runs, so a refusal here costs the cache nothing."""
-    cache = current_cache.get()
+    running = current_pass.get()
     try:
         mask = make_mask(batch_size=batch_size, **named)
-        if cache is not None:
-            cache.check_batch(batch_size, mask)
+        if running is not None:
+            running.batch.check_inputs(batch_size, mask)
     except (ArgumentError, UnsupportedError):
-        if cache is not None:
-            cache.refused_early = True
+        if running is not None:
+            running.refused_early = True
         raise
     return mask
 
@@ -110,12 +110,12 @@ def attention(
         "sinks": None if s_aux is None else s_aux.detach().float().contiguous(),
     }
     attend_one, head_dim = partial(_attend_uncached, **options), value.shape[-1]
-    if (cache := current_cache.get()) is not None:
+    if (running := current_pass.get()) is not None:
         shares = getattr(module, "store_full_length_kv", False)
-        stored = partial(cache.start_layer(key, value, attention_mask, shares), **options)
+        stored = partial(running.start_layer(key, value, attention_mask, shares), **options)
         if is_latent(module):
             alone = None if attention_mask.seen else attend_one
-            stored = partial(attend_latent, module, stored, alone, cache.settings.needed_queries)
+            stored = partial(attend_latent, module, stored, alone, running.settings.needed_queries)
             head_dim = value_head_dim(module)
         attend_one = stored
     elif key.shape[2] != attention_mask.tokens:
@@ -126,6 +126,6 @@ def attention(
     if any(rows.requires_grad for rows in inputs):
         refuse_gradients: Callable[..., torch.Tensor] = _NoGradient.apply
         result = refuse_gradients(result, *inputs)
-    if cache is not None and not on_gpu:
-        cache.settings.progress.attention_seconds += time.perf_counter() - started
+    if running is not None and not on_gpu:
+        running.settings.progress.attention_seconds += time.perf_counter() - started
     return result, None

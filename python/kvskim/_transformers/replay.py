@@ -1,15 +1,13 @@
 """KVzip's replay: the model is asked to repeat its prompt, a chunk at a time."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, cache_utils
 
 from .._errors import ArgumentError, UnsupportedError
 from .chat import Chat
-
-if TYPE_CHECKING:
-    from .cache import StoredCache
 
 # These are the paper's.
 CHUNK_TOKENS, CUE_TOKENS = 2048, 8
@@ -65,14 +63,16 @@ class Replay:
             )
         return min(CHUNK_TOKENS, limit - prompt_tokens - request)
 
-    @torch.no_grad()
-    def score(self, cache: "StoredCache", prompt: list[int]) -> None:
+    def chunks(self, prompt: list[int]) -> Iterator[tuple[int, int, list[int]]]:
+        """Each chunk's first token and length, and the tokens of the pass that repeats it."""
         size = self._chunk_tokens(len(prompt))
         for first in range(0, len(prompt), size):
             chunk = prompt[first : first + size]
             request = self._chat.encode(LATER_REQUEST if first else FIRST_REQUEST)
             cue = prompt[max(first - CUE_TOKENS, 0) : first]
-            ids = request + cue + self._chat.closing + chunk
-            inputs = torch.tensor([ids], device=self._decoder.device)
-            with cache.replaying(first, len(chunk)):
-                self._decoder(input_ids=inputs, use_cache=True, **{self._cache_argument: cache})
+            yield first, len(chunk), request + cue + self._chat.closing + chunk
+
+    @torch.no_grad()
+    def run(self, cache: cache_utils.Cache, ids: list[int]) -> None:
+        inputs = torch.tensor([ids], device=self._decoder.device)
+        self._decoder(input_ids=inputs, use_cache=True, **{self._cache_argument: cache})

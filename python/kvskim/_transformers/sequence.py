@@ -130,7 +130,7 @@ class Sequence:
             raise ArgumentError(f"the scorer returned a {type(scores).__name__}, not a tensor")
         self.store.evict(layer, scores.float().contiguous())
 
-    def cut_back(self, position: int) -> None:
+    def roll_back(self, position: int) -> None:
         tokens = self.tokens_before(position)
         excess = [layer.tokens - tokens for layer in self.describe()]
         self._truncate(tokens)

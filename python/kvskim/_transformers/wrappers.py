@@ -10,8 +10,9 @@ import torch
 from transformers import Cache, DynamicCache, GenerationConfig
 
 from .._errors import UnsupportedError
-from .attention import current_cache
+from .attention import current_pass
 from .cache import StoredCache
+from .forward_pass import ForwardPass
 from .replay import prompt_of
 from .settings import Settings
 from .untraced import untraced, untraced_but_for_its_calls
@@ -58,13 +59,14 @@ def _start_pass(
     if cache is None and option("use_cache"):
         cache = _new_cache(decoder, given, named)
         named = named | {cache_argument(decoder): cache}
-    stored = None if cache is None else StoredCache.adopt(cache, settings)
-    ending = ExitStack()
-    if stored is not None:
-        if settings.replay and not stored.has_evicted:
-            stored.note_tokens(prompt_of(given, named))
-        ending.enter_context(stored.forward_pass(_generating.get()))
-    ending.callback(current_cache.reset, current_cache.set(stored))
+    ending, running = ExitStack(), None
+    if cache is not None:
+        stored = StoredCache.adopt(cache, settings)
+        if settings.replay and not stored.batch.has_evicted:
+            stored.eviction.token_ids[stored.batch.seen :] = prompt_of(given, named)
+        running = ForwardPass(stored)
+        ending.enter_context(running.guard(_generating.get()))
+    ending.callback(current_pass.reset, current_pass.set(running))
     return named, ending
 
 
@@ -116,9 +118,9 @@ def prepare_cache(
     own(generation_config, model_kwargs, *others, **named)
     if (cache := _find_cache(*model_kwargs.values())) is not None:
         stored = StoredCache.adopt(cache, settings)
-        stored.speculating = bool(generation_config.is_assistant)
+        stored.eviction.speculating = bool(generation_config.is_assistant)
         # An assistant is called anew for every round of drafts.
-        stored.awaits_prefill = not (stored.speculating and stored.get_seq_length())
+        stored.awaits_prefill = not (stored.eviction.speculating and stored.get_seq_length())
 
 
 def prefill(
@@ -147,4 +149,4 @@ def continuous_batching(*given: Any, **named: Any) -> NoReturn:
 def expand_kv(
     settings: Settings, module: Any, own: Method, latent: torch.Tensor, rope: torch.Tensor
 ) -> Any:
-    return own(latent, rope) if current_cache.get() is None else (latent, rope)
+    return own(latent, rope) if current_pass.get() is None else (latent, rope)
