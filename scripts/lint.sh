@@ -26,6 +26,7 @@ mapfile -t c_files < <(find bench cli examples hosts include src tests \
 clang-format --dry-run --Werror "${c_files[@]}"
 "$python/ruff" format --check .
 "$python/ruff" check .
+PYTHONPATH=python "$python/lint-imports" --no-cache --no-logo
 "$("$scripts/python.sh" transformers)/mypy"
 
 KVSKIM_STRICT=1 "$scripts/build.sh" build/strict -DKVSKIM_TESTS=ON -DKVSKIM_CUDA=OFF
