@@ -4,11 +4,13 @@ Its attention is flat, or sharp at random, so it says nothing about sparsity or 
 """
 
 import argparse
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gguf
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Shape:
     tokenizer: bool = False  # of single bytes, after CONTROL_TOKENS
     experts: int = 0  # all of which each token uses
     long_rope_from: int = 0  # in a larger context, LongRoPE has other factors
+    yarn: float = 0  # the factor by which YaRN stretches the context
+    rope_gain: float = 1  # RoPE's attention factor, which YaRN multiplies by its own
+    shared_layers: int = 0  # gemma4's last ones, which attend the rows of earlier layers
 
     def is_linear(self, layer: int) -> bool:
         return self.architecture == "kimi-linear" and layer == 0
@@ -52,6 +57,23 @@ SHAPES = {
     "tiny-deepseek": Shape("deepseek2", 2, 128, 128, 16, 1, 32, 256, content=96, branch=32),
     "tiny-mamba": Shape("mamba", 2, 128, 0, 0, 0, 0, 260, tokenizer=True),
     "tiny-kimi": Shape("kimi-linear", 3, 128, 128, 16, 1, 32, 256, content=96, branch=32),
+}
+
+# These differ in how they use their cache. Attention is sharp enough that a wrong row shows.
+PLAIN = Shape("llama", 2, 128, 128, 4, 2, 64, 260, sharpness=2.5, tokenizer=True)
+MLA = replace(PLAIN, architecture="deepseek2", kv_heads=1, width=32, content=96, branch=32)
+SHAPES |= {
+    "plain": PLAIN,
+    # Each of llama.cpp's shifts scales all keys by the attention factor again, so it is near 1.
+    "yarn": replace(PLAIN, yarn=4, rope_gain=1.005 / (1 + 0.1 * math.log(4))),
+    "longrope": replace(PLAIN, long_rope_from=512, rope_gain=1.005),
+    "copied-shift": replace(PLAIN, architecture="hunyuan-dense"),
+    "sliding": replace(PLAIN, architecture="gemma2", window=320),
+    "shared-layers": replace(PLAIN, architecture="gemma4", layers=4, window=320, shared_layers=2),
+    "hybrid": replace(MLA, architecture="kimi-linear", layers=3),
+    "mla": MLA,
+    "other-reader": replace(PLAIN, architecture="minimax-m3", experts=2),
+    "large-logits": replace(PLAIN, layers=1, sharpness=30),
 }
 
 
@@ -87,8 +109,29 @@ def write_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     if shape.long_rope_from:
         writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
         writer.add_rope_scaling_orig_ctx_len(shape.long_rope_from)
+    if shape.yarn:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(shape.yarn)
+        writer.add_rope_scaling_orig_ctx_len(2048)
+    if shape.rope_gain != 1:
+        writer.add_rope_scaling_attn_factors(shape.rope_gain)
     if shape.window:
         writer.add_sliding_window(shape.window)
+    if shape.architecture == "gemma4":
+        writer.add_sliding_window_pattern([i % 2 == 0 for i in range(shape.layers)])
+        writer.add_shared_kv_layers(shape.shared_layers)
+        writer.add_embedding_length_per_layer_input(0)
+        writer.add_key_length_swa(shape.width)
+        writer.add_value_length_swa(shape.width)
+    if shape.architecture == "minimax-m3":
+        writer.add_leading_dense_block_count(1)
+        writer.add_expert_feed_forward_length(shape.feed_forward)
+        writer.add_expert_shared_count(1)
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+        # The indexer picks every block, so that rounding cannot change its choice.
+        indexer = {"head_count": shape.kv_heads, "key_length": shape.width, "top_k": 1 << 17}
+        for key, value in (indexer | {"block_size": 64, "local_blocks": 1}).items():
+            writer.add_uint32(f"minimax-m3.attention.indexer.{key}", value)
     if shape.content:
         writer.add_key_length_mla(shape.width + shape.branch)
         writer.add_value_length_mla(shape.width)
@@ -140,8 +183,20 @@ def write_weights(writer: gguf.GGUFWriter, shape: Shape, seed: int) -> None:
         stored = gguf.quantize(weights, shape.weight_type)
         writer.add_tensor(f"{name}.weight", stored, raw_dtype=shape.weight_type)
 
-    def norm(name: str, width: int = shape.embedding) -> None:
-        writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
+    def norm(name: str, width: int = shape.embedding, scale: ArrayLike = 1) -> None:
+        writer.add_tensor(f"{name}.weight", np.full(width, scale, np.float32))
+
+    def feed_forward(name: str, suffix: str = "", *stack: int) -> None:
+        matrix(f"{name}_gate{suffix}", *stack, shape.feed_forward, shape.embedding)
+        matrix(f"{name}_up{suffix}", *stack, shape.feed_forward, shape.embedding)
+        matrix(f"{name}_down{suffix}", *stack, shape.embedding, shape.feed_forward)
+
+    def minimax_sparse_layer(name: str) -> None:
+        feed_forward(f"{name}.ffn", "_shexp")
+        writer.add_tensor(f"{name}.exp_probs_b.bias", np.zeros(shape.experts, np.float32))
+        for part, heads in {"q": shape.kv_heads, "k": 1}.items():
+            matrix(f"{name}.indexer.{part}_proj", heads * shape.width, shape.embedding)
+            norm(f"{name}.indexer.{part}_norm", shape.width)
 
     def mamba_layer(name: str, inner: int) -> None:
         matrix(f"{name}_in", 2 * inner, shape.embedding)
@@ -154,7 +209,10 @@ def write_weights(writer: gguf.GGUFWriter, shape: Shape, seed: int) -> None:
             writer.add_tensor(f"{name}_{part}", np.zeros(inner, np.float32))
 
     matrix("token_embd", shape.vocabulary, shape.embedding)
-    if shape.content:
+    is_minimax = shape.architecture == "minimax-m3"
+    if shape.architecture == "gemma4":
+        norm("rope_freqs", shape.width // 2)
+    if shape.content or is_minimax:
         matrix("output", shape.vocabulary, shape.embedding)
     norm("output_norm")
     for name, factor in {"short": 1, "long": 8}.items() if shape.long_rope_from else ():
@@ -175,13 +233,18 @@ def write_weights(writer: gguf.GGUFWriter, shape: Shape, seed: int) -> None:
         elif shape.content:
             norm(f"blk.{layer}.attn_kv_a_norm", shape.content)
         norm(f"blk.{layer}.ffn_norm")
-        suffix, stack = ("_exps", [shape.experts]) if shape.experts else ("", [])
-        if shape.experts:
+        if shape.architecture in ("gemma4", "hunyuan-dense", "minimax-m3"):
+            unscaled = shape.width**-0.5 if shape.architecture == "gemma4" else 1
+            norm(f"blk.{layer}.attn_q_norm", shape.width, shape.sharpness * unscaled)
+            norm(f"blk.{layer}.attn_k_norm", shape.width, random.uniform(0.5, 1.4, shape.width))
+        if is_minimax and layer:
+            minimax_sparse_layer(f"blk.{layer}")
+        if shape.experts and (layer or not is_minimax):
             matrix(f"blk.{layer}.ffn_gate_inp", shape.experts, shape.embedding)
-        matrix(f"blk.{layer}.ffn_gate{suffix}", *stack, shape.feed_forward, shape.embedding)
-        matrix(f"blk.{layer}.ffn_up{suffix}", *stack, shape.feed_forward, shape.embedding)
-        matrix(f"blk.{layer}.ffn_down{suffix}", *stack, shape.embedding, shape.feed_forward)
-        if shape.architecture == "gemma2":
+            feed_forward(f"blk.{layer}.ffn", "_exps", shape.experts)
+        else:
+            feed_forward(f"blk.{layer}.ffn")
+        if shape.architecture in ("gemma2", "gemma4"):
             norm(f"blk.{layer}.post_attention_norm")
             norm(f"blk.{layer}.post_ffw_norm")
 

@@ -1,0 +1,79 @@
+"""Seeded random use of libllama and llama-server, under each policy, against stock."""
+
+import os
+import random
+import time
+from contextlib import suppress
+
+import pytest
+import random_use
+from random_use import (
+    LATEST,
+    LONG,
+    PACK,
+    SHORT,
+    Case,
+    Mismatch,
+    StockFailed,
+    random_case,
+    shrink,
+    started,
+)
+
+MODELS = ["plain", "yarn", "longrope", "copied-shift", "sliding", "shared-layers", "hybrid", "mla"]
+MODELS += ["other-reader"] + ["large-logits"] * ("large logits" not in random_use.KNOWN_FAULTS)
+STEPS = {"Library": 60, "Server": 20}
+SHORT_CASES = {"Library": 3, "Server": 1}
+SECONDS = float(os.environ.get("KVSKIM_RANDOM_SECONDS", "0"))
+
+
+def check(models, seed, level, model, **setup):
+    if model == "large-logits":  # auto's tolerance is for logits of the usual size
+        setup["policies"] = "dense", PACK
+    try:
+        with started(random_case(seed, level, model, STEPS[level], **setup), models) as played:
+            return played
+    except Mismatch as mismatch:
+        shortest = shrink(mismatch, models)
+        report = f"Seed {seed!r}: {mismatch}\nThe shortest case: {shortest}\n{shortest.case}"
+    pytest.fail(report, pytrace=False)
+
+
+@pytest.mark.parametrize("layout", ["unified", "split"])
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("level", STEPS)
+def test_random_use_matches_stock(random_model, level, model, layout):
+    deadline = time.monotonic() + SECONDS / (len(STEPS) * len(MODELS) * 2)
+    name, unified = f"{level} {model} {layout}", layout == "unified"
+
+    # Without drafts, which auto attends exactly.
+    played = check(random_model, name, level, model, unified=unified, context=LONG, drafts="none")
+    assert played.has_packed
+    for program in played.programs[2:]:
+        leaves_mla = program.policy == "auto" and model in ("mla", "hybrid")
+        assert leaves_mla or (program.stats["sparse_steps"] and program.stats["logits_rounded"])
+
+    for i in range(SHORT_CASES[level]):
+        check(random_model, f"{name} {i}", level, model, unified=unified, context=SHORT)
+    while time.monotonic() < deadline:
+        with suppress(StockFailed):
+            check(random_model, random.getrandbits(32), level, model, unified=unified)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_model_shows_the_wrong_rows(random_model, model):
+    """pack, whose tolerance is the widest, is made to restore another sequence."""
+    steps = [("prompt", 0, 600), ("prompt", 1, 600), ("save", 0, True), ("save", 1, True)]
+    with started(Case("Library", model, [*steps, ("clear", True)], (PACK,)), random_model) as both:
+        (both.folder / "pack-1").replace(both.folder / "pack-0")
+        both.play("restore", 0, 0, "own")
+        with pytest.raises(Mismatch, match="is off by"):
+            both.play("generate", LATEST)
+
+
+def test_a_failure_is_shortened(random_model, monkeypatch):
+    monkeypatch.setitem(random_use.TOLERANCES, PACK, random_use.TOLERANCES["dense"])
+    monkeypatch.setattr(random_use, "SHRINK_SECONDS", 600)
+    shortest = r"steps=\[\('prompt', ., \d+\)(, \([^)]*\))?\], policies=\('pack[^']*',\)"
+    with pytest.raises(pytest.fail.Exception, match=f"(?s)Seed 7.*{shortest}"):
+        check(random_model, 7, "Library", "plain", context=SHORT)

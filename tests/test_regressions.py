@@ -1,0 +1,140 @@
+"""Fixed cases for random_use.py, each of which has shown a fault. Stock is compared throughout."""
+
+import random
+from contextlib import suppress
+
+import pytest
+import random_use
+from random_use import LONG, PACK, Case, Program, StockFailed, rms, started
+
+
+@pytest.fixture
+def play(random_model):
+    def start(level, model, steps, policies=("dense", PACK), **setup):
+        return started(Case(level, model, steps, policies, **setup), random_model, known_faults=())
+
+    return start
+
+
+def known_fault(reason):
+    return pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason)
+
+
+def test_keys_from_the_prompt_cache_survive_a_shift_that_copies_them(play):
+    steps = [("prompt", 0, 800), ("prompt", 1, 800), ("cut", 1, 0.6, 30)]
+    with play("Server", "copied-shift", steps) as servers:
+        assert servers.play("cut", 0, 0.6, 30)["cached"][0] > 700
+        servers.play("generate", 0, 2)
+
+
+def test_stock_restores_a_slot_with_its_draft_state(play):
+    steps = [("prompt", 0, 600), ("save", 0, 0), ("erase", 0), ("restore", 0, 0, 0, "kvskim")]
+    with play("Server", "plain", steps, drafts="draft-simple") as servers:
+        for program in servers.programs:
+            assert "restored the draft state" in program.log.read_text()
+
+
+def test_a_flipped_bit_in_a_drafts_state_is_handled_as_in_stock(play):
+    """Most are in the first bytes, where a format has its counts. Stock aborts on some."""
+    draw, survived = random.Random(0), 0
+    bits = [*range(0, 8 * 128, 13), *draw.choices(range(8 * 200_000), k=20)]
+    steps = [("prompt", 0, 600), ("save", 0, 0)]
+    while bits:
+        with (
+            suppress(StockFailed),
+            play("Server", "plain", steps, (PACK,), drafts="draft-simple") as servers,
+        ):
+            path = servers.folder / servers.file_of(servers.programs[-1], 0, "own")
+            whole = path.read_bytes()
+            state = whole.rindex(b"SDFT") + 16  # after llama-server's version and length
+            for bit in iter(lambda: bits.pop() if bits else None, None):
+                damaged = bytearray(whole)
+                damaged[state + bit // 8] ^= 1 << bit % 8
+                path.write_bytes(damaged)
+                servers.play("restore", 0, 0, 0, "kvskim")
+                survived += 1
+    assert survived > 50
+
+
+def test_the_prompt_cache_is_packed_under_any_name(play, tmp_path, monkeypatch):
+    (tmp_path / "llama").symlink_to(random_use.SERVER)
+    monkeypatch.setattr(random_use, "SERVER", tmp_path / "llama")
+    with play("Server", "plain", [], (PACK,), context=LONG) as servers:
+        held = []
+        for i in range(7):
+            servers.ask(0, servers.letters(3000, i), id_slot=0)
+            held.append(servers.each(Program.anonymous_bytes))
+        assert servers.ask(0, servers.letters(3000, 1), id_slot=0)["cached"] == [3000]
+    stock, packed = (after - before for before, after in zip(held[1], held[-1], strict=True))
+    assert packed < 0.7 * stock
+
+
+def test_the_prompt_cache_restores_a_cache_that_has_another_reader(play):
+    with play("Server", "other-reader", [("prompt", 0, 600), ("prompt", 1, 600)]) as servers:
+        assert servers.play("generate", 0, 2)["cached"][0] >= 600
+
+
+@pytest.mark.parametrize("policy", ["auto", "skim"])
+def test_a_policy_applies_to_layers_that_share_a_cache(play, policy, monkeypatch):
+    monkeypatch.setitem(random_use.TOLERANCES, "skim", random_use.TOLERANCES["auto"])
+    steps = [("prompt", 0, 4200), ("prompt", 1, 300), ("generate", 8), ("mix", 1, 40)]
+    with play("Library", "shared-layers", steps, (policy,), context=LONG) as programs:
+        ours = programs.programs[-1]
+        assert set(ours.stats["fallbacks"]) <= {"short", "flat"} and ours.stats["sparse_steps"]
+        assert "ALiBi" not in ours.log.read_text()
+
+
+@known_fault("each rollback leaves a nearly empty page")
+def test_a_growing_prefix_costs_what_it_would_if_read_at_once(play):
+    def costs(steps):
+        with play("Library", "plain", [*steps, ("prompt", 0, 250)], (PACK,)) as programs:
+            ours = programs.programs[-1]
+            before = ours.stats["bytes_read"]
+            programs.play("generate", 1)
+            return ours.stats["bytes_resident"], ours.stats["bytes_read"] - before
+
+    typed = costs([("prompt", 0, 300), *[("prompt", 0, 252), ("roll_back", 0, 250)] * 100])
+    for cost, least in zip(typed, costs([("prompt", 0, 500)]), strict=True):
+        assert cost < 1.25 * least
+
+
+def error_growth(programs, steps, times):
+    """The error of a reply that is taken back, as a multiple of that before the steps."""
+
+    def error():
+        programs.decode((0, 32, 32))
+        programs.roll_back(0, 32)
+        return rms(programs.programs[-1].errors[-32:])
+
+    before = error()
+    for i in range(times):
+        for step in steps(i):
+            programs.play(*step)
+    return error() / before
+
+
+@known_fault("a shift that also scales the keys unpacks every row, and codes it again")
+@pytest.mark.parametrize("model", ["yarn", "longrope"])
+def test_rows_stay_packed_through_scaled_shifts(play, model):
+    with play("Library", model, [("prompt", 0, 900), ("prompt", 1, 900)]) as programs:
+        growth = error_growth(programs, lambda _: [("shift", 0, 0.1, 3), ("prompt", 0, 3)], 30)
+        assert growth < 1.75  # llama.cpp itself makes each of two layers' logits 16% larger
+        _, dense, packed = (program.stats.get("bytes_resident") for program in programs.programs)
+        assert packed < 0.65 * dense
+
+
+@known_fault("rows that were shifted, saved and restored are coded again")
+def test_the_error_stays_bounded_through_shifts_and_restores(play):
+    def steps(i):
+        latest = (i + 0.5) / (i + 1)
+        shift = [("shift", 0, 0.1, 3), ("prompt", 0, 3)]
+        return [*shift, ("save", 0, True), ("restore", 0, latest, "own"), ("prompt", 0, 1)]
+
+    with play("Library", "plain", [("prompt", 0, 900)]) as programs:
+        assert error_growth(programs, steps, 20) < 2.5  # a restored row's step may be twice as wide
+
+
+@known_fault("a head whose logits are too large for the codes has no guard")
+def test_large_logits_stay_within_the_tolerance(play):
+    with play("Library", "large-logits", [("prompt", 0, 900), ("generate", 60)]) as programs:
+        assert rms(programs.programs[-1].errors) < random_use.TOLERANCES[PACK]
