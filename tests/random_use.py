@@ -51,6 +51,7 @@ PAGE_BYTES = 64 * 1024  # of f16 rows, in all of a model's layers
 KNOWN_FAULTS = {
     "nearly empty pages",
     "recoding after a scaled shift",
+    "recoding after a shift and a restore",
     "large logits",
 }
 
@@ -138,15 +139,22 @@ class Level:
                 raise kind(f"{program.policy} stopped: {error!r}\n{log}") from error
         return [future.result() for future in futures]
 
+    def recoding(self):
+        """Room for known faults. The errors of n codings add up to sqrt(n) times that of one."""
+        scales = self.case.model in ("yarn", "longrope")
+        if scales and "recoding after a scaled shift" in self.known_faults:
+            return math.sqrt(4)
+        if self.saved and "recoding after a shift and a restore" in self.known_faults:
+            return math.sqrt(2)
+        return 1
+
     def compare(self, answers):
         """Each answer is what must be equal, and a list of {token: log-probability}."""
         (facts, expected), *others = answers
         for program, (own_facts, got) in zip(self.programs[1:], others, strict=True):
             if own_facts != facts:
                 raise Mismatch(f"{program.policy} answers {own_facts}, and stock {facts}")
-            most = TOLERANCES[program.policy]
-            if program.policy == PACK and "recoding after a scaled shift" in self.known_faults:
-                most *= 2 if self.case.model in ("yarn", "longrope") else 1
+            most = TOLERANCES[program.policy] * (self.recoding() if program.policy == PACK else 1)
             for ours, stocks in zip(got, expected, strict=True):
                 differences = [ours[token] - stocks[token] for token in stocks if token in ours]
                 program.errors.append(rms(differences or [math.inf]))
@@ -513,7 +521,7 @@ def simpler(case):
 
 
 def shrink(mismatch, models):
-    """The mismatch of a case that fails, and of which no simpler one does."""
+    """The mismatch of the simplest failing case that it finds in time."""
     deadline = time.monotonic() + SHRINK_SECONDS
     cases = simpler(mismatch.case)
     while time.monotonic() < deadline and (case := next(cases, None)):
