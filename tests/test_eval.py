@@ -292,6 +292,18 @@ def test_near_ties_are_reported_and_count_only_in_the_kl_on_answers(gate_run):
     assert missed and dense["near_ties"] == dict(right=len(near), lost=0, wrong=missed, gained=0)
 
 
+def test_the_token_that_ends_a_reply_has_no_say_in_its_margin(model, tmp_path):
+    buried = f"{LETTERS[:600]}\n\n{CODE}\n\n{LETTERS[600:1500]}"
+    case = {**SURE_CASE, "context": buried, "question": f"1. {SURE_CASE['question']}"}
+    report = evaluate(model, tmp_path, "-p", "dense", *own_cases(tmp_path, json.dumps(case)))
+    (line,) = (line for line in saved_results(tmp_path) if '"predictions"' in line)
+    dense, _ = json.loads(line).values()
+    *answer, end = (sorted(own["logs"])[-2:] for own in dense["predictions"])
+    least = min(best - second for second, best in answer)
+    assert report["cases"][0]["margin"] == pytest.approx(least, abs=1e-4)
+    assert end[1] - end[0] < least
+
+
 def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path):
     fact = "The lighthouse keeper's boat is purple."  # far from both pages that the policy reads
     case = {

@@ -89,8 +89,10 @@ cJSON *gate_table(const cJSON *summary) {
                          "policy skipped or rounded rows in it, and it is no near tie.",
                          number_of(member(member(summary, "dense"), "kept"), "count"),
                          cJSON_GetArraySize(member(summary, "cases"))));
-    add_note(table, format_text("In a near tie, dense's runner-up was within a nat at some token. "
-                                "Only the KL on answers takes those in."));
+    add_note(
+        table,
+        format_text("In a near tie, dense's runner-up was within a nat at a token of the answer. "
+                    "Only the KL on answers takes those in."));
     add_note(table,
              format_text("A pass needs %d%%, %d%%, and at most %g nats in each. Brackets hold "
                          "95%% intervals.",

@@ -7,12 +7,12 @@
 /* {answer, right, work}. With question_known the question is read as part of the prompt, and
  * otherwise it goes through the policy, as the reply always does.
  *
- * With no reference, a reply also gets its `tokens` and their least `margin`, and if it is right or
- * a near tie, `predictions` of each. With such a result as the reference, it gets `kl`: for each of
- * those tokens, after the ones before it. */
+ * With no reference, a reply also gets its `tokens` and its answer's least `margin`, and if it is
+ * right or a near tie, `predictions` of each. With such a result as the reference, it gets `kl`:
+ * for each of those tokens, after the ones before it. */
 cJSON *measure_case(session *self, const eval_case *asked, bool question_known,
                     const cJSON *reference);
-/* Whether the runner-up was less than a nat behind at some token of the reference's reply. */
+/* Whether the runner-up was less than a nat behind at some token of the reference's answer. */
 bool is_near_tie(const cJSON *reference);
 
 /* Dense's log-probabilities after each token of the continuation but the last. */

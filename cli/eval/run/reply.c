@@ -21,7 +21,7 @@ typedef struct reply {
     int vocabulary;
     float *predicted;            /* scratch: log-probabilities */
     cJSON *chosen, *predictions; /* if this is the reference */
-    double margin;               /* the least of its tokens' */
+    double margin;               /* the least, up to the answer's last token */
 } reply;
 
 /* Adds the likeliest token to the reply, and returns it. */
@@ -30,7 +30,10 @@ static int32_t accept(reply *self, const float *logits) {
     const eval_case *asked = self->asked;
     const int32_t token = likeliest(logits, self->vocabulary);
     if (self->predictions) {
-        self->margin = fmin(self->margin, margin_of(logits, self->vocabulary));
+        /* It can take more tokens to show that an answer has ended, and they are no part of it. */
+        if (!self->text ||
+            judge(tasks[asked->task].rule, asked->answers, asked->lead, self->text, true) != RIGHT)
+            self->margin = fmin(self->margin, margin_of(logits, self->vocabulary));
         log_softmax(logits, self->vocabulary, self->predicted);
         cJSON_AddItemToArray(self->chosen, cJSON_CreateNumber(token));
         cJSON_AddItemToArray(self->predictions, pool_unlikely(self->predicted, self->vocabulary));
