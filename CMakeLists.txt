@@ -34,7 +34,7 @@ endif()
 find_package(OpenMP COMPONENTS C)
 
 # What the plug-in and the program share with the library. It uses only the public header.
-add_library(kvskim_common STATIC src/common/system.c src/common/window.c)
+add_library(kvskim_common STATIC src/common/record.c src/common/system.c src/common/window.c)
 target_include_directories(kvskim_common PUBLIC include src)
 target_compile_definitions(kvskim_common PRIVATE _GNU_SOURCE)
 

@@ -39,9 +39,10 @@ KVS_API kvs_status kvs_pack_forget(kvs_context *context, kvs_pack *pack, int32_t
 KVS_API kvs_status kvs_pack_read(kvs_context *context, const kvs_pack *pack, int32_t layer,
                                  int32_t first_token, int32_t count, void *keys, void *values);
 
-/* Sets some tokens' packed rows aside as they are, for kvs_pack_import into the same layer of the
- * same pack. The bytes are no format to store. *size is their room, and gets their count; with NULL
- * bytes that is all. A pack that has an archive refuses both calls. */
+/* Sets some tokens' packed rows aside as they are, for kvs_pack_import into the same layer of any
+ * pack with the same policy. The bytes have a version and a checksum, and an import refuses those
+ * of another version. *size is their room, and gets their count; with NULL bytes that is all. A
+ * pack that has an archive refuses both calls. */
 KVS_API kvs_status kvs_pack_export(kvs_context *context, const kvs_pack *pack, int32_t layer,
                                    const int32_t *tokens, int32_t count, void *bytes, size_t *size);
 /* As many tokens, which may be others, take the exported ones' places in order. */

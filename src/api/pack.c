@@ -122,27 +122,6 @@ kvs_status kvs_pack_import(kvs_context *context, kvs_pack *pack, int32_t layer,
     return kvs_packed_import(context, &pack->layers[layer], tokens, count, bytes, size);
 }
 
-static kvs_status take_rotation(kvs_context *context, kvs_packed *layer, const kvs_view *view,
-                                const kvs_rotation *given) {
-    kvs_rotation own, *known = &layer->rotation;
-    const kvs_status status = kvs_read_rotation(context, view, given, &own);
-    if (status) return status;
-    KVS_REQUIRE_RANGE(own.pairs, 1, view->key_width / 2);
-    const size_t bytes = own.pairs * sizeof *own.frequencies;
-    if (known->frequencies) {
-        KVS_REFUSE_IF(own.first_channel != known->first_channel || own.pairs != known->pairs ||
-                          !own.interleaved != !known->interleaved ||
-                          memcmp(own.frequencies, known->frequencies, bytes) != 0,
-                      "this rotation differs from the layer's earlier one");
-        return KVS_OK;
-    }
-    float *frequencies = kvs_allocate(context, &layer->pack->allocator, bytes);
-    if (!frequencies) return KVS_ERR_MEMORY;
-    *known = own;
-    known->frequencies = memcpy(frequencies, own.frequencies, bytes);
-    return KVS_OK;
-}
-
 static void give_back(const kvs_context *context, kvs_packed *layer, const kvs_view *view,
                       int token) {
     const kvs_place place = kvs_place_of(view, token);
@@ -164,7 +143,7 @@ kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view, const kvs_
         KVS_REQUIRE(layer->homes[token] < KVS_FIRST_HOME, "the view lacks packed token %d", token);
     kvs_page_scratch pages = {.count = layer->page_count}; /* its numbers are their shifts */
     status = kvs_take_page_scratch(context, &pages);
-    if (!status) status = take_rotation(context, layer, &own, rotation);
+    if (!status) status = kvs_packed_take_rotation(context, layer, &own, rotation);
     if (status) return status;
     /* A page goes with its last token. Those before it are usually the ones that were cut out. */
     for (int pass = 0; pass < 2; pass++) {

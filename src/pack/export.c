@@ -1,12 +1,20 @@
-/* Some tokens' pages as bytes: a header, each token's home among these pages, and the pages. The
- * bytes may lie at any address. */
+/* Some tokens' packed rows as one record: a header, the rotation's frequencies, each token's place
+ * among the record's pages, and those pages. */
 #include <string.h>
 
+#include "common/record.h"
 #include "pack/pack.h"
 
+/* All zero if there are no pages. */
+typedef struct page_format {
+    int32_t heads, key_width, value_width, key_type, value_type, latent;
+    int32_t key_bits, value_bits, bytes;
+} page_format;
+
 typedef struct header {
-    uintptr_t layer; /* its address */
-    int32_t tokens, pages;
+    int32_t layer, tokens, pages;
+    int32_t first_channel, pairs, interleaved; /* of the shifts' rotation */
+    page_format format;
 } header;
 
 /* Its entries follow it. */
@@ -14,9 +22,32 @@ typedef struct page_header {
     int32_t shift, intact;
 } page_header;
 
-static size_t page_offset(const kvs_packed *layer, const header *head, int page) {
-    return sizeof *head + head->tokens * sizeof(kvs_home) +
-           page * (sizeof(page_header) + kvs_page_bytes(layer));
+static page_format format_of(const kvs_settings *settings, const kvs_view *rows) {
+    const kvs_packed_shape shape = kvs_codec_for(settings, rows).shape;
+    return (page_format){rows->heads,     rows->key_width,   rows->value_width,
+                         rows->key_type,  rows->value_type,  shape.latent,
+                         shape.keys.bits, shape.values.bits, (int32_t)shape.bytes * rows->heads};
+}
+
+static void put_record(kvs_writer *out, const kvs_packed *layer, const header *head,
+                       const int32_t *tokens, const kvs_page_scratch *pages) {
+    const size_t start = kvs_begin_record(out);
+    kvs_put(out, head, sizeof *head);
+    kvs_put(out, layer->rotation.frequencies, head->pairs * sizeof(float));
+    for (int i = 0; i < head->tokens; i++) {
+        kvs_home home = kvs_home_of(layer, tokens[i]);
+        if (home >= KVS_FIRST_HOME)
+            home = kvs_home_at(pages->numbers[kvs_page_of_home(home)], (int)(home % KVS_PAGE));
+        kvs_put(out, &home, sizeof home);
+    }
+    for (int i = 0; i < pages->count; i++) {
+        const kvs_packed_page *page = &layer->pages[i];
+        if (!pages->rows[i]) continue;
+        const page_header own = {page->shift, page->intact && pages->rows[i] == page->held};
+        kvs_put(out, &own, sizeof own);
+        kvs_put(out, page->entries, kvs_page_bytes(layer));
+    }
+    kvs_end_record(out, start, KVS_RECORD_PAGES);
 }
 
 kvs_status kvs_packed_export(kvs_context *context, const kvs_packed *layer, const int32_t *tokens,
@@ -24,52 +55,68 @@ kvs_status kvs_packed_export(kvs_context *context, const kvs_packed *layer, cons
     kvs_page_scratch pages = {.count = layer->page_count};
     const kvs_status status = kvs_take_page_scratch(context, &pages);
     if (status) return status;
-    header head = {(uintptr_t)layer, count, 0};
     memset(pages.rows, 0, pages.count * sizeof *pages.rows);
     for (int i = 0; i < count; i++) {
         const kvs_home home = kvs_home_of(layer, tokens[i]);
-        if (home < KVS_FIRST_HOME) continue;
-        const int page = kvs_page_of_home(home);
-        if (!pages.rows[page]) pages.numbers[page] = head.pages++;
-        pages.rows[page] |= UINT64_C(1) << home % KVS_PAGE;
-    }
-    const size_t needed = page_offset(layer, &head, head.pages);
-    KVS_REQUIRE(!bytes || *size >= needed, "the export takes %zu bytes, and has room for %zu",
-                needed, *size);
-    *size = needed;
-    if (!bytes) return KVS_OK;
-
-    memcpy(bytes, &head, sizeof head);
-    for (int i = 0; i < count; i++) {
-        kvs_home home = kvs_home_of(layer, tokens[i]);
         if (home >= KVS_FIRST_HOME)
-            home = kvs_home_at(pages.numbers[kvs_page_of_home(home)], (int)(home % KVS_PAGE));
-        memcpy(bytes + sizeof head + i * sizeof home, &home, sizeof home);
+            pages.rows[kvs_page_of_home(home)] |= UINT64_C(1) << home % KVS_PAGE;
     }
+    header head = {(int32_t)(layer - layer->pack->layers), .tokens = count};
     for (int i = 0; i < pages.count; i++) {
-        const kvs_packed_page *page = &layer->pages[i];
-        if (!pages.rows[i]) continue;
-        const page_header own = {page->shift, page->intact && pages.rows[i] == page->held};
-        uint8_t *at = memcpy(bytes + page_offset(layer, &head, pages.numbers[i]), &own, sizeof own);
-        memcpy(at + sizeof own, page->entries, kvs_page_bytes(layer));
+        if (pages.rows[i]) pages.numbers[i] = head.pages++;
     }
+    if (head.pages) {
+        head.format = format_of(&layer->pack->settings, &layer->rows);
+        head.first_channel = layer->rotation.first_channel;
+        head.pairs = layer->rotation.pairs;
+        head.interleaved = layer->rotation.interleaved;
+    }
+    kvs_writer counter = {0}, out = {NULL, *size, 0};
+    put_record(&counter, layer, &head, tokens, &pages);
+    KVS_REQUIRE(!bytes || *size >= counter.used, "the export takes %zu bytes, and has room for %zu",
+                counter.used, *size);
+    *size = counter.used;
+    out.bytes = bytes;
+    if (bytes) put_record(&out, layer, &head, tokens, &pages);
     return KVS_OK;
 }
 
-static kvs_home home_in(const uint8_t *bytes, int i) {
+/* A record whose lengths add up. The pointers are into its bytes, and may be unaligned. */
+typedef struct parsed {
+    header head;
+    const uint8_t *frequencies, *homes;
+    kvs_reader pages;
+} parsed;
+
+static bool parse(kvs_reader all, parsed *found) {
+    const header *head = &found->head;
+    kvs_reader in = kvs_open_record(&all, KVS_RECORD_PAGES);
+    kvs_take(&in, &found->head, sizeof *head);
+    if (head->pages < 0 || head->pages > head->tokens || head->format.bytes < 0 ||
+        (unsigned)head->pairs > KVS_MOST_PACKED_WIDTH / 2)
+        return false;
+    found->frequencies = kvs_take(&in, NULL, head->pairs * sizeof(float));
+    found->homes = kvs_take(&in, NULL, head->tokens * sizeof(kvs_home));
+    found->pages = in;
+    kvs_take(&in, NULL, head->pages * (sizeof(page_header) + head->format.bytes));
+    return kvs_is_all_read(in) && kvs_is_all_read(all);
+}
+
+static kvs_home home_in(const parsed *record, int i) {
     kvs_home home;
-    memcpy(&home, bytes + sizeof(header) + i * sizeof home, sizeof home);
+    memcpy(&home, record->homes + i * sizeof home, sizeof home);
     return home;
 }
 
 /* Whether each page gets rows, and no row two tokens. */
-static bool lists_its_pages(const uint8_t *bytes, const header *head, uint64_t *rows) {
+static bool lists_its_pages(const parsed *record, uint64_t *rows) {
+    const header *head = &record->head;
     memset(rows, 0, head->pages * sizeof *rows);
     for (int i = 0; i < head->tokens; i++) {
-        const kvs_home home = home_in(bytes, i);
+        const kvs_home home = home_in(record, i);
         const int page = kvs_page_of_home(home);
-        if (home < KVS_FIRST_HOME) continue;
-        if (page >= head->pages || rows[page] >> home % KVS_PAGE & 1) return false;
+        if (home <= KVS_UNCODABLE) continue;
+        if (page < 0 || page >= head->pages || rows[page] >> home % KVS_PAGE & 1) return false;
         rows[page] |= UINT64_C(1) << home % KVS_PAGE;
     }
     for (int page = 0; page < head->pages; page++) {
@@ -78,17 +125,44 @@ static bool lists_its_pages(const uint8_t *bytes, const header *head, uint64_t *
     return true;
 }
 
-static void place_pages(kvs_packed *layer, const uint8_t *bytes, const header *head,
-                        const kvs_page_scratch *pages) {
-    for (int i = 0; i < head->pages; i++) {
-        const uint8_t *at = bytes + page_offset(layer, head, i);
+/* Makes room for the record's pages. A layer that has had no rows takes their shape. */
+static kvs_status reserve_pages(kvs_context *context, kvs_packed *layer, const parsed *record) {
+    static const uint8_t nowhere[2]; /* a view shows MLA rows by its pointers */
+    const header *head = &record->head;
+    const page_format *given = &head->format;
+    const kvs_view rows = {.keys = nowhere,
+                           .values = nowhere + !given->latent,
+                           .key_type = (kvs_type)given->key_type,
+                           .value_type = (kvs_type)given->value_type,
+                           .key_width = given->key_width,
+                           .value_width = given->value_width,
+                           .blocks = 1,
+                           .block_tokens = 1,
+                           .heads = given->heads};
+    kvs_status status = kvs_check_view(context, &rows);
+    if (!status) status = kvs_packed_check(context, layer, &rows);
+    if (status) return status;
+    const page_format own =
+        format_of(&layer->pack->settings, layer->rows.heads ? &layer->rows : &rows);
+    KVS_REQUIRE(memcmp(given, &own, sizeof own) == 0, "the export was packed with other settings");
+
+    float frequencies[KVS_MOST_PACKED_WIDTH / 2];
+    memcpy(frequencies, record->frequencies, head->pairs * sizeof *frequencies);
+    const kvs_rotation rotation = {sizeof rotation, frequencies, head->first_channel, head->pairs,
+                                   head->interleaved};
+    if (head->pairs) status = kvs_packed_take_rotation(context, layer, &rows, &rotation);
+    return status ? status : kvs_packed_reserve_pages(context, layer, &rows, head->pages);
+}
+
+static void place_pages(kvs_packed *layer, kvs_reader in, const kvs_page_scratch *pages) {
+    for (int i = 0; i < pages->count; i++) {
         page_header own;
-        memcpy(&own, at, sizeof own);
+        kvs_take(&in, &own, sizeof own);
         while (layer->pages[layer->lowest_free].held) layer->lowest_free++;
         kvs_packed_page *page = &layer->pages[pages->numbers[i] = layer->lowest_free];
         *page = (kvs_packed_page){page->entries, .held = pages->rows[i], .first_token = INT32_MIN,
                                   .shift = own.shift, .intact = own.intact};
-        memcpy(page->entries, at + sizeof own, kvs_page_bytes(layer));
+        kvs_take(&in, page->entries, kvs_page_bytes(layer));
         layer->pages_held++;
         layer->tokens_held += kvs_count_bits(page->held);
     }
@@ -96,26 +170,24 @@ static void place_pages(kvs_packed *layer, const uint8_t *bytes, const header *h
 
 kvs_status kvs_packed_import(kvs_context *context, kvs_packed *layer, const int32_t *tokens,
                              int count, const uint8_t *bytes, size_t size) {
-    header head = {0};
-    if (size >= sizeof head) memcpy(&head, bytes, sizeof head);
-    KVS_REQUIRE(head.pages >= 0 && head.pages <= (layer->rows.heads ? count : 0) &&
-                    head.tokens == count && size == page_offset(layer, &head, head.pages) &&
-                    head.layer == (uintptr_t)layer,
-                "these bytes are no export of %d tokens from this layer of this pack", count);
-    kvs_page_scratch pages = {.count = head.pages};
+    parsed record = {0};
+    KVS_REQUIRE(parse((kvs_reader){bytes, size}, &record),
+                "the export is damaged, or from another version of kvskim");
+    KVS_REQUIRE(record.head.tokens == count && record.head.layer == layer - layer->pack->layers,
+                "the export is of %d tokens in layer %d", record.head.tokens, record.head.layer);
+    kvs_page_scratch pages = {.count = record.head.pages};
     int end = 0;
     for (int i = 0; i < count; i++) end = kvs_max(end, tokens[i] + 1);
     kvs_status status = kvs_take_page_scratch(context, &pages);
-    KVS_REQUIRE(status || lists_its_pages(bytes, &head, pages.rows), "the export is damaged");
+    KVS_REQUIRE(status || lists_its_pages(&record, pages.rows), "the export is damaged");
     if (!status) status = kvs_packed_reserve_tokens(context, layer, end);
-    if (!status && head.pages)
-        status = kvs_packed_reserve_pages(context, layer, &layer->rows, head.pages);
+    if (!status && pages.count) status = reserve_pages(context, layer, &record);
     if (status) return status;
 
     for (int i = 0; i < count; i++) kvs_packed_move(layer, tokens[i], KVS_EXACT);
-    place_pages(layer, bytes, &head, &pages);
+    place_pages(layer, record.pages, &pages);
     for (int i = 0; i < count; i++) {
-        kvs_home home = home_in(bytes, i);
+        kvs_home home = home_in(&record, i);
         kvs_packed_move(layer, tokens[i], KVS_EXACT); /* if it is listed twice */
         if (home >= KVS_FIRST_HOME) {
             const int number = pages.numbers[kvs_page_of_home(home)], row = (int)(home % KVS_PAGE);

@@ -57,6 +57,11 @@ size_t kvs_packed_filed_bytes(const kvs_packed *layer) {
     return layer->pages_held * filed_page_bytes(layer);
 }
 
+kvs_codec kvs_codec_for(const kvs_settings *settings, const kvs_view *rows) {
+    return kvs_codec_of(rows, (int)settings->key_bits, (int)settings->value_bits,
+                        kvs_skips_pages(settings));
+}
+
 kvs_status kvs_packed_check(kvs_context *context, const kvs_packed *layer, const kvs_view *rows) {
     const int widest = kvs_max(rows->key_width, rows->value_width);
     KVS_REFUSE_IF(widest > KVS_MOST_PACKED_WIDTH,
@@ -137,11 +142,9 @@ static kvs_status add_pages(kvs_context *context, kvs_packed *layer, int count) 
 
 kvs_status kvs_packed_reserve_pages(kvs_context *context, kvs_packed *layer, const kvs_view *rows,
                                     int pages) {
-    const kvs_settings *settings = &layer->pack->settings;
     if (!layer->rows.heads) {
         layer->rows = *rows;
-        layer->codec = kvs_codec_of(rows, (int)settings->key_bits, (int)settings->value_bits,
-                                    kvs_skips_pages(settings));
+        layer->codec = kvs_codec_for(&layer->pack->settings, rows);
     }
     return add_pages(context, layer, layer->pages_held + pages);
 }

@@ -85,6 +85,7 @@ kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *layer, kvs_pa
 size_t kvs_packed_bytes(const kvs_packed *layer);
 size_t kvs_packed_filed_bytes(const kvs_packed *layer);
 
+kvs_codec kvs_codec_for(const kvs_settings *settings, const kvs_view *rows);
 /* Refuses rows that cannot be packed, or that differ from the layer's. */
 kvs_status kvs_packed_check(kvs_context *context, const kvs_packed *layer, const kvs_view *rows);
 kvs_status kvs_packed_reserve_tokens(kvs_context *context, kvs_packed *layer, int tokens);
@@ -137,6 +138,10 @@ void kvs_list_packed_tokens(const kvs_packed *layer, int first, int plain, int e
                             kvs_packed_items *to);
 
 /* ---- rotation.c ---- */
+
+/* Checks it against the view's rows. A layer keeps its first rotation, and refuses any other. */
+kvs_status kvs_packed_take_rotation(kvs_context *context, kvs_packed *layer, const kvs_view *view,
+                                    const kvs_rotation *given);
 
 /* The angles of the last shift that it was used for. It starts with a shift of 0. */
 typedef struct kvs_rotor {

@@ -5,6 +5,27 @@
 
 #include "pack/pack.h"
 
+kvs_status kvs_packed_take_rotation(kvs_context *context, kvs_packed *layer, const kvs_view *view,
+                                    const kvs_rotation *given) {
+    kvs_rotation own, *known = &layer->rotation;
+    const kvs_status status = kvs_read_rotation(context, view, given, &own);
+    if (status) return status;
+    KVS_REQUIRE_RANGE(own.pairs, 1, view->key_width / 2);
+    const size_t bytes = own.pairs * sizeof *own.frequencies;
+    if (known->frequencies) {
+        KVS_REFUSE_IF(own.first_channel != known->first_channel || own.pairs != known->pairs ||
+                          !own.interleaved != !known->interleaved ||
+                          memcmp(own.frequencies, known->frequencies, bytes) != 0,
+                      "this rotation differs from the layer's earlier one");
+        return KVS_OK;
+    }
+    float *frequencies = kvs_allocate(context, &layer->pack->allocator, bytes);
+    if (!frequencies) return KVS_ERR_MEMORY;
+    *known = own;
+    known->frequencies = memcpy(frequencies, own.frequencies, bytes);
+    return KVS_OK;
+}
+
 void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int shift, float *vector) {
     const kvs_rotation *rotation = &layer->rotation;
     if (!shift) return;
@@ -31,7 +52,7 @@ const float *kvs_shifted_for(const kvs_packed *layer, kvs_shifted *own, int page
     kvs_rotor rotor = {0};
     memcpy(own->moved, own->queries, own->lanes * dim * sizeof *own->moved);
     for (int lane = 0; lane < own->lanes; lane++)
-        kvs_rotate(layer, &rotor, -shift, own->moved + lane * dim);
+        kvs_rotate(layer, &rotor, (int)-(int64_t)shift, own->moved + lane * dim);
     own->shift = shift;
     return own->moved;
 }
