@@ -1,6 +1,6 @@
 # `kvskim exec` needs only the C library, so that pip can build it anywhere.
 add_library(kvskim_exec STATIC
-  cli.c exec/environment.c exec/exec.c files.c progress.c stats_json.c ../hosts/llama/stats.c)
+  cli.c exec/environment.c exec/exec.c files.c progress.c stats_json.c ../hosts/llama/util/stats.c)
 target_include_directories(kvskim_exec PUBLIC .)
 target_link_libraries(kvskim_exec PUBLIC kvskim_common plugin_headers m)
 
@@ -54,7 +54,7 @@ target_link_libraries(llama_libraries INTERFACE plugin_headers
 # The other commands. They are a library so that tests can link them.
 file(GLOB sources CONFIGURE_DEPENDS ask/*.c bench/*.c eval/llama/*.c)
 add_library(kvskim_commands STATIC
-  chat.c engine.c fingerprint.c state_file.c template.cpp ../hosts/llama/transpose.c ${sources})
+  chat.c engine.c fingerprint.c state_file.c template.cpp ../hosts/llama/preload/transpose.c ${sources})
 target_include_directories(kvskim_commands PUBLIC eval/llama)
 target_include_directories(kvskim_commands SYSTEM PRIVATE
   ${KVSKIM_LLAMA_SOURCE} ${KVSKIM_LLAMA_SOURCE}/common ${KVSKIM_LLAMA_SOURCE}/vendor)

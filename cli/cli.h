@@ -8,8 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "clock.h"
 #include "kvskim.h"
+#include "util/clock.h"
 
 enum { EXIT_USAGE = 2 };
 #define CACHE_TYPES "f16, bf16, f8_e4m3, q8_0 or q4_0"

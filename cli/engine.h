@@ -3,9 +3,9 @@
 #define KVSKIM_ENGINE_H
 
 #include "cli.h"
-#include "controls.h"
 #include "json.h"
 #include "llama.h"
+#include "util/controls.h"
 
 enum { BATCH_TOKENS = 512 };
 

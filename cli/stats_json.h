@@ -3,7 +3,7 @@
 #define KVSKIM_STATS_JSON_H
 
 #include "cli.h"
-#include "stats.h"
+#include "util/stats.h"
 
 /* The caller frees it. */
 char *stats_json(const plugin_stats *stats, const cache_bytes *bytes);

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "controls.h"
 #include "llama.h"
+#include "util/controls.h"
 
 enum { PROMPT = 100, STEPS = 3 };
 

@@ -13,9 +13,9 @@
 
 #include <cmocka.h>
 
-#include "controls.h"
 #include "llama.h"
 #include "random.h"
+#include "util/controls.h"
 
 enum { CONTEXT = 2048, BATCH = 512, SEQUENCES = 4, PROMPT = 400, MOST_STEPS = 16 };
 

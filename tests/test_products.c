@@ -9,9 +9,9 @@
 #include <cmocka.h>
 
 #include "../src/ggml-backend-impl.h"
-#include "controls.h"
 #include "ggml-alloc.h"
 #include "random.h"
+#include "util/controls.h"
 
 enum { WIDTH = 512, ROWS = 56, TOKENS = 21 };
 

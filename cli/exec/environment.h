@@ -2,7 +2,7 @@
 #ifndef KVSKIM_ENVIRONMENT_H
 #define KVSKIM_ENVIRONMENT_H
 
-#include "controls.h"
+#include "util/controls.h"
 
 void environment_attach(const char *policy);
 /* Call it once the program has ended. */

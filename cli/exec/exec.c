@@ -10,10 +10,10 @@
 #include <unistd.h>
 
 #include "common/system.h"
-#include "controls.h"
 #include "environment.h"
 #include "files.h"
 #include "stats_json.h"
+#include "util/controls.h"
 
 static const char help[] =
     "usage: kvskim exec [options] -- PROGRAM [ARGUMENTS...]\n"

@@ -4,22 +4,21 @@ target_compile_definitions(plugin_headers INTERFACE _GNU_SOURCE)
 target_link_libraries(plugin_headers INTERFACE kvskim)
 
 # Neither is built with llama.cpp: they bind to their host when it loads them.
-add_library(ggml-kvskim MODULE
-  archive.c attention.c backend.c buffer.c cache.c cell_lists.c cells.c device.c eviction.c host.c
-  observed.c packing.c plan.c prompt_cache.c rotation.c self_test.c sequences.c settings.c shift.c
-  stats.c team.c weights.c)
+file(GLOB sources CONFIGURE_DEPENDS */*.c)
+list(FILTER sources EXCLUDE REGEX "/preload/[^/]*$")
+add_library(ggml-kvskim MODULE ${sources})
 target_link_libraries(ggml-kvskim PRIVATE plugin_headers kvskim_common ${CMAKE_DL_LIBS} m)
 # The host's buffers go on calling it, even if the host unloads it.
 target_link_options(ggml-kvskim PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 set_target_properties(ggml-kvskim PROPERTIES INSTALL_RPATH $ORIGIN)
 
-add_library(kvskim-attach MODULE attach.c signals.c transpose.c)
+add_library(kvskim-attach MODULE preload/attach.c preload/signals.c preload/transpose.c)
 target_link_libraries(kvskim-attach PRIVATE plugin_headers ${CMAKE_DL_LIBS})
 target_link_options(kvskim-attach PRIVATE LINKER:--as-needed)
 set_target_properties(kvskim-attach PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/kvskim)
-set(python_files sitecustomize.py kvskim_finder.py kvskim_llama_cpp.py)
+file(GLOB python_files preload/*.py)
 foreach(file ${python_files})
-  configure_file(${file} ${PROJECT_BINARY_DIR}/lib/kvskim/python/${file} COPYONLY)
+  configure_file(${file} ${PROJECT_BINARY_DIR}/lib/kvskim/python/ COPYONLY)
 endforeach()
 
 install(TARGETS ggml-kvskim DESTINATION lib)

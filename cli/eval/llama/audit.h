@@ -2,8 +2,8 @@
 #ifndef KVSKIM_AUDIT_H
 #define KVSKIM_AUDIT_H
 
-#include "controls.h"
 #include "oracle.h"
+#include "util/controls.h"
 
 enum { AUDIT_INTERVAL = 32 };
 

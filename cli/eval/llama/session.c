@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "transpose.h"
+#include "preload/transpose.h"
 
 static void start_empty(session *self, const eval_context *context, engine_kind kind) {
     self->model.kind = kind;

@@ -1,0 +1,37 @@
+/* How a buffer holds its rows. Only a mode knows where they are, so all that reads or writes a
+ * cache asks it, by way of events.h. A call that is NULL has nothing to do. */
+#ifndef KVSKIM_MODE_H
+#define KVSKIM_MODE_H
+
+#include "common/record.h"
+#include "memory/cache.h"
+
+typedef struct cache_mode {
+    void (*open)(cache_buffer *buffer);
+    void (*close)(cache_buffer *buffer); /* rows that are not in their cells are lost */
+    void (*count_bytes)(cache_buffer *buffer);
+
+    /* Puts all the layer's rows in their cells, for code that reads or writes them by address. */
+    void (*expose)(cache_tensor *cache);
+    /* Copies rows out. Without it, they are exposed and copied from their cells. */
+    void (*read)(cache_tensor *cache, slot_range slots, uint8_t *to);
+    /* These two return false after a message. `restored` rows may have come from `read`. */
+    bool (*before_tokens)(cache_buffer *buffer, size_t tokens);
+    bool (*before_write)(cache_tensor *cache, slot_range slots, bool restored);
+    /* Runs a node that rewrites keys. If it returns false, they are exposed for the host to. */
+    bool (*shift)(cache_tensor *keys, const ggml_tensor *node);
+    /* Some slots' rows as they are held, in records. A layer's keys go before its values. */
+    bool (*save)(cache_tensor *cache, const int32_t *slots, int count, kvs_writer *out);
+    bool (*restore)(cache_tensor *cache, const int32_t *slots, int count, kvs_reader *in);
+
+    /* Once for each node, when keys->view is set. `values` may be NULL. */
+    void (*before_attention)(cache_tensor *keys, cache_tensor *values);
+    sequence_server *attend; /* also gets rows that are in no cache */
+    bool attends_one_run;    /* or else a call may hold several */
+    /* For each run that has a sequence: before the node's first call, and after its last. */
+    kvs_status (*age)(const sequence_call *call, bool attended);
+} cache_mode;
+
+extern const cache_mode plain_mode, packed_mode, evicting_mode;
+
+#endif

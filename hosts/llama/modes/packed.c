@@ -1,0 +1,221 @@
+/* pack, on top of a cache that llama.cpp owns. Exact rows stay in its cells. Aged ones go to the
+ * buffer's kvs_pack, and the system takes back the memory under their cells, which then read as
+ * zeros. */
+#include <string.h>
+
+#include "common/system.h"
+#include "kvskim_pack.h"
+#include "modes/plain.h"
+#include "modes/shift.h"
+#include "settings/settings.h"
+#include "util/util.h"
+
+/* These two take either of a layer's tensors. */
+static kvs_pack_info describe(const cache_tensor *cache) {
+    kvs_pack_info info = {.size = sizeof info};
+    if (cache->keys)
+        kvs_pack_describe(cache->buffer->context, cache->buffer->pack, cache->keys->number, &info);
+    return info;
+}
+
+static bool is_packed(const cache_tensor *cache, int slot) {
+    return cache->keys && kvs_pack_holds(cache->buffer->pack, cache->keys->number, slot);
+}
+
+static void open_mode(cache_buffer *buffer) {
+    if (kvs_pack_create(buffer->context, settings_policy(), buffer->layer_count, &buffer->pack))
+        refuse("%s", kvs_context_error(buffer->context));
+    /* A huge page goes back only as a whole. */
+    kvs_expect(buffer->memory, buffer->bytes, KVS_ACCESS_SMALL_PAGES);
+}
+
+static void close_mode(cache_buffer *buffer) {
+    kvs_pack_free(buffer->pack);
+    buffer->pack = NULL;
+    for (int i = 0; i < buffer->layer_count; i++) buffer->layers[i]->view.pack = NULL;
+}
+
+static void count_bytes(cache_buffer *buffer) {
+    buffer->of_mode = (struct mode_bytes){0};
+    for (const cache_tensor *cache = buffer->caches; cache; cache = cache->next) {
+        const kvs_pack_info info = describe(cache);
+        buffer->of_mode.released += info.tokens * cache->cell_bytes;
+        if (!cache->index) continue;
+        buffer->of_mode.resident += info.bytes_resident;
+        buffer->of_mode.archived += info.bytes_archived;
+    }
+}
+
+/* ---- The cells ---- */
+
+static bool before_write(cache_tensor *cache, slot_range slots, bool restored) {
+    cache_buffer *buffer = cache->buffer;
+    /* llama.cpp writes a cell's key first, and its value before any attention. */
+    if (cache->index && kvs_pack_forget(buffer->context, buffer->pack, cache->number, slots.first,
+                                        slots.count, restored))
+        refuse("%s", kvs_context_error(buffer->context));
+    return true;
+}
+
+static void expose(cache_tensor *cache) {
+    cache_tensor *keys = cache->keys;
+    if (!describe(cache).tokens) return;
+    const slot_range all = {0, keys->cells * keys->streams};
+    kvs_pack_read(keys->buffer->context, keys->buffer->pack, keys->number, 0, all.count, keys->data,
+                  keys->values ? keys->values->data : NULL);
+    before_write(keys, all, true);
+}
+
+static void read_rows(cache_tensor *cache, slot_range slots, uint8_t *to) {
+    const size_t size = cache->cell_bytes;
+    for (int i = 0; i < slots.count; i++) {
+        if (!is_packed(cache, slots.first + i))
+            memcpy(to + i * size, cache->data + (slots.first + i) * size, size);
+    }
+    if (cache->keys)
+        kvs_pack_read(cache->buffer->context, cache->buffer->pack, cache->keys->number, slots.first,
+                      slots.count, cache->index ? to : NULL, cache->index ? NULL : to);
+}
+
+/* These slots are packed. Their neighbours may be all that kept a page at either end. */
+static void release_cells(const cache_tensor *keys, int first, int end) {
+    const cache_tensor *values = keys->values ? keys->values : keys;
+    const size_t least =
+        keys->cell_bytes < values->cell_bytes ? keys->cell_bytes : values->cell_bytes;
+    const int reach = (int)(kvs_whole_pages(1) / least) + 1;
+    for (int i = 0; i < reach; i++) {
+        first -= is_packed(keys, first - 1);
+        end += is_packed(keys, end);
+    }
+    for (const cache_tensor *cache = keys; cache; cache = cache->values)
+        kvs_drop_within(cache->data + first * cache->cell_bytes, (end - first) * cache->cell_bytes);
+}
+
+/* Gives back the memory of those of these cells that are packed, and returns whether any is. */
+static bool release(const cache_tensor *keys, const int32_t *slots, int count) {
+    bool any = false;
+    for (int first = 0, end = 1; first < count; first = end++) {
+        if (!is_packed(keys, slots[first])) continue;
+        while (end < count && slots[end] == slots[end - 1] + 1 && is_packed(keys, slots[end]))
+            end++;
+        release_cells(keys, slots[first], slots[end - 1] + 1);
+        any = true;
+    }
+    return any;
+}
+
+/* ---- Saved state: for keys, the pack's export; then a record of their positions, for keys too,
+ * and of the rows that are not packed ---- */
+
+static bool save(cache_tensor *cache, const int32_t *slots, int count, kvs_writer *out) {
+    const cache_buffer *buffer = cache->buffer;
+    size_t bytes = 0;
+    for (int pass = 0; cache->index && pass < 2; pass++) { /* the first finds the size */
+        if (kvs_pack_export(buffer->context, buffer->pack, cache->number, slots, count,
+                            pass ? kvs_put(out, NULL, bytes) : NULL, &bytes))
+            return false;
+    }
+    const size_t start = kvs_begin_record(out);
+    for (int i = 0; i < count; i++) {
+        if (cache->index)
+            kvs_put(out, &buffer->tracker.table.cells[slots[i]].position, sizeof(int32_t));
+        if (!is_packed(cache, slots[i]))
+            kvs_put(out, cache->data + slots[i] * cache->cell_bytes, cache->cell_bytes);
+    }
+    kvs_end_record(out, start, KVS_RECORD_LLAMA_CELLS);
+    return true;
+}
+
+static bool restore(cache_tensor *cache, const int32_t *slots, int count, kvs_reader *in) {
+    cache_buffer *buffer = cache->buffer;
+    if (cache->index) {
+        const kvs_reader pages = kvs_take_record(in);
+        if (kvs_pack_import(buffer->context, buffer->pack, cache->number, slots, count, pages.bytes,
+                            pages.left))
+            return false;
+        release(cache, slots, count);
+    }
+    kvs_reader cells = kvs_open_record(in, KVS_RECORD_LLAMA_CELLS);
+    for (int i = 0, position; i < count; i++) {
+        if (cache->index && kvs_take(&cells, &position, sizeof position))
+            cells_note_placed(&buffer->tracker.table, slots[i], position % KVS_MAX_LENGTH);
+        if (!is_packed(cache, slots[i]))
+            kvs_take(&cells, cache->data + slots[i] * cache->cell_bytes, cache->cell_bytes);
+    }
+    return kvs_is_all_read(cells);
+}
+
+/* ---- Attention ---- */
+
+/* Whether a cell is just the view's heads, side by side. */
+static bool fills_cells(const cache_tensor *cache, const void *rows, size_t head_stride,
+                        size_t token_stride, int width, int heads) {
+    const size_t row_bytes = width * sizeof(uint16_t);
+    return cache && !cache->has_other_reader && rows == cache->data &&
+           (heads == 1 || head_stride == row_bytes) && token_stride == heads * row_bytes &&
+           token_stride == cache->cell_bytes;
+}
+
+static void before_attention(cache_tensor *keys, cache_tensor *values) {
+    static atomic_flag said = ATOMIC_FLAG_INIT;
+    kvs_view *view = &keys->view;
+    const bool latent = values == keys && view->values == view->keys;
+    if (fills_cells(keys, view->keys, view->key_head_stride, view->key_token_stride,
+                    view->key_width, view->heads) &&
+        (latent || (fills_cells(values, view->values, view->value_head_stride,
+                                view->value_token_stride, view->value_width, view->heads) &&
+                    !values->index && (!values->keys || values->keys == keys) &&
+                    (!keys->values || keys->values == values)))) {
+        keys->keys = values->keys = keys;
+        if (!latent) keys->values = values;
+        view->pack = keys->buffer->pack;
+        view->pack_layer = keys->number;
+        return;
+    }
+    if (!atomic_flag_test_and_set(&said))
+        say("pack leaves some layers as they are, since this model reads their cache in other ways "
+            "than plain attention");
+    keys->has_other_reader = true;
+    expose(keys);
+    if (values) expose(values);
+}
+
+static kvs_status attend(sequence_call call) {
+    if (!call.view->pack) return attend_all_cells(call, KVS_FALLBACK_NO_INDEX);
+    return call.run ? attend_cells(call, settings_policy())
+                    : attend_all_cells(call, KVS_FALLBACK_NO_PAGES);
+}
+
+/* Before attention it packs what a restore has brought, or an earlier chunk has left. Afterwards it
+ * waits for the last of the layers that share these rows. */
+static kvs_status age(const sequence_call *call, bool attended) {
+    const cache_tensor *keys = call->cache;
+    const run *own = call->run;
+    keys->buffer->slides |= own->window != 0;
+    const bool due = attended ? keys->attentions == keys->most_attentions
+                              : keys->attentions == 1 && (own->went_back || own->prefill);
+    if (!due || !keys->view.pack || keys->buffer->slides) return KVS_OK;
+    kvs_view view = keys->view;
+    view.slot_map = own->sequence->slots;
+    view.blocks = 1;
+    view.block_tokens = own->sequence->tokens;
+    const int tokens = own->first_token + (attended ? own->queries : 0);
+    int32_t first;
+    const kvs_status status = kvs_pack_age(call->context, &view, NULL, tokens, &first);
+    if (!status && release(keys, view.slot_map + first, tokens - first))
+        controls.stats->late_evictions += attended;
+    return status;
+}
+
+const cache_mode packed_mode = {.open = open_mode,
+                                .close = close_mode,
+                                .count_bytes = count_bytes,
+                                .expose = expose,
+                                .read = read_rows,
+                                .before_write = before_write,
+                                .shift = shift_packed,
+                                .save = save,
+                                .restore = restore,
+                                .before_attention = before_attention,
+                                .attend = attend,
+                                .age = age};

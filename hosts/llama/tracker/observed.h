@@ -1,0 +1,29 @@
+/* What one layer's exact attention tells a scorer: the query window, the queries' moments, and each
+ * token's mass. */
+#ifndef KVSKIM_OBSERVED_H
+#define KVSKIM_OBSERVED_H
+
+#include "util/controls.h"
+
+/* Dense steps before rows are chosen without a prompt: they give the scorer some queries, and keep
+ * a sliding window from being chosen from anew at each token. */
+enum { SETTLING_TOKENS = 8 };
+
+/* Up to this length a store would only be a second copy of every row. With an archive it is the one
+ * copy in memory, and a sequence without it would keep every slot from being paged out. */
+static inline int64_t tokens_without_store(const kvs_policy_info *policy) {
+    return policy->archive ? -1 : policy->whole_tokens;
+}
+
+/* Whether the policy scores by queries that end at this token. */
+bool observation_is_wanted(const kvs_policy_info *policy, int end);
+/* Takes a call that has been attended, with its lse. Makes or moves *observed, as realloc does. */
+kvs_status observe(const sequence_call *call, observation **observed);
+/* In these two it may be NULL. */
+void observation_truncate(observation *self, int tokens);
+bool observation_suffices(const observation *self, const kvs_policy_info *policy, int tokens);
+/* kvs_store_evict, ranked by it. */
+kvs_status observation_evict(kvs_context *context, const observation *self,
+                             const kvs_policy_info *policy, kvs_store *store, int layer);
+
+#endif
