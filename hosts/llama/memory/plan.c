@@ -72,9 +72,9 @@ static bool sees_as(const cell_table *table, const run *own, int token, const ru
 static run find_query(const cache_buffer *buffer, run query) {
     const graph_plan *plan = &buffer->plan;
     for (const run *own = plan->runs + plan->run_count; own-- > plan->runs;) {
-        if (own->first_slot != query.first_slot || !may_see(&query, own->slots[0])) continue;
-        int at = own->queries - 1;
-        while (!may_see(&query, own->slots[at])) at--;
+        int at = own->first_slot == query.first_slot ? own->queries - 1 : -1;
+        while (at >= 0 && !may_see(&query, own->slots[at])) at--;
+        if (at < 0) continue;
         query.prefill = own->prefill;
         if (!own->sequence || !sees_as(&buffer->tracker.table, own, own->first_token + at, &query))
             break;
