@@ -1,4 +1,4 @@
-"""Writes a GGUF with random weights, for timing dense attention and for tests.
+"""Writes a GGUF with random weights, for tests.
 
 Its attention is flat, or sharp at random, so it says nothing about sparsity or quality.
 """
@@ -24,7 +24,6 @@ class Shape:
     width: int
     vocabulary: int
     window: int = 0  # of every second layer; gemma2 also soft-caps its logits
-    weight_type: gguf.GGMLQuantizationType = gguf.GGMLQuantizationType.F32
     content: int = 0  # of an MLA row; kimi-linear's first layer is a linear one
     branch: int = 0
     sharpness: float = 1  # scales the queries, so that a few rows get most attention
@@ -39,14 +38,11 @@ class Shape:
         return self.architecture == "kimi-linear" and layer == 0
 
 
-Q8_0 = gguf.GGMLQuantizationType.Q8_0
 LINEAR_WIDTH, CONVOLUTION = 32, 4
 CONTROL_TOKENS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 
 
 SHAPES = {
-    "bench": Shape("llama", 4, 1024, 4096, 32, 8, 128, 4096, 0, Q8_0),
-    "bench-mla": Shape("deepseek2", 4, 1024, 4096, 32, 1, 128, 4096, 0, Q8_0, 512, 64),
     "tiny": Shape("llama", 2, 128, 128, 6, 2, 64, 256),
     "tiny-text": Shape("llama", 2, 128, 128, 6, 2, 64, 260, sharpness=6, tokenizer=True),
     "tiny-experts": Shape(
@@ -180,8 +176,7 @@ def write_weights(writer: gguf.GGUFWriter, shape: Shape, seed: int) -> None:
     def matrix(name: str, *sizes: int) -> None:
         weights = random.standard_normal(sizes, np.float32) / np.float32(sizes[-1] ** 0.5)
         weights *= shape.sharpness if name.endswith("attn_q") else 1
-        stored = gguf.quantize(weights, shape.weight_type)
-        writer.add_tensor(f"{name}.weight", stored, raw_dtype=shape.weight_type)
+        writer.add_tensor(f"{name}.weight", weights)
 
     def norm(name: str, width: int = shape.embedding, scale: ArrayLike = 1) -> None:
         writer.add_tensor(f"{name}.weight", np.full(width, scale, np.float32))

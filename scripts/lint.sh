@@ -5,20 +5,24 @@ source "$(dirname "$0")/common.sh"
 
 cd "$scripts/.."
 
-# A folder of src includes only itself and those before it. Hosts and the program get only the first.
-layers=(common base kernels cache pack attend cuda select keep api)
-includes_only() {
-    local folder=$1 allowed=$2 layer
-    for layer in src/*/; do
-        [[ " $allowed " == *" $(basename "$layer") "* ]] && continue
-        if grep -rnE "^#include \"(\.\./)*(src/)?${layer#src/}" "$folder"; then
-            die "$folder may include only: $allowed"
+# one_way ROOT FOLDER...: each of these folders includes only itself and those before it.
+one_way() {
+    local root=$1 later
+    for _ in "$root"/*/; do
+        shift
+        later=$(IFS='|' && echo "${*:2}")
+        if [[ ! -d $root/${1:-?} ]] || grep -rnE "^#include \"(\.\./)*(${later:-none})/" "$root/$1"; then
+            die "$root must have its folders in this script's order, each including no later one"
         fi
     done
 }
-for i in "${!layers[@]}"; do includes_only "src/${layers[i]}" "${layers[*]:0:i+1}"; done
-includes_only hosts common
-includes_only cli common
+one_way src common base kernels cache pack attend cuda select keep api
+one_way hosts/llama util ggml settings tracker memory modes state ops device preload
+if grep -rnE '^#include "(\.\./)*(src/)?(base|kernels|cache|pack|attend|cuda|select|keep|api)/' hosts cli; then
+    die "of src, hosts and cli may include only common"
+fi
+# Nor is there a cycle within a folder of the plug-in. A .c file and its header count as one.
+grep -rE '^#include "' hosts/llama | sed -E 's|.*/(\w+)\.[ch]:.*["/](\w+)\.h"|\1 \2|' | tsort >/dev/null
 
 python=$("$scripts/python.sh" dev)
 mapfile -t c_files < <(find bench cli examples hosts include src tests \

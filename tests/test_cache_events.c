@@ -13,6 +13,7 @@
 
 #include <cmocka.h>
 
+#include "common/record.h"
 #include "llama.h"
 #include "random.h"
 #include "util/controls.h"
@@ -471,6 +472,59 @@ static void the_prompt_cache_keeps_packed_rows_as_they_are(void **state) {
     }
 }
 
+static void seal(uint8_t *record, size_t room) {
+    kvs_record_header header;
+    memcpy(&header, record, sizeof header);
+    kvs_end_record(&(kvs_writer){record, room, sizeof header + header.bytes}, sizeof header,
+                   header.kind);
+}
+
+/* One bit is flipped, mostly near a record's start, and then its checksum is made again. That
+ * spares llama.cpp's own part of the first record, on which stock may abort. */
+static void damaged_prompt_cache(session *run) {
+    enum { CASES = 1500, FIRST_HOLE_END = 32, MOST_RECORDS = 64 };
+    const host_state out = {get_state, run->context, 0}, in = {set_state, run->context, 0};
+    prompt(run, 0, PROMPT, 0);
+    const size_t full = llama_state_seq_get_size(run->context, 0);
+    const size_t size = plugin->save(&out, full, NULL, 0);
+    uint8_t *saved = malloc(size), *damaged = malloc(size);
+    assert_int_equal(plugin->save(&out, full, saved, size), size);
+    kvs_reader records[MOST_RECORDS], all = {saved, size};
+    int count = 0, accepted = 0;
+    while (all.left) records[count++] = kvs_take_record(&all);
+    for (uint64_t random = 0, i = 0; i < CASES; i++) {
+        const kvs_reader record = records[random_below(&random, count)];
+        const size_t start = record.bytes - saved, header = sizeof(kvs_record_header);
+        const size_t reach = !start ? header + FIRST_HOLE_END : i % 2 ? record.left : header + 256;
+        const size_t at = random_next(&random) % (reach < record.left ? reach : record.left);
+        if (!start && at < 4) continue; /* without the magic it is llama.cpp's to read */
+        memcpy(damaged, saved, size);
+        damaged[start + at] ^= 1 << random_below(&random, 8);
+        assert_int_equal(plugin->restore(&in, damaged, size), 0);
+        assert_int_equal(plugin->restore(&in, saved, 4 + random_next(&random) % (size - 4)), 0);
+        if (at < header) continue;
+        seal(damaged + start, size - start);
+        if (plugin->restore(&in, damaged, size) && accepted++ % 8 == 0) unseen_step(run, 0);
+    }
+    assert_in_range(accepted, CASES / 20, CASES * 9 / 10);
+    assert_int_equal(plugin->restore(&in, saved, size), size);
+    free(saved);
+    free(damaged);
+    step(run);
+}
+
+static void prompt_and_step(session *run) {
+    prompt(run, 0, PROMPT, 0);
+    step(run);
+}
+
+static void damaged_packed_state_is_refused_or_harmless(void **state) {
+    (void)state;
+    const setup chosen = {GGML_TYPE_F16, false, true};
+    assert_true(difference(run_under("pack,window=16", chosen, damaged_prompt_cache, 1),
+                           run_under("pack,window=16", chosen, prompt_and_step, 1)) < 1e-9);
+}
+
 /* The whole cache is saved, with two requests' tokens in turns. */
 static void placed_whole_restore(session *run) {
     neighbours(run, 77);
@@ -584,6 +638,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(expected_attention_gets_the_models_own_rotation),
         cmocka_unit_test(packed_rows_do_not_wear_out),
         cmocka_unit_test(the_prompt_cache_keeps_packed_rows_as_they_are),
+        cmocka_unit_test(damaged_packed_state_is_refused_or_harmless),
         cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};
     const int failed = cmocka_run_group_tests(tests, NULL, NULL);
     llama_model_free(model);

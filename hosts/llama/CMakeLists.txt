@@ -8,6 +8,8 @@ file(GLOB sources CONFIGURE_DEPENDS */*.c)
 list(FILTER sources EXCLUDE REGEX "/preload/[^/]*$")
 add_library(ggml-kvskim MODULE ${sources})
 target_link_libraries(ggml-kvskim PRIVATE plugin_headers kvskim_common ${CMAKE_DL_LIBS} m)
+# Each call between modules goes through a header, where the linter can see it.
+target_compile_options(ggml-kvskim PRIVATE -Wmissing-prototypes)
 # The host's buffers go on calling it, even if the host unloads it.
 target_link_options(ggml-kvskim PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 set_target_properties(ggml-kvskim PROPERTIES INSTALL_RPATH $ORIGIN)

@@ -114,10 +114,7 @@ void backend_set_threads(ggml_backend *backend, int threads) {
 
 /* ---- Making and freeing ---- */
 
-static const char *get_name(ggml_backend *backend) {
-    (void)backend;
-    return PLUGIN_DEVICE;
-}
+static const char *get_name(ggml_backend *backend UNUSED) { return PLUGIN_DEVICE; }
 
 static void free_backend(ggml_backend *backend) {
     backend_state *state = backend->context;

@@ -45,23 +45,20 @@ static enum ggml_status init_tensor(ggml_buffer *buffer, ggml_tensor *tensor) {
     return GGML_STATUS_SUCCESS;
 }
 
-static void memset_tensor(ggml_buffer *buffer, ggml_tensor *tensor, uint8_t value, size_t offset,
-                          size_t size) {
-    (void)buffer;
+static void memset_tensor(ggml_buffer *buffer UNUSED, ggml_tensor *tensor, uint8_t value,
+                          size_t offset, size_t size) {
     events_copy((uint8_t *)tensor->data + offset, NULL, size);
     memset((uint8_t *)tensor->data + offset, value, size);
 }
 
-static void set_tensor(ggml_buffer *buffer, ggml_tensor *tensor, const void *data, size_t offset,
-                       size_t size) {
-    (void)buffer;
+static void set_tensor(ggml_buffer *buffer UNUSED, ggml_tensor *tensor, const void *data,
+                       size_t offset, size_t size) {
     uint8_t *at = (uint8_t *)tensor->data + offset;
     if (!prompt_cache_takes(at, data, size)) events_copy(at, data, size);
 }
 
-static void get_tensor(ggml_buffer *buffer, const ggml_tensor *tensor, void *data, size_t offset,
-                       size_t size) {
-    (void)buffer;
+static void get_tensor(ggml_buffer *buffer UNUSED, const ggml_tensor *tensor, void *data,
+                       size_t offset, size_t size) {
     const uint8_t *at = (const uint8_t *)tensor->data + offset;
     if (!prompt_cache_takes(at, data, size)) events_copy(data, at, size);
 }
@@ -88,13 +85,9 @@ static ggml_buffer *allocate(ggml_buffer_type *type, size_t bytes) {
     return own ? ggml_backend_buffer_init(type, calls, own, bytes) : NULL;
 }
 
-static const char *type_name(ggml_buffer_type *type) {
-    (void)type;
-    return PLUGIN_DEVICE;
-}
+static const char *type_name(ggml_buffer_type *type UNUSED) { return PLUGIN_DEVICE; }
 
-static size_t alignment(ggml_buffer_type *type) {
-    (void)type;
+static size_t alignment(ggml_buffer_type *type UNUSED) {
     return ggml_backend_buft_get_alignment(ggml_backend_cpu_buffer_type());
 }
 

@@ -50,8 +50,7 @@ static bool is_attention_in_ram(const ggml_tensor *node) {
     return true;
 }
 
-bool claims_alone(ggml_device *device, const ggml_tensor *node) {
-    (void)device;
+bool claims_alone(ggml_device *device UNUSED, const ggml_tensor *node) {
     if (is_view_op(node->op)) return true;
     if (node->op != host.ops.attention)
         return cache_of(node) && host.stock_cpu.supports_op(host.cpu, node);
@@ -79,11 +78,7 @@ bool claims_beside_cpu(ggml_device *device, const ggml_tensor *node) {
     return policy->lossy || place != GGML_DEVICE_CPU;
 }
 
-bool claims_nothing(ggml_device *device, const ggml_tensor *node) {
-    (void)device;
-    (void)node;
-    return false;
-}
+bool claims_nothing(ggml_device *device UNUSED, const ggml_tensor *node UNUSED) { return false; }
 
 /* Beside a GPU, the scheduler may give attention to the CPU and never ask us. */
 bool claims_of_cpu(ggml_device *cpu, const ggml_tensor *node) {

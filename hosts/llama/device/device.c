@@ -10,25 +10,17 @@
 #include "settings/settings.h"
 #include "state/prompt_cache.h"
 
-static const char *device_name(ggml_device *device) {
-    (void)device;
-    return PLUGIN_DEVICE;
-}
+static const char *device_name(ggml_device *device UNUSED) { return PLUGIN_DEVICE; }
 
-static const char *device_description(ggml_device *device) {
-    (void)device;
+static const char *device_description(ggml_device *device UNUSED) {
     return "kvskim " KVS_VERSION " attention on the CPU";
 }
 
-static void device_memory(ggml_device *device, size_t *free_bytes, size_t *total_bytes) {
-    (void)device;
+static void device_memory(ggml_device *device UNUSED, size_t *free_bytes, size_t *total_bytes) {
     *free_bytes = *total_bytes = 0;
 }
 
-static enum ggml_device_type device_type(ggml_device *device) {
-    (void)device;
-    return GGML_DEVICE_ACCEL;
-}
+static enum ggml_device_type device_type(ggml_device *device UNUSED) { return GGML_DEVICE_ACCEL; }
 
 /* One device without events would end the GPUs' pipeline parallelism. Our work is over when its
  * call returns, and the scheduler takes the lack of an event for that. */
@@ -41,8 +33,7 @@ static void device_properties(ggml_device *device, ggml_device_properties *prope
                                            .maps_files = true};
 }
 
-static ggml_buffer_type *device_buffer_type(ggml_device *device) {
-    (void)device;
+static ggml_buffer_type *device_buffer_type(ggml_device *device UNUSED) {
     return ggml_backend_cpu_buffer_type();
 }
 
@@ -61,29 +52,21 @@ static ggml_device the_device = {.name = device_name,
                                  .supports_op = claims_alone,
                                  .supports_buffer_type = supports_buffer_type};
 
-static const char *registry_name(ggml_registry *registry) {
-    (void)registry;
-    return PLUGIN_DEVICE;
-}
+static const char *registry_name(ggml_registry *registry UNUSED) { return PLUGIN_DEVICE; }
 
-static size_t device_count(ggml_registry *registry) {
-    (void)registry;
-    return 1;
-}
+static size_t device_count(ggml_registry *registry UNUSED) { return 1; }
 
-static ggml_device *get_device(ggml_registry *registry, size_t number) {
-    (void)registry;
-    (void)number;
+static ggml_device *get_device(ggml_registry *registry UNUSED, size_t number UNUSED) {
     return &the_device;
 }
 
-static void *find(ggml_registry *registry, const char *name) {
-    (void)registry;
+static void *find(ggml_registry *registry UNUSED, const char *name) {
     if (strcmp(name, SET_THREADS) == 0) return (void *)backend_set_threads;
     return strcmp(name, PLUGIN_CONTROLS) == 0 ? &controls : NULL;
 }
 
-EXPORTED ggml_registry *ggml_backend_init(void) {
+EXPORTED ggml_registry *ggml_backend_init(void);
+ggml_registry *ggml_backend_init(void) {
     static ggml_registry registry = {
         .name = registry_name, .device_count = device_count, .device = get_device, .find = find};
     if (the_device.registry) return &registry;

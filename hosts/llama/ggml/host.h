@@ -9,6 +9,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define UNUSED __attribute__((unused)) /* a parameter that a table of calls imposes */
+
 /* ---- Tensors ---- */
 
 enum { GGML_MAX_SRC = 10, GGML_OP_PARAMS = 16, GGML_TENSOR_FLAG_COMPUTE = 16 };

@@ -41,8 +41,8 @@ static void take_share(const stand_in *self, int thread) {
     for (int i = thread; i < self->count; i += self->threads) self->work(self->job, i);
 }
 
-void team_parallel_for(void *user, int32_t count, void (*work)(void *job, int32_t i), void *job) {
-    (void)user;
+void team_parallel_for(void *user UNUSED, int32_t count, void (*work)(void *job, int32_t i),
+                       void *job) {
     stand_in *self = leading;
     if (!self) {
         for (int i = 0; i < count; i++) work(job, i);
@@ -78,8 +78,7 @@ static void lead(stand_in *self, int threads) {
     self->posted++;
 }
 
-static void enter(ggml_tensor *tensor, int thread, int threads, void *user) {
-    (void)user;
+static void enter(ggml_tensor *tensor, int thread, int threads, void *user UNUSED) {
     if (thread) {
         help((stand_in *)tensor, thread);
     } else {

@@ -140,8 +140,7 @@ static bool before_write(cache_tensor *cache, slot_range slots, bool restored) {
                                  slots.count * cache->cell_bytes);
 }
 
-static void before_attention(cache_tensor *keys, cache_tensor *values) {
-    (void)values;
+static void before_attention(cache_tensor *keys, cache_tensor *values UNUSED) {
     keys->buffer->archive.layers_served++;
 }
 

@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "clock.h"
@@ -54,14 +55,8 @@ void stats_sum_held(const plugin_stats *stats, cache_bytes *sum) {
 }
 
 void stats_restart(plugin_stats *stats) {
-    stats->bytes_read = stats->bytes_dense = stats->bytes_summarized = 0;
-    stats->decode_steps = stats->sparse_steps = stats->prompt_queries = stats->evictions = 0;
-    stats->rows_recalled = stats->attention_nodes = stats->forwarded_nodes = 0;
-    stats->attention_nanoseconds = stats->prompt_tokens = stats->decode_tokens = 0;
-    stats->late_evictions = stats->logits_rounded = stats->logits_skipped = 0;
-    stats->weights_nodes = stats->weights_nanoseconds = 0;
-    stats->certified_bound = 0;
-    for (int i = 0; i < KVS_FALLBACK_SLOTS; i++) stats->fallbacks[i] = 0;
+    const size_t first = offsetof(plugin_stats, attention_nodes);
+    memset((uint8_t *)stats + first, 0, offsetof(plugin_stats, latest) - first);
 }
 
 const char *stats_log_open(stats_log *log) {

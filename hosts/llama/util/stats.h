@@ -46,7 +46,7 @@ cache_bytes *stats_own_bytes(plugin_stats *stats);
 /* A process that was killed cannot take its bytes off itself. */
 void stats_forget_ended(plugin_stats *stats);
 void stats_sum_held(const plugin_stats *stats, cache_bytes *sum);
-/* Zeroes the counts of work, and keeps the sizes. */
+/* Zeroes the counts of work, which lie between `loads` and `latest`. Nothing may be counting. */
 void stats_restart(plugin_stats *stats);
 
 typedef struct stats_log {
