@@ -23,7 +23,15 @@ KVS_API void kvs_pack_free(kvs_pack *pack);
 /* Packs what is old enough of one sequence, whose `count` tokens are at these slots, oldest first.
  * NULL slots are 0, 1, 2 and so on. The view names the pack and its layer, and its rows are f32,
  * f16 or bf16. Unless it is NULL, *first gets the number of the oldest token that this call may
- * have packed, or `count`. Rows that cannot be coded stay with the host. */
+ * have packed, or `count`. Rows that cannot be coded stay with the host.
+ *
+ * `batch` holds that sequence alone, and its lengths are not read. Unless the policy names
+ * key_bits, each head of a page gets the bits that the batch's latest queries need. With a NULL
+ * batch, or none of its queries, keys get 6 bits. */
+KVS_API kvs_status kvs_pack_age_for(kvs_context *context, const kvs_view *view,
+                                    const kvs_batch *batch, const int64_t *slots, int32_t count,
+                                    int32_t *first);
+/* The same with a NULL batch. */
 KVS_API kvs_status kvs_pack_age(kvs_context *context, const kvs_view *view, const int64_t *slots,
                                 int32_t count, int32_t *first);
 /* Nonzero if the host's own rows of this token will not be read again. */
@@ -34,14 +42,13 @@ KVS_API int32_t kvs_pack_holds(const kvs_pack *pack, int32_t layer, int32_t toke
 KVS_API kvs_status kvs_pack_forget(kvs_context *context, kvs_pack *pack, int32_t layer,
                                    int32_t first_token, int32_t count, int32_t copied);
 /* Writes the rows of those tokens that the pack holds to keys and values, [count][heads][width] in
- * the rows' own types, and leaves the others' places alone. Either may be NULL. With an archive the
- * rows are exact. */
+ * the rows' own types, and leaves the others' places alone. Either may be NULL. */
 KVS_API kvs_status kvs_pack_read(kvs_context *context, const kvs_pack *pack, int32_t layer,
                                  int32_t first_token, int32_t count, void *keys, void *values);
 
 /* Sets some tokens' packed rows aside as they are, for kvs_pack_import into the same layer of the
  * same pack. The bytes are no format to store. *size is their room, and gets their count; with NULL
- * bytes that is all. A pack that has an archive refuses both calls. */
+ * bytes that is all. */
 KVS_API kvs_status kvs_pack_export(kvs_context *context, const kvs_pack *pack, int32_t layer,
                                    const int32_t *tokens, int32_t count, void *bytes, size_t *size);
 /* As many tokens, which may be others, take the exported ones' places in order. */
@@ -60,7 +67,7 @@ KVS_API kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view,
 /* What one layer holds. */
 typedef struct kvs_pack_info {
     size_t size;
-    uint64_t bytes_resident, bytes_archived;
+    uint64_t bytes_resident, bytes_archived; /* the second is 0 */
     int32_t tokens;
 } kvs_pack_info;
 

@@ -8,7 +8,7 @@
 #include <time.h>
 
 #include "numbers.h"
-#include "pack/codec.h"
+#include "pack/pack.h"
 #include "packed.h"
 #include "random.h"
 #include "tiers.h"
@@ -336,10 +336,13 @@ static void page_summaries(void **state) {
 
 /* ---- Packed pages ---- */
 
+/* Past the most key bits, each entry chooses its own. */
 static void check_packed(scene *self, int key_bits, int value_bits) {
     char policy[64];
-    snprintf(policy, sizeof policy, "pack,window=8,key_bits=%d,value_bits=%d", key_bits,
-             value_bits);
+    const int end =
+        snprintf(policy, sizeof policy, "pack,window=8,skip=0,value_bits=%d", value_bits);
+    if (key_bits <= KVS_MOST_KEY_BITS)
+        snprintf(policy + end, sizeof policy - end, ",key_bits=%d", key_bits);
     const size_t cells = (size_t)self->shape.sequences * self->shape.heads * self->positions;
     float *mass = calloc(2 * cells, sizeof *mass);
     scene_pack(self, policy);
@@ -368,7 +371,7 @@ static void packed_bits_widths_and_groups(void **state) {
                                         .lengths = {210},
                                         .seed = i},
                                 2),
-                     4 + i % 3, 2 + i % 5);
+                     4 + i % 6, 2 + i % 5);
     }
 }
 
@@ -381,7 +384,7 @@ static void packed_random_batches(void **state) {
         wanted.lengths[0] += 140;
         scene *self = open_scene(wanted, 1 + seed % 4);
         if (wanted.masked) scatter_mask(self);
-        check_packed(self, 4 + seed % 3, 2 + seed % 5);
+        check_packed(self, 4 + seed / 2 % 6, 2 + seed % 5);
     }
 }
 
@@ -392,30 +395,73 @@ static void packed_sums_are_exact(void **state) {
     enum { DIM = 96 };
     if (!tier->runs_here()) skip();
     uint64_t random = 1;
-    for (int i = 0; i < 2 * 4 * 15; i++) {
+    for (int i = 0; i < 2 * 4 * 25; i++) {
         const kvs_view view = {.values = "", .key_width = DIM, .value_width = DIM};
-        const kvs_packed_shape form = kvs_codec_of(&view, 4 + i % 3, 2 + i % 5, false).shape;
-        _Alignas(KVS_CACHE_LINE) uint8_t entry[10000];
-        float queries[KVS_QUAD * DIM], got[2][KVS_QUAD * (DIM + KVS_PAGE)] = {0};
-        const bool largest = i < 4 * 15;
-        for (size_t at = 0; at < form.bytes; at++)
-            entry[at] = largest ? 255 : (uint8_t)random_next(&random);
-        for (int at = 0; at < 2 * DIM; at++) ((uint16_t *)entry)[at] = 0x3C00;
-        for (int at = 0; at < KVS_PAGE; at++) ((uint16_t *)(entry + form.scales_at))[at] = 0x3F80;
+        const int key_bits = 4 + i % 5, lanes = 1 + i / 25 % 4;
+        const kvs_packed_shape form = kvs_codec_of(&view, key_bits, 2 + i / 5 % 5).shapes[key_bits];
+        _Alignas(KVS_CACHE_LINE) uint8_t bytes[2][8192];
+        float queries[KVS_QUAD * DIM], sums[2][KVS_QUAD * DIM] = {0},
+                                                          logits[2][KVS_QUAD * KVS_PAGE];
+        const float zeros[KVS_QUAD] = {0}, limits[KVS_QUAD] = {9, 9, 9, 9};
+        const bool largest = i < 4 * 25;
+        for (size_t at = 0; at < sizeof *bytes * 2; at++)
+            bytes[at % 2][at / 2] = largest ? 255 : (uint8_t)random_next(&random);
+        for (int at = 0; at < 2 * DIM; at++) ((uint16_t *)bytes[0])[at] = 0x3C00;
+        for (int at = 0; at < DIM + KVS_PAGE; at++)
+            ((uint16_t *)(bytes[0] + form.mean_at))[at] = 0x3F80;
         for (int at = 0; at < KVS_QUAD * DIM; at++)
             queries[at] = largest || random_below(&random, 2) ? 1 : -1;
-        const kvs_page_lanes page = {&form, entry, entry, 1 + i / 15 % 4};
+        const uint64_t rows = largest ? UINT64_MAX : random_next(&random);
         for (int j = 0; j < 2; j++) {
             const kvs_kernels *own = j ? tier : &kvs_kernels_ref;
-            float logits[KVS_QUAD * KVS_PAGE] = {0}, max[KVS_QUAD] = {0}, sum[KVS_QUAD] = {0};
-            own->qk_packed(&page, queries, i % 2, got[j]);
-            own->hide_rows(logits, page.lanes, largest ? UINT64_MAX : 0x9E3779B97F4A7C15);
-            own->pv_packed(&page, logits, max, sum, got[j] + (size_t)KVS_QUAD * KVS_PAGE);
+            kvs_page_lanes page = {.entry = {&form, bytes[0], bytes[1]},
+                                   .queries = queries,
+                                   .lanes = lanes,
+                                   .ahead = {bytes[1], bytes[1], bytes[1], bytes[1]}};
+            own->fold_packed(&page, bytes[0]);
+            own->qk_packed(&page, bytes[0]);
+            memcpy(logits[j], page.scores, sizeof page.scores);
+            if (largest) assert_false(own->weigh_packed(&page, zeros, limits));
+            memset(page.scores, 0, sizeof page.scores);
+            own->hide_rows(*page.scores, lanes, rows);
+            assert_true(own->weigh_packed(&page, zeros, limits));
+            for (int run = 0; run < KVS_RUNS; run++)
+                assert_int_equal(page.runs >> run & 1,
+                                 kvs_count_bits((uint16_t)(rows >> run * KVS_RUN)) > *limits);
+            own->pv_packed(&page, sums[j]);
         }
-        for (int at = 0; at < page.lanes * KVS_PAGE; at++)
-            assert_true(fabsf(got[0][at] - got[1][at]) < 0.01F);
-        for (int at = KVS_QUAD * KVS_PAGE; at < KVS_QUAD * KVS_PAGE + page.lanes * DIM; at++)
-            assert_true(fabsf(got[0][at] - got[1][at]) < 0.01F);
+        for (int at = 0; at < lanes * KVS_PAGE; at++)
+            assert_true(fabsf(logits[0][at] - logits[1][at]) < 0.01F);
+        for (int at = 0; at < lanes * DIM; at++)
+            assert_true(fabsf(sums[0][at] - sums[1][at]) < 0.01F);
+    }
+}
+
+/* Queries this long need 7 or 8 bits, or exact keys, and move each lane's highest logit by more
+ * than a weight can hold. The oracle's slack would hide the bytes' errors, so they are measured
+ * against the rule's limit. */
+static void wide_and_exact_keys_keep_their_logits(void **state) {
+    (void)state;
+    for (int i = 0; i < 3 * 4; i++) {
+        static const float lengths[] = {70, 140, 1000, 30000};
+        const kvs_type type = (kvs_type)(i / 4);
+        scene *self = open_scene(
+            (shape){type, type, .heads = 2, .group = 1 + i % 5, .lengths = {900}, .seed = i}, 2);
+        for (int at = 0; at < self->batch.query_heads * self->view.key_width; at++)
+            self->queries[at] = lengths[i % 4] * random_signed(&self->random);
+        scene_pack(self, "pack");
+        assert_int_equal(kvs_place_in(&self->view.pack->layers[1], 3, 0)->form.key_bits,
+                         kvs_min(7 + i % 4, KVS_EXACT_KEYS));
+        scene_attend(self, "pack,skip=0");
+        scene_unpack(self);
+        for (int head = 0; type == KVS_F32 && head < self->batch.query_heads; head++) {
+            const double lse = oracle_weights(self, 0, head, (double[900]){0});
+            assert_true(fabs(self->lse[head] - lse) < 0.022 + 1e-6 * lse);
+        }
+        if (i % 4 >= 2) self->logit_slack = 0;
+        assert_true(scene_matches(self, true));
+        kvs_pack_free(self->view.pack);
+        scene_free(self);
     }
 }
 
@@ -458,7 +504,8 @@ int main(int argc, char **argv) {
                                        cmocka_unit_test(page_summaries),
                                        cmocka_unit_test(packed_bits_widths_and_groups),
                                        cmocka_unit_test(packed_random_batches),
-                                       cmocka_unit_test(packed_sums_are_exact)};
+                                       cmocka_unit_test(packed_sums_are_exact),
+                                       cmocka_unit_test(wide_and_exact_keys_keep_their_logits)};
     int failed = 0;
     while (next_tier()) {
         failed += cmocka_run_group_tests_name(tier->name, tests, NULL, NULL);

@@ -13,10 +13,15 @@ void scene_pack(scene *self, const char *policy) {
     kvs_policy_free(parsed);
     self->view.pack_layer = 1;
     int64_t *slots = calloc(self->positions, sizeof *slots);
-    for (int sequence = 0; sequence < self->shape.sequences; sequence++) {
+    for (int sequence = 0, first = 0; sequence < self->shape.sequences; sequence++) {
         const int length = self->shape.lengths[sequence];
         for (int i = 0; i < length; i++) slots[i] = scene_slot(self, sequence, i);
-        if (kvs_pack_age(self->context, &self->view, slots, length, NULL))
+        kvs_batch own = self->batch;
+        own.sequences = 1;
+        own.query_counts = &self->batch.query_counts[sequence];
+        own.queries = (const float *)((const uint8_t *)own.queries + first * own.query_stride);
+        first += *own.query_counts;
+        if (kvs_pack_age_for(self->context, &self->view, &own, slots, length, NULL))
             fail_msg("%s", kvs_context_error(self->context));
         for (int i = 0; i < length; i++) {
             if (kvs_pack_holds(self->view.pack, 1, (int)slots[i])) scene_poison(self, sequence, i);
@@ -38,15 +43,14 @@ static void decode(scene *self, const kvs_packed *layer, int token, int sequence
                    int head, peaks *seen) {
     const kvs_home home = kvs_home_of(layer, token);
     const int page = kvs_page_of_home(home), row = (int)(home % KVS_PAGE);
-    const uint8_t *entry = kvs_entry_of(layer, page, head);
-    float numbers[KVS_MOST_PACKED_WIDTH], grid[2 * KVS_MOST_PACKED_WIDTH];
+    const kvs_entry entry = kvs_entry_of(layer, page, head);
+    float numbers[KVS_MOST_PACKED_WIDTH];
     if (!self->shape.values_in_keys) {
         kvs_decode_value(&layer->codec, entry, row, numbers);
         scene_set_value(self, sequence, position, head, numbers);
         seen->value = raise_peak(seen->value, numbers, self->view.value_width);
     }
-    kvs_decode_grid(&layer->codec, entry, grid);
-    kvs_decode_key(&layer->codec, entry, grid, row, numbers);
+    kvs_decode_key(&layer->codec, entry, row, numbers);
     kvs_rotate(layer, &(kvs_rotor){0}, layer->pages[page].shift, numbers);
     scene_set_key(self, sequence, position, head, numbers);
     seen->key = raise_peak(seen->key, numbers, self->view.key_width);

@@ -138,7 +138,7 @@ static session run_under(const char *policy, setup chosen, void (*scenario)(sess
 static void check_packing(setup chosen, void (*scenario)(session *)) {
     static const char *const policies[] = {
         "knorm,budget=64,recall=skim,value_bits=6,gamma=0.999999", "pack,window=16,value_bits=6",
-        "pack,key_bits=6,value_bits=6,gamma=0.999999,archive=."};
+        "pack,key_bits=8,value_bits=6,gamma=0.999999"};
     for (int i = 0; i < (chosen.cache_type == GGML_TYPE_Q8_0 ? 1 : 3); i++) {
         const uint64_t sparse_before = plugin->stats->sparse_steps;
         const double packed = difference(run_under("dense", chosen, scenario, 1),

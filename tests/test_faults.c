@@ -16,7 +16,7 @@ enum { TURNS = 5 }; /* the time is quadratic in it */
 #else
 enum { TURNS = 14 };
 #endif
-enum { MOST_CALLS = 256, PAST_FIRST_MAPPING = 4100, ONE_ROW = 128 };
+enum { MOST_CALLS = 256, PAST_FIRST_MAPPING = 4100 };
 
 static struct {
     bool armed, lasting;
@@ -56,9 +56,8 @@ WRAP(ssize_t, pwrite, int file, const void *bytes, size_t count, off_t offset) {
     return fails(ENOSPC) ? -1 : __real_pwrite(file, bytes, count, offset);
 }
 
-/* A step that cannot read one row attends its packed twin, which test_pack.c checks. */
 WRAP(ssize_t, pread, int file, void *bytes, size_t count, off_t offset) {
-    return count > ONE_ROW && fails(EIO) ? -1 : __real_pread(file, bytes, count, offset);
+    return fails(EIO) ? -1 : __real_pread(file, bytes, count, offset);
 }
 
 WRAP(int, close, int file) {

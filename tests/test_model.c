@@ -77,8 +77,8 @@ static void assert_matches_every_row(stored *self) {
     assert_matches_oracle(self->scene);
 }
 
-/* Codes that outlived their rows, or went to other tokens, would be off by the rows' whole range.
- */
+/* Codes that outlived their rows, or went to other tokens, would be off by the rows' whole range,
+ * and not by half a step of 4 bits. */
 static void assert_codes_are_of_the_model(stored *self) {
     const scene *source = self->scene;
     for (int i = 0; i < self->tokens * 2 * 32; i++)
@@ -86,14 +86,13 @@ static void assert_codes_are_of_the_model(stored *self) {
                          decode_number(KVS_F16, model_keys, i)) < 0.07);
 }
 
-/* With an archive, a step's heaviest rows are exact. */
 static void check_packed(stored *self, const kvs_counters *counters, const int32_t *rows_read) {
     const scene *source = self->scene;
     memcpy(model_keys, source->view.keys, sizeof model_keys);
     stored_with_packed_rows(self, assert_codes_are_of_the_model);
     const bool whole = !counters->decode_steps || (source->total_queries == 1 &&
                                                    rows_read[0] + rows_read[1] == 2 * self->tokens);
-    if (!whole || (strstr(policy, "pack,") && counters->rows_recalled)) return;
+    if (!whole) return;
     stored_with_packed_rows(self, assert_matches_every_row);
     packed_checks++;
 }

@@ -1,14 +1,13 @@
-/* pack: the codes' error, a host's pack through its events, the archive, and the store. The kernels
- * are in check_kernels.c. */
+/* pack: the codes' error, a host's pack through its events, one-pass decode, and the store. The
+ * kernels are in check_kernels.c. */
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include "api/store.h"
 #include "common/system.h"
+#include "conversation.h"
 #include "numbers.h"
 #include "packed.h"
 #include "random.h"
@@ -55,7 +54,7 @@ static void rows_come_back_within_half_a_step(void **state) {
     (void)state;
     static const int widths[] = {7, 40, 64, 80, 256};
     for (int i = 0; i < 15; i++) {
-        const int key_bits = 4 + i % 3, value_bits = 2 + i % 5, width = widths[i / 3];
+        const int key_bits = 4 + i % 5, value_bits = 2 + (i + i / 5) % 5, width = widths[i / 3];
         const shape wanted = {.key_width = width, .lengths = {ROWS}, .seed = i};
         scene *self = scene_new(wanted), *original = scene_new(wanted);
         char policy[64];
@@ -64,13 +63,14 @@ static void rows_come_back_within_half_a_step(void **state) {
         for (int token = 0; token < ROWS; token++)
             assert_int_equal(holds(self, token), token >= PAGE && token < 13 * PAGE);
         read_back(self);
-        /* Keys span 2. The peak of n numbers is expected within sqrt(2 ln 2n) deviations. */
+        /* Keys span 2. Values have a variance of 1 / 3, and lose what a Gaussian does on its best
+         * even grid, over what it keeps. */
+        static const double lost[] = {[2] = 0.1188, 0.03744, 0.01154, 0.003495, 0.00104};
         const double key_step = 2.0 / ((1 << key_bits) - 1);
-        const double value_step = 2 * sqrt(2 * log(2 * width) / 3) / ((1 << value_bits) - 1);
         assert_true(compare(KVS_F32, self->view.keys, original->view.keys, width).worst <=
                     key_step / 2 + 0x1p-10);
         assert_true(compare(KVS_F32, self->view.values, original->view.values, width).mean_square <=
-                    value_step * value_step / 12);
+                    lost[value_bits] / (1 - lost[value_bits]) / 3);
         scene_free(original);
         close_scene(self);
     }
@@ -85,9 +85,90 @@ static void a_value_that_is_the_same_in_all_channels_is_coded_as_well(void **sta
     double squares = 0;
     for (int i = 0; i < 64; i++)
         squares += pow(decode_number(KVS_F32, self->view.values, 100 * 64 + i) - 7, 2);
-    /* Turned into one channel, it would come back with an error of 2.6. */
+    /* Rotated into one channel, it would come back with an error of 2.6. */
     assert_true(sqrt(squares / 64) < 1);
     close_scene(self);
+}
+
+static void what_a_page_of_values_shares_costs_no_precision(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){.lengths = {ROWS}}), *original = scene_new(self->shape);
+    for (int i = 0; i < ROWS * 64; i++)
+        ((float *)self->view.values)[i] = ((float *)original->view.values)[i] += (float)(i % 64);
+    scene_pack(self, "pack");
+    read_back(self);
+    /* As above, and the mean's rounding to bf16 adds under 2% to what is coded. */
+    assert_true(compare(KVS_F32, self->view.values, original->view.values, 64).mean_square <
+                1.02 * 0.0117 / 3);
+    scene_free(original);
+    close_scene(self);
+}
+
+static int bits_of(const kvs_packed *layer, int token, int head) {
+    return kvs_place_in(layer, kvs_page_of_home(kvs_home_of(layer, token)), head)->form.key_bits;
+}
+
+/* With keys that span 2, scaled queries of this length have a logit's error at 0.9 of the limit. */
+static float length_for(int bits) {
+    return 0.9F * 0.22F * sqrtf(12) * (float)((1 << bits) - 1) / 2;
+}
+
+static void set_query(scene *self, int query, int head, float length) {
+    for (int i = 0; i < 64; i++)
+        self->queries[(query * self->batch.query_heads + head) * 64 + i] =
+            (i % 3 ? length : -length) / 8 / self->batch.scale;
+}
+
+static void each_head_gets_the_bits_that_its_own_sequence_needs(void **state) {
+    (void)state;
+    static const char *const policies[] = {"pack", "pack,key_bits=5"};
+    for (int named = 0; named < 2; named++) {
+        scene *self = scene_new((shape){.heads = 6, .sequences = 2, .lengths = {ROWS, ROWS}});
+        for (int i = 0; i < 2 * 6; i++)
+            set_query(self, i / 6, i % 6, length_for(i < 6 ? 4 + i : 15 - i));
+        scene_pack(self, policies[named]);
+        for (int i = 0; i < 2 * 6; i++) {
+            for (int token = PAGE; token < 13 * PAGE; token += PAGE)
+                assert_int_equal(bits_of(&self->view.pack->layers[LAYER],
+                                         (int)scene_slot(self, i / 6, token), i % 6),
+                                 named   ? 5
+                                 : i < 6 ? 4 + i
+                                         : 15 - i);
+        }
+        assert_ok(kvs_pack_forget(self->context, self->view.pack, LAYER, 0, 2 * ROWS, false));
+        close_scene(self);
+    }
+    scene *self = scene_new((shape){.lengths = {ROWS}});
+    self->shape.lengths[0] = 0;
+    scene_pack(self, "pack");
+    assert_ok(kvs_pack_age(self->context, &self->view, NULL, ROWS, NULL));
+    assert_int_equal(bits_of(&self->view.pack->layers[LAYER], PAGE, 0), 6);
+    close_scene(self);
+}
+
+static void a_store_keeps_the_keys_that_no_bits_serve(void **state) {
+    (void)state;
+    static const char *const policies[] = {"pack", "streaming,budget=64,recall=skim"};
+    for (int i = 0; i < 2; i++) {
+        stored *self =
+            stored_new((shape){KVS_F16, KVS_F16, .heads = 2, .lengths = {ROWS}}, policies[i], 1);
+        stored_append(self, ROWS - 1);
+        stored_feed(self, 1);
+        set_query(self->scene, 0, 1, 3000);
+        assert_ok(kvs_store_attend(self->context, self->store, 0, &self->scene->batch,
+                                   self->scene->out, NULL));
+        stored_swap_for_copy(self);
+        stored_evict(self, NULL);
+        kvs_pack *pack = self->store->sequence.pack;
+        assert_int_equal(bits_of(pack->layers, 500, 0), 4);
+        assert_int_equal(bits_of(pack->layers, 500, 1), KVS_EXACT_KEYS);
+        uint16_t keys[2][64];
+        assert_ok(kvs_pack_read(self->context, pack, 0, 500, 1, keys, NULL));
+        for (int j = 0; j < 64; j++)
+            assert_true(decode_number(KVS_F16, (const uint8_t *)keys[1], j) ==
+                        scene_key(self->scene, 0, 500, 1, j));
+        stored_free(self);
+    }
 }
 
 /* As a host that saves its state and restores it. The sequence starts at `first`. */
@@ -102,22 +183,33 @@ static void pack_again(scene *self, int first) {
 
 static void packing_again_and_again_adds_no_error_that_grows(void **state) {
     (void)state;
-    for (kvs_type type = KVS_F16; type <= KVS_BF16; type++) {
+    static const char *const policies[] = {"pack", "pack,key_bits=6,value_bits=6",
+                                           "pack,key_bits=5,value_bits=2"};
+    for (int turn = 0; turn < 6; turn++) {
+        const kvs_type type = turn % 2 ? KVS_BF16 : KVS_F16;
         const shape wanted = {.key_type = type, .value_type = type, .lengths = {ROWS}};
         scene *self = scene_new(wanted), *original = scene_new(wanted);
-        scene_pack(self, "pack");
+        scene_pack(self, policies[turn / 2]);
         read_back(self);
+        const uint64_t bytes = info_of(self).bytes_resident;
         const errors keys = compare(type, self->view.keys, original->view.keys, 64);
         const errors values = compare(type, self->view.values, original->view.values, 64);
         for (int i = 0; i < 20; i++) pack_again(self, 0);
         assert_true(compare(type, self->view.keys, original->view.keys, 64).mean_square <
                     1.05 * keys.mean_square);
-        /* Among other neighbours, a row takes one more grid, of up to twice the step. */
+        assert_true(compare(type, self->view.values, original->view.values, 64).mean_square <
+                    1.05 * values.mean_square);
+        assert_int_equal(info_of(self).bytes_resident, bytes);
+        /* Among other neighbours, a key takes one more grid, of up to twice the step. A value takes
+         * one more too, and then no others. */
+        pack_again(self, 1);
+        const errors moved = compare(type, self->view.values, original->view.values, 64);
+        assert_true(moved.mean_square < 4 * values.mean_square);
         for (int i = 0; i < 60; i++) pack_again(self, random_below(&self->random, PAGE));
         assert_true(compare(type, self->view.keys, original->view.keys, 64).mean_square <
                     8 * keys.mean_square);
         assert_true(compare(type, self->view.values, original->view.values, 64).mean_square <
-                    1.05 * values.mean_square);
+                    1.05 * moved.mean_square);
         scene_free(original);
         close_scene(self);
     }
@@ -134,12 +226,13 @@ static void rows_that_cannot_be_coded_stay_exact(void **state) {
         scene_set_mask(self, 0, 200 + i, -INFINITY);
     }
     for (int token = 5 * PAGE; token < 6 * PAGE; token++) scene_fill_key(self, 0, token, 0, 1e-6F);
+    scene_fill_value(self, 0, 204 + PAGE, 0, 40);
     scene_pack(self, "pack");
     for (int token = PAGE; token < 13 * PAGE; token++)
-        assert_int_equal(holds(self, token), !(token >= 100 && token < 105) &&
-                                                 !(token >= 200 && token < 204) &&
-                                                 token / PAGE != 5);
-    scene_attend(self, "pack");
+        assert_int_equal(holds(self, token),
+                         token != 204 + PAGE && !(token >= 100 && token < 105) &&
+                             !(token >= 200 && token < 204) && token / PAGE != 5);
+    scene_attend(self, "pack,skip=0");
     scene_unpack(self);
     assert_matches_oracle(self);
     close_scene(self);
@@ -147,7 +240,7 @@ static void rows_that_cannot_be_coded_stay_exact(void **state) {
 
 static void scattered_tokens_get_what_ordered_ones_do(void **state) {
     (void)state;
-    static const char *const policies[] = {"pack", "pack,gamma=0.8", "pack,archive=."};
+    static const char *const policies[] = {"pack", "pack,gamma=0.8", "pack,key_bits=7"};
     for (int i = 0; i < 6; i++) {
         const shape wanted = {
             .heads = 2, .group = 2, .lengths = {ROWS}, .queries = {i < 3 ? 1 : 20}};
@@ -166,7 +259,7 @@ static void scattered_tokens_get_what_ordered_ones_do(void **state) {
         scene_pack(self, policies[i % 3]);
         self->shape.lengths[0] = ROWS;
         self->view.slot_map = map;
-        assert_ok(kvs_pack_age(self->context, &self->view, NULL, ROWS, NULL));
+        assert_ok(kvs_pack_age_for(self->context, &self->view, &self->batch, NULL, ROWS, NULL));
         scene_attend(self, policies[i % 3]);
         assert_memory_equal(self->out, ordered->out, sizeof(float) * wanted.queries[0] * 4 * 64);
 
@@ -231,11 +324,12 @@ static void turn_key(scene *self, const kvs_rotation *rotation, int token, int h
 
 static void shifts_lose_nothing(void **state) {
     (void)state;
-    static const char *const policies[] = {"pack", "pack,gamma=0.9999999", "pack,archive=."};
+    static const char *const policies[] = {"pack,skip=0", "pack,gamma=0.9999999",
+                                           "pack,key_bits=8,skip=0"};
     float frequencies[16];
     for (int i = 0; i < 16; i++) frequencies[i] = powf(1e4F, -(float)i / 16);
     for (int i = 0; i < 6; i++) {
-        const bool latent = i % 2, archived = i % 3 == 2;
+        const bool latent = i % 2;
         const kvs_rotation rotation = {sizeof rotation, frequencies, latent ? 64 : 0, 16, latent};
         const shape wanted = {.key_width = latent ? 96 : 64,
                               .value_width = 64,
@@ -263,87 +357,89 @@ static void shifts_lose_nothing(void **state) {
         read_back(self);
         assert_true(compare(KVS_F32, self->view.keys, model->view.keys, wanted.key_width).worst <
                     1e-4);
-        if (archived) { /* what it does not recall has 5 and 4 bits */
-            self->logit_slack = self->value_slack = 0.1;
-        } else {
-            scene_unpack(self);
-        }
+        scene_unpack(self);
         assert_matches_oracle(self);
         close_scene(self);
         close_scene(model);
     }
 }
 
-/* ---- gamma ---- */
+/* ---- One pass ---- */
 
-/* One key in each of these pages draws each query head. */
-static void plant_needles(scene *self, int first, int count) {
-    for (int i = 0; i < self->batch.query_heads * self->view.key_width; i++)
-        self->queries[i] = 1 + self->queries[i] / 4;
-    for (int i = 0; i < count * self->shape.heads; i++)
-        scene_fill_key(self, 0, first + i / self->shape.heads * PAGE, i % self->shape.heads, 1.7F);
-}
-
-static void keys_that_are_scanned_and_then_attended_count_twice(void **state) {
-    (void)state;
-    static const char *const policies[] = {"pack,key_bits=6,value_bits=6", "pack,gamma=0.9999999",
-                                           "pack,key_bits=6,value_bits=6,archive=."};
-    uint64_t bytes[3];
-    for (int i = 0; i < 3; i++) {
-        scene *self = scene_new((shape){.heads = 2, .group = 2, .lengths = {ROWS}});
-        scene_pack(self, policies[i]);
-        bytes[i] = scene_attend(self, policies[i]).bytes_read;
-        const uint64_t high_bits = (uint64_t)info_of(self).tokens * 2 * self->view.key_width / 2;
-        assert_true(!i || bytes[i] >= bytes[0] + high_bits);
-        close_scene(self);
-    }
-}
-
-static void gamma_reads_the_pages_that_hold_the_mass(void **state) {
+static void keys_are_read_once_and_values_in_the_runs_that_matter(void **state) {
     (void)state;
     for (int page = 1; page < 13; page++) {
-        scene *self = scene_new((shape){.heads = 2, .group = 1 + page % 6, .lengths = {ROWS}});
+        const int queries = page % 3 ? 1 : 5;
+        scene *self = scene_new(
+            (shape){.heads = 2, .group = 1 + page % 6, .lengths = {ROWS}, .queries = {queries}});
         int32_t rows_read[2];
         self->batch.rows_read = rows_read;
-        plant_needles(self, page * PAGE + 5 * page, 1);
-        scene_pack(self, "pack,gamma=0.9");
-        const kvs_counters counters = scene_attend(self, "pack,gamma=0.9");
-        assert_int_equal(rows_read[0], ROWS - 11 * PAGE);
-        assert_int_equal(rows_read[1], ROWS - 11 * PAGE);
-        assert_true(counters.sparse_steps == 1 && counters.bytes_read < counters.bytes_dense / 3);
+        scene_fill_queries(self, 1);
+        for (int head = 0; head < 2; head++) { /* a sink, and a needle */
+            scene_fill_key(self, 0, 0, head, 1.7F);
+            scene_fill_key(self, 0, page * PAGE + 5 * page, head, 1.7F);
+        }
+        scene_pack(self, "pack,key_bits=4");
+        const kvs_counters counters = scene_attend(self, "pack,key_bits=4");
+        const int exact = ROWS - 12 * PAGE, front = 2 * 128 + 2048 + 2 * 128;
+        assert_true(rows_read[0] == exact + KVS_RUN && rows_read[1] == exact + KVS_RUN);
+        assert_true(counters.sparse_steps == (uint64_t)queries && !counters.prompt_queries);
+        assert_int_equal(counters.bytes_read, 2 * (exact * 512 + 12 * front + 512));
         scene_unpack(self);
-        double left_out = 0;
-        for (int head = 0; head < self->batch.query_heads; head++)
-            left_out -= expm1(self->lse[head] - oracle_weights(self, 0, head, (double[ROWS]){0}));
-        left_out /= self->batch.query_heads;
-        if (left_out < -self->logit_slack || left_out > 0.1) fail_msg("it left out %g", left_out);
+        assert_matches_oracle(self);
         close_scene(self);
     }
 }
 
-static void unread_pages_count_as_their_mean(void **state) {
+static void unread_runs_hold_no_more_than_is_allowed_on_any_threads(void **state) {
     (void)state;
-    scene *self = scene_new((shape){.group = 2, .lengths = {ROWS}});
+    static const char *const policies[] = {"pack,value_bits=6", "pack,value_bits=6,gamma=0.9"};
+    for (int i = 0; i < 12; i++) {
+        scene *self = scene_new((shape){.group = 1 + i % 3, .lengths = {ROWS}, .seed = i});
+        for (int at = 0; at < self->batch.query_heads * 64; at++) self->queries[at] *= 12;
+        scene_pack(self, policies[i % 2]);
+        int32_t rows_read[2];
+        float first[3 * 64];
+        for (int turn = 0; turn < 2; turn++) {
+            assert_ok(kvs_context_set_threads(self->context, turn ? 2 + i : 1));
+            self->batch.rows_read = &rows_read[turn];
+            scene_attend(self, policies[i % 2]);
+            if (!turn) memcpy(first, self->out, sizeof(float) * self->batch.query_heads * 64);
+        }
+        assert_true(rows_read[0] == rows_read[1] && rows_read[0] < ROWS);
+        for (int at = 0; at < self->batch.query_heads * 64; at++)
+            assert_true(fabsf(first[at] - self->out[at]) < 1e-5F);
+        /* A value is within 1.5 of its page's mean. */
+        scene_unpack(self);
+        self->value_slack += 1.5 * (i % 2 ? 0.1 : 0.25);
+        assert_matches_oracle(self);
+        close_scene(self);
+    }
+}
+
+static void unread_runs_count_as_their_pages_mean(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){.group = 2, .lengths = {ROWS}, .masked = true});
     scene_fill_queries(self, 0);
-    for (int token = 0; token < ROWS; token++)
-        scene_fill_value(self, 0, token, 0, token >= PAGE && token < 13 * PAGE ? 1 : 0);
-    scene_pack(self, "pack,gamma=0.01");
+    for (int token = 0; token < ROWS; token++) {
+        scene_fill_value(self, 0, token, 0, token >= PAGE && token < 13 * PAGE ? 1 + token % 2 : 0);
+        if (!token) scene_set_mask(self, 0, token, logf(1 + 2 * ROWS));
+    }
+    scene_pack(self, "pack,gamma=0.5");
     int32_t rows_read;
     self->batch.rows_read = &rows_read;
-    scene_attend(self, "pack,gamma=0.01");
+    scene_attend(self, "pack,gamma=0.5");
     assert_int_equal(rows_read, ROWS - 12 * PAGE);
-    assert_true(fabs(self->out[0] - 12.0 * PAGE / ROWS) < 0.02);
+    assert_true(fabs(self->out[0] - 1.5 * 12 * PAGE / (3 * ROWS)) < 0x1p-7);
+
+    /* The mean of a page that is partly hidden would tell of the hidden rows. */
+    scene_set_mask(self, 0, 3 * PAGE, -INFINITY);
+    scene_attend(self, "pack,gamma=0.5");
+    assert_int_equal(rows_read, ROWS - 11 * PAGE - 1);
     close_scene(self);
 }
 
-/* ---- The archive ---- */
-
-static double distance(const scene *a, const scene *b) {
-    double sum = 0;
-    for (int i = 0; i < a->batch.query_heads * a->view.value_width; i++)
-        sum += pow(a->out[i] - b->out[i], 2);
-    return sqrt(sum);
-}
+/* ---- Memory ---- */
 
 static size_t resident_bytes(const void *start, size_t bytes) {
     const size_t page = kvs_whole_pages(1), pages = kvs_whole_pages(bytes) / page;
@@ -355,55 +451,51 @@ static size_t resident_bytes(const void *start, size_t bytes) {
     return total;
 }
 
-static void heavy_rows_are_recalled_exactly(void **state) {
-    (void)state;
-    const shape wanted = {KVS_F16, KVS_F16, .heads = 2, .group = 2, .lengths = {ROWS}};
-    scene *exact = scene_new(wanted), *plain = scene_new(wanted), *self = scene_new(wanted);
-    for (int i = 0; i < 3; i++) plant_needles((scene *[]){exact, plain, self}[i], 70, 3);
-    scene_attend(exact, "dense");
-    scene_pack(plain, "pack,key_bits=5,value_bits=4");
-    scene_attend(plain, "pack,key_bits=5,value_bits=4");
-    scene_pack(self, "pack,archive=.");
-    assert_int_equal(scene_attend(self, "pack,archive=.").rows_recalled, 2 * 3);
-    assert_true(distance(self, exact) < distance(plain, exact) / 20);
-    assert_int_equal(info_of(self).bytes_archived, 12 * PAGE * 2 * 256);
-
-    const kvs_pack *pack = self->view.pack;
-    void *mapped = kvs_map_file(pack->file, pack->filed, NULL);
-    assert_true(kvs_file_is_in_memory(pack->file) || !resident_bytes(mapped, pack->filed));
-    kvs_unmap(mapped, pack->filed);
-    read_back(self);
-    assert_memory_equal(self->view.keys, exact->view.keys, self->view.key_block_stride);
-    assert_memory_equal(self->view.values, exact->view.values, self->view.value_block_stride);
-
-    /* With the file gone, the cache still has those rows. Without that, the packed ones serve. */
-    assert_int_equal(ftruncate(pack->file, 0), 0);
-    assert_int_equal(scene_attend(self, "pack,archive=.").rows_recalled, 2 * 3);
-    for (int head = 0; head < 2; head++)
-        memset(pack->layers[LAYER].caches[head].homes, 0, KVS_PAGE * sizeof(kvs_home));
-    assert_int_equal(scene_attend(self, "pack,archive=.").rows_recalled, 0);
-    assert_true(distance(self, plain) < 1e-4);
-    scene_free(exact);
-    close_scene(plain);
-    close_scene(self);
+static size_t segment_bytes(const kvs_packed *layer) {
+    size_t bytes = 0;
+    for (int i = 0; i < layer->segment_count; i++)
+        bytes += resident_bytes(layer->segments[i], layer->rows.heads * layer->head_bytes);
+    return bytes;
 }
 
-static void a_full_disk_packs_nothing_and_loses_nothing(void **state) {
+/* Short sequences come and go at random, with other widths each time, over more than a segment. */
+static void pages_of_any_widths_share_their_memory_and_give_it_back(void **state) {
     (void)state;
-    stored *self = stored_new((shape){.lengths = {ROWS}}, "pack,archive=.", 1);
-    struct rlimit usual;
-    stored_append(self, ROWS - 1);
-    stored_feed(self, 1);
-    assert_int_equal(getrlimit(RLIMIT_FSIZE, &usual), 0);
-    assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){100000, usual.rlim_max}), 0);
-    const kvs_status status = kvs_store_evict(self->context, self->store, 0, NULL);
-    assert_int_equal(setrlimit(RLIMIT_FSIZE, &usual), 0);
-    assert_int_equal(status, KVS_ERR_FILE);
-    assert_error_mentions(self->context, "cannot write the archive");
-    assert_int_equal(stored_info(self, 0).lengths[0], ROWS);
-    stored_evict(self, NULL);
-    assert_int_equal(stored_info(self, 0).lengths[0], ROWS - 12 * PAGE);
-    stored_free(self);
+    enum { SEQUENCES = 40, TOKENS = 10 * PAGE, BYTES = TOKENS * 2 * 64 * 2 };
+    scene *self = scene_new((shape){KVS_F16, KVS_F16, .heads = 2, .lengths = {SEQUENCES * TOKENS}});
+    uint8_t *got = calloc(2, BYTES);
+    uint64_t hashes[SEQUENCES] = {0};
+    self->shape.lengths[0] = 0;
+    scene_pack(self, "pack,window=0");
+    const kvs_packed *layer = &self->view.pack->layers[LAYER];
+    for (int turn = 0; turn < 10 * SEQUENCES; turn++) {
+        const int own = turn < SEQUENCES ? turn : random_below(&self->random, SEQUENCES);
+        int64_t slots[TOKENS];
+        for (int i = 0; i < TOKENS; i++) slots[i] = own * TOKENS + i;
+        for (int head = 0; head < 2; head++)
+            set_query(self, 0, head, length_for(4 + random_below(&self->random, 6)));
+        for (int again = !hashes[own]; again < 2; again++) {
+            if (again) {
+                assert_ok(kvs_pack_forget(self->context, self->view.pack, LAYER, own * TOKENS,
+                                          TOKENS, false));
+                assert_ok(kvs_pack_age_for(self->context, &self->view, &self->batch, slots, TOKENS,
+                                           NULL));
+            }
+            assert_ok(kvs_pack_read(self->context, self->view.pack, LAYER, own * TOKENS, TOKENS,
+                                    got, got + BYTES));
+            const uint64_t hash = mix_bytes(1, got, (size_t)2 * BYTES);
+            assert_true(again || hash == hashes[own]);
+            hashes[own] = hash;
+        }
+    }
+    /* Each end of a sequence's stretch may share a page of the system's, in each head and side. */
+    assert_true(segment_bytes(layer) <=
+                layer->entry_bytes + SEQUENCES * kvs_whole_pages(1) * 2 * 2 * 2);
+    assert_in_range(layer->page_count, KVS_SEGMENT_PAGES, 2 * layer->pages_held);
+    assert_ok(kvs_pack_forget(self->context, self->view.pack, LAYER, 0, SEQUENCES * TOKENS, false));
+    assert_true(!segment_bytes(layer) && !layer->entry_bytes && !layer->page_count);
+    free(got);
+    close_scene(self);
 }
 
 /* ---- The store ---- */
@@ -414,26 +506,26 @@ static size_t store_bytes(const stored *self) {
     const kvs_view *rows = stored_info(self, 0).rows;
     const size_t row_bytes = rows->key_token_stride + rows->value_token_stride + 8;
     return resident_bytes(rows->keys, row_bytes * rows->heads * rows->block_tokens) +
-           resident_bytes(pack->segments[0].memory, pack->segments[0].bytes) +
+           segment_bytes(pack->layers) +
            resident_bytes(pack->layers[0].homes, pack->layers[0].tokens * sizeof(kvs_home));
 }
 
 static void a_store_never_holds_a_full_cache_and_gives_memory_back(void **state) {
     (void)state;
     enum { TOKENS = 8192, CHUNK = 256, FULL = TOKENS * 4 * 256 };
-    stored *self = stored_new((shape){KVS_F16, KVS_F16, .heads = 4, .lengths = {TOKENS}},
-                              "pack,value_bits=4", 1);
+    stored *self =
+        stored_new((shape){KVS_F16, KVS_F16, .heads = 4, .lengths = {TOKENS}}, "pack", 1);
     while (self->tokens < TOKENS) { /* with no call to evict */
         stored_append(self, CHUNK - 1);
         stored_feed(self, 1);
-        assert_true(store_bytes(self) < 0.42 * FULL);
+        assert_true(store_bytes(self) < 0.36 * FULL);
     }
     stored_evict(self, NULL);
-    assert_true(store_bytes(self) < 0.38 * FULL);
+    assert_true(store_bytes(self) < 0.32 * FULL);
     const double reported = (double)stored_info(self, 0).bytes_resident;
     assert_true(fabs(reported / (double)store_bytes(self) - 1) < 0.02);
     stored_truncate(self, TOKENS / 8);
-    assert_true(store_bytes(self) < 0.07 * FULL);
+    assert_true(store_bytes(self) < 0.06 * FULL);
     stored_free(self);
 }
 
@@ -460,7 +552,8 @@ static void a_keeper_keeps_the_rows_that_cannot_be_packed(void **state) {
     assert_true(stored_holds(self, 0, 0, 500) && stored_holds(self, 0, 1, 500));
     const kvs_store_info info = stored_info(self, 0);
     assert_int_equal(info.lengths[0], 65);
-    const double share = 6.0 / 32 + 0.128; /* the codes; then the kept rows, grids and homes */
+    const double share =
+        5.0 / 32 + 0.128; /* the codes, with no queries; then the kept rows, grids and homes */
     assert_true(info.bytes_resident < share * ROWS * 2 * 512 && !info.bytes_archived);
     stored_free(self);
 }
@@ -473,19 +566,24 @@ static void assert_refused(kvs_context *context, kvs_status status, const char *
 static void what_has_no_kernel_is_refused_by_name(void **state) {
     (void)state;
     static const char *const policies[][2] = {
-        {"pack,key_bits=3", "key_bits is '3'; it must be a whole number from 4 to 6"},
+        {"pack,key_bits=3", "key_bits is '3'; it must be a whole number from 4 to 8"},
         {"pack,value_bits=8", "value_bits is '8'; it must be a whole number from 2 to 6"},
+        {"pack,archive=.", "pack has no key 'archive'"},
         {"knorm,key_bits=4", "need recall=skim"},
         {"pack", "needs a kvs_store, or a view that has a kvs_pack"}};
     scene *self = scene_new((shape){.lengths = {ROWS}});
     kvs_context *context = self->context;
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < 5; i++)
         assert_refused(context, scene_try(self, policies[i][0]), policies[i][1]);
     assert_refused(context, kvs_pack_create(context, NULL, 1, &self->view.pack),
                    "not the policy pack");
     scene_pack(self, "pack");
     assert_refused(context, scene_try(self, "skim"), "takes pack or dense");
-    assert_refused(context, scene_try(self, "pack,gamma=0.9"), "other settings");
+    assert_refused(context, scene_try(self, "pack,key_bits=4"), "other settings");
+    kvs_batch two = self->batch;
+    two.sequences = 2;
+    assert_refused(context, kvs_pack_age_for(context, &self->view, &two, NULL, ROWS, NULL),
+                   "a call packs one");
     assert_refused(context, kvs_pack_age(context, &self->view, NULL, ROWS + 1, NULL), "1000 slots");
     assert_refused(context,
                    kvs_pack_age(context, &self->view, (int64_t[ROWS]){[800] = -1}, ROWS, NULL),
@@ -523,11 +621,13 @@ int main(void) {
         cmocka_unit_test(scattered_tokens_get_what_ordered_ones_do),
         cmocka_unit_test(an_export_comes_back_whole_or_is_refused),
         cmocka_unit_test(shifts_lose_nothing),
-        cmocka_unit_test(keys_that_are_scanned_and_then_attended_count_twice),
-        cmocka_unit_test(gamma_reads_the_pages_that_hold_the_mass),
-        cmocka_unit_test(unread_pages_count_as_their_mean),
-        cmocka_unit_test(heavy_rows_are_recalled_exactly),
-        cmocka_unit_test(a_full_disk_packs_nothing_and_loses_nothing),
+        cmocka_unit_test(what_a_page_of_values_shares_costs_no_precision),
+        cmocka_unit_test(each_head_gets_the_bits_that_its_own_sequence_needs),
+        cmocka_unit_test(a_store_keeps_the_keys_that_no_bits_serve),
+        cmocka_unit_test(keys_are_read_once_and_values_in_the_runs_that_matter),
+        cmocka_unit_test(unread_runs_hold_no_more_than_is_allowed_on_any_threads),
+        cmocka_unit_test(unread_runs_count_as_their_pages_mean),
+        cmocka_unit_test(pages_of_any_widths_share_their_memory_and_give_it_back),
         cmocka_unit_test(a_store_never_holds_a_full_cache_and_gives_memory_back),
         cmocka_unit_test(a_sliding_window_is_not_packed),
         cmocka_unit_test(a_keeper_keeps_the_rows_that_cannot_be_packed),

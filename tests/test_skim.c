@@ -374,18 +374,19 @@ static void auto_builds_no_codes_that_it_will_not_use(void **state) {
 
 /* ---- recall=skim ---- */
 
-static void assert_read_most_mass(stored *self) {
+static void assert_scored_all(stored *self) {
     const scene *source = self->scene;
     for (int head = 0; head < source->batch.query_heads; head++) {
         const double left_out =
             -expm1(source->lse[head] - oracle_weights(source, 0, head, (double[ROWS]){0}));
-        if (left_out < -1e-3 || left_out > 0.1) fail_msg("head %d left out %g", head, left_out);
+        if (fabs(left_out) > 1e-5 + source->logit_slack)
+            fail_msg("head %d left out %g", head, left_out);
     }
 }
 
 static void assert_read_all(stored *self) { assert_matches_oracle(self->scene); }
 
-/* No row counts twice, and the rows that were read hold nearly all of the mass. */
+/* No row counts twice, and none is left out of the softmax. */
 static void assert_recalls(stored *self) {
     scene *source = self->scene;
     int32_t rows_read[KVS_MAX_KV_HEADS] = {0};
@@ -401,7 +402,7 @@ static void assert_recalls(stored *self) {
         recalled += rows_read[head] - stored_info(self, 0).lengths[head];
     if (!source->shape.sliding_window)
         assert_int_equal(counters.rows_recalled, recalled * self->layers);
-    stored_with_packed_rows(self, assert_read_most_mass);
+    stored_with_packed_rows(self, assert_scored_all);
 }
 
 static void recall_brings_back_what_a_keeper_dropped(void **state) {

@@ -45,7 +45,7 @@ def test_a_chunked_prompt_is_packed_as_it_comes():
 
 
 @pytest.mark.parametrize(
-    "policy", ["pack", "pack,key_bits=6,value_bits=5,archive={}", "knorm,budget=30,recall=skim"]
+    "policy", ["pack", "pack,key_bits=7,value_bits=5", "knorm,budget=30,recall=skim"]
 )
 def test_a_crop_into_packed_rows_and_a_copy_lose_nothing(policy, tmp_path, recwarn):
     model, cache, ids = tiny(), DynamicCache(), tokens(700)

@@ -3,11 +3,9 @@
 #include "attend/mass.h"
 #include "keep/moments.h"
 
-/* Any gamma will do, if the pages have the mean values that it needs. */
 static bool suits(const kvs_pack *pack, const kvs_policy *policy) {
     const kvs_settings *own = &pack->settings, *wanted = &policy->settings;
-    return own->key_bits == wanted->key_bits && own->value_bits == wanted->value_bits &&
-           kvs_skips_pages(own) == kvs_skips_pages(wanted) && (pack->file < 0) == !*policy->archive;
+    return own->key_bits == wanted->key_bits && own->value_bits == wanted->value_bits;
 }
 
 kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index *index,

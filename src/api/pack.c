@@ -14,7 +14,7 @@ kvs_status kvs_pack_create(kvs_context *context, const kvs_policy *policy, int32
     KVS_REQUIRE(pack, "pack is NULL");
     KVS_REQUIRE(policy && policy->packs, "%.80s is not the policy pack", kvs_policy_text(policy));
     KVS_REQUIRE_RANGE(layers, 1, KVS_MAX_LAYERS);
-    return kvs_pack_open(context, &policy->settings, policy->archive, layers, pack);
+    return kvs_pack_open(context, &policy->settings, layers, pack);
 }
 
 static kvs_status check_tokens(kvs_context *context, const kvs_pack *pack, int layer,
@@ -38,11 +38,29 @@ static kvs_status open_view(kvs_context *context, const kvs_view *given, int cou
 
 kvs_status kvs_pack_age(kvs_context *context, const kvs_view *view, const int64_t *slots,
                         int32_t count, int32_t *first) {
+    return kvs_pack_age_for(context, view, NULL, slots, count, first);
+}
+
+static kvs_status open_batch(kvs_context *context, const kvs_view *view, const kvs_batch *given,
+                             kvs_batch *batch) {
+    const kvs_status status = kvs_copy_sized(context, "batch", given, batch, sizeof *batch);
+    if (status) return status;
+    KVS_REQUIRE(batch->sequences == 1, "batch->sequences is %d; a call packs one",
+                batch->sequences);
+    KVS_REQUIRE(!batch->query_counts || *batch->query_counts >= 0, "the sequence has %d queries",
+                *batch->query_counts);
+    return kvs_check_queries(context, view, batch);
+}
+
+kvs_status kvs_pack_age_for(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
+                            const int64_t *slots, int32_t count, int32_t *first) {
     kvs_view own;
+    kvs_batch queries;
     kvs_status status = open_view(context, view, count, &own);
+    if (!status && batch) status = open_batch(context, &own, batch, &queries);
     if (status) return status;
     kvs_packed *layer = &own.pack->layers[own.pack_layer];
-    const kvs_source source = {&own, .slots = slots};
+    const kvs_source source = {&own, slots, .batch = batch ? &queries : NULL};
     const int64_t room = (int64_t)own.blocks * own.block_tokens;
     KVS_REQUIRE(slots || count <= room, "count is %d, and the view has %lld slots", count,
                 (long long)room);
@@ -72,11 +90,8 @@ kvs_status kvs_pack_forget(kvs_context *context, kvs_pack *pack, int32_t layer, 
     kvs_status status = check_tokens(context, pack, layer, first_token, count);
     if (status) return status;
     kvs_packed *own = &pack->layers[layer];
-    /* What an archive gives back is exact. */
-    const kvs_home home = copied && pack->file < 0 ? KVS_COPIED : KVS_EXACT;
-    if (home) status = kvs_packed_reserve_tokens(context, own, first_token + count);
-    for (int i = first_token; !status && i < kvs_min(first_token + count, own->tokens); i++)
-        kvs_packed_move(own, i, home);
+    if (copied) status = kvs_packed_reserve_tokens(context, own, first_token + count);
+    if (!status) kvs_packed_move(own, first_token, count, copied ? KVS_COPIED : KVS_EXACT);
     return status;
 }
 
@@ -100,7 +115,6 @@ static kvs_status check_list(kvs_context *context, const kvs_pack *pack, int lay
                              const int32_t *tokens, int count) {
     const kvs_status status = check_tokens(context, pack, layer, 0, count);
     if (status) return status;
-    KVS_REFUSE_IF(pack->file >= 0, "a pack that has an archive takes no export or import");
     KVS_REQUIRE(tokens || !count, "tokens is NULL");
     for (int i = 0; i < count; i++) KVS_REQUIRE_RANGE(tokens[i], 0, KVS_MAX_LENGTH - 1);
     return KVS_OK;
@@ -150,7 +164,7 @@ static void give_back(const kvs_context *context, kvs_packed *layer, const kvs_v
                     view->key_head_stride);
     kvs_packed_read(context, layer, KVS_VALUES, token, 1, (uint8_t *)place.values, 0,
                     view->value_head_stride);
-    kvs_packed_move(layer, token, KVS_COPIED);
+    kvs_packed_move(layer, token, 1, KVS_COPIED);
 }
 
 kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view, const kvs_rotation *rotation,
@@ -189,7 +203,6 @@ kvs_status kvs_pack_describe(kvs_context *context, const kvs_pack *pack, int32_t
     if (status) return status;
     const kvs_packed *own = &pack->layers[layer];
     const kvs_pack_info found = {.bytes_resident = kvs_packed_bytes(own),
-                                 .bytes_archived = kvs_packed_filed_bytes(own),
                                  .tokens = own->tokens_held};
     return kvs_return_sized(context, "info", &found, sizeof found, info);
 }

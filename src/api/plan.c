@@ -3,12 +3,18 @@
 
 #include "api/step.h"
 
+/* The queries of each of a sequence's decode steps. Drafts share their pass over packed pages. */
+static int step_queries(const kvs_plan *plan, int sequence) {
+    return plan->call->packed ? kvs_max(kvs_query_count(plan->call, sequence), 1) : 1;
+}
+
 /* How many decode steps a sequence is. With none it is a prefill chunk. */
 static int decode_steps(const kvs_plan *plan, int sequence) {
     const kvs_call *call = plan->call;
     const int queries = kvs_query_count(call, sequence);
-    const int most = 1 + (plan->selector ? (int)plan->policy->settings.drafts : 0);
-    return queries > most || (call->batch.prefill && call->batch.prefill[sequence]) ? 0 : queries;
+    const int most = 1 + (plan->selector || call->packed ? (int)plan->policy->settings.drafts : 0);
+    if (queries > most || (call->batch.prefill && call->batch.prefill[sequence])) return 0;
+    return queries / step_queries(plan, sequence);
 }
 
 /* Of a sequence that is a prefill chunk. auto leaves MLA exact: see suits_auto. */
@@ -152,30 +158,10 @@ static kvs_packed_items no_packed_items(const kvs_plan *plan) {
                               .room = room < KVS_MAX_LENGTH ? (int)room : KVS_MAX_LENGTH};
 }
 
-/* A page's mean value stands for it only if the query sees all of it, unbiased. */
-static bool is_candidate(const kvs_plan *plan, kvs_item item) {
-    const kvs_packed_page *page = &plan->call->packed->pages[item.slot];
-    return item.plain &&
-           (!kvs_skips_pages(&plan->policy->settings) || (page->intact && item.rows == page->held));
-}
-
-/* The pages that are no candidates are strays. */
-static void take_packed(kvs_plan *plan, kvs_step *step, kvs_packed_items found, bool chooses) {
+static kvs_pages take_packed(kvs_plan *plan, kvs_packed_items found) {
     plan->packed_count += found.count;
-    if (found.count > found.room) return;
-    kvs_pages pages = {&plan->call->view, found.items, found.count, found.rows, .packed = true};
-    int chosen = 0, chosen_rows = 0;
-    for (int i = 0; chooses && plan->selector && i < found.count; i++) {
-        const kvs_item item = found.items[i];
-        if (!is_candidate(plan, item)) continue;
-        found.items[i] = found.items[chosen];
-        found.items[chosen++] = item;
-        chosen_rows += kvs_count_bits(item.rows);
-    }
-    step->strays = step->candidates = pages;
-    step->strays.items += chosen;
-    step->strays.count -= step->candidates.count = chosen;
-    step->strays.rows -= step->candidates.rows = chosen_rows;
+    if (found.count > found.room) return (kvs_pages){0};
+    return (kvs_pages){&plan->call->view, found.items, found.count, found.rows, .packed = true};
 }
 
 /* Moves the packed rows out of the pinned ones. */
@@ -204,7 +190,7 @@ static kvs_packed_items list_packed_tokens(const kvs_plan *plan, int queries) {
 
 /* ---- A view: every visible row starts pinned ---- */
 
-static kvs_status list_view(kvs_plan *plan, kvs_step *step, bool decodes, kvs_item **items) {
+static kvs_status list_view(kvs_plan *plan, kvs_step *step, kvs_item **items) {
     const kvs_view *view = &plan->call->view;
     step->pinned = no_pages(view, kvs_page_count(view, step->queries.length), items);
     step->pinned.count =
@@ -212,21 +198,19 @@ static kvs_status list_view(kvs_plan *plan, kvs_step *step, bool decodes, kvs_it
     step->dense_rows = step->pinned.rows;
     step->fallback = KVS_FALLBACK_SHORT;
     if (plan->call->packed) {
-        const kvs_packed_items found =
-            view->pack ? split_pinned(plan, &step->pinned) : list_packed_tokens(plan, 1);
+        const kvs_packed_items found = view->pack ? split_pinned(plan, &step->pinned)
+                                                  : list_packed_tokens(plan, step->queries.count);
         step->dense_rows = step->pinned.rows + found.rows;
-        take_packed(plan, step, found, decodes);
+        step->candidates = take_packed(plan, found);
     }
     const int page_rows = kvs_min(KVS_PAGE, view->block_tokens);
-    if (!plan->policy->selector || plan->policy->packs ||
-        step->dense_rows <= kvs_whole_rows(plan->policy, page_rows))
+    if (!plan->policy->selector || step->dense_rows <= kvs_whole_rows(plan->policy, page_rows))
         return KVS_OK;
     step->fallback = plan->selector ? KVS_FALLBACK_NO_PAGES : KVS_FALLBACK_NO_INDEX;
     return plan->selector ? take_candidates(plan, step, &step->pinned, items) : KVS_OK;
 }
 
-/* ---- A keeper's layer: its rows are pinned, and the archived or packed ones start as strays ----
- */
+/* ---- A keeper's layer: its rows are pinned, and the archived or packed ones are on offer ---- */
 
 static void mark_held(const kvs_plan *plan, kvs_step *step) {
     const kvs_layer *layer = plan->layer;
@@ -257,10 +241,10 @@ static kvs_status list_layer(kvs_plan *plan, kvs_step *step, kvs_item **items) {
         step->pinned = kept;
     }
     step->fallback = layer->kept || plan->archived ? KVS_FALLBACK_FLAT : KVS_FALLBACK_SHORT;
-    if (!plan->selector) return KVS_OK;
+    if (!plan->selector && !plan->call->packed) return KVS_OK;
     mark_held(plan, step);
     if (plan->call->packed) {
-        take_packed(plan, step, list_packed_tokens(plan, 1), true);
+        step->candidates = take_packed(plan, list_packed_tokens(plan, 1));
         return KVS_OK;
     }
     step->strays =
@@ -282,11 +266,11 @@ static kvs_status list_chunk(kvs_plan *plan, kvs_step *chunk, int sequence, int 
         kvs_queries_of(call, sequence, end, 0, call->packed ? queries : 1, 0, call->view.heads);
     if (plan->layer && call->packed) {
         mark_held(plan, chunk);
-        take_packed(plan, &whole, list_packed_tokens(plan, queries), false);
+        whole.candidates = take_packed(plan, list_packed_tokens(plan, queries));
     } else if (!plan->layer && (plan->selector || call->packed)) {
-        status = list_view(plan, &whole, false, items);
+        status = list_view(plan, &whole, items);
     }
-    chunk->strays = whole.strays;
+    if (call->packed) chunk->strays = whole.candidates;
     if (in_integers(plan, sequence)) {
         const kvs_queries all = kvs_queries_of(call, sequence, end, 0, queries, 0, 1);
         chunk->far = kvs_find_far_pages(call, &all, &chunk->strays, *items);
@@ -313,9 +297,10 @@ static kvs_status list_steps(kvs_plan *plan) {
         end += kvs_query_count(call, sequence);
         for (int later = steps - 1; !status && later >= 0; later--, decode++) {
             *decode = blank;
-            decode->queries = kvs_queries_of(call, sequence, end, later, 1, 0, call->view.heads);
-            status = plan->layer ? list_layer(plan, decode, &items)
-                                 : list_view(plan, decode, true, &items);
+            decode->queries = kvs_queries_of(call, sequence, end, later,
+                                             step_queries(plan, sequence), 0, call->view.heads);
+            status =
+                plan->layer ? list_layer(plan, decode, &items) : list_view(plan, decode, &items);
         }
         if (steps || !kvs_query_count(call, sequence)) continue;
         status = list_chunk(plan, &step, sequence, end, &items);
@@ -332,10 +317,7 @@ static kvs_status list_steps(kvs_plan *plan) {
 kvs_status kvs_plan_steps(kvs_plan *plan) {
     kvs_context *context = plan->call->context;
     const kvs_selector *selector = plan->policy->selector;
-    if (selector &&
-        (selector->packed ? plan->call->packed != NULL
-         : plan->layer    ? plan->archived != 0
-                          : plan->index != NULL) &&
+    if (selector && (plan->layer ? plan->archived != 0 : plan->index != NULL) &&
         (!selector->suits || selector->suits(&plan->call->view)))
         plan->selector = selector;
     kvs_status status = kvs_arena_lay_out(context, &context->plan_scratch, lay_out, plan);

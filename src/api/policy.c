@@ -46,7 +46,7 @@ enum {
 #define SIZED (BIT(BUDGET) | BIT(KEEP))
 #define SKIMMED (BIT(GAMMA) | BIT(CERTIFY) | BIT(DRAFTS))
 #define BITS (BIT(KEY_BITS) | BIT(VALUE_BITS))
-#define PACKING (BITS | BIT(GAMMA) | BIT(DRAFTS) | BIT(SKIP) | BIT(WINDOW) | BIT(ARCHIVE))
+#define PACKING (BITS | BIT(GAMMA) | BIT(DRAFTS) | BIT(SKIP) | BIT(WINDOW))
 #define EVICTING (SIZED | BIT(SINKS) | BIT(ARCHIVE) | BIT(SKIMS) | BIT(GAMMA) | BITS)
 #define SCORED (EVICTING | BIT(WINDOW) | BIT(HEADS))
 #define POOLED (SCORED | BIT(POOL))
@@ -80,9 +80,8 @@ static const char *const triggers[] = {"sketch", "sound", "none", NULL};
 #define AT(field) .offset = offsetof(kvs_settings, field)
 static const key keys[KEYS] = {
     [BASE] = {"base", .kind = TEXT},
-    [KEY_BITS] = {"key_bits", COUNT, AT(key_bits), KVS_LEAST_KEY_BITS, KVS_MOST_PACKED_BITS},
-    [VALUE_BITS] = {"value_bits", COUNT, AT(value_bits), KVS_LEAST_VALUE_BITS,
-                    KVS_MOST_PACKED_BITS},
+    [KEY_BITS] = {"key_bits", COUNT, AT(key_bits), KVS_LEAST_KEY_BITS, KVS_MOST_KEY_BITS},
+    [VALUE_BITS] = {"value_bits", COUNT, AT(value_bits), KVS_LEAST_VALUE_BITS, KVS_MOST_VALUE_BITS},
     [GAMMA] = {"gamma", SHARE, AT(gamma)},
     [CERTIFY] = {"certify", SHARE, AT(certify)},
     [DRAFTS] = {"drafts", COUNT, AT(drafts), 0, 63},
@@ -106,6 +105,7 @@ static const key keys[KEYS] = {
 
 #define SKIM_GAMMA 0.97
 #define PREFILL_SKIP 0.25
+#define PACKED_VALUE_BITS 4
 
 #define PRESET(...)
 #define SELECTS(name, ...) extern const kvs_selector kvs_select_##name;
@@ -135,10 +135,7 @@ static double *setting(kvs_settings *settings, int number) {
 }
 
 static double default_of(const parts *given, int number) {
-    /* These are the fewest bits that pass the quality gate. Exact heavy rows make up for some. */
-    const bool recalls_exactly = given->named->keys == PACKING && given->values[ARCHIVE];
-    if (BIT(number) & BITS & given->named->keys)
-        return !recalls_exactly ? 6 : number == KEY_BITS ? 5 : 4;
+    if (number == VALUE_BITS && given->named->keys & BITS) return PACKED_VALUE_BITS;
     kvs_settings defaults = (BIT(number) & GRAPH ? given->named : given->base)->defaults;
     return *setting(&defaults, number);
 }
@@ -329,15 +326,10 @@ static kvs_status read_policy(kvs_context *context, char *text, kvs_policy *poli
     const kvs_settings *settings = &policy->settings;
     policy->keeper = given.base->keeper;
     policy->selector = settings->certify                     ? &kvs_select_certify
-                       : settings->skims                     ? &kvs_select_packed
                        : settings->recall == KVS_RECALL_NONE ? NULL
                                                              : given.base->selector;
     policy->packs = policy->keeper == &kvs_keep_newest;
-    if (policy->packs) {
-        policy->selector = *policy->archive            ? &kvs_select_archived
-                           : kvs_skips_pages(settings) ? &kvs_select_packed
-                                                       : NULL;
-    } else if (settings->gamma == 1 || settings->keep == 1) {
+    if (!policy->packs && (settings->gamma == 1 || settings->keep == 1)) {
         policy->keeper = &kvs_keep_all;
         policy->selector = NULL;
     }

@@ -4,12 +4,11 @@
 #include <string.h>
 
 #include "api/rounding.h"
-#include "attend/packed.h"
 #include "base/phases.h"
 
 /* A selector's scratch grows with the length, so KV heads take it in waves of about this much for
  * each thread. That also keeps it in the threads' caches. */
-enum { WAVE_BYTES = 512 << 10, WAVE_PHASES = 5 };
+enum { WAVE_BYTES = 512 << 10, WAVE_PHASES = 4 };
 
 /* What a phase works on. */
 typedef struct stage {
@@ -77,11 +76,12 @@ static void split_steps(job *all) {
                     kvs_prefill_splits(call, plan->prefill_count - plan->integer_count);
             if (step->strays.count) step->strays.splits = step->pinned.splits;
         } else {
-            kvs_split_decode(call, pinned, true, &step->pinned);
+            kvs_split_decode(call, pinned, step->queries.count == 1, &step->pinned);
             if (step->strays.count) kvs_split_decode(call, pinned, true, &step->strays);
         }
         if (step->candidates.count)
-            kvs_split_decode(call, candidates < wave ? candidates : wave, false, &step->candidates);
+            kvs_split_decode(call, candidates < wave || call->packed ? candidates : wave, false,
+                             &step->candidates);
         all->list_count +=
             list_count(&step->pinned) + list_count(&step->strays) + step->candidates.splits;
         kvs_flash_make_room(&step->queries, &all->room);
@@ -132,7 +132,7 @@ static void lay_out(kvs_arena *arena, void *argument) {
         if (sets > 1) KVS_TAKE(arena, step->partials, sets * set_floats(step));
         if (step->pinned.items && all->call->head_lengths) take_masks(arena, &step->pinned);
         if (step->held) take_masks(arena, &step->strays);
-        take_masks(arena, &step->candidates);
+        if (step->held || plan->selector) take_masks(arena, &step->candidates);
     }
     kvs_arena scratch = {0};
     const size_t waves = take_choices(&(kvs_arena){0}, all, &scratch);
@@ -140,7 +140,7 @@ static void lay_out(kvs_arena *arena, void *argument) {
     KVS_TAKE(arena, scratch.memory, scratch.capacity);
     take_choices(arena, all, &scratch);
     const size_t phases =
-        2 + tile_phases +
+        4 + tile_phases +
         (waves ? (1 + plan->selector->more_rounds) * (3 + waves * WAVE_PHASES) : 0);
     KVS_TAKE(arena, all->stages, phases);
     KVS_TAKE(arena, all->phases, phases);
@@ -186,7 +186,7 @@ static void attend_chunk(const stage *own, kvs_list *list, int worker) {
     packed.rows_read = exact.rows_read;
     if (strays.masks) mask_pinned(step, &packed);
     kvs_flash_attend(&all->room, worker, &exact);
-    kvs_packed_attend(&all->room, worker, &packed);
+    if (strays.count) kvs_flash_attend(&all->room, worker, &packed);
     if (own->tiles)
         kvs_attend_tiles(own->tiles, worker, &step->far, (float)step->settings->skip, &exact);
     list->logits_rounded = exact.logits_rounded;
@@ -201,13 +201,12 @@ static void attend_list(void *argument, int task, int worker) {
     const kvs_plan *plan = own->job->plan;
     kvs_list *list = &own->lists[task];
     const kvs_step *step = &plan->steps[list->step];
-    if (list->partials && (own->round < 0 || !plan->selector->emit))
+    const bool chosen = own->round >= 0 && plan->selector;
+    if (list->partials && !(chosen && plan->selector->emit))
         clear_lanes(plan->call, list->partials,
                     list->queries.count * list->queries.heads * plan->call->group);
-    if (own->round < 0 && list->pages->masks) mask_pinned(step, list);
-    if (list->pages->packed) {
-        kvs_packed_attend(&own->job->room, worker, list);
-    } else if (own->tiles || (step->dense_rows < 0 && step->strays.count)) {
+    if (!chosen && list->pages->masks) mask_pinned(step, list);
+    if (own->tiles || (step->dense_rows < 0 && step->strays.count)) {
         attend_chunk(own, list, worker);
     } else {
         kvs_flash_attend(&own->job->room, worker, list);
@@ -243,12 +242,6 @@ static void cut_head(void *argument, int task, int worker) {
     own->job->plan->selector->cut(&own->choices[task]);
 }
 
-static void fetch_rows(void *argument, int task, int worker) {
-    (void)task, (void)worker;
-    const stage *own = argument;
-    own->job->plan->selector->fetch(own->choices, own->choice_count);
-}
-
 static int merge_pieces(const kvs_plan *plan) {
     return kvs_min(kvs_divide_up(plan->call->context->threads, plan->step_count),
                    lanes_of(plan->steps));
@@ -279,6 +272,12 @@ static void merge_lanes(void *argument, int task, int worker) {
 
 /* ---- The schedule ---- */
 
+/* The most that unread runs may weigh in all, over the exact rows' mass. */
+static float light_share(const kvs_settings *settings) {
+    const double read = settings->gamma ? settings->gamma : 1 - settings->skip;
+    return (float)((1 - read) / fmax(read, 1e-9));
+}
+
 static void add_lists(job *all, kvs_step *step, const kvs_pages *pages, int first_set) {
     const kvs_call *call = all->call;
     for (int i = 0; i < list_count(pages); i++, all->list_count++) {
@@ -289,6 +288,10 @@ static void add_lists(job *all, kvs_step *step, const kvs_pages *pages, int firs
                                  call->view.heads * sizeof(int32_t));
         const size_t lane =
             (size_t)(list->queries.first_head - step->queries.first_head) * call->group;
+        if (pages->packed) {
+            list->exact = step->partials;
+            list->light_share = light_share(step->settings) / (float)(pages->count * KVS_RUNS);
+        }
         if (step->partials)
             list->partials = step->partials + (first_set + list->split) * set_floats(step) +
                              lane * kvs_partial_floats(call);
@@ -333,7 +336,6 @@ static void schedule_wave(job *all, const kvs_choice *first, const kvs_choice *e
     if ((own.hook = selector->score)) add_phase(all, own, run_hook, lists);
     if ((own.hook = selector->tally)) add_phase(all, own, run_hook, lists);
     if (selector->cut) add_phase(all, own, cut_head, own.choice_count);
-    if (selector->fetch) add_phase(all, own, fetch_rows, 1);
     if ((own.hook = selector->emit)) add_phase(all, own, run_hook, lists);
 }
 
@@ -344,8 +346,10 @@ static void schedule_candidates(job *all) {
         step->lists = all->lists + all->list_count;
         add_lists(all, step, &step->candidates, 1);
     }
-    for (; own.round <= plan->selector->more_rounds; own.round++) {
-        if (plan->selector->open) add_phase(all, own, open_head, plan->choice_count);
+    if (own.lists == all->lists + all->list_count) return;
+    for (; own.round <= (plan->selector ? plan->selector->more_rounds : 0); own.round++) {
+        if (plan->selector && plan->selector->open)
+            add_phase(all, own, open_head, plan->choice_count);
         for (int wave = 0, first = 0; first < plan->choice_count; first = all->wave_ends[wave++])
             schedule_wave(all, plan->choices + first, plan->choices + all->wave_ends[wave]);
         add_phase(all, own, attend_list, (int)(all->lists + all->list_count - own.lists));
@@ -384,9 +388,12 @@ static const kvs_list *count_step(const job *all, const kvs_step *step, const kv
     const uint64_t dense = (uint64_t)step->dense_rows * heads;
     counters->bytes_read += (rows - packed) * kvs_head_row_bytes(&call->view);
     counters->bytes_dense += dense * kvs_head_row_bytes(&call->view);
-    counters->decode_steps++;
-    counters->sparse_steps += rows - packed < dense;
-    counters->fallbacks[step->fallback] += rows - packed == dense && all->plan->policy->lossy;
+    counters->decode_steps += step->queries.count;
+    if (rows - packed < dense) {
+        counters->sparse_steps += step->queries.count;
+    } else if (all->plan->policy->lossy) {
+        counters->fallbacks[step->fallback] += step->queries.count;
+    }
     if (step->layer && step->fallback != KVS_FALLBACK_OVERFLOW) counters->rows_recalled += recalled;
     return list + pinned;
 }
@@ -401,7 +408,7 @@ kvs_status kvs_run_steps(kvs_plan *plan) {
     if (status) return status;
 
     schedule_pinned(&all);
-    if (plan->choice_count) schedule_candidates(&all);
+    schedule_candidates(&all);
     kvs_run_phases(context, all.phases, all.phase_count);
 
     const kvs_list *list = all.lists;

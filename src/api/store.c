@@ -17,14 +17,10 @@ kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int3
                                     .layer_count = layers, .layers = made->layers};
     for (int number = 0; number < layers; number++)
         made->layers[number] = (kvs_layer){.sequence = &made->sequence, .number = number};
-    /* A keeper's archive brings every row back for a prompt, and pack's recalls a few for a step.
-     */
     const kvs_policy *own = &made->policy;
-    kvs_status status =
-        kvs_archive_open(context, own->packs ? "" : own->archive, layers, &made->sequence.archive);
-    if (!status && (own->packs || (own->selector && own->selector->packed)))
-        status = kvs_pack_open(context, &own->settings, own->packs ? own->archive : "", layers,
-                               &made->sequence.pack);
+    kvs_status status = kvs_archive_open(context, own->archive, layers, &made->sequence.archive);
+    if (!status && (own->packs || (own->evicts && own->settings.skims)))
+        status = kvs_pack_open(context, &own->settings, layers, &made->sequence.pack);
     if (status) {
         kvs_store_free(made);
         return status;
@@ -53,7 +49,7 @@ static kvs_status copy_layer(kvs_context *context, const kvs_store *store, int n
         status = kvs_archive_copy(context, &store->sequence.archive, number, &from->rows,
                                   from->archived, &copy->sequence.archive);
     if (!status && store->sequence.pack)
-        status = kvs_packed_copy(context, kvs_packed_of(from), kvs_packed_of(to));
+        status = kvs_packed_copy(context, kvs_packed_of(from), &from->rows.view, kvs_packed_of(to));
     return status;
 }
 
@@ -180,8 +176,9 @@ kvs_status kvs_store_truncate(kvs_context *context, kvs_store *store, int32_t to
         kvs_resident_truncate(&layer->rows, tokens);
         kvs_window_truncate(layer->window, tokens);
         if (layer->state) store->policy.keeper->truncate(layer, tokens);
-        for (; layer->packed > tokens; layer->packed--)
-            kvs_packed_move(kvs_packed_of(layer), layer->packed - 1, KVS_EXACT);
+        if (layer->packed > tokens)
+            kvs_packed_move(kvs_packed_of(layer), tokens, layer->packed - tokens, KVS_EXACT);
+        layer->packed = kvs_min(layer->packed, tokens);
         layer->tokens = tokens;
         layer->archived = kvs_min(layer->archived, tokens);
         layer->expired = kvs_min(layer->expired, tokens);
@@ -215,7 +212,6 @@ kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int3
     if (store->sequence.pack) {
         found.bytes_packed = kvs_packed_bytes(kvs_packed_of(own));
         found.bytes_resident += found.bytes_packed;
-        found.bytes_archived += kvs_packed_filed_bytes(kvs_packed_of(own));
     }
     if (own->state) store->policy.keeper->describe(own, &found);
     for (int head = 0; head < rows->view.heads; head++)

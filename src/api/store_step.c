@@ -65,8 +65,7 @@ static kvs_status check_evicting(const kvs_call *call, const kvs_policy *policy,
     KVS_REQUIRE(queries <= kvs_max(layer->tokens - layer->evicted_at, 1),
                 "the batch has %d queries, and %d tokens were appended since the last eviction",
                 queries, layer->tokens - layer->evicted_at);
-    KVS_REQUIRE(queries <= 1 || !layer->evicted_at ||
-                    !(layer->kept || (policy->selector && !policy->selector->packed)),
+    KVS_REQUIRE(queries <= 1 || !layer->evicted_at || !(layer->kept || policy->selector),
                 "append a prompt's tokens in one call, to bring the rows back");
     return policy->keeper->check ? policy->keeper->check(context, &call->view, &call->batch)
                                  : KVS_OK;
@@ -128,6 +127,8 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
     call.out = out;
     call.lse = lse;
     kvs_plan plan = {.call = &call, .policy = &store->policy};
+    kvs_packed *packed = kvs_packed_of(own);
+    if (packed && kvs_packed_reserve_squares(context, packed, &call.view)) return KVS_ERR_MEMORY;
     if (store->policy.evicts) {
         status = attend_kept(&call, &plan, own);
     } else if (store->policy.packs) {
@@ -137,6 +138,7 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
         if (!status) status = kvs_run_steps(&plan);
     }
     if (status) return status;
+    if (packed) kvs_packed_note_queries(packed, &call.view, &call.batch);
     own->attended = true;
     own->awaits_batch = false;
     own->sliding_window = call.batch.sliding_window;

@@ -22,6 +22,7 @@ static kvs_status check_blocks(kvs_context *context, const kvs_view *view, const
 static kvs_status check_sequences(kvs_context *context, const kvs_call *call) {
     const kvs_batch *batch = &call->batch;
     int64_t total = 0;
+    KVS_REQUIRE(!batch->sequences || batch->lengths, "batch->lengths is NULL");
     for (int i = 0; i < batch->sequences; i++) {
         const int length = batch->lengths[i], queries = kvs_query_count(call, i);
         KVS_REQUIRE_RANGE(length, 0, KVS_MAX_LENGTH);
@@ -55,10 +56,9 @@ kvs_status kvs_check_logits(kvs_context *context, const kvs_view *view, const kv
     return KVS_OK;
 }
 
-static kvs_status check_batch(kvs_context *context, const kvs_view *view, const kvs_batch *batch) {
+kvs_status kvs_check_queries(kvs_context *context, const kvs_view *view, const kvs_batch *batch) {
     KVS_REQUIRE_RANGE(batch->sequences, 0, KVS_MAX_LENGTH);
-    KVS_REQUIRE(!batch->sequences || (batch->queries && batch->lengths),
-                "batch->queries or batch->lengths is NULL");
+    KVS_REQUIRE(!batch->sequences || batch->queries, "batch->queries is NULL");
     KVS_REQUIRE(((uintptr_t)batch->queries | batch->query_stride | batch->query_head_stride) %
                         sizeof(float) ==
                     0,
@@ -81,7 +81,7 @@ kvs_status kvs_call_open(kvs_context *context, const kvs_view *view, const kvs_b
     kvs_status status = kvs_copy_sized(context, "view", view, &call->view, sizeof *view);
     if (!status) status = kvs_copy_sized(context, "batch", batch, &call->batch, sizeof *batch);
     if (!status) status = kvs_check_view(context, &call->view);
-    if (!status) status = check_batch(context, &call->view, &call->batch);
+    if (!status) status = kvs_check_queries(context, &call->view, &call->batch);
     if (!status) status = check_sequences(context, call);
     if (!status && call->view.pack) status = open_pack(context, call);
     if (!status) call->group = call->batch.query_heads / call->view.heads;

@@ -28,6 +28,8 @@ typedef struct kvs_queries {
 
 /* The batch's heads, and the fields that shape its logits. */
 kvs_status kvs_check_logits(kvs_context *context, const kvs_view *view, const kvs_batch *batch);
+/* Those, and where its queries lie. */
+kvs_status kvs_check_queries(kvs_context *context, const kvs_view *view, const kvs_batch *batch);
 /* Checks the arguments, and fills in all but the outputs. */
 kvs_status kvs_call_open(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
                          kvs_call *call);

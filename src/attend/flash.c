@@ -1,13 +1,18 @@
 #include "attend/flash.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
 #include "attend/merge.h"
-#include "attend/packed.h"
 #include "attend/tiles.h"
 
-enum { MOST_PANEL_LANES = KVS_PANEL_VECTORS * 16 };
+enum {
+    MOST_PANEL_LANES = KVS_PANEL_VECTORS * 16,
+    /* A packed page's weights tell which values to fetch, so its PV runs this many turns later. */
+    WAITING = 8,
+    RUNS_AHEAD = 6
+};
 
 typedef struct kvs_flash {
     const kvs_call *call;
@@ -30,6 +35,19 @@ typedef struct kvs_flash {
     bool *sees_tile;      /* [queries] */
     float *partial;       /* room for one */
     kvs_tile tiles[2];    /* the running one, and the one being prefetched */
+
+    /* For a list of packed pages. Queries are then [lane][padded dim] even when as_gemm. */
+    const kvs_packed *packed;
+    kvs_shifted shifted;
+    float *limits; /* as sum: the most that an unread run may weigh */
+    struct waiting {
+        kvs_page_lanes page;
+        size_t lane; /* its first, among all heads' */
+    } waiting[WAITING];
+    unsigned weighed, finished; /* turns of that ring */
+    /* A ring of their runs, and how many have been listed, prefetched and read. */
+    const uint8_t *runs[WAITING * KVS_RUNS];
+    unsigned listed, fetched, read;
 } kvs_flash;
 
 typedef struct panel {
@@ -69,18 +87,21 @@ static void take_arrays(kvs_arena *arena, const kvs_flash_room *room, kvs_flash 
     KVS_TAKE(arena, flash->values, KVS_PAGE * value_floats);
     KVS_TAKE(arena, flash->bias, (size_t)room->queries * KVS_PAGE);
     KVS_TAKE(arena, flash->sees_tile, room->queries);
+    KVS_TAKE(arena, flash->limits, room->lanes);
+    KVS_TAKE(arena, flash->shifted.moved, room->call->packed ? room->lanes * key_floats : 0);
 }
 
 void kvs_flash_take(kvs_arena *arena, kvs_flash_room *room) {
     kvs_arena one = {0};
     kvs_flash unplaced;
     take_arrays(&one, room, &unplaced);
-    const size_t packed = kvs_packed_worker_bytes(room);
-    room->worker_bytes = one.used > packed ? one.used : packed;
+    room->worker_bytes = one.used;
     KVS_TAKE(arena, room->memory, room->worker_bytes * room->call->context->threads);
 }
 
-static void open_flash(const kvs_flash_room *room, int worker, kvs_flash *flash) {
+static void open_flash(const kvs_flash_room *room, int worker, const kvs_list *list,
+                       kvs_flash *flash) {
+    flash->packed = list->pages->packed ? room->call->packed : NULL;
     take_arrays(&(kvs_arena){room->memory + worker * room->worker_bytes, room->worker_bytes, 0},
                 room, flash);
 }
@@ -130,12 +151,12 @@ static void start_panel(const kvs_flash *flash, const panel *part) {
     for (int lane = 0; lane < part->lanes; lane++) {
         const float *query = kvs_query(call, flash->run.first + query_of_lane(flash, part, lane),
                                        query_head_of_lane(flash, part, lane));
-        if (flash->as_gemm) {
+        if (flash->as_gemm && !flash->packed) {
             for (int i = 0; i < dim; i++) part->queries[i * part->padded + lane] = scale * query[i];
         } else {
             float *scaled = part->queries + lane * kvs_padded(dim);
             for (int i = 0; i < dim; i++) scaled[i] = scale * query[i];
-            if (of_keys->prepare_query) of_keys->prepare_query(dim, scaled);
+            if (of_keys->prepare_query && !flash->packed) of_keys->prepare_query(dim, scaled);
         }
     }
     if (flash->in_pairs[KVS_KEYS])
@@ -146,14 +167,16 @@ static void start(kvs_flash *flash, const kvs_queries *run) {
     const kvs_call *call = flash->call;
     flash->run = *run;
     flash->lanes = run->count * call->group;
-    flash->as_gemm = suits_gemm(call, flash->lanes);
-    const bool has_pairs = flash->as_gemm && call->kernels->pairs;
+    flash->as_gemm = flash->packed ? flash->packed->codec.latent : suits_gemm(call, flash->lanes);
+    const bool has_pairs = flash->as_gemm && call->kernels->pairs && !flash->packed;
     flash->in_pairs[KVS_KEYS] = has_pairs && kvs_is_quantised(call->view.key_type);
     flash->in_pairs[KVS_VALUES] = has_pairs && kvs_is_quantised(call->view.value_type);
     flash->latent = kvs_value_is_in_key(&call->view) && !flash->in_pairs[KVS_KEYS];
     flash->padded_lanes =
         kvs_round_up(flash->lanes, flash->as_gemm ? call->kernels->vector : KVS_QUAD);
     flash->panel_lanes = lanes_of_panels(flash);
+    flash->shifted = (kvs_shifted){flash->queries, flash->shifted.moved,
+                                   .lanes = run->heads * flash->padded_lanes};
     for (int head = 0; head < run->heads; head++) {
         for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
             const panel part = panel_at(flash, head, first);
@@ -164,10 +187,15 @@ static void start(kvs_flash *flash, const kvs_queries *run) {
 
 static void read_bias(kvs_flash *flash, const kvs_tile *tile) {
     if (tile->plain) return;
-    for (int query = 0; query < flash->run.count; query++)
-        flash->sees_tile[query] =
-            kvs_query_bias(flash->call, &flash->run, query, tile->positions, tile->rows,
-                           flash->bias + (size_t)query * KVS_PAGE);
+    kvs_call call = *flash->call;
+    kvs_queries run = flash->run;
+    if (flash->packed && call.head_tokens) { /* kept rows are compacted, and packed ones are not */
+        run.first_position += call.tokens - run.length;
+        call.head_tokens = NULL;
+    }
+    for (int query = 0; query < run.count; query++)
+        flash->sees_tile[query] = kvs_query_bias(&call, &run, query, tile->positions, tile->rows,
+                                                 flash->bias + (size_t)query * KVS_PAGE);
 }
 
 static bool panel_sees(const kvs_flash *flash, const kvs_tile *tile, const panel *part) {
@@ -179,13 +207,14 @@ static bool panel_sees(const kvs_flash *flash, const kvs_tile *tile, const panel
     return false;
 }
 
-static void add_bias(const kvs_flash *flash, const kvs_tile *tile, const panel *part) {
+static void add_bias(const kvs_flash *flash, const kvs_tile *tile, const panel *part, float *scores,
+                     size_t lane_stride, size_t row_stride) {
     const float *slopes = flash->call->batch.alibi_slopes;
     for (int lane = 0; lane < part->lanes; lane++) {
         const float slope = slopes ? slopes[query_head_of_lane(flash, part, lane)] : 1;
         const float *bias = flash->bias + (size_t)query_of_lane(flash, part, lane) * KVS_PAGE;
-        float *score = flash->scores + lane;
-        for (int row = 0; row < tile->rows; row++, score += part->padded)
+        float *score = scores + lane * lane_stride;
+        for (int row = 0; row < tile->rows; row++, score += row_stride)
             *score = bias[row] == -INFINITY ? -INFINITY : *score + slope * bias[row];
     }
 }
@@ -202,11 +231,73 @@ KVS_INLINE void prefetch_rows(const kvs_rows *rows, int first, int end) {
     }
 }
 
+/* Only a head's first lanes prefetch. */
+static const kvs_entry *entry_ahead(const kvs_tile *tile, int first) {
+    return first ? &tile->entry : &tile->ahead;
+}
+
+/* These two find the logits on a packed page of up to KVS_QUAD of a head's lanes from `first`. */
+KVS_INLINE void open_quad(kvs_flash *flash, const kvs_tile *tile, int head, int first,
+                          kvs_page_lanes *page) {
+    const kvs_matrix *keys = &tile->entry.shape->keys;
+    page->entry = tile->entry;
+    page->lanes = kvs_min(KVS_QUAD, flash->lanes - first);
+    const int shift = flash->packed->pages[tile->item.slot].shift;
+    page->queries =
+        (shift ? kvs_shift_queries(flash->packed, &flash->shifted, shift) : flash->queries) +
+        ((size_t)head * flash->padded_lanes + first) * keys->depth;
+    if (keys->bits != KVS_EXACT_KEYS)
+        flash->call->kernels->fold_packed(page, entry_ahead(tile, first)->front);
+}
+
+KVS_INLINE void qk_quad(const kvs_flash *flash, const kvs_tile *tile, int head, int first,
+                        kvs_page_lanes *page) {
+    const kvs_kernels *kernels = flash->call->kernels;
+    const kvs_packed_shape *shape = tile->entry.shape;
+    const kvs_entry *ahead = entry_ahead(tile, first);
+    if (shape->keys.bits == KVS_EXACT_KEYS) {
+        const uint8_t *at[KVS_PAGE];
+        float scores[KVS_PAGE][KVS_QUAD];
+        kvs_rows keys = kvs_exact_keys(&flash->packed->codec, tile->entry, at);
+        keys.stream = ahead->front;
+        kernels->of_type[keys.type].qk(&keys, page->queries, page->lanes, *scores);
+        for (int lane = 0; lane < KVS_QUAD; lane++) {
+            for (int row = 0; row < KVS_PAGE; row++) page->scores[lane][row] = scores[row][lane];
+        }
+    } else {
+        kernels->qk_packed(page, ahead->front);
+    }
+    for (size_t at = shape->mean_at; at < ahead->shape->front_bytes; at += KVS_CACHE_LINE)
+        kvs_prefetch(ahead->front + at);
+    const float cap = flash->call->batch.softcap;
+    if (cap > 0) kernels->softcap(*page->scores, (size_t)page->lanes * KVS_PAGE, cap);
+    if (tile->item.rows != UINT64_MAX)
+        kernels->hide_rows(*page->scores, page->lanes, tile->item.rows);
+    if (tile->plain) return;
+    const panel quad = {head, first, .lanes = page->lanes};
+    add_bias(flash, tile, &quad, *page->scores, KVS_PAGE, 1);
+}
+
+static int qk_packed_panel(kvs_flash *flash, const kvs_tile *tile, const panel *part) {
+    kvs_page_lanes *page = &flash->waiting->page;
+    for (int lane = 0; lane < part->padded; lane++) {
+        if (lane < part->lanes && lane % KVS_QUAD == 0) {
+            open_quad(flash, tile, part->head, part->first + lane, page);
+            qk_quad(flash, tile, part->head, part->first + lane, page);
+        }
+        for (int row = 0; row < KVS_PAGE; row++)
+            flash->scores[row * part->padded + lane] =
+                lane < part->lanes ? page->scores[lane % KVS_QUAD][row] : 0;
+    }
+    return KVS_PAGE;
+}
+
 /* Leaves the panel's logits in flash->scores, and returns their rows, padding included. */
-static int qk_panel(const kvs_flash *flash, const kvs_tile *tile, const kvs_rows *keys,
+static int qk_panel(kvs_flash *flash, const kvs_tile *tile, const kvs_rows *keys,
                     const panel *part) {
     const kvs_kernels *kernels = flash->call->kernels;
     const int rows = kvs_round_up(tile->rows, KVS_STRIP);
+    if (flash->packed) return qk_packed_panel(flash, tile, part);
     if (flash->as_gemm) {
         const size_t stride = kvs_padded(keys->dim);
         for (int row = 0; row < rows; row += KVS_STRIP) {
@@ -225,7 +316,7 @@ static int qk_panel(const kvs_flash *flash, const kvs_tile *tile, const kvs_rows
     }
     const float cap = flash->call->batch.softcap;
     if (cap > 0) kernels->softcap(flash->scores, (size_t)rows * part->padded, cap);
-    if (!tile->plain) add_bias(flash, tile, part);
+    if (!tile->plain) add_bias(flash, tile, part, flash->scores, 1, part->padded);
     for (int i = tile->rows * part->padded; i < rows * part->padded; i++)
         flash->scores[i] = -INFINITY;
     return rows;
@@ -254,6 +345,8 @@ static void pv_panel(const kvs_flash *flash, const kvs_rows *values, const panel
     const int strips = kvs_divide_up(values->dim, KVS_STRIP);
     const float *dequantised = flash->latent ? flash->keys : flash->values;
     const size_t stride = kvs_padded(flash->latent ? flash->call->view.key_width : values->dim);
+    /* Packed keys are unpacked channel by channel. */
+    const size_t by_column = flash->packed ? KVS_PAGE : 1, by_row = flash->packed ? 1 : stride;
     for (int strip = 0; strip < strips; strip++) {
         const size_t column = (size_t)strip * KVS_STRIP;
         if (part->first == 0 && !flash->latent)
@@ -262,8 +355,8 @@ static void pv_panel(const kvs_flash *flash, const kvs_rows *values, const panel
         if (flash->in_pairs[KVS_VALUES]) {
             pv_in_pairs(flash, values, part, column, rescale);
         } else {
-            kernels->gemm(dequantised + column, 1, stride, flash->scores, values->count,
-                          part->padded, rescale, part->sums + column * part->padded);
+            kernels->gemm(dequantised + column * by_column, by_column, by_row, flash->scores,
+                          values->count, part->padded, rescale, part->sums + column * part->padded);
         }
     }
 }
@@ -279,11 +372,9 @@ static void convert(const kvs_flash *flash, const kvs_rows *rows, kvs_side side)
     }
 }
 
-static void attend_head(const kvs_flash *flash, const kvs_tile *tile, int head,
-                        const kvs_rows *keys, const kvs_rows *values) {
+static void attend_head(kvs_flash *flash, const kvs_tile *tile, int head, const kvs_rows *keys,
+                        const kvs_rows *values) {
     const kvs_kernels *kernels = flash->call->kernels;
-    convert(flash, keys, KVS_KEYS);
-    convert(flash, values, KVS_VALUES);
     for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
         const panel part = panel_at(flash, head - flash->run.first_head, first);
         if (!panel_sees(flash, tile, &part)) continue;
@@ -305,9 +396,166 @@ static void attend_tile(kvs_flash *flash, const kvs_view *view, kvs_tile *tile, 
             prefetch_rows(&keys, tile->rows, next->rows);
             prefetch_rows(&values, tile->rows, next->rows);
         }
+        convert(flash, &keys, KVS_KEYS);
+        convert(flash, &values, KVS_VALUES);
         attend_head(flash, tile, tile->heads.numbers[i], &keys, &values);
     }
 }
+
+/* Returns whether it leaves a result, as does the same for packed pages. */
+static bool attend_exact_list(kvs_flash *flash, kvs_list *list, int32_t *rows_read) {
+    kvs_tile *tile = &flash->tiles[0], *next = &flash->tiles[1];
+    kvs_cursor cursor;
+    kvs_cursor_open(&cursor, flash->call, list);
+    const bool has_rows = kvs_next_tile(&cursor, tile);
+    if (!has_rows && list->partials) return false;
+    for (kvs_side side = KVS_KEYS; has_rows && side <= KVS_VALUES; side++) {
+        /* No tile runs before the first, so it is fetched while the queries are scaled. */
+        kvs_rows first = kvs_tile_rows(list->pages->view, tile, tile, tile->heads.count - 1, side);
+        prefetch_rows(&first, 0, tile->rows);
+    }
+    start(flash, &list->queries);
+    for (bool more = has_rows; more;) {
+        more = kvs_next_tile(&cursor, next);
+        attend_tile(flash, list->pages->view, tile, more ? next : tile);
+        for (int i = 0; i < tile->heads.count; i++) rows_read[tile->heads.numbers[i]] += tile->rows;
+        kvs_tile *done = tile;
+        tile = next;
+        next = done;
+    }
+    return true;
+}
+
+/* ---- Packed pages: every key is scored, and the values of the heavy runs are read ---- */
+
+/* A limit depends on the exact rows alone, so no split of the pages changes what is read. Until a
+ * lane has a reference, its max is the lowest float, and any logit raises it. None raises a spare
+ * lane's. */
+static void set_limits(kvs_flash *flash, const kvs_list *list) {
+    const kvs_call *call = flash->call;
+    const int heads = flash->run.heads * call->group;
+    for (int lane = 0; lane < flash->run.heads * flash->padded_lanes; lane++) {
+        flash->max[lane] = lane % flash->padded_lanes < flash->lanes ? -FLT_MAX : FLT_MAX;
+        flash->limits[lane] = 0;
+    }
+    for (int lane = 0; list->exact && lane < flash->run.count * heads; lane++) {
+        const int head = lane % heads;
+        const int at = head / call->group * flash->padded_lanes + lane / heads * call->group +
+                       head % call->group;
+        const float exact = kvs_partial_lse(call, list->exact + lane * kvs_partial_floats(call),
+                                            flash->run.first_head * call->group + head);
+        if (!isfinite(exact)) continue;
+        flash->max[at] = exact;
+        flash->limits[at] = list->light_share;
+    }
+}
+
+static const uint8_t **run_at(kvs_flash *flash, unsigned number) {
+    return &flash->runs[number % (WAITING * KVS_RUNS)];
+}
+
+/* Each run that PV reads prefetches another, so only a short list needs a burst. */
+KVS_INLINE void list_runs(kvs_flash *flash, const kvs_page_lanes *page) {
+    const size_t run_bytes = page->entry.shape->run_bytes;
+    for (int run = 0; run < KVS_RUNS; run++) {
+        *run_at(flash, flash->listed) = page->entry.values + run * run_bytes;
+        flash->listed += page->runs >> run & 1;
+    }
+    while (flash->fetched != flash->listed && flash->fetched - flash->read < RUNS_AHEAD)
+        kvs_prefetch_bytes(*run_at(flash, flash->fetched++), run_bytes);
+}
+
+/* Runs PV for the oldest, until only this many wait. */
+KVS_INLINE void finish_turns(kvs_flash *flash, unsigned left) {
+    while (flash->weighed - flash->finished > left) {
+        struct waiting *own = &flash->waiting[flash->finished++ % WAITING];
+        kvs_page_lanes *page = &own->page;
+        for (int run = 0; run < KVS_RUNS; run++) {
+            const unsigned reads = page->runs >> run & 1;
+            flash->fetched += reads & (flash->fetched != flash->listed);
+            flash->read += reads;
+            page->ahead[run] = *run_at(flash, flash->fetched - 1);
+        }
+        flash->call->kernels->pv_packed(page, flash->sums +
+                                                  own->lane * page->entry.shape->values.outputs);
+    }
+}
+
+/* The online softmax's rescaling. */
+static void raise_max(kvs_flash *flash, const struct waiting *own) {
+    const size_t dim = own->page.entry.shape->values.outputs;
+    finish_turns(flash, 0);
+    for (size_t i = 0, lane = own->lane; i < (size_t)own->page.lanes; i++, lane++) {
+        float top = flash->max[lane];
+        for (int row = 0; row < KVS_PAGE; row++)
+            top = own->page.scores[i][row] > top ? own->page.scores[i][row] : top;
+        const float rescale = expf(flash->max[lane] - top);
+        flash->max[lane] = top;
+        flash->sum[lane] *= rescale;
+        flash->limits[lane] *= rescale;
+        for (size_t j = 0; j < dim; j++) flash->sums[lane * dim + j] *= rescale;
+    }
+}
+
+/* Returns a bit for each run whose values it reads. */
+static unsigned attend_packed_tile(kvs_flash *flash, const kvs_tile *tile) {
+    static const float no_limits[KVS_QUAD];
+    const int head = tile->heads.numbers[0];
+    unsigned runs = 0;
+    read_bias(flash, tile);
+    /* MLA's values are its keys, whose codes cannot be summed along rows. Its many lanes pay for
+     * turning them into floats. */
+    if (flash->as_gemm) {
+        kvs_unpack_keys(flash->call->kernels, &flash->packed->codec, tile->entry, flash->keys);
+        attend_head(flash, tile, head, NULL,
+                    &(kvs_rows){.count = KVS_PAGE, .dim = flash->call->view.value_width});
+        return (1U << KVS_RUNS) - 1;
+    }
+    for (int first = 0; first < flash->lanes; first += KVS_QUAD) {
+        const panel part = panel_at(flash, head - flash->run.first_head, first);
+        if (!panel_sees(flash, tile, &part)) continue;
+        struct waiting *own = &flash->waiting[flash->weighed % WAITING];
+        kvs_page_lanes *page = &own->page;
+        own->lane = part.max - flash->max;
+        open_quad(flash, tile, part.head, first, page);
+        finish_turns(flash, WAITING - 2);
+        qk_quad(flash, tile, part.head, first, page);
+        const float *limits = tile->has_mean ? flash->limits + own->lane : no_limits;
+        while (!flash->call->kernels->weigh_packed(page, part.max, limits)) raise_max(flash, own);
+        for (int lane = 0; lane < KVS_QUAD; lane++) part.sum[lane] += page->masses[lane];
+        flash->weighed++;
+        list_runs(flash, page);
+        runs |= page->runs;
+    }
+    return runs;
+}
+
+static bool attend_packed_list(kvs_flash *flash, kvs_list *list, int32_t *rows_read) {
+    kvs_tile *tile = flash->tiles;
+    kvs_cursor cursor;
+    kvs_cursor_open(&cursor, flash->call, list);
+    if (!kvs_next_packed_tile(&cursor, tile)) return false;
+    kvs_prefetch_bytes(tile->entry.front, KVS_SCAN_AHEAD * tile->entry.shape->front_bytes);
+    start(flash, &list->queries);
+    if (!flash->as_gemm) set_limits(flash, list);
+    flash->weighed = flash->finished = flash->listed = flash->fetched = flash->read = 0;
+    size_t bytes = 0;
+    do {
+        const unsigned runs = attend_packed_tile(flash, tile);
+        bytes += tile->entry.shape->front_bytes;
+        for (int run = 0; run < KVS_RUNS; run++) {
+            const uint16_t rows = (uint16_t)(tile->item.rows >> run * KVS_RUN);
+            const int reads = (int)(runs >> run & 1);
+            rows_read[cursor.head] += reads * (rows == UINT16_MAX ? KVS_RUN : kvs_count_bits(rows));
+            bytes += reads * tile->entry.shape->run_bytes;
+        }
+    } while (kvs_next_packed_tile(&cursor, tile));
+    finish_turns(flash, 0);
+    list->summary_bytes += bytes;
+    return true;
+}
+
+/* ---- A list ---- */
 
 /* For a query and a query head, both counted from the run's first. */
 static void read_partial(const kvs_flash *flash, int query, int head, float *partial) {
@@ -321,34 +569,17 @@ static void read_partial(const kvs_flash *flash, int query, int head, float *par
         for (int i = 0; i < dim; i++) values[i] = part.sums[i * part.padded + lane];
     } else {
         memcpy(values, part.sums + lane * kvs_padded(dim), dim * sizeof *values);
+        if (flash->packed) kvs_rotate_back(values, dim);
     }
 }
 
-void kvs_flash_attend(const kvs_flash_room *room, int worker, const kvs_list *list) {
+void kvs_flash_attend(const kvs_flash_room *room, int worker, kvs_list *list) {
     const kvs_call *call = room->call;
     kvs_flash own, *flash = &own;
-    open_flash(room, worker, flash);
+    open_flash(room, worker, list, flash);
     const kvs_queries *run = &list->queries;
-    kvs_tile *tile = &flash->tiles[0], *next = &flash->tiles[1];
     int32_t rows_read[KVS_MAX_KV_HEADS] = {0};
-    kvs_cursor cursor;
-    kvs_cursor_open(&cursor, call, list);
-    const bool has_rows = kvs_next_tile(&cursor, tile);
-    if (!has_rows && list->partials) return;
-    for (kvs_side side = KVS_KEYS; has_rows && side <= KVS_VALUES; side++) {
-        /* No tile runs before the first, so it is fetched while the queries are scaled. */
-        kvs_rows first = kvs_tile_rows(list->pages->view, tile, tile, tile->heads.count - 1, side);
-        prefetch_rows(&first, 0, tile->rows);
-    }
-    start(flash, run);
-    for (bool more = has_rows; more;) {
-        more = kvs_next_tile(&cursor, next);
-        attend_tile(flash, list->pages->view, tile, more ? next : tile);
-        for (int i = 0; i < tile->heads.count; i++) rows_read[tile->heads.numbers[i]] += tile->rows;
-        kvs_tile *done = tile;
-        tile = next;
-        next = done;
-    }
+    if (!(flash->packed ? attend_packed_list : attend_exact_list)(flash, list, rows_read)) return;
     for (int head = 0; head < call->view.heads; head++) list->rows_read[head] += rows_read[head];
 
     const int heads = run->heads * call->group;
@@ -363,7 +594,7 @@ void kvs_flash_attend(const kvs_flash_room *room, int worker, const kvs_list *li
     }
 }
 
-static void add_panel_mass(const kvs_flash *flash, const kvs_tile *tile, const kvs_rows *keys,
+static void add_panel_mass(kvs_flash *flash, const kvs_tile *tile, const kvs_rows *keys,
                            const panel *part, const float *lse, float *mass, float *squares,
                            bool peaks) {
     /* No logit is above its lse, so a softmax that starts from it leaves the final weights. */
@@ -396,26 +627,58 @@ static void add_panel_mass(const kvs_flash *flash, const kvs_tile *tile, const k
     }
 }
 
+typedef struct mass_sums {
+    const float *lse;
+    size_t positions;
+    float *mass, *squares;
+    bool peaks;
+} mass_sums;
+
+static void add_list_mass(kvs_flash *flash, const kvs_list *list, const mass_sums *sums) {
+    kvs_tile *tile = flash->tiles;
+    kvs_cursor cursor;
+    kvs_cursor_open(&cursor, flash->call, list);
+    while ((flash->packed ? kvs_next_packed_tile : kvs_next_tile)(&cursor, tile)) {
+        if (flash->packed) kvs_place_packed_rows(tile);
+        read_bias(flash, tile);
+        for (int i = 0; i < tile->heads.count; i++) {
+            const int head = tile->heads.numbers[i];
+            const size_t at = head * sums->positions;
+            kvs_rows keys = {0};
+            if (!flash->packed) {
+                keys = kvs_tile_rows(&flash->call->view, tile, tile, i, KVS_KEYS);
+                convert(flash, &keys, KVS_KEYS);
+            }
+            for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
+                const panel part = panel_at(flash, head - flash->run.first_head, first);
+                if (panel_sees(flash, tile, &part))
+                    add_panel_mass(flash, tile, &keys, &part, sums->lse, sums->mass + at,
+                                   sums->squares ? sums->squares + at : NULL, sums->peaks);
+            }
+        }
+    }
+}
+
 void kvs_flash_mass(const kvs_flash_room *room, int worker, const kvs_list *list, const float *lse,
                     size_t positions, float *mass, float *squares, bool peaks) {
     const kvs_call *call = room->call;
+    mass_sums sums = {lse, positions, .peaks = peaks};
+    sums.mass = mass;
+    sums.squares = squares;
     kvs_flash own, *flash = &own;
-    open_flash(room, worker, flash);
-    kvs_tile *tile = &flash->tiles[0];
-    kvs_cursor cursor;
+    open_flash(room, worker, list, flash);
     if (list->count) start(flash, &list->queries);
-    for (kvs_cursor_open(&cursor, call, list); kvs_next_tile(&cursor, tile);) {
-        read_bias(flash, tile);
-        for (int i = 0; i < tile->heads.count; i++) {
-            const kvs_rows keys = kvs_tile_rows(&call->view, tile, tile, i, KVS_KEYS);
-            const size_t at = tile->heads.numbers[i] * positions;
-            convert(flash, &keys, KVS_KEYS);
-            for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
-                const panel part = panel_at(flash, i, first);
-                if (panel_sees(flash, tile, &part))
-                    add_panel_mass(flash, tile, &keys, &part, lse, mass + at,
-                                   squares ? squares + at : NULL, peaks);
-            }
-        }
+    if (!flash->packed) add_list_mass(flash, list, &sums);
+    for (int number = 0; flash->packed && number < list->count; number++) {
+        kvs_item items[KVS_PAGE];
+        kvs_item seen = kvs_item_seen(call, &list->queries, kvs_page_of(list, number));
+        kvs_packed_items found = {items, .room = KVS_PAGE};
+        const bool plain = seen.plain;
+        seen.plain = false; /* so that each item keeps its positions */
+        kvs_list_packed(call->packed, &call->view, seen, &found);
+        for (int i = 0; i < found.count; i++) items[i].plain = plain;
+        const kvs_pages pages = {&call->view, items, found.count, .splits = 1, .groups = 1};
+        const kvs_list packed = kvs_list_of(&pages, &list->queries, 0);
+        add_list_mass(flash, &packed, &sums);
     }
 }

@@ -165,30 +165,27 @@ static void load_side(const kvs_call *call, kvs_side side, int head, int slot, i
     }
 }
 
-/* Its values stay turned. */
+/* V stays Hadamard-rotated. */
 static void load_packed(const kvs_tile_room *room, const scratch *own, int head, int page,
                         float *keys, float *values) {
     const kvs_call *call = room->flash->call;
     const kvs_codec *codec = &call->packed->codec;
-    const uint8_t *entry = kvs_entry_of(call->packed, page, head);
+    const kvs_entry entry = kvs_entry_of(call->packed, page, head);
     const int shift = call->packed->pages[page].shift;
     const size_t dim = key_dim(room), width = value_dim(room);
-    float grid[2 * KVS_MOST_PACKED_WIDTH];
-    kvs_decode_grid(codec, entry, grid);
-    call->kernels->unpack(&codec->shape.keys, entry, grid, grid + dim, keys);
-    if (shift || codec->shape.latent) transpose(keys, dim, KVS_PAGE, own->rows);
+    kvs_unpack_keys(call->kernels, codec, entry, keys);
+    if (shift || codec->latent) transpose(keys, dim, KVS_PAGE, own->rows);
     if (shift) {
         kvs_rotor rotor = {0};
         for (size_t row = 0; row < KVS_PAGE; row++)
             kvs_rotate(call->packed, &rotor, shift, own->rows + row * dim);
         transpose(own->rows, KVS_PAGE, dim, keys);
     }
-    if (codec->shape.latent) {
+    if (codec->latent) {
         for (size_t row = 0; row < KVS_PAGE; row++)
             memcpy(values + row * width, own->rows + row * dim, width * sizeof *values);
     } else {
-        kvs_decode_value_grid(codec, entry, grid);
-        call->kernels->unpack(&codec->shape.values, entry, grid, grid + KVS_PAGE, values);
+        kvs_unpack_values(call->kernels, entry, values);
     }
 }
 
@@ -204,8 +201,9 @@ static void load_tile(const kvs_tile_room *room, const scratch *own, const kvs_f
         float *keys = own->keys + (size_t)i * KVS_PAGE * key_dim(room);
         float *values = own->values + (size_t)i * KVS_PAGE * value_dim(room);
         if (packed) {
-            kvs_prefetch_bytes(kvs_entry_of(call->packed, ahead, head),
-                               call->packed->codec.shape.bytes);
+            const kvs_entry next = kvs_entry_of(call->packed, ahead, head);
+            kvs_prefetch_bytes(next.front, next.shape->front_bytes);
+            kvs_prefetch_bytes(next.values, kvs_value_bytes(&call->packed->codec));
             load_packed(room, own, head, slot, keys, values);
         } else {
             load_side(call, KVS_KEYS, head, slot, ahead, own->rows);
@@ -283,7 +281,7 @@ static void start_lanes(const kvs_tile_room *room, const kvs_list *list, kvs_byt
 /* The softmax goes on from the partials, newest tile first: the more mass it has seen, the more
  * rows it can call light. */
 static void attend_range(const kvs_tile_room *room, const kvs_byte_lanes *lanes, tile_range range,
-                         bool turned, kvs_list *list) {
+                         bool rotated, kvs_list *list) {
     const kvs_call *call = room->flash->call;
     const int head = list->queries.first_head, width = call->view.value_width;
     if (range.first == range.end) return;
@@ -303,7 +301,7 @@ static void attend_range(const kvs_tile_room *room, const kvs_byte_lanes *lanes,
         if (lane % (lanes->count / call->group) >= list->queries.count) continue;
         float *partial = partial_of_lane(call, list, lane), *values = partial + KVS_PARTIAL_VALUES;
         float *sums = lanes->sums + (size_t)lane * value_dim(room);
-        if (turned) kvs_turn_back(sums, width);
+        if (rotated) kvs_rotate_back(sums, width);
         if (partial[KVS_PARTIAL_SUM] == 0) memset(values, 0, width * sizeof *values);
         const float keep = expf(partial[KVS_PARTIAL_MAX] - lanes->max[lane]);
         for (int i = 0; i < width; i++) values[i] = values[i] * keep + sums[i];
@@ -323,6 +321,6 @@ void kvs_attend_tiles(const kvs_tile_room *room, int worker, const kvs_far_pages
     start_lanes(room, list, &own.lanes);
     attend_range(room, &own.lanes, (tile_range){packed + exact.first, packed + exact.end}, false,
                  list);
-    attend_range(room, &own.lanes, (tile_range){0, packed},
-                 packed && !call->packed->codec.shape.latent, list);
+    attend_range(room, &own.lanes, (tile_range){0, packed}, packed && !call->packed->codec.latent,
+                 list);
 }

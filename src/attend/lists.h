@@ -30,7 +30,11 @@ typedef struct kvs_list {
     int in_ranges;      /* of its pages */
     float *partials;    /* [queries][heads][group] that it adds to; NULL: it writes the outputs */
     int32_t *rows_read; /* [KV heads] that it adds to */
-    int step;           /* that it is part of */
+    /* Of packed pages in decode: the partials of the exact rows. A run's values are not read if it
+     * weighs at most this share of those. */
+    const float *exact;
+    float light_share;
+    int step;               /* that it is part of */
     uint64_t summary_bytes; /* and those of packed pages */
     uint64_t logits_rounded, logits_skipped;
 } kvs_list;

@@ -1,6 +1,5 @@
 #include "attend/mass.h"
 
-#include "attend/packed.h"
 #include "base/phases.h"
 
 static void lay_out(kvs_arena *arena, void *argument) {
@@ -28,16 +27,17 @@ static void add_mass(void *argument, int task, int worker) {
         end += kvs_query_count(call, sequence);
         kvs_queries run;
         for (int i = 0; i < kvs_cut_prefill(call, sequence, end, i, &run); i++) {
-            const kvs_pages pages = {.view = &call->view,
-                                     .count = kvs_page_count(&call->view, run.length),
-                                     .splits = call->context->threads,
-                                     .groups = 1};
+            kvs_pages pages = {.view = &call->view,
+                               .count = kvs_page_count(&call->view, run.length),
+                               .splits = call->context->threads,
+                               .groups = 1};
             const kvs_list list = kvs_list_of(&pages, &run, task);
-            kvs_flash_mass(&job->room, worker, &list, job->lse, job->positions, job->mass + start,
-                           job->squares ? job->squares + start : NULL, job->peaks);
-            if (call->packed && call->view.pack)
-                kvs_packed_mass(&job->room, worker, &list, job->lse, job->positions,
-                                job->mass + start, job->squares ? job->squares + start : NULL);
+            for (int turn = 0; turn < 1 + (call->packed && call->view.pack); turn++) {
+                pages.packed = turn;
+                kvs_flash_mass(&job->room, worker, &list, job->lse, job->positions,
+                               job->mass + start, job->squares ? job->squares + start : NULL,
+                               job->peaks);
+            }
         }
     }
 }

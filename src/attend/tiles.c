@@ -122,6 +122,51 @@ bool kvs_next_tile(kvs_cursor *cursor, kvs_tile *tile) {
     return true;
 }
 
+/* A row that does not count stands where one that does. */
+void kvs_place_packed_rows(kvs_tile *tile) {
+    const kvs_item item = tile->item;
+    for (int row = 0; row < KVS_PAGE; row++)
+        tile->positions[row] =
+            item.position + (item.rows >> row & 1 ? row : __builtin_ctzll(item.rows));
+}
+
+bool kvs_next_packed_tile(kvs_cursor *cursor, kvs_tile *tile) {
+    const kvs_list *list = cursor->list;
+    const kvs_packed *layer = cursor->call->packed;
+    const kvs_item *items = list->pages->items;
+    const int last_head = list->queries.first_head + list->queries.heads - 1;
+    uint64_t seen;
+    do {
+        if (cursor->next == list->count || cursor->head < list->queries.first_head) {
+            if (cursor->head == last_head || !list->count) return false;
+            cursor->head++;
+            cursor->next = 0;
+        }
+        tile->item = items[kvs_page_of(list, cursor->next)];
+        seen = tile->item.rows;
+        if (cursor->masks)
+            tile->item.rows = cursor->masks[cursor->head * cursor->capacity + cursor->next];
+        cursor->next++;
+    } while (!tile->item.rows);
+    const int head = cursor->head, number = tile->item.slot;
+    const kvs_packed_page *page = &layer->pages[number];
+    tile->rows = KVS_PAGE;
+    tile->plain = tile->item.plain;
+    tile->heads.count = 1;
+    tile->heads.numbers[0] = (uint8_t)head;
+    tile->entry = kvs_entry_of(layer, number, head);
+    tile->has_mean = tile->plain && page->intact && seen == page->held &&
+                     kvs_place_in(layer, number, head)->form.centred;
+    if (!tile->plain) kvs_place_packed_rows(tile);
+
+    const int ahead = cursor->next - 1 + KVS_SCAN_AHEAD;
+    const bool wraps = ahead >= list->count; /* to the next head */
+    tile->ahead =
+        kvs_entry_of(layer, items[kvs_page_of(list, wraps ? ahead % list->count : ahead)].slot,
+                     kvs_min(head + wraps, last_head));
+    return true;
+}
+
 static size_t row_bytes(const kvs_view *view, kvs_side side) {
     return side == KVS_KEYS ? kvs_row_bytes(view->key_type, view->key_width)
                             : kvs_row_bytes(view->value_type, view->value_width);

@@ -17,6 +17,11 @@ typedef struct kvs_tile {
     int positions[KVS_PAGE];
     const uint8_t *at[2][KVS_PAGE]; /* by side, for head 0; the last row fills the rest */
     kvs_heads heads;
+
+    /* Or else it is one head's entry of a packed page. It has all KVS_PAGE rows, and no `at`. */
+    kvs_item item; /* the rows that count */
+    kvs_entry entry, ahead;
+    bool has_mean; /* that can stand for those rows */
 } kvs_tile;
 
 /* First come the items that heads read whole, each once for all of those heads, since their rows
@@ -35,6 +40,11 @@ typedef struct kvs_cursor {
 void kvs_cursor_open(kvs_cursor *cursor, const kvs_call *call, const kvs_list *list);
 /* Returns false when no rows are left. */
 bool kvs_next_tile(kvs_cursor *cursor, kvs_tile *tile);
+
+/* The same for packed pages, whose heads go one after another. It sets only a biased tile's
+ * positions. */
+bool kvs_next_packed_tile(kvs_cursor *cursor, kvs_tile *tile);
+void kvs_place_packed_rows(kvs_tile *tile);
 
 /* Decides how `next` is prefetched while `tile` runs. After the last tile, next is tile. */
 void kvs_tile_plan_prefetch(const kvs_view *view, const kvs_tile *tile, kvs_tile *next);

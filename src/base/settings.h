@@ -2,8 +2,6 @@
 #ifndef KVS_SETTINGS_H
 #define KVS_SETTINGS_H
 
-#include <stdbool.h>
-
 typedef enum kvs_recall { KVS_RECALL_SKETCH, KVS_RECALL_SOUND, KVS_RECALL_NONE } kvs_recall;
 
 typedef struct kvs_settings {
@@ -12,10 +10,10 @@ typedef struct kvs_settings {
     double keep;    /* the same, as a share of the rows */
     double certify; /* share of the true mass that may be left out */
     double drafts;  /* queries after the first that are still decode steps */
-    double skip;    /* most of the estimated mass that integer prefill leaves to mean values */
+    double skip;    /* most of the estimated mass that is left to mean values, without gamma */
     double skims;   /* 1 if evicted rows are packed, and recalled by their mass */
 
-    double key_bits, value_bits; /* of packed rows */
+    double key_bits, value_bits; /* of packed rows; 0 key bits are chosen for each entry */
 
     double window, sinks; /* newest and oldest rows, which are never evicted or packed */
     double pool;          /* span of the average over neighbouring scores */
@@ -30,9 +28,5 @@ typedef struct kvs_settings {
     double tau;    /* nominal recall */
     double limit;  /* most rows that a step recalls before it reads all */
 } kvs_settings;
-
-static inline bool kvs_skips_pages(const kvs_settings *settings) {
-    return settings->gamma > 0 && settings->gamma < 1;
-}
 
 #endif

@@ -158,7 +158,8 @@ kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_lay
     if (!status && kvs_has_archive(layer))
         status = kvs_archive_write(context, &sequence->archive, layer->number, &layer->rows,
                                    layer->archived, layer->tokens);
-    const kvs_source source = {job.rows, .lengths = job.lengths, .tokens = layer->tokens};
+    const kvs_source source = {job.rows, .lengths = job.lengths, .tokens = layer->tokens,
+                               .batch = given->window};
     if (!status && sequence->pack)
         status =
             kvs_packed_fill(context, kvs_packed_of(layer), &source, layer->packed, layer->tokens);

@@ -18,10 +18,6 @@ KVS_INLINE integers splat_word(const void *at) {
     return (integers)((ints){0} + word);
 }
 
-KVS_INLINE vec largest_of_lanes(const vec x[KVS_QUAD]) {
-    return largest_across_quads(fold_largest(x));
-}
-
 /* ---- Rounding ---- */
 
 /* Byte i of each word is the nearest integer to numbers[i], plus `zero`. */

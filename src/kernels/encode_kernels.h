@@ -1,5 +1,5 @@
-/* Builds the entries of codes.h, each from nothing but its page's rows. Every tier compiles these
- * loops to its own vectors. */
+/* Codes a page's keys, for skim's index and for packed pages. Every tier compiles these loops to
+ * its own vectors. */
 
 typedef struct chunk_coder {
     _Alignas(KVS_CACHE_LINE) float numbers[KVS_PAGE][KVS_CHUNK];
@@ -15,16 +15,20 @@ static void load_chunk(const kvs_rows *rows, int column, chunk_coder *chunk) {
     of_type[rows->type].dequantise(&part, chunk->numbers[0]);
 }
 
-/* Leaves the numbers as they were stored. */
-static void store_chunk(float *numbers, uint8_t *array, int column, chunk_coder *chunk) {
+static void load_halves(const uint8_t *array, int column, float *numbers) {
     const uint8_t *at = array + kvs_row_bytes(KVS_F16, column);
     const uint8_t *repeated[KVS_STRIP] = {at, at, at, at, at, at, at, at};
     float stored[KVS_STRIP][KVS_CHUNK];
-    to_f16(numbers, KVS_CHUNK, (uint16_t *)at);
     of_type[KVS_F16].dequantise(
         &(kvs_rows){.at = repeated, .count = 1, .dim = KVS_CHUNK, .type = KVS_F16}, stored[0]);
     memcpy(numbers, stored, sizeof *stored);
-    for (int i = 0; i < KVS_CHUNK; i++) chunk->not_finite[i] += stored[0][i] * 0;
+}
+
+/* Leaves the numbers as they were stored. */
+static void store_chunk(float *numbers, uint8_t *array, int column, chunk_coder *chunk) {
+    to_f16(numbers, KVS_CHUNK, (uint16_t *)array + column);
+    load_halves(array, column, numbers);
+    for (int i = 0; i < KVS_CHUNK; i++) chunk->not_finite[i] += numbers[i] * 0;
 }
 
 /* Each channel's range is cut into equal bins, and a code stands for its bin's middle. */
@@ -55,7 +59,7 @@ static void fit_bins(int channels, chunk_coder *chunk) {
 
 /* Leaves each number's distance from its code in its place. The clamp is on integers, since one on
  * floats may trap, which keeps a compiler from vectorising it. */
-static void round_chunk(chunk_coder *chunk, uint8_t *codes) {
+static void round_chunk(chunk_coder *chunk, int bits, uint8_t *codes) {
     /* Adding this leaves the nearest integer in a float's low bits. */
     const float rounder = 0x1.8p23F;
     float inverse[KVS_CHUNK];
@@ -66,7 +70,7 @@ static void round_chunk(chunk_coder *chunk, uint8_t *codes) {
         for (int i = 0; i < KVS_CHUNK; i++) {
             const float exact = (chunk->numbers[row][i] - chunk->zero[i]) * inverse[i];
             const int nearest = (int)(kvs_float_bits(exact + rounder) - kvs_float_bits(rounder));
-            const int code = kvs_min(kvs_max(nearest, 0), KVS_MOST_CODE);
+            const int code = kvs_min(kvs_max(nearest, 0), (1 << bits) - 1);
             whole[row * KVS_CHUNK + i] = code;
             chunk->numbers[row][i] = exact - (float)code;
         }
@@ -75,18 +79,32 @@ static void round_chunk(chunk_coder *chunk, uint8_t *codes) {
     for (int i = 0; i < chunk->rows * KVS_CHUNK; i++) codes[i] = (uint8_t)whole[i];
 }
 
-static void place_codes(const kvs_code_shape *shape, const uint8_t *codes, int rows, int column,
-                        uint8_t *entry) {
-    for (int row = 0, shift; row < rows; row++, codes += KVS_CHUNK) {
-        uint8_t *line = entry + kvs_code_place(shape, row, column, &shift);
-        for (int first = 0; first < KVS_CHUNK; first += 2 * KVS_CODE_WORD, line += KVS_CODE_LINE) {
-            uint32_t pair[2];
-            memcpy(pair, codes + first, sizeof pair);
-            pair[0] |= pair[1] << KVS_CODE_BITS;
-            memcpy(line, pair, KVS_CODE_WORD);
+static void place_chunk(const kvs_matrix *keys, const uint8_t *codes, int column, uint8_t *entry) {
+    for (int row = 0; row < keys->outputs; row += KVS_CODE_STRIP) {
+        for (int depth = 0; depth < KVS_CHUNK; depth += KVS_CODE_WORD) {
+            uint32_t strip[KVS_CODE_STRIP];
+            for (size_t i = 0; i < KVS_CODE_STRIP; i++)
+                memcpy(&strip[i], codes + (row + i) * KVS_CHUNK + depth, sizeof *strip);
+            kvs_place_words(keys, strip, column + depth, row, entry + kvs_grid_bytes(keys));
         }
     }
 }
+
+static void encode_keys(const kvs_matrix *matrix, const kvs_rows *keys, uint8_t *entry) {
+    assert(keys->count == KVS_PAGE && matrix->outputs == KVS_PAGE);
+    chunk_coder chunk;
+    uint8_t codes[KVS_PAGE * KVS_CHUNK];
+    chunk.rows = KVS_PAGE;
+    for (int column = 0; column < keys->dim; column += KVS_CHUNK) {
+        load_chunk(keys, column, &chunk);
+        load_halves(entry, column, chunk.zero);
+        load_halves(entry, matrix->depth + column, chunk.scale);
+        round_chunk(&chunk, matrix->bits, codes);
+        place_chunk(matrix, codes, column, entry);
+    }
+}
+
+/* ---- skim's index ---- */
 
 /* Sums over a page's chunks. */
 typedef struct code_errors {
@@ -139,7 +157,8 @@ static bool encode_codes(const kvs_code_shape *shape, const kvs_rows *keys, cons
     assert(keys->count <= shape->rows && keys->dim <= shape->dim);
     chunk_coder chunk;
     code_errors errors = {0};
-    uint8_t codes[KVS_PAGE * KVS_CHUNK];
+    const kvs_matrix matrix = kvs_keys_of(shape);
+    uint8_t codes[KVS_PAGE * KVS_CHUNK] = {0};
     chunk.rows = keys->count;
     memset(chunk.not_finite, 0, sizeof chunk.not_finite);
     memset(entry, 0, shape->bytes);
@@ -148,8 +167,8 @@ static bool encode_codes(const kvs_code_shape *shape, const kvs_rows *keys, cons
         fit_bins(kvs_min(KVS_CHUNK, keys->dim - column), &chunk);
         store_chunk(chunk.zero, entry, column, &chunk);
         store_chunk(chunk.scale, entry + shape->codes_at / 2, column, &chunk);
-        round_chunk(&chunk, codes);
-        place_codes(shape, codes, chunk.rows, column, entry);
+        round_chunk(&chunk, KVS_CODE_BITS, codes);
+        place_chunk(&matrix, codes, column, entry);
         if (shape->certified) add_errors(&chunk, codes, &errors);
     }
     if (shape->certified) store_errors(&errors, entry + shape->rest_at);

@@ -128,22 +128,25 @@ typedef struct kvs_kernels {
     /* sums[page][KVS_QUAD] = the weights that have a bit in rows[page]; spare lanes get 0. */
     void (*sum_marked)(const kvs_weights *weights, const uint64_t *rows, float *sums);
 
-    /* These two may also read and write the spare lanes, up to KVS_QUAD.
-     *
-     * logits[lane][KVS_PAGE] = queries[lane][depth] . keys, from their high bits alone if coarse.
+    /* Adds a page's codes to an entry that has its grid, and zeros after that. */
+    void (*encode_keys)(const kvs_matrix *matrix, const kvs_rows *keys, uint8_t *entry);
+    /* The stages of attention on an entry. They may read and write the spare lanes, up to KVS_QUAD.
+     * The first two set scores = queries . coded keys, and prefetch as much of the front `ahead`.
      */
-    void (*qk_packed)(const kvs_page_lanes *page, const float *queries, bool coarse, float *logits);
-    /* `softmax` of those, which it overwrites, and `pv` into sums[lane][outputs]. The sums are of
-     * values that are still turned. */
-    void (*pv_packed)(const kvs_page_lanes *page, float *logits, float *max, float *sum,
-                      float *sums);
+    void (*fold_packed)(kvs_page_lanes *page, const uint8_t *ahead);
+    void (*qk_packed)(kvs_page_lanes *page, const uint8_t *ahead);
+    /* Turns scores into exp(score - max[lane]) times their rows' scales. It sums the former to the
+     * masses, and marks the runs in which they pass some lane's limit. If a score is over
+     * KVS_HEADROOM above its max, it does nothing and returns false. */
+    bool (*weigh_packed)(kvs_page_lanes *page, const float *max, const float *limits);
+    /* Adds PV to sums[lane][outputs], which stay rotated. A run that is not marked counts as the
+     * mean. */
+    void (*pv_packed)(const kvs_page_lanes *page, float *sums);
     /* Sets those logits to -INFINITY that have no bit in `rows`. */
     void (*hide_rows)(float *logits, int lanes, uint64_t rows);
-    /* masses[KVS_QUAD] = each lane's sum of the weights that `scan_codes` gives such logits. */
-    void (*weigh_logits)(const float *logits, int lanes, const float *references, float *masses);
-    /* out[depth][outputs] = lows[depth] + steps[depth] * codes */
-    void (*unpack)(const kvs_matrix *codes, const uint8_t *entry, const float *lows,
-                   const float *steps, float *out);
+    /* out[depth][outputs] = lows[depth] + steps[depth] * codes + means[output] */
+    void (*unpack)(const kvs_matrix *codes, const uint8_t *planes, const float *lows,
+                   const float *steps, const float *means, float *out);
 
     /* From keys[KVS_TILE_PAGES][key_dim][KVS_PAGE], which it overwrites, and
      * values[KVS_TILE_ROWS][value_dim]. */

@@ -5,109 +5,77 @@
 
 enum {
     PAGE_VECTORS = KVS_PAGE / VECTOR,
-    /* Enough sums in flight to hide the latency of a dot product. */
-    PASS_VECTORS = STRIP_VECTORS > 2 ? STRIP_VECTORS : 2,
-    BLOCK_WORDS = KVS_BLOCK_DEPTH / KVS_CODE_WORD
+    RUN_VECTORS = KVS_RUN / VECTOR,
+    /* The vectors of a pass: for keys as many sums as the registers hold, and for values no more
+     * than a chunk of channels. */
+    PASS_VECTORS = PV_VECTORS,
+    VALUE_VECTORS = PASS_VECTORS < (int)CHUNK_VECTORS ? (int)PASS_VECTORS : (int)CHUNK_VECTORS,
+    /* A block is the words that fill a line of a plane of one bit. */
+    BLOCK_WORDS = KVS_CHUNK / KVS_CODE_WORD,
+    RUN_WORDS = KVS_RUN / KVS_CODE_WORD,
+    /* Wider codes could saturate a byte product, and would outdo the rounded queries. */
+    MOST_PRODUCT_BITS = 6
 };
 
-/* Four depths of a vector of outputs, from one block of a plane, moved up to bit `up`. */
+/* A vector of words from one block of a plane, moved up to bit `up`. */
 KVS_INLINE words load_plane(int bits, int up, const uint8_t *block, int word) {
     const int place = word * bits, down = place % 8 - up;
     const words line = (words)load((const float *)(block + (size_t)(place / 8) * KVS_CODE_LINE));
-    return (down < 0 ? line << -down : line >> down) & (uint16_t)(((1 << bits) - 1) * 0x0101 << up);
+    return (down < 0 ? line << -down : line >> down) & (uint16_t)(kvs_each_byte(bits) << up);
 }
 
-/* From a plane's block to the same one of the pass's vector number `i`. */
-KVS_INLINE size_t vector_offset(int bits, size_t blocks, size_t i) {
-    return i / STRIP_VECTORS * blocks * bits * KVS_CODE_LINE + i % STRIP_VECTORS * sizeof(vec);
+/* A matrix of one or two planes, at some block. */
+typedef struct planes {
+    const uint8_t *high, *low;
+} planes;
+
+KVS_INLINE planes planes_at(int bits, planes from, size_t blocks, size_t bytes) {
+    const int high_bits = kvs_plane_bits(bits);
+    return (planes){from.high + blocks * high_bits * KVS_CODE_LINE + bytes,
+                    from.low + blocks * (bits - high_bits) * KVS_CODE_LINE + bytes};
 }
 
-/* How many words a tier without a byte dot product can add up before it widens the sums. */
-KVS_INLINE int words_in_16_bits(int bits) { return BLOCK_WORDS >> kvs_max(bits - 4, 0); }
+KVS_INLINE words load_planes(int bits, planes block, int word) {
+    const int high_bits = kvs_plane_bits(bits), low_bits = bits - high_bits;
+    const words high = load_plane(high_bits, low_bits, block.high, word);
+    return low_bits ? high | load_plane(low_bits, 0, block.low, word) : high;
+}
 
-KVS_INLINE void multiply_pass(int bits, int lanes, size_t blocks, const uint8_t *high,
-                              const uint8_t *low, ptrdiff_t ahead, const int8_t *factors,
-                              ints totals[KVS_QUAD][PASS_VECTORS]) {
-    const int high_bits = kvs_high_bits(bits), low_bits = bits - high_bits;
-    integers sums[KVS_QUAD][PASS_VECTORS] = {0};
-    for (size_t block = 0; block < blocks; block++) {
-        FOR_UNROLLED (int word = 0; word < BLOCK_WORDS; word++) {
-            words codes[PASS_VECTORS];
-            FOR_UNROLLED (size_t i = 0; i < PASS_VECTORS; i++) {
-                const uint8_t *own_high = high + vector_offset(high_bits, blocks, i);
-                const uint8_t *own_low = low + vector_offset(low_bits, blocks, i);
-                codes[i] = load_plane(high_bits, low_bits, own_high, word);
-                if (low_bits) codes[i] |= load_plane(low_bits, 0, own_low, word);
-                if (i % STRIP_VECTORS || word >= bits) continue;
-                kvs_prefetch(word < high_bits
-                                 ? own_high + ahead + (size_t)word * KVS_CODE_LINE
-                                 : own_low + ahead + (size_t)(word - high_bits) * KVS_CODE_LINE);
-            }
-            FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
-                int32_t factor;
-                memcpy(&factor, factors + lane * KVS_BLOCK_DEPTH + word * sizeof factor,
-                       sizeof factor);
-                FOR_UNROLLED (int i = 0; i < PASS_VECTORS; i++) {
-                    sums[lane][i] = add_byte_products(sums[lane][i], (integers)codes[i],
-                                                      (integers)((ints){0} + factor));
-                    if (WIDE_BYTE_SUMS || (word + 1) % words_in_16_bits(bits)) continue;
-                    totals[lane][i] += (ints)finish_byte_products(sums[lane][i]);
-                    sums[lane][i] = (integers)(ints){0};
-                }
-            }
+/* The sums of a pass. A tier without a byte dot product moves its own to the totals now and then.
+ */
+typedef struct pass_sums {
+    integers recent[KVS_QUAD][PASS_VECTORS];
+    ints totals[KVS_QUAD][PASS_VECTORS];
+} pass_sums;
+
+/* Adds word number `word` of `count`. Factors are [depth / KVS_CHUNK][KVS_QUAD][KVS_CHUNK]. */
+KVS_INLINE void add_word(int bits, int lanes, int vectors, int word, int count, const words *codes,
+                         const int8_t *factors, pass_sums *sums) {
+    const int in_16_bits = kvs_min(BLOCK_WORDS >> kvs_max(bits - 4, 0), count);
+    FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
+        int32_t factor;
+        memcpy(&factor, factors + lane * KVS_CHUNK + word * sizeof factor, sizeof factor);
+        FOR_UNROLLED (int i = 0; i < vectors; i++) {
+            integers *recent = &sums->recent[lane][i];
+            *recent =
+                add_byte_products(*recent, (integers)codes[i], (integers)((ints){0} + factor));
+            if (WIDE_BYTE_SUMS || (word + 1) % in_16_bits) continue;
+            sums->totals[lane][i] += (ints)finish_byte_products(*recent);
+            *recent = (integers)(ints){0};
         }
-        high += (size_t)high_bits * KVS_CODE_LINE;
-        low += (size_t)low_bits * KVS_CODE_LINE;
-        factors += (size_t)KVS_QUAD * KVS_BLOCK_DEPTH;
-    }
-    FOR_UNROLLED (int lane = 0; WIDE_BYTE_SUMS && lane < lanes; lane++) {
-        FOR_UNROLLED (int i = 0; i < PASS_VECTORS; i++) totals[lane][i] = (ints)sums[lane][i];
     }
 }
 
-/* out[lane][outputs] = out * keep + offset + unit * (factors . codes) */
+/* A lane's product is offset + unit * (factors . codes). */
 typedef struct product {
-    const int8_t *factors; /* [depth / KVS_BLOCK_DEPTH][KVS_QUAD][KVS_BLOCK_DEPTH] */
-    const float *keeps;    /* NULL overwrites */
+    int8_t *factors;
     float units[KVS_QUAD], offsets[KVS_QUAD];
 } product;
 
-KVS_INLINE void multiply_matrix(int bits, int lanes, const kvs_page_lanes *page,
-                                const kvs_matrix *codes, const product *terms, float *out) {
-    const size_t blocks = codes->depth / KVS_BLOCK_DEPTH, outputs = codes->outputs;
-    const uint8_t *high = page->entry + codes->high_at, *low = page->entry + codes->low_at;
-    const ptrdiff_t ahead = (intptr_t)page->ahead - (intptr_t)page->entry;
-    const float *keeps = terms->keeps;
-    for (size_t first = 0; first < outputs; first += (size_t)PASS_VECTORS * VECTOR) {
-        ints totals[KVS_QUAD][PASS_VECTORS] = {0};
-        multiply_pass(bits, lanes, blocks, high, low, ahead, terms->factors, totals);
-        high += vector_offset(kvs_high_bits(bits), blocks, PASS_VECTORS);
-        low += vector_offset(bits - kvs_high_bits(bits), blocks, PASS_VECTORS);
-        FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
-            FOR_UNROLLED (size_t i = 0; i < PASS_VECTORS; i++) {
-                float *at = out + lane * outputs + first + i * VECTOR;
-                const vec added = fused(to_floats(totals[lane][i]), splat(terms->units[lane]),
-                                        splat(terms->offsets[lane]));
-                store(at, keeps ? fused(load(at), splat(keeps[lane]), added) : added);
-            }
-        }
-    }
+KVS_INLINE vec product_of(const product *terms, const pass_sums *sums, size_t lane, size_t i) {
+    return fused(to_floats(WIDE_BYTE_SUMS ? (ints)sums->recent[lane][i] : sums->totals[lane][i]),
+                 splat(terms->units[lane]), splat(terms->offsets[lane]));
 }
-
-typedef void multiplier(const kvs_page_lanes *page, const kvs_matrix *codes, const product *terms,
-                        float *out);
-
-#define FOR_BITS(X) X(2) X(3) X(4) X(5) X(6)
-#define DEFINE_MULTIPLIER(BITS, LANES)                                                             \
-    static void multiply_##BITS##_##LANES(const kvs_page_lanes *page, const kvs_matrix *codes,     \
-                                          const product *terms, float *out) {                      \
-        multiply_matrix(BITS, LANES, page, codes, terms, out);                                     \
-    }
-#define DEFINE_MULTIPLIERS(BITS) DEFINE_MULTIPLIER(BITS, 2) DEFINE_MULTIPLIER(BITS, 4)
-FOR_BITS(DEFINE_MULTIPLIERS)
-#define MULTIPLIERS(BITS) [BITS] = {multiply_##BITS##_2, multiply_##BITS##_4},
-/* By bits, and by whether there are over two lanes. */
-static multiplier *const multipliers[KVS_MOST_PACKED_BITS + 1][2] = {FOR_BITS(MULTIPLIERS)};
 
 KVS_INLINE vec largest_across_quads(vec x) {
     FOR_UNROLLED (int distance = 1; distance < QUADS; distance *= 2)
@@ -115,67 +83,220 @@ KVS_INLINE vec largest_across_quads(vec x) {
     return x;
 }
 
-/* Rounds numbers[lane][depth] to the factors, with each lane's peak at the largest byte. Codes are
- * then taken from their middle, which keeps the rounding errors from adding up on one side. */
-KVS_INLINE void round_factors(int lanes, const float *numbers, size_t depth,
-                              const vec peaks[KVS_QUAD], int bits, vec scale, vec offsets,
-                              product *terms) {
-    const vec peak = larger(largest_across_quads(fold_largest(peaks)), splat(least_peak));
-    const vec rounder = splat(0x1.8p23F), unit = peak * scale * splat(1.0F / INT8_MAX);
-    float inverses[KVS_QUAD];
-    vec totals[KVS_QUAD] = {0};
-    store_quad(inverses, splat(INT8_MAX) / peak);
-    for (size_t first = 0; first < depth; first += KVS_CHUNK) {
-        FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
-            vec whole[CHUNK_VECTORS];
-            FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i++) {
-                const vec number = load(numbers + lane * depth + first + i * VECTOR);
-                whole[i] = fused(number, splat(inverses[lane]), rounder) - rounder;
-                totals[lane] += whole[i];
-            }
-            store_bytes((int8_t *)terms->factors + first * KVS_QUAD + lane * KVS_CHUNK, whole);
-        }
-    }
-    store_quad(terms->units, unit);
-    store_quad(terms->offsets, fused(across_quads(fold_floats(totals)),
-                                     unit * splat(-kvs_middle_code(bits)), offsets));
+KVS_INLINE vec largest_of_lanes(const vec x[KVS_QUAD]) {
+    return largest_across_quads(fold_largest(x));
 }
 
-KVS_INLINE void qk_lanes(int lanes, const kvs_page_lanes *page, const float *queries, int bits,
-                         float *logits) {
-    const kvs_matrix *keys = &page->shape->keys;
-    const size_t dim = keys->depth;
-    const uint8_t *steps = page->entry + page->shape->steps_at;
-    _Alignas(vec) float folded[KVS_QUAD * KVS_MOST_PACKED_WIDTH];
-    _Alignas(vec) int8_t factors[KVS_QUAD * KVS_MOST_PACKED_WIDTH];
-    vec offsets[KVS_QUAD] = {0}, peaks[KVS_QUAD] = {0};
-    kvs_prefetch_bytes(page->ahead, keys->high_at);
-    for (size_t i = 0; i < dim / VECTOR; i++) {
-        const vec step = load_stored(KVS_F16, steps, i);
-        const vec middle =
-            fused(step, splat(kvs_middle_code(keys->bits)), load_stored(KVS_F16, page->entry, i));
+KVS_INLINE void set_peaks(kvs_page_lanes *page, const vec peaks[KVS_QUAD]) {
+    const vec peak = larger(largest_of_lanes(peaks), splat(least_peak));
+    store_quad(page->peaks, peak);
+    store_quad(page->inverses, splat(INT8_MAX) / peak);
+}
+
+/* What the first rounding misses is at most half of its unit, and this brings it to a byte. */
+static const float second_rounding = 2 * INT8_MAX;
+
+/* Rounds numbers[lane][depth], times steps[depth] in f16 unless that is NULL, to the factors. Each
+ * lane's peak is the largest byte. With `missed` it rounds what those bytes miss instead. Returns
+ * each lane's sum over the runs of depths that have a bit in `runs`. */
+KVS_INLINE vec round_factors(bool missed, int lanes, const kvs_page_lanes *page,
+                             const float *numbers, const uint8_t *steps, size_t depth,
+                             unsigned runs, int8_t *factors) {
+    enum { PACKED = 4 }; /* vectors that fill one with bytes */
+    const vec rounder = splat(0x1.8p23F);
+    vec totals[KVS_QUAD] = {0}, inverses[KVS_QUAD];
+    FOR_UNROLLED (int lane = 0; lane < lanes; lane++) inverses[lane] = splat(page->inverses[lane]);
+    for (size_t first = 0; first < depth / VECTOR; first += CHUNK_VECTORS) {
+        vec whole[PACKED], step[CHUNK_VECTORS];
+        FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i++)
+            step[i] = steps ? load_stored(KVS_F16, steps, first + i)
+                            : keep_where(splat(1), -(runs >> (first + i) / RUN_VECTORS & 1));
         FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
-            const vec query = load(queries + lane * dim + i * VECTOR);
-            store(folded + lane * dim + i * VECTOR, query * step);
+            FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i++) {
+                const size_t place = (lane * CHUNK_VECTORS + i) % PACKED;
+                const vec number = load(numbers + lane * depth + (first + i) * VECTOR) * step[i];
+                whole[place] = fused(number, inverses[lane], rounder) - rounder;
+                if (missed)
+                    whole[place] = fused(fused(number, inverses[lane], -whole[place]),
+                                         splat(second_rounding), rounder) -
+                                   rounder;
+                totals[lane] += whole[place];
+                if (place + 1 < PACKED) continue;
+                store((float *)(factors + lane * KVS_CHUNK + (i + 1) * VECTOR) - VECTOR,
+                      (vec)pack_bytes(whole));
+            }
+        }
+        factors += (size_t)KVS_QUAD * KVS_CHUNK;
+    }
+    return across_quads(fold_floats(totals));
+}
+
+/* Codes of `bits` are taken from their middle, which keeps the factors' rounding errors from adding
+ * up on one side. */
+KVS_INLINE void set_terms(const kvs_page_lanes *page, vec totals, int bits, float scale,
+                          vec offsets, product *terms) {
+    const vec unit = splat_quad(page->peaks) * splat(scale / INT8_MAX);
+    store_quad(terms->units, unit);
+    store_quad(terms->offsets, fused(totals, unit * splat(-kvs_middle_code(bits)), offsets));
+}
+
+/* ---- QK ---- */
+
+/* Sets logits[lane][KVS_PAGE] to the product with some planes of keys, or adds that to them. */
+KVS_INLINE void multiply_keys(int bits, int lanes, const uint8_t *codes, size_t depth,
+                              const uint8_t *ahead, const product *terms, bool adds,
+                              float *logits) {
+    const size_t blocks = depth / KVS_CHUNK;
+    const planes all = {codes, codes + depth * KVS_PAGE * kvs_plane_bits(bits) / 8};
+    for (size_t row = 0; row < KVS_PAGE; row += (size_t)PASS_VECTORS * VECTOR) {
+        pass_sums sums = {0};
+        for (size_t block = 0; block < blocks; block++) {
+            FOR_UNROLLED (int word = 0; word < BLOCK_WORDS; word++) {
+                words own[PASS_VECTORS];
+                FOR_UNROLLED (size_t i = 0; i < PASS_VECTORS; i++) {
+                    const size_t strip = row / KVS_CODE_STRIP + i / STRIP_VECTORS;
+                    own[i] = load_planes(bits,
+                                         planes_at(bits, all, strip * blocks + block,
+                                                   i % STRIP_VECTORS * sizeof(vec)),
+                                         word);
+                    if (i % STRIP_VECTORS || word >= bits) continue;
+                    kvs_prefetch(ahead);
+                    ahead += KVS_CODE_LINE;
+                }
+                add_word(bits, lanes, PASS_VECTORS, word, BLOCK_WORDS, own,
+                         terms->factors + block * KVS_QUAD * KVS_CHUNK, &sums);
+            }
+        }
+        FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
+            FOR_UNROLLED (size_t i = 0; i < PASS_VECTORS; i++) {
+                float *at = logits + lane * KVS_PAGE + row + i * VECTOR;
+                store(at, product_of(terms, &sums, lane, i) + (adds ? load(at) : splat(-0.0F)));
+            }
+        }
+    }
+}
+
+/* ---- PV ---- */
+
+/* A block of a run is two strips of channels. */
+KVS_INLINE void multiply_values(int bits, int lanes, const kvs_page_lanes *page,
+                                const product *terms, float *restrict out) {
+    const kvs_packed_shape shape = *page->entry.shape;
+    const size_t width = shape.values.outputs;
+    const uint8_t *codes = page->entry.values, *means = page->entry.front + shape.mean_at;
+    const planes all = {codes, codes + kvs_plane_bytes(&shape.values, kvs_plane_bits(bits))};
+    const unsigned runs = page->runs;
+    for (size_t block = 0; block < width / KVS_CHUNK; block++) {
+        FOR_UNROLLED (size_t first = 0; first < CHUNK_VECTORS; first += VALUE_VECTORS) {
+            pass_sums sums = {0};
+            for (unsigned left = runs; left; left &= left - 1) {
+                const size_t run = (unsigned)__builtin_ctz(left);
+                const int8_t *factors =
+                    terms->factors + run / 2 * KVS_QUAD * KVS_CHUNK + run % 2 * KVS_RUN;
+                FOR_UNROLLED (int word = 0; word < RUN_WORDS; word++) {
+                    words own[VALUE_VECTORS];
+                    FOR_UNROLLED (size_t i = 0; i < VALUE_VECTORS; i++) {
+                        const size_t at = run * shape.run_bytes + i % STRIP_VECTORS * sizeof(vec);
+                        own[i] = load_planes(bits, planes_at(bits, all, block, at),
+                                             (int)(first + i) / STRIP_VECTORS * RUN_WORDS + word);
+                    }
+                    const int line = (int)first / STRIP_VECTORS * RUN_WORDS + word;
+                    FOR_UNROLLED (int i = 0; i < VALUE_VECTORS / STRIP_VECTORS; i++) {
+                        if (line + i * RUN_WORDS < bits)
+                            kvs_prefetch(page->ahead[run] +
+                                         (block * bits + line + i * RUN_WORDS) * KVS_CODE_LINE);
+                    }
+                    add_word(bits, lanes, VALUE_VECTORS, word, RUN_WORDS, own, factors, &sums);
+                }
+            }
+            FOR_UNROLLED (size_t i = 0; i < VALUE_VECTORS; i++) {
+                const size_t vector = block * CHUNK_VECTORS + first + i;
+                const vec mean = load_stored(KVS_BF16, means, vector);
+                FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
+                    float *at = out + lane * width + vector * VECTOR;
+                    store(at, fused(mean, splat(page->masses[lane]), load(at)) +
+                                  product_of(terms, &sums, lane, i));
+                }
+            }
+        }
+    }
+}
+
+typedef struct multiplier {
+    void (*keys)(const uint8_t *codes, size_t depth, const uint8_t *ahead, const product *terms,
+                 bool adds, float *logits);
+    void (*values)(const kvs_page_lanes *page, const product *terms, float *out);
+} multiplier;
+
+#define FOR_BITS(X) X(2) X(3) X(4) X(5) X(6)
+#define DEFINE_MULTIPLIER(BITS, LANES)                                                             \
+    static void keys_##BITS##_##LANES(const uint8_t *codes, size_t depth, const uint8_t *ahead,    \
+                                      const product *terms, bool adds, float *logits) {            \
+        multiply_keys(BITS, LANES, codes, depth, ahead, terms, adds, logits);                      \
+    }                                                                                              \
+    static void values_##BITS##_##LANES(const kvs_page_lanes *page, const product *terms,          \
+                                        float *out) {                                              \
+        multiply_values(BITS, LANES, page, terms, out);                                            \
+    }
+#define DEFINE_MULTIPLIERS(BITS) DEFINE_MULTIPLIER(BITS, 2) DEFINE_MULTIPLIER(BITS, 4)
+FOR_BITS(DEFINE_MULTIPLIERS)
+#define MULTIPLIERS(BITS)                                                                          \
+    [BITS] = {{keys_##BITS##_2, values_##BITS##_2}, {keys_##BITS##_4, values_##BITS##_4}},
+/* By bits, and by whether there are over two lanes. */
+static const multiplier multipliers[MOST_PRODUCT_BITS + 1][2] = {FOR_BITS(MULTIPLIERS)};
+
+#define IN_PAIRS(body, page, ...)                                                                  \
+    (assert((page)->lanes > 0 && (page)->lanes <= KVS_QUAD),                                       \
+     (page)->lanes > 2 ? body(4, page, __VA_ARGS__) : body(2, page, __VA_ARGS__))
+
+KVS_INLINE void fold_lanes(int lanes, kvs_page_lanes *page, const uint8_t *ahead) {
+    const kvs_matrix keys = page->entry.shape->keys;
+    const size_t dim = keys.depth;
+    const uint8_t *grid = page->entry.front;
+    vec offsets[KVS_QUAD] = {0}, peaks[KVS_QUAD] = {0};
+    for (size_t i = 0; i < dim / VECTOR; i++) {
+        const vec step = load_stored(KVS_F16, grid, dim / VECTOR + i);
+        const vec middle =
+            fused(step, splat(kvs_middle_code(keys.bits)), load_stored(KVS_F16, grid, i));
+        kvs_prefetch(ahead + i * sizeof(vec));
+        FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
+            const vec query = load(page->queries + lane * dim + i * VECTOR);
             offsets[lane] = fused(query, middle, offsets[lane]);
             peaks[lane] = larger(magnitude(query * step), peaks[lane]);
         }
     }
-    product terms = {.factors = factors};
-    round_factors(lanes, folded, dim, peaks, bits, splat((float)(1 << (keys->bits - bits))),
-                  across_quads(fold_floats(offsets)), &terms);
-    multipliers[bits][lanes > 2](page, keys, &terms, logits);
+    set_peaks(page, peaks);
+    store_quad(page->offsets, across_quads(fold_floats(offsets)));
 }
 
-static void qk_packed(const kvs_page_lanes *page, const float *queries, bool coarse,
-                      float *logits) {
-    assert(page->lanes > 0 && page->lanes <= KVS_QUAD);
-    const int bits = coarse ? KVS_LEAST_KEY_BITS : page->shape->keys.bits;
-    if (page->lanes > 2) {
-        qk_lanes(4, page, queries, bits, logits);
-    } else {
-        qk_lanes(2, page, queries, bits, logits);
+static void fold_packed(kvs_page_lanes *page, const uint8_t *ahead) {
+    IN_PAIRS(fold_lanes, page, ahead);
+}
+
+KVS_INLINE void qk_lanes(int lanes, kvs_page_lanes *page, const uint8_t *ahead) {
+    const kvs_matrix keys = page->entry.shape->keys;
+    const size_t dim = keys.depth, codes_at = kvs_grid_bytes(&keys);
+    const uint8_t *front = page->entry.front, *steps = front + codes_at / 2;
+    _Alignas(vec) int8_t factors[KVS_QUAD * KVS_MOST_PACKED_WIDTH];
+    product terms = {.factors = factors};
+    vec totals = round_factors(false, lanes, page, page->queries, steps, dim, 0, factors);
+    /* Wide codes are two matrices: the high four bits, and the rest. */
+    const int high_bits = keys.bits > MOST_PRODUCT_BITS ? KVS_CODE_BITS : 0;
+    const int bits = keys.bits - high_bits;
+    const size_t at = codes_at + kvs_plane_bytes(&keys, high_bits);
+    set_terms(page, totals, bits, 1, splat_quad(page->offsets), &terms);
+    multipliers[bits][lanes > 2].keys(front + at, dim, ahead + at, &terms, false, *page->scores);
+    for (int turn = 0; high_bits && turn < 2; turn++) {
+        if (turn) totals = round_factors(true, lanes, page, page->queries, steps, dim, 0, factors);
+        set_terms(page, totals, high_bits, (float)(1 << bits) / (turn ? second_rounding : 1),
+                  splat(0), &terms);
+        multipliers[high_bits][lanes > 2].keys(front + codes_at, dim, ahead + codes_at, &terms,
+                                               true, *page->scores);
     }
+}
+
+static void qk_packed(kvs_page_lanes *page, const uint8_t *ahead) {
+    IN_PAIRS(qk_lanes, page, ahead);
 }
 
 static void hide_rows(float *logits, int lanes, uint64_t rows) {
@@ -186,82 +307,80 @@ static void hide_rows(float *logits, int lanes, uint64_t rows) {
     }
 }
 
-static void weigh_logits(const float *logits, int lanes, const float *references, float *masses) {
-    vec sums[KVS_QUAD] = {0};
-    FOR_UNROLLED (size_t lane = 0; lane < KVS_QUAD; lane++) {
-        if (lane >= (size_t)lanes) break;
-        const vec shift = splat(bits_of_one - bits_per_nat * references[lane]);
-        FOR_UNROLLED (size_t row = 0; row < KVS_PAGE; row += VECTOR)
-            sums[lane] += weight_from_bits(
-                fused(load(logits + lane * KVS_PAGE + row), splat(bits_per_nat), shift));
-    }
-    store_quad(masses, across_quads(fold_floats(sums)));
-}
-
-KVS_INLINE void pv_lanes(int lanes, const kvs_page_lanes *page, float *logits, float *max,
-                         float *sum, float *sums) {
-    const kvs_packed_shape *shape = page->shape;
-    vec tops[KVS_QUAD] = {0}, added[KVS_QUAD] = {0}, peaks[KVS_QUAD] = {0};
-    kvs_prefetch_bytes(page->ahead + shape->scales_at, KVS_PAGE * sizeof(uint16_t));
+KVS_INLINE bool weigh_lanes(int lanes, kvs_page_lanes *page, const float *max,
+                            const float *limits) {
+    const uint8_t *scales = page->entry.front + page->entry.shape->scales_at;
+    vec peaks[KVS_QUAD] = {0}, of_runs[KVS_RUNS], mass = splat(0), top = splat(KVS_HEADROOM);
     FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
-        tops[lane] = splat(-INFINITY);
+        vec highest = splat(-INFINITY);
         FOR_UNROLLED (size_t row = 0; row < KVS_PAGE; row += VECTOR)
-            tops[lane] = larger(load(logits + lane * KVS_PAGE + row), tops[lane]);
+            highest = larger(load(page->scores[lane] + row), highest);
+        top = larger(highest - splat(max[lane]), top);
     }
-    const vec top = larger(largest_across_quads(fold_largest(tops)), splat_quad(max));
-    const vec shift = zero_where_below(top, top, -0x1.fffffep127F);
-    const vec keep = exp_negative(splat_quad(max) - shift);
-    float shifts[KVS_QUAD], keeps[KVS_QUAD];
-    store_quad(shifts, shift);
-    store_quad(keeps, keep);
-    store_quad(max, top);
-    for (size_t i = 0; i < PAGE_VECTORS; i++) {
-        const vec scale = load_stored(KVS_BF16, page->entry + shape->scales_at, i);
-        FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
-            float *at = logits + lane * KVS_PAGE + i * VECTOR;
-            const vec weight = exp_negative(load(at) - splat(shifts[lane]));
-            added[lane] += weight;
-            store(at, weight * scale);
-            peaks[lane] = larger(weight * scale, peaks[lane]);
+    if (differs(top, splat(KVS_HEADROOM))) return false;
+    FOR_UNROLLED (size_t run = 0; run < KVS_RUNS; run++) {
+        vec added[KVS_QUAD] = {0};
+        FOR_UNROLLED (size_t i = 0; i < RUN_VECTORS; i++) {
+            const vec scale = load_stored(KVS_BF16, scales, run * RUN_VECTORS + i);
+            FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
+                float *at = page->scores[lane] + run * KVS_RUN + i * VECTOR;
+                const vec weight = exp_negative(load(at) - splat(max[lane]));
+                added[lane] = weight + (i ? added[lane] : splat(-0.0F));
+                peaks[lane] = larger(weight * scale, peaks[lane]);
+                store(at, weight * scale);
+            }
         }
+        of_runs[run] = fold_floats(added);
     }
-    store_quad(sum, fused(splat_quad(sum), keep, across_quads(fold_floats(added))));
+    unsigned heavy = 0, runs = 0; /* a bit for each lane of each run */
+    FOR_UNROLLED (int run = 0; run < KVS_RUNS; run += QUADS) {
+        const vec masses = fold_quads(of_runs + run), limit = splat_quad(limits);
+        heavy |= differs(larger(masses, limit), limit) << run * KVS_QUAD;
+        mass += masses;
+    }
+    FOR_UNROLLED (int run = 0; run < KVS_RUNS; run++)
+        runs |= (unsigned)((heavy >> run * KVS_QUAD & ((1U << page->lanes) - 1)) != 0) << run;
+    page->runs = runs;
+    store_quad(page->masses, across_quads(mass));
+    set_peaks(page, peaks);
+    return true;
+}
+
+static bool weigh_packed(kvs_page_lanes *page, const float *max, const float *limits) {
+    return IN_PAIRS(weigh_lanes, page, max, limits);
+}
+
+KVS_INLINE void pv_lanes(int lanes, const kvs_page_lanes *page, float *sums) {
+    const int bits = page->entry.shape->values.bits;
     _Alignas(vec) int8_t factors[KVS_QUAD * KVS_PAGE];
-    product terms = {.factors = factors, .keeps = keeps};
-    round_factors(lanes, logits, KVS_PAGE, peaks, shape->values.bits, splat(1), splat(0), &terms);
-    multipliers[shape->values.bits][lanes > 2](page, &shape->values, &terms, sums);
+    product terms = {.factors = factors};
+    if (page->runs)
+        set_terms(
+            page,
+            round_factors(false, lanes, page, *page->scores, NULL, KVS_PAGE, page->runs, factors),
+            bits, 1, splat(0), &terms);
+    multipliers[bits][lanes > 2].values(page, &terms, sums);
 }
 
-static void pv_packed(const kvs_page_lanes *page, float *logits, float *max, float *sum,
-                      float *sums) {
-    assert(page->lanes > 0 && page->lanes <= KVS_QUAD && !page->shape->latent);
-    if (page->lanes > 2) {
-        pv_lanes(4, page, logits, max, sum, sums);
-    } else {
-        pv_lanes(2, page, logits, max, sum, sums);
-    }
-}
+static void pv_packed(const kvs_page_lanes *page, float *sums) { IN_PAIRS(pv_lanes, page, sums); }
 
-KVS_INLINE ints load_word(const kvs_matrix *codes, int bits, const uint8_t *plane, int depth,
-                          int output) {
-    int shift;
-    const uint8_t *at = plane + kvs_plane_place(codes, bits, depth, output, &shift);
-    return (ints)load((const float *)at) >> shift & ((1 << bits) - 1) * 0x01010101;
-}
-
-static void unpack(const kvs_matrix *codes, const uint8_t *entry, const float *lows,
-                   const float *steps, float *out) {
-    const int high_bits = kvs_high_bits(codes->bits), low_bits = codes->bits - high_bits;
-    const size_t outputs = codes->outputs;
-    for (int depth = 0; depth < codes->depth; depth += KVS_CODE_WORD) {
-        for (int output = 0; output < codes->outputs; output += VECTOR) {
-            ints word = load_word(codes, high_bits, entry + codes->high_at, depth, output)
-                        << low_bits;
-            if (low_bits) word |= load_word(codes, low_bits, entry + codes->low_at, depth, output);
-            FOR_UNROLLED (int i = 0; i < KVS_CODE_WORD; i++)
-                store(out + (depth + i) * outputs + output,
-                      fused(to_floats(word >> 8 * i & UINT8_MAX), splat(steps[depth + i]),
-                            splat(lows[depth + i])));
+static void unpack(const kvs_matrix *given, const uint8_t *from, const float *lows,
+                   const float *steps, const float *means, float *out) {
+    typedef uint32_t unsigned_ints __attribute__((vector_size(sizeof(vec))));
+    const kvs_matrix codes = *given;
+    for (size_t depth = 0; depth < (size_t)codes.depth; depth += KVS_CODE_WORD) {
+        for (size_t output = 0; output < (size_t)codes.outputs; output += VECTOR) {
+            unsigned_ints word = {0};
+            for (int left = codes.bits, bits, shift; left; left -= bits) {
+                const uint8_t *at = from + kvs_word_place(&codes, left, depth, output, &shift);
+                bits = kvs_plane_bits(left);
+                word = word << bits |
+                       ((unsigned_ints)load((const float *)at) >> shift & kvs_each_byte(bits));
+            }
+            FOR_UNROLLED (size_t i = 0; i < KVS_CODE_WORD; i++)
+                store(out + (depth + i) * codes.outputs + output,
+                      fused(to_floats((ints)(word >> 8 * i & UINT8_MAX)), splat(steps[depth + i]),
+                            splat(lows[depth + i]) + load(means + output)));
         }
     }
 }

@@ -161,6 +161,7 @@ static float weight_of(const kvs_scan *scan, int lane, float logit) {
 /* Returns the mass. */
 static float scan_page(const kvs_scan *scan, int page, int lane, float *weights) {
     const kvs_code_shape *shape = scan->shape;
+    const kvs_matrix keys = kvs_keys_of(shape);
     const uint8_t *entry = scan->entries[page];
     const float *query = scan->queries + (size_t)lane * shape->dim;
     float scaled[KVS_MAX_WIDTH], offset = 0, squares = 0, slack = 0, mass = 0;
@@ -172,10 +173,8 @@ static float scan_page(const kvs_scan *scan, int page, int lane, float *weights)
     if (shape->certified) slack = sqrtf(squares) * kvs_errors_of(shape, entry)->residual;
     for (int row = 0; row < shape->rows; row++) {
         float dot = 0;
-        for (int i = 0, shift; i < shape->dim; i++) {
-            const uint8_t byte = entry[kvs_code_place(shape, row, i, &shift)];
-            dot += scaled[i] * (float)(byte >> shift & KVS_MOST_CODE);
-        }
+        for (int i = 0; i < shape->dim; i++)
+            dot += scaled[i] * kvs_code_at(&keys, entry + shape->codes_at, i, row);
         weights[row] =
             scan->rows[page] >> row & 1 ? weight_of(scan, lane, offset + dot + slack) : 0;
         mass += weights[row];
@@ -229,51 +228,60 @@ static void sum_marked(const kvs_weights *weights, const uint64_t *rows, float *
 
 /* ---- Packed pages. Queries and weights are not rounded here. ---- */
 
-static int bits_at(const kvs_matrix *codes, int bits, const uint8_t *plane, int depth, int output) {
-    int shift;
-    const size_t place = kvs_plane_place(codes, bits, depth, output, &shift);
-    return bits ? plane[place] >> shift & ((1 << bits) - 1) : 0;
-}
+static void fold_packed(kvs_page_lanes *page, const uint8_t *ahead) { (void)page, (void)ahead; }
 
-/* A coarse code stands for the middle of those with its high bits. */
-static float code_at(const kvs_matrix *codes, const uint8_t *entry, bool coarse, int depth,
-                     int output) {
-    const int high_bits = kvs_high_bits(codes->bits), low_bits = codes->bits - high_bits;
-    return (float)(bits_at(codes, high_bits, entry + codes->high_at, depth, output) << low_bits) +
-           (coarse ? kvs_middle_code(low_bits)
-                   : (float)bits_at(codes, low_bits, entry + codes->low_at, depth, output));
-}
-
-static void qk_packed(const kvs_page_lanes *page, const float *queries, bool coarse,
-                      float *logits) {
-    const kvs_matrix *keys = &page->shape->keys;
-    memset(logits, 0, sizeof *logits * KVS_PAGE * page->lanes);
+static void qk_packed(kvs_page_lanes *page, const uint8_t *ahead) {
+    (void)ahead;
+    const kvs_matrix *keys = &page->entry.shape->keys;
+    const uint8_t *front = page->entry.front;
+    memset(page->scores, 0, sizeof page->scores);
     for (int i = 0; i < keys->depth; i++) {
-        const float low = number_at(page->entry, KVS_F16, i);
-        const float step = number_at(page->entry + page->shape->steps_at, KVS_F16, i);
+        const float low = number_at(front, KVS_F16, i);
+        const float step = number_at(front, KVS_F16, keys->depth + i);
         for (int row = 0; row < KVS_PAGE; row++) {
-            const float key = low + step * code_at(keys, page->entry, coarse, i, row);
+            const float key = low + step * kvs_code_at(keys, front + kvs_grid_bytes(keys), i, row);
             for (int lane = 0; lane < page->lanes; lane++)
-                logits[lane * KVS_PAGE + row] += key * queries[lane * keys->depth + i];
+                page->scores[lane][row] += key * page->queries[lane * keys->depth + i];
         }
     }
 }
 
-static void pv_packed(const kvs_page_lanes *page, float *logits, float *max, float *sum,
-                      float *sums) {
-    const kvs_matrix *values = &page->shape->values;
-    for (int lane = 0; lane < page->lanes; lane++) {
-        float rescale;
-        softmax(logits + (size_t)lane * KVS_PAGE, KVS_PAGE, 1, max + lane, sum + lane, &rescale);
-        for (int i = 0; i < values->outputs; i++) sums[lane * values->outputs + i] *= rescale;
+static bool weigh_packed(kvs_page_lanes *page, const float *max, const float *limits) {
+    const uint8_t *scales = page->entry.front + page->entry.shape->scales_at;
+    for (int i = 0; i < page->lanes * KVS_PAGE; i++) {
+        if (page->scores[i / KVS_PAGE][i % KVS_PAGE] - max[i / KVS_PAGE] > KVS_HEADROOM)
+            return false;
     }
-    for (int row = 0; row < KVS_PAGE; row++) {
-        const float scale = number_at(page->entry + page->shape->scales_at, KVS_BF16, row);
-        for (int i = 0; i < values->outputs; i++) {
-            const float value = scale * (code_at(values, page->entry, false, row, i) -
-                                         kvs_middle_code(values->bits));
-            for (int lane = 0; lane < page->lanes; lane++)
-                sums[lane * values->outputs + i] += value * logits[lane * KVS_PAGE + row];
+    page->runs = 0;
+    memset(page->masses, 0, sizeof page->masses);
+    for (int lane = 0; lane < page->lanes; lane++) {
+        for (int run = 0; run < KVS_RUNS; run++) {
+            float mass = 0;
+            for (int row = run * KVS_RUN; row < (run + 1) * KVS_RUN; row++) {
+                const float weight = expf(page->scores[lane][row] - max[lane]);
+                page->scores[lane][row] = weight * number_at(scales, KVS_BF16, row);
+                mass += weight;
+            }
+            page->runs |= (unsigned)(mass > limits[lane]) << run;
+            page->masses[lane] += mass;
+        }
+    }
+    return true;
+}
+
+static void pv_packed(const kvs_page_lanes *page, float *sums) {
+    const kvs_packed_shape *shape = page->entry.shape;
+    const kvs_matrix *values = &shape->values;
+    for (int lane = 0; lane < page->lanes; lane++) {
+        for (int i = 0; i < values->outputs; i++, sums++) {
+            *sums +=
+                page->masses[lane] * number_at(page->entry.front + shape->mean_at, KVS_BF16, i);
+            for (int row = 0; row < KVS_PAGE; row++) {
+                if (!(page->runs >> row / KVS_RUN & 1)) continue;
+                const uint8_t *run = page->entry.values + row / KVS_RUN * shape->run_bytes;
+                *sums += page->scores[lane][row] * (kvs_code_at(values, run, row % KVS_RUN, i) -
+                                                    kvs_middle_code(values->bits));
+            }
         }
     }
 }
@@ -284,17 +292,11 @@ static void hide_rows(float *logits, int lanes, uint64_t rows) {
     }
 }
 
-static void weigh_logits(const float *logits, int lanes, const float *references, float *masses) {
-    memset(masses, 0, KVS_QUAD * sizeof *masses);
-    for (int i = 0; i < lanes * KVS_PAGE; i++)
-        masses[i / KVS_PAGE] += rough_exp(logits[i] - references[i / KVS_PAGE]);
-}
-
-static void unpack(const kvs_matrix *codes, const uint8_t *entry, const float *lows,
-                   const float *steps, float *out) {
+static void unpack(const kvs_matrix *codes, const uint8_t *planes, const float *lows,
+                   const float *steps, const float *means, float *out) {
     for (int depth = 0; depth < codes->depth; depth++) {
-        for (int output = 0; output < codes->outputs; output++)
-            *out++ = lows[depth] + steps[depth] * code_at(codes, entry, false, depth, output);
+        for (int i = 0; i < codes->outputs; i++)
+            *out++ = lows[depth] + steps[depth] * kvs_code_at(codes, planes, depth, i) + means[i];
     }
 }
 
@@ -428,7 +430,9 @@ const kvs_kernels kvs_kernels_ref = {.name = "ref",
                                      .qk_packed = qk_packed,
                                      .pv_packed = pv_packed,
                                      .hide_rows = hide_rows,
-                                     .weigh_logits = weigh_logits,
+                                     .fold_packed = fold_packed,
+                                     .weigh_packed = weigh_packed,
+                                     .encode_keys = encode_keys,
                                      .unpack = unpack,
                                      .round_tile = round_tile,
                                      .round_lanes = round_lanes,

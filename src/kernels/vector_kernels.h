@@ -195,8 +195,8 @@ static void gemm(const float *a, size_t a_row, size_t a_step, const float *b, in
 
 /* ---- softmax ---- */
 
-/* For x <= 0, within 3e-7 of exp(x) plus the rounding of x * log2(e). Below -80 it gives 0, which
- * keeps denormals out of the sums. NaN stays NaN. */
+/* For x up to KVS_HEADROOM, within 3e-7 of exp(x) plus the rounding of x * log2(e). Below -80 it
+ * gives 0, which keeps denormals out of the sums. NaN stays NaN. */
 KVS_INLINE vec exp_negative(vec x) {
     /* Adding this leaves the nearest integer, plus the exponent's bias, in the low bits. */
     const vec rounder = splat(0x1.8p23F + 127);
@@ -393,6 +393,7 @@ static const kvs_row_kernels of_type[KVS_TYPES] = {FOR_TYPES(ROW_KERNELS)};
         .encode_codes = encode_codes, .scan_codes = scan_codes, .mix = mix,                        \
         .sum_below = sum_below, .unmark_heavy = unmark_heavy, .sum_marked = sum_marked,            \
         .qk_packed = qk_packed, .pv_packed = pv_packed, .hide_rows = hide_rows,                    \
-        .weigh_logits = weigh_logits, .unpack = unpack, .round_tile = round_tile,                  \
-        .round_lanes = round_lanes, .attend_byte_tile = attend_byte_tile                           \
+        .fold_packed = fold_packed, .weigh_packed = weigh_packed, .encode_keys = encode_keys,      \
+        .unpack = unpack, .round_tile = round_tile, .round_lanes = round_lanes,                    \
+        .attend_byte_tile = attend_byte_tile                                                       \
     }

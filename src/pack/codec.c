@@ -1,6 +1,8 @@
-/* Both grids have a code at each end of their range. Rows that were decoded therefore give the
- * same grid again, and the same codes. */
+/* Every grid has a code at an end of its range. Rows that were decoded therefore give the same grid
+ * again, and the same codes. */
 #include "pack/codec.h"
+
+#include <float.h>
 
 #include "kernels/half.h"
 
@@ -8,33 +10,45 @@ static const float largest_half = 65504, least_step = 0x1p-24F;
 /* Adding this rounds to a whole number, which it leaves in the low bits. */
 static const float rounder = 0x1.8p23F;
 
-static size_t plane_bytes(const kvs_matrix *codes, int bits) {
-    return (size_t)codes->depth * codes->outputs * bits / 8;
-}
+/* An entry gets the fewest bits that keep a logit's expected error within this many nats. */
+static const float most_logit_error = 0.22F;
+/* For keys whose queries are not known, and the least for MLA's, which are values too. */
+enum { SAFE_KEY_BITS = 6 };
 
-kvs_codec kvs_codec_of(const kvs_view *view, int key_bits, int value_bits, bool has_mean) {
-    kvs_packed_shape shape = {
-        .keys = {key_bits, (int)kvs_padded(view->key_width), .outputs = KVS_PAGE},
-        .values = {value_bits, KVS_PAGE, .outputs = (int)kvs_padded(view->value_width)},
-        .latent = kvs_value_is_in_key(view)};
-    shape.steps_at = kvs_row_bytes(KVS_F16, shape.keys.depth);
-    shape.keys.high_at = 2 * shape.steps_at;
-    shape.mean_at = shape.keys.high_at + plane_bytes(&shape.keys, KVS_LEAST_KEY_BITS);
-    shape.keys.low_at = shape.mean_at + has_mean * kvs_row_bytes(KVS_F16, shape.values.outputs);
-    shape.scales_at = shape.keys.low_at + plane_bytes(&shape.keys, key_bits - KVS_LEAST_KEY_BITS);
-    shape.values.high_at = shape.scales_at + kvs_row_bytes(KVS_BF16, KVS_PAGE);
-    shape.values.low_at =
-        shape.values.high_at + plane_bytes(&shape.values, kvs_high_bits(value_bits));
-    shape.bytes = shape.latent ? shape.scales_at
-                               : shape.values.high_at + plane_bytes(&shape.values, value_bits);
-    return (kvs_codec){shape, view->key_width, view->value_width, view->key_type};
+kvs_codec kvs_codec_of(const kvs_view *view, int key_bits, int value_bits) {
+    const bool latent = kvs_value_is_in_key(view);
+    kvs_codec codec = {.least_bits = key_bits ? key_bits
+                                     : latent ? SAFE_KEY_BITS
+                                              : KVS_LEAST_KEY_BITS,
+                       .most_bits = key_bits ? key_bits : KVS_EXACT_KEYS,
+                       .key_width = view->key_width,
+                       .value_width = view->value_width,
+                       .exact_type = view->key_type,
+                       .latent = latent};
+    if (view->key_type > KVS_BF16) codec.exact_type = KVS_F16;
+    for (int bits = KVS_LEAST_KEY_BITS; bits <= KVS_EXACT_KEYS; bits++) {
+        kvs_packed_shape *shape = &codec.shapes[bits];
+        shape->keys = (kvs_matrix){bits, (int)kvs_padded(view->key_width), KVS_PAGE};
+        shape->values = (kvs_matrix){value_bits, KVS_RUN, (int)kvs_padded(view->value_width)};
+        shape->front_bytes = shape->mean_at =
+            bits == KVS_EXACT_KEYS
+                ? KVS_PAGE * kvs_row_bytes(codec.exact_type, shape->keys.depth)
+                : kvs_grid_bytes(&shape->keys) + kvs_plane_bytes(&shape->keys, bits);
+        if (latent) continue;
+        shape->scales_at = shape->mean_at + kvs_row_bytes(KVS_BF16, shape->values.outputs);
+        shape->front_bytes = shape->scales_at + kvs_row_bytes(KVS_BF16, KVS_PAGE);
+        shape->run_bytes = kvs_plane_bytes(&shape->values, value_bits);
+    }
+    return codec;
 }
 
 size_t kvs_codec_floats(const kvs_codec *codec) {
-    return (size_t)2 * KVS_PAGE * kvs_max(codec->shape.keys.depth, codec->shape.values.outputs);
+    return 2 * kvs_padded(kvs_max(codec->key_width, codec->value_width)) * KVS_PAGE;
 }
 
-KVS_INLINE void turn_block(float *numbers, int count) {
+/* ---- The values' rotation ---- */
+
+KVS_INLINE void hadamard_block(float *numbers, int count) {
     _Pragma("GCC unroll 5") for (int half = 1; half < count; half *= 2) {
         _Pragma("GCC unroll 16") for (int pair = 0; pair < count / 2; pair++) {
             const int i = pair + pair / half * half;
@@ -47,13 +61,14 @@ KVS_INLINE void turn_block(float *numbers, int count) {
     for (int i = 0; i < count; i++) numbers[i] *= scale;
 }
 
-/* The Hadamard transform, which undoes itself. */
-static void turn_blocks(float *value, int width) {
-    for (; width >= KVS_CHUNK; width -= KVS_CHUNK, value += KVS_CHUNK) turn_block(value, KVS_CHUNK);
+/* It undoes itself. */
+static void hadamard(float *value, int width) {
+    for (; width >= KVS_CHUNK; width -= KVS_CHUNK, value += KVS_CHUNK)
+        hadamard_block(value, KVS_CHUNK);
     /* Padding would take a share of each number, and lose it. */
     for (int count = KVS_CHUNK / 2; count; count /= 2) {
         if (!(width & count)) continue;
-        turn_block(value, count);
+        hadamard_block(value, count);
         value += count;
     }
 }
@@ -69,10 +84,12 @@ static void flip_signs(float *value, int width) {
     }
 }
 
-void kvs_turn_back(float *value, int width) {
-    turn_blocks(value, width);
+void kvs_rotate_back(float *value, int width) {
+    hadamard(value, width);
     flip_signs(value, width);
 }
+
+/* ---- Rows that cannot be coded ---- */
 
 /* The bits of magnitudes order as they do, with NaN highest. */
 static float peak_of(const float *numbers, int count) {
@@ -98,217 +115,323 @@ static uint64_t find_peaks(const kvs_kernels *kernels, const kvs_rows *rows, flo
     return fitting;
 }
 
-uint64_t kvs_codable(const kvs_kernels *kernels, const kvs_codec *codec, const kvs_page_rows *rows,
-                     float *scratch) {
-    /* Real keys peak within 3 times their page's median. One far past it would widen the steps of
-     * all the others. Keys that are tiny throughout fall below an f16's steps. */
-    const float most_over_median = 8, least_median = 0x1p-12F;
-    float peaks[KVS_PAGE];
-    uint64_t fitting = rows->wanted;
-    if (!codec->shape.latent) fitting &= find_peaks(kernels, &rows->values, scratch, peaks);
-    fitting &= find_peaks(kernels, &rows->keys, scratch, peaks);
-    uint32_t sorted[KVS_PAGE];
+static float median_of(const float peaks[KVS_PAGE], uint64_t rows) {
+    float sorted[KVS_PAGE] = {0};
     int count = 0;
-    for (uint64_t left = fitting; left; left &= left - 1) {
-        const uint32_t peak = kvs_float_bits(peaks[__builtin_ctzll(left)]);
+    for (; rows; rows &= rows - 1) {
+        const float peak = peaks[__builtin_ctzll(rows)];
         int at = count++;
         for (; at && sorted[at - 1] > peak; at--) sorted[at] = sorted[at - 1];
         sorted[at] = peak;
     }
-    const float median = count ? kvs_float_from_bits(sorted[(count - 1) / 2]) : 0;
-    if (median > 0 && median < least_median) return 0;
-    for (int row = 0; row < KVS_PAGE; row++)
-        fitting &= ~((uint64_t)(peaks[row] > most_over_median * median) << row);
+    return sorted[(count - 1) / 2];
+}
+
+uint64_t kvs_codable(const kvs_kernels *kernels, const kvs_codec *codec, const kvs_page_rows *rows,
+                     float *scratch) {
+    /* Real keys peak within 3 times their page's median. One far past it would widen the steps of
+     * all the others, as a value would by moving their mean. Keys that are tiny throughout fall
+     * below an f16's steps. */
+    const float most_over_median[] = {[KVS_KEYS] = 8, [KVS_VALUES] = 32}, least_median = 0x1p-12F;
+    uint64_t fitting = rows->wanted;
+    for (int side = codec->latent ? KVS_KEYS : KVS_VALUES; side >= (int)KVS_KEYS; side--) {
+        float peaks[KVS_PAGE];
+        fitting &= find_peaks(kernels, side ? &rows->values : &rows->keys, scratch, peaks);
+        const float median = median_of(peaks, fitting);
+        if (side == KVS_KEYS && median > 0 && median < least_median) return 0;
+        for (int row = 0; row < KVS_PAGE; row++)
+            fitting &= ~((uint64_t)(peaks[row] > most_over_median[side] * median) << row);
+    }
     return fitting;
 }
 
-static uint32_t each_byte(int bits) { return ((1U << bits) - 1) * 0x01010101U; }
+/* ---- Keys ---- */
 
-/* Writes numbers[depth][outputs] as codes on each depth's grid. */
-static void place_codes(const kvs_matrix *codes, const float *numbers, const float *lows,
-                        const float *steps, uint8_t *entry) {
-    const int high_bits = kvs_high_bits(codes->bits), low_bits = codes->bits - high_bits;
-    const size_t outputs = codes->outputs;
-    const float top = 2 * kvs_middle_code(codes->bits);
-    for (int first = 0; first < codes->depth; first += KVS_CODE_WORD) {
-        uint32_t words[KVS_MOST_PACKED_WIDTH];
-        memset(words, 0, outputs * sizeof *words);
-        for (int depth = first; depth < first + KVS_CODE_WORD; depth++) {
-            const float low = lows[depth], inverse = steps[depth] ? 1 / steps[depth] : 0;
-            const float *own = numbers + depth * outputs;
-            const int up = 8 * (depth - first);
-#pragma omp simd
-            for (size_t i = 0; i < outputs; i++) {
-                const int nearest = (int)(kvs_float_bits((own[i] - low) * inverse + rounder) -
-                                          kvs_float_bits(rounder));
-                words[i] |= (uint32_t)kvs_min(kvs_max(nearest, 0), (int)top) << up;
-            }
+typedef struct key_grid {
+    int width;
+    uint16_t bounds[2 * KVS_MOST_PACKED_WIDTH]; /* as KVS_BOUNDS */
+    float lows[KVS_MOST_PACKED_WIDTH], steps[KVS_MOST_PACKED_WIDTH];
+} key_grid;
+
+static void find_bounds(const kvs_kernels *kernels, const kvs_rows *keys, key_grid *grid) {
+    grid->width = keys->dim;
+    kernels->of_type[keys->type].summarize(keys, KVS_BOUNDS, grid->bounds);
+}
+
+/* A nested grid is the multiples of a power of two. Rows can move among such grids any number of
+ * times, and stay within one step of where they were. */
+static void fit_grid(kvs_form form, key_grid *grid) {
+    const float top = 2 * kvs_middle_code(form.key_bits);
+    for (int i = 0; i < grid->width; i++) {
+        const float most = kvs_from_half(grid->bounds[i]);
+        float least = kvs_from_half(grid->bounds[grid->width + i]);
+        float step = kvs_from_half(kvs_to_half((most - least) / top));
+        if (form.nested && most > least) {
+            const float finest = fmaxf(fmaxf(-least, most) * 0x1p-10F, least_step);
+            step = ldexpf(1, ilogbf(fmaxf((most - least) / (top + 1), finest)));
+            while (rintf(most / step) - rintf(least / step) > top) step *= 2;
+            least = rintf(least / step) * step;
         }
-        for (int plane = 0; plane < (low_bits ? 2 : 1); plane++) {
-            const int bits = plane ? low_bits : high_bits, down = plane ? 0 : low_bits;
-            for (int output = 0, up; output < codes->outputs; output += KVS_CODE_STRIP) {
-                uint32_t *line = (uint32_t *)(entry + (plane ? codes->low_at : codes->high_at) +
-                                              kvs_plane_place(codes, bits, first, output, &up));
-#pragma omp simd
-                for (int i = 0; i < KVS_CODE_STRIP; i++)
-                    line[i] |= (words[output + i] >> down & each_byte(bits)) << up;
-            }
-        }
+        grid->lows[i] = least;
+        grid->steps[i] = step;
     }
 }
 
-static float as_half(float number) { return kvs_from_half(kvs_to_half(number)); }
-
-/* Whether the numbers are the grid's, but for their rounding to the host's type. */
-static bool lies_on_grid(const float *numbers, float low, float step, float peak, kvs_type type) {
-    const float slack = peak * (type == KVS_BF16 ? 0x1p-7F : 0x1p-9F), inverse = 1 / step;
+/* Whether keys[KVS_PAGE][padded width] are the grid's, but for their rounding to the host's type.
+ */
+static bool lies_on_grid(const float *keys, const key_grid *grid, int bits, kvs_type type) {
     int off = 0;
+    for (int i = 0; !off && i < grid->width; i++) {
+        const float low = grid->lows[i], step = grid->steps[i], inverse = step ? 1 / step : 0;
+        const float peak = fmaxf(-low, low + 2 * kvs_middle_code(bits) * step);
+        const float slack = peak * (type == KVS_BF16 ? 0x1p-7F : 0x1p-9F);
 #pragma omp simd reduction(+ : off)
-    for (int row = 0; row < KVS_PAGE; row++) {
-        const float code = (numbers[row] - low) * inverse + rounder - rounder;
-        off += fabsf(low + code * step - numbers[row]) > slack;
+        for (size_t row = 0; row < KVS_PAGE; row++) {
+            const float key = keys[row * kvs_padded(grid->width) + i];
+            off += fabsf(low + ((key - low) * inverse + rounder - rounder) * step - key) > slack;
+        }
     }
     return !off;
 }
 
-/* Multiples of a power of two. Such grids nest, so rows can move among them any number of times
- * and stay within one step of where they were. */
-static void fit_nested_grid(float least, float most, float top, float *low, float *step) {
-    const float exact_low = fmaxf(-least, most) * 0x1p-10F;
-    *step = ldexpf(1, ilogbf(fmaxf(fmaxf((most - least) / (top + 1), exact_low), least_step)));
-    while (rintf(most / *step) - rintf(least / *step) > top) *step *= 2;
-    *low = rintf(least / *step) * *step;
-}
-
-static void encode_keys(const kvs_codec *codec, const float *rows, bool again, float *channels,
-                        uint8_t *entry) {
-    const kvs_matrix *codes = &codec->shape.keys;
-    const size_t dim = codes->depth;
-    const float top = 2 * kvs_middle_code(codes->bits);
-    float lows[KVS_MOST_PACKED_WIDTH], steps[KVS_MOST_PACKED_WIDTH], highs[KVS_MOST_PACKED_WIDTH];
-    memcpy(lows, rows, dim * sizeof *lows);
-    memcpy(highs, rows, dim * sizeof *highs);
-    for (size_t row = 0; row < KVS_PAGE; row++, rows += dim) {
-#pragma omp simd
-        for (size_t i = 0; i < dim; i++) {
-            lows[i] = rows[i] < lows[i] ? rows[i] : lows[i];
-            highs[i] = rows[i] > highs[i] ? rows[i] : highs[i];
+kvs_form kvs_choose_form(const kvs_kernels *kernels, const kvs_codec *codec,
+                         const kvs_page_rows *rows, const float *squares, float *scratch) {
+    const int most_coded = kvs_min(codec->most_bits, KVS_MOST_KEY_BITS);
+    kvs_form form = {.key_bits = codec->least_bits};
+    key_grid grid;
+    find_bounds(kernels, &rows->keys, &grid);
+    if (rows->again) { /* more bits than they had would bring nothing back */
+        kernels->of_type[rows->keys.type].dequantise(&rows->keys, scratch);
+        for (; form.key_bits <= most_coded; form.key_bits++) {
+            fit_grid(form, &grid);
+            if (lies_on_grid(scratch, &grid, form.key_bits, rows->keys.type)) return form;
         }
-        for (size_t i = 0; i < dim; i++) channels[i * KVS_PAGE + row] = rows[i];
+        form = (kvs_form){codec->least_bits, .nested = true};
     }
-    for (size_t i = 0; i < dim; i++) {
-        const float least = lows[i], most = highs[i];
-        lows[i] = as_half(least);
-        steps[i] = as_half(fmaxf(most - lows[i], 0) / top);
-        if (again && steps[i] &&
-            !lies_on_grid(channels + i * KVS_PAGE, lows[i], steps[i], fmaxf(-least, most),
-                          codec->key_type))
-            fit_nested_grid(least, most, top, &lows[i], &steps[i]);
-        ((uint16_t *)entry)[i] = kvs_to_half(lows[i]);
-        ((uint16_t *)(entry + codec->shape.steps_at))[i] = kvs_to_half(steps[i]);
+    for (; form.key_bits < codec->most_bits && (squares || form.key_bits < SAFE_KEY_BITS);
+         form.key_bits++) {
+        if (!squares) continue;
+        float variance = 0;
+        fit_grid(form, &grid);
+        for (int i = 0; i < grid.width; i++) variance += squares[i] * grid.steps[i] * grid.steps[i];
+        if (variance / 12 <= most_logit_error * most_logit_error) break;
     }
-    place_codes(codes, channels, lows, steps, entry);
+    return form;
 }
 
-static void encode_values(const kvs_codec *codec, float *rows, uint8_t *entry) {
-    const kvs_matrix *codes = &codec->shape.values;
-    const float middle = kvs_middle_code(codes->bits);
-    float lows[KVS_PAGE], steps[KVS_PAGE];
-    for (size_t row = 0; row < KVS_PAGE; row++) {
-        float *value = rows + row * codes->outputs;
-        flip_signs(value, codec->value_width);
-        turn_blocks(value, codec->value_width);
-        const uint16_t scale = kvs_to_bfloat(peak_of(value, codes->outputs) / middle);
-        ((uint16_t *)(entry + codec->shape.scales_at))[row] = scale;
-        steps[row] = kvs_from_bfloat(scale);
-        lows[row] = -middle * steps[row];
-    }
-    place_codes(codes, rows, lows, steps, entry);
+static uint8_t *exact_key(const kvs_codec *codec, kvs_entry entry, int row) {
+    return entry.front + row * kvs_row_bytes(codec->exact_type, entry.shape->keys.depth);
 }
 
-static void encode_mean(const kvs_kernels *kernels, const kvs_codec *codec, const float *rows,
-                        size_t dim, uint64_t wanted, uint8_t *entry) {
-    if (codec->shape.mean_at == codec->shape.keys.low_at) return;
-    float mean[KVS_MOST_PACKED_WIDTH];
-    const float share = 1 / (float)kvs_count_bits(wanted);
-    memset(mean, 0, dim * sizeof *mean);
-    for (; wanted; wanted &= wanted - 1) {
-        const float *value = rows + __builtin_ctzll(wanted) * dim;
+static void encode_keys(const kvs_kernels *kernels, const kvs_codec *codec, const kvs_rows *keys,
+                        kvs_form form, float *scratch, kvs_entry entry) {
+    const kvs_matrix *codes = &entry.shape->keys;
+    if (form.key_bits != KVS_EXACT_KEYS) {
+        key_grid grid;
+        find_bounds(kernels, keys, &grid);
+        fit_grid(form, &grid);
+        kernels->to_f16(grid.lows, grid.width, (uint16_t *)entry.front);
+        kernels->to_f16(grid.steps, grid.width, (uint16_t *)entry.front + codes->depth);
+        kernels->encode_keys(codes, keys, entry.front);
+    } else if (keys->type == codec->exact_type) {
+        for (int row = 0; row < KVS_PAGE; row++)
+            memcpy(exact_key(codec, entry, row), keys->at[row],
+                   kvs_row_bytes(keys->type, keys->dim));
+    } else {
+        kernels->of_type[keys->type].dequantise(keys, scratch);
+        kernels->to_f16(scratch, KVS_PAGE * codes->depth, (uint16_t *)entry.front);
+    }
+}
+
+/* ---- Values ---- */
+
+/* A rotated row is about mean + scale * codes, with codes that are taken from their middle. */
+typedef struct value_fit {
+    int bits, width;
+    size_t stride;
+    uint64_t wanted;
+    const float *rows;
+    float *codes;
+    float mean[KVS_MOST_PACKED_WIDTH], scales[KVS_PAGE];
+} value_fit;
+
+static float as_bfloat(float number) { return kvs_from_bfloat(kvs_to_bfloat(number)); }
+
+/* Of the rows, or of what their codes leave of them. */
+static void fit_mean(value_fit *fit, bool coded) {
+    float *mean = memset(fit->mean, 0, fit->stride * sizeof *mean);
+    for (uint64_t left = fit->wanted; left; left &= left - 1) {
+        const size_t row = __builtin_ctzll(left);
+        const float *value = fit->rows + row * fit->stride, scale = coded ? fit->scales[row] : 0;
+        const float *codes = coded ? fit->codes + row * fit->stride : value;
 #pragma omp simd
-        for (size_t i = 0; i < dim; i++) mean[i] += share * value[i];
+        for (int i = 0; i < fit->width; i++) mean[i] += value[i] - scale * codes[i];
     }
-    kernels->to_f16(mean, codec->value_width, (uint16_t *)(entry + codec->shape.mean_at));
+    const float share = 1 / (float)kvs_count_bits(fit->wanted);
+    for (int i = 0; i < fit->width; i++) mean[i] = as_bfloat(mean[i] * share);
+}
+
+/* Sets a row's codes and scale, and returns its mean squared error in steps. The scale makes the
+ * coded row's product with the true one the true one's squared length, so that sums do not shrink.
+ */
+static float fit_row(value_fit *fit, size_t row, bool clips) {
+    /* The steps with the least error for Gaussian numbers, in their deviations. */
+    static const float best_steps[] = {[2] = 0.996F, 0.586F, 0.335F, 0.188F, 0.104F};
+    const int width = fit->width, top = (1 << fit->bits) - 1;
+    const float *value = fit->rows + row * fit->stride, middle = kvs_middle_code(fit->bits);
+    float *codes = fit->codes + row * fit->stride, squares = 0, product = 0, code_squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int i = 0; i < width; i++) {
+        codes[i] = value[i] - fit->mean[i];
+        squares += codes[i] * codes[i];
+    }
+    float step = peak_of(codes, width) / middle;
+    if (clips) step = fminf(step, best_steps[fit->bits] * sqrtf(squares / (float)width));
+    const float inverse = step >= FLT_MIN ? 1 / step : 0;
+#pragma omp simd reduction(+ : product, code_squares)
+    for (int i = 0; i < width; i++) {
+        const float centred = codes[i];
+        const int nearest =
+            (int)(kvs_float_bits(centred * inverse + middle + rounder) - kvs_float_bits(rounder));
+        codes[i] = (float)kvs_min(kvs_max(nearest, 0), top) - middle;
+        product += codes[i] * centred;
+        code_squares += codes[i] * codes[i];
+    }
+    fit->scales[row] = inverse && product > 0 ? as_bfloat(squares / product) : 0;
+    return fit->scales[row] ? (code_squares - product / squares * product) / (float)width : 0;
+}
+
+/* Returns the worst row's error. */
+static float fit_rows(value_fit *fit, bool clips) {
+    float worst = 0;
+    for (size_t row = 0; row < KVS_PAGE; row++) worst = fmaxf(worst, fit_row(fit, row, clips));
+    return worst;
+}
+
+/* Returns whether the rows are centred. Decoded rows have a mean that is slightly off their page's,
+ * and a few rounds find that page again. Among other neighbours they are coded each by itself,
+ * which then adds no more error wherever they go. */
+static bool fit_values(value_fit *fit, bool again) {
+    enum { ROUNDS = 4 };
+    const float same_codes = 1.0F / 12 / 16; /* a sixteenth of a rounding's error */
+    float error = 0;
+    for (int round = 0; round < (again ? ROUNDS : 1); round++) {
+        fit_mean(fit, round);
+        error = fit_rows(fit, !again);
+    }
+    if (!again || error <= same_codes) return true;
+    memset(fit->mean, 0, fit->stride * sizeof *fit->mean);
+    fit_rows(fit, false);
+    return false;
+}
+
+static void place_values(const value_fit *fit, kvs_entry entry) {
+    const kvs_packed_shape *shape = entry.shape;
+    const float middle = kvs_middle_code(fit->bits);
+    for (int i = 0; i < fit->width; i++)
+        ((uint16_t *)(entry.front + shape->mean_at))[i] = kvs_to_bfloat(fit->mean[i]);
+    for (int row = 0; row < KVS_PAGE; row++)
+        ((uint16_t *)(entry.front + shape->scales_at))[row] = kvs_to_bfloat(fit->scales[row]);
+    for (int row = 0; row < KVS_PAGE; row += KVS_CODE_WORD) {
+        for (int first = 0; first < fit->width; first += KVS_CODE_STRIP) {
+            uint32_t words[KVS_CODE_STRIP] = {0};
+            for (int byte = 0; byte < KVS_CODE_WORD; byte++) {
+                const float *codes = fit->codes + (row + byte) * fit->stride + first;
+#pragma omp simd
+                for (int i = 0; i < kvs_min(KVS_CODE_STRIP, fit->width - first); i++)
+                    words[i] |= (uint32_t)(int)(codes[i] + middle) << 8 * byte;
+            }
+            kvs_place_words(&shape->values, words, row % KVS_RUN, first,
+                            entry.values + row / KVS_RUN * shape->run_bytes);
+        }
+    }
 }
 
 void kvs_encode(const kvs_kernels *kernels, const kvs_codec *codec, const kvs_page_rows *rows,
-                bool again, float *scratch, uint8_t *entry) {
-    const kvs_packed_shape *shape = &codec->shape;
+                kvs_form *form, float *scratch, kvs_entry entry) {
     assert(rows->keys.count == KVS_PAGE && rows->wanted);
-    memset(entry, 0, shape->bytes);
-    kernels->of_type[rows->keys.type].dequantise(&rows->keys, scratch);
-    encode_keys(codec, scratch, again, scratch + kvs_codec_floats(codec) / 2, entry);
-    if (!shape->latent) kernels->of_type[rows->values.type].dequantise(&rows->values, scratch);
-    encode_mean(kernels, codec, scratch, shape->latent ? shape->keys.depth : shape->values.outputs,
-                rows->wanted, entry);
-    if (!shape->latent) encode_values(codec, scratch, entry);
+    memset(entry.front, 0, entry.shape->front_bytes);
+    memset(entry.values, 0, kvs_value_bytes(codec));
+    encode_keys(kernels, codec, &rows->keys, *form, scratch, entry);
+    if (codec->latent) return;
+    const kvs_matrix *codes = &entry.shape->values;
+    value_fit fit = {codes->bits,    codec->value_width,
+                     codes->outputs, rows->wanted,
+                     scratch,        .codes = scratch + kvs_codec_floats(codec) / 2};
+    kernels->of_type[rows->values.type].dequantise(&rows->values, scratch);
+    for (size_t row = 0; row < KVS_PAGE; row++) {
+        flip_signs(scratch + row * fit.stride, fit.width);
+        hadamard(scratch + row * fit.stride, fit.width);
+    }
+    form->centred = fit_values(&fit, rows->again);
+    place_values(&fit, entry);
 }
 
-void kvs_decode_grid(const kvs_codec *codec, const uint8_t *entry, float *grid) {
-    for (int i = 0; i < 2 * codec->shape.keys.depth; i++)
-        grid[i] = kvs_from_half(((const uint16_t *)entry)[i]);
+/* ---- Decoding ---- */
+
+static float number_at(const uint8_t *numbers, kvs_type type, size_t i) {
+    if (type == KVS_F32) return ((const float *)numbers)[i];
+    const uint16_t bits = ((const uint16_t *)numbers)[i];
+    return type == KVS_F16 ? kvs_from_half(bits) : kvs_from_bfloat(bits);
 }
 
-void kvs_decode_value_grid(const kvs_codec *codec, const uint8_t *entry, float *grid) {
-    const uint16_t *scales = (const uint16_t *)(entry + codec->shape.scales_at);
-    const float middle = kvs_middle_code(codec->shape.values.bits);
-    for (int row = 0; row < KVS_PAGE; row++) {
-        grid[KVS_PAGE + row] = kvs_from_bfloat(scales[row]);
-        grid[row] = -middle * grid[KVS_PAGE + row];
+kvs_rows kvs_exact_keys(const kvs_codec *codec, kvs_entry entry, const uint8_t *at[KVS_PAGE]) {
+    for (int row = 0; row < KVS_PAGE; row++) at[row] = exact_key(codec, entry, row);
+    return (kvs_rows){at, 0, KVS_PAGE, codec->key_width, codec->exact_type, .stream = entry.front};
+}
+
+void kvs_unpack_keys(const kvs_kernels *kernels, const kvs_codec *codec, kvs_entry entry,
+                     float *keys) {
+    const kvs_matrix *codes = &entry.shape->keys;
+    const size_t dim = codes->depth;
+    if (codes->bits == KVS_EXACT_KEYS) {
+        for (size_t i = 0; i < dim * KVS_PAGE; i++)
+            keys[i] = number_at(entry.front, codec->exact_type, i % KVS_PAGE * dim + i / KVS_PAGE);
+        return;
+    }
+    static const float zeros[KVS_PAGE];
+    float grid[2 * KVS_MOST_PACKED_WIDTH];
+    for (size_t i = 0; i < 2 * dim; i++) grid[i] = number_at(entry.front, KVS_F16, i);
+    kernels->unpack(codes, entry.front + kvs_grid_bytes(codes), grid, grid + dim, zeros, keys);
+}
+
+void kvs_unpack_values(const kvs_kernels *kernels, kvs_entry entry, float *values) {
+    const kvs_packed_shape *shape = entry.shape;
+    const size_t width = shape->values.outputs;
+    float mean[KVS_MOST_PACKED_WIDTH], lows[KVS_PAGE], steps[KVS_PAGE];
+    for (size_t i = 0; i < width; i++)
+        mean[i] = number_at(entry.front + shape->mean_at, KVS_BF16, i);
+    for (size_t row = 0; row < KVS_PAGE; row++) {
+        steps[row] = number_at(entry.front + shape->scales_at, KVS_BF16, row);
+        lows[row] = -kvs_middle_code(shape->values.bits) * steps[row];
+    }
+    for (size_t row = 0; row < KVS_PAGE; row += KVS_RUN)
+        kernels->unpack(&shape->values, entry.values + row / KVS_RUN * shape->run_bytes, lows + row,
+                        steps + row, mean, values + row * width);
+}
+
+void kvs_decode_key(const kvs_codec *codec, kvs_entry entry, int row, float *key) {
+    const kvs_matrix *codes = &entry.shape->keys;
+    if (codes->bits == KVS_EXACT_KEYS) {
+        for (int i = 0; i < codec->key_width; i++)
+            key[i] = number_at(exact_key(codec, entry, row), codec->exact_type, i);
+        return;
+    }
+    for (int first = 0; first < codes->depth; first += KVS_CODE_WORD) {
+        uint32_t word = kvs_word_at(codes, entry.front + kvs_grid_bytes(codes), first, row);
+        for (int i = first; i < first + KVS_CODE_WORD; i++, word >>= 8)
+            key[i] = number_at(entry.front, KVS_F16, i) +
+                     number_at(entry.front, KVS_F16, codes->depth + i) * (float)(uint8_t)word;
     }
 }
 
-/* The words of `count` outputs of one strip, with a whole code in each byte. */
-KVS_INLINE void load_words(const kvs_matrix *codes, const uint8_t *entry, int depth, int output,
-                           int count, uint32_t *words) {
-    const int high_bits = kvs_high_bits(codes->bits), low_bits = codes->bits - high_bits;
-    int high_shift, low_shift;
-    const size_t high_at = kvs_plane_place(codes, high_bits, depth, output, &high_shift);
-    const size_t low_at = kvs_plane_place(codes, low_bits, depth, output, &low_shift);
-    const uint32_t *high = (const uint32_t *)(entry + codes->high_at + high_at);
-    const uint32_t *low = low_bits ? (const uint32_t *)(entry + codes->low_at + low_at) : high;
-    for (int i = 0; i < count; i++)
-        words[i] = (high[i] >> high_shift & each_byte(high_bits)) << low_bits |
-                   (low[i] >> low_shift & each_byte(low_bits));
-}
-
-void kvs_decode_key(const kvs_codec *codec, const uint8_t *entry, const float *grid, int row,
-                    float *key) {
-    const kvs_matrix *codes = &codec->shape.keys;
-    uint32_t words[KVS_MOST_PACKED_WIDTH / KVS_CODE_WORD];
-    for (int i = 0; i < codes->depth; i += KVS_CODE_WORD)
-        load_words(codes, entry, i, row, 1, &words[i / KVS_CODE_WORD]);
-    for (int i = 0; i < codes->depth; i++)
-        key[i] = grid[i] + grid[codes->depth + i] * (float)((const uint8_t *)words)[i];
-}
-
-void kvs_decode_value(const kvs_codec *codec, const uint8_t *entry, int row, float *value) {
-    const kvs_matrix *codes = &codec->shape.values;
-    const float scale = kvs_from_bfloat(((const uint16_t *)(entry + codec->shape.scales_at))[row]);
-    const float middle = kvs_middle_code(codes->bits);
-    const int within = row % KVS_CODE_WORD;
-    for (int first = 0; first < codes->outputs; first += KVS_CODE_STRIP) {
-        uint32_t words[KVS_CODE_STRIP];
-        load_words(codes, entry, row - within, first, KVS_CODE_STRIP, words);
-        for (int i = 0; i < KVS_CODE_STRIP; i++)
-            value[first + i] = scale * ((float)(int)(words[i] >> 8 * within & UINT8_MAX) - middle);
-    }
-    kvs_turn_back(value, codec->value_width);
-}
-
-void kvs_load_row(const uint8_t *row, kvs_type type, int width, float *numbers) {
-    if (type == KVS_F32) memcpy(numbers, row, width * sizeof *numbers);
-    for (size_t i = 0; type != KVS_F32 && i < (size_t)width; i++) {
-        const uint16_t bits = kvs_load_u16(row + i * sizeof bits);
-        numbers[i] = type == KVS_F16 ? kvs_from_half(bits) : kvs_from_bfloat(bits);
-    }
+void kvs_decode_value(const kvs_codec *codec, kvs_entry entry, int row, float *value) {
+    const kvs_packed_shape *shape = entry.shape;
+    const uint8_t *run = entry.values + row / KVS_RUN * shape->run_bytes;
+    const float scale = number_at(entry.front + shape->scales_at, KVS_BF16, row);
+    const float middle = kvs_middle_code(shape->values.bits);
+    for (int i = 0; i < codec->value_width; i++)
+        value[i] = number_at(entry.front + shape->mean_at, KVS_BF16, i) +
+                   scale * (kvs_code_at(&shape->values, run, row % KVS_RUN, i) - middle);
+    kvs_rotate_back(value, codec->value_width);
 }

@@ -1,5 +1,4 @@
 /* Packs rows. No token gets its new home before all that can fail has been done. */
-#include <errno.h>
 #include <string.h>
 
 #include "base/phases.h"
@@ -18,8 +17,45 @@ typedef struct job {
     int first, count;
     group *groups;     /* [count], each of KVS_PAGE rows */
     uint64_t *codable; /* [count][heads] */
+    kvs_form *forms;   /* [count][heads] */
+    float *squares;    /* [heads][key width], or NULL */
     float *scratch;
 } job;
+
+/* squares[heads][key width] = each channel's mean square in the latest scaled queries of a batch of
+ * one sequence. Returns whether it has any. */
+static bool find_squares(const kvs_view *rows, const kvs_batch *batch, float *squares) {
+    enum { MOST_QUERIES = 32 };
+    const int end = batch->query_counts ? *batch->query_counts : 1;
+    const int count = kvs_min(end, MOST_QUERIES), sharing = batch->query_heads / rows->heads;
+    const size_t dim = rows->key_width;
+    if (!count) return false;
+    const float share = batch->scale * batch->scale / (float)(count * sharing);
+    memset(squares, 0, rows->heads * dim * sizeof *squares);
+    for (int number = end - count; number < end; number++) {
+        for (int head = 0; head < batch->query_heads; head++) {
+            const float *query =
+                (const float *)((const uint8_t *)batch->queries + number * batch->query_stride +
+                                head * batch->query_head_stride);
+            float *own = squares + head / sharing * dim;
+#pragma omp simd
+            for (size_t i = 0; i < dim; i++) own[i] += share * query[i] * query[i];
+        }
+    }
+    return true;
+}
+
+kvs_status kvs_packed_reserve_squares(kvs_context *context, kvs_packed *layer,
+                                      const kvs_view *rows) {
+    if (!layer->squares)
+        layer->squares = kvs_allocate(context, &layer->pack->allocator,
+                                      sizeof(float) * rows->heads * rows->key_width);
+    return layer->squares ? KVS_OK : KVS_ERR_MEMORY;
+}
+
+void kvs_packed_note_queries(kvs_packed *layer, const kvs_view *rows, const kvs_batch *batch) {
+    layer->has_squares |= find_squares(rows, batch, layer->squares);
+}
 
 static int slot_of(const kvs_source *source, int number, int head) {
     if (source->lengths) return source->lengths[head] - (source->tokens - number);
@@ -55,7 +91,8 @@ static kvs_page_rows rows_of(const job *all, int number, int head, uint64_t want
     return (kvs_page_rows){
         {at[KVS_KEYS], 0, KVS_PAGE, view->key_width, .type = view->key_type},
         {at[KVS_VALUES], 0, KVS_PAGE, view->value_width, .type = view->value_type},
-        wanted};
+        wanted,
+        all->groups[number].again};
 }
 
 static float *scratch_of(const job *all, int worker) {
@@ -74,68 +111,68 @@ static void find_codable(void *argument, int task, int worker) {
         kvs_codable(all->context->kernels, &all->layer->codec, &rows, scratch_of(all, worker));
 }
 
+/* A token is packed in all heads or in none. */
+static uint64_t coded_rows(const job *all, size_t number) {
+    const size_t heads = all->layer->rows.heads;
+    uint64_t rows = all->groups[number].wanted;
+    for (size_t head = 0; head < heads; head++) rows &= all->codable[number * heads + head];
+    return rows;
+}
+
+static void choose_form(void *argument, int task, int worker) {
+    const job *all = argument;
+    const kvs_codec *codec = &all->layer->codec;
+    const int heads = all->layer->rows.heads, head = task % heads;
+    const uint64_t coded = coded_rows(all, task / heads);
+    const uint8_t *at[2][KVS_PAGE];
+    if (!coded) return;
+    const kvs_page_rows rows = rows_of(all, task / heads, head, coded, at);
+    const float *squares = all->squares ? all->squares + (size_t)head * codec->key_width : NULL;
+    all->forms[task] =
+        kvs_choose_form(all->context->kernels, codec, &rows, squares, scratch_of(all, worker));
+}
+
+static void move_in(void *argument, int task, int worker) {
+    (void)task, (void)worker;
+    const job *all = argument;
+    kvs_packed *layer = all->layer;
+    for (int number = 0; number < all->count; number++) {
+        group *own = &all->groups[number];
+        const int start = all->first + number * KVS_PAGE;
+        const int first = kvs_source_token(all->source, start);
+        own->coded = coded_rows(all, number);
+        if (own->coded)
+            own->page = kvs_packed_add_page(layer, (kvs_packed_page){own->coded, first, 0, true},
+                                            all->forms + (size_t)number * layer->rows.heads);
+        for (uint64_t left = own->wanted; left; left &= left - 1) {
+            const int row = __builtin_ctzll(left);
+            const int token = kvs_source_token(all->source, start + row);
+            layer->homes[token] =
+                own->coded >> row & 1 ? kvs_home_at(own->page, row) : KVS_UNCODABLE;
+            if (own->coded && token != first + row) layer->pages[own->page].first_token = -1;
+        }
+    }
+}
+
 static void encode(void *argument, int task, int worker) {
     const job *all = argument;
-    const int heads = all->layer->rows.heads;
+    const int heads = all->layer->rows.heads, head = task % heads;
     const group *own = &all->groups[task / heads];
     const uint8_t *at[2][KVS_PAGE];
     if (!own->coded) return;
-    const kvs_page_rows rows = rows_of(all, task / heads, task % heads, own->coded, at);
-    kvs_encode(all->context->kernels, &all->layer->codec, &rows, own->again,
-               scratch_of(all, worker),
-               (uint8_t *)kvs_entry_of(all->layer, own->page, task % heads));
-}
-
-static bool file_rows(const job *all) {
-    for (int number = 0; number < all->count; number++) {
-        const group *own = &all->groups[number];
-        for (int head = 0; own->coded && head < all->layer->rows.heads; head++) {
-            const uint8_t *at[2][KVS_PAGE];
-            const kvs_page_rows rows = rows_of(all, number, head, own->coded, at);
-            if (!kvs_packed_file(all->layer, own->page, head, &rows, (uint8_t *)all->scratch))
-                return false;
-        }
-    }
-    return kvs_pack_sync(all->layer->pack);
-}
-
-/* A token is packed in all heads or in none. */
-static void choose_pages(const job *all) {
-    const kvs_packed *layer = all->layer;
-    for (int number = 0, page = layer->lowest_free; number < all->count; number++) {
-        group *own = &all->groups[number];
-        own->coded = own->wanted;
-        for (int head = 0; head < layer->rows.heads; head++)
-            own->coded &= all->codable[(size_t)number * layer->rows.heads + head];
-        if (!own->coded) continue;
-        while (layer->pages[page].held) page++;
-        own->page = page++;
-    }
-}
-
-static void move_in(const job *all, int number) {
-    kvs_packed *layer = all->layer;
-    const group *own = &all->groups[number];
-    const int start = all->first + number * KVS_PAGE, first = kvs_source_token(all->source, start);
-    bool consecutive = true;
-    for (uint64_t left = own->wanted; left; left &= left - 1) {
-        const int row = __builtin_ctzll(left), token = kvs_source_token(all->source, start + row);
-        layer->homes[token] = own->coded >> row & 1 ? kvs_home_at(own->page, row) : KVS_UNCODABLE;
-        consecutive &= token == first + row;
-    }
-    if (!own->coded) return;
-    kvs_packed_page *page = &layer->pages[own->page];
-    *page = (kvs_packed_page){
-        page->entries, page->filed_at, own->coded, consecutive ? first : -1, 0, true};
-    layer->pages_held++;
-    layer->tokens_held += kvs_count_bits(own->coded);
-    layer->lowest_free = own->page + 1;
+    const kvs_page_rows rows = rows_of(all, task / heads, head, own->coded, at);
+    kvs_encode(all->context->kernels, &all->layer->codec, &rows,
+               &kvs_place_in(all->layer, own->page, head)->form, scratch_of(all, worker),
+               kvs_entry_of(all->layer, own->page, head));
 }
 
 static void lay_out(kvs_arena *arena, void *argument) {
     job *all = argument;
+    const size_t heads = all->layer->rows.heads;
     KVS_TAKE(arena, all->groups, all->count);
-    KVS_TAKE(arena, all->codable, (size_t)all->count * all->layer->rows.heads);
+    KVS_TAKE(arena, all->codable, all->count * heads);
+    KVS_TAKE(arena, all->forms, all->count * heads);
+    KVS_TAKE(arena, all->squares, heads * all->layer->rows.key_width);
     KVS_TAKE(arena, all->scratch, all->context->threads * kvs_codec_floats(&all->layer->codec));
 }
 
@@ -157,11 +194,13 @@ kvs_status kvs_packed_fill(kvs_context *context, kvs_packed *layer, const kvs_so
         for (int i = start; i < kvs_min(start + KVS_PAGE, end); i++)
             own->again |= kvs_home_of(layer, kvs_source_token(source, i)) == KVS_COPIED;
     }
-    kvs_run_tasks(context, all.count * layer->rows.heads, find_codable, &all);
-    choose_pages(&all);
-    if (layer->pack->file >= 0 && !file_rows(&all))
-        return kvs_fail(context, KVS_ERR_FILE, "cannot write the archive: %s", strerror(errno));
-    kvs_run_tasks(context, all.count * layer->rows.heads, encode, &all);
-    for (int number = 0; number < all.count; number++) move_in(&all, number);
+    if (!source->batch || !find_squares(&layer->rows, source->batch, all.squares))
+        all.squares = layer->has_squares ? layer->squares : NULL;
+    const int tasks = all.count * layer->rows.heads;
+    kvs_phase phases[] = {{.run = find_codable, .job = &all, .tasks = tasks},
+                          {.run = choose_form, .job = &all, .tasks = tasks},
+                          {.run = move_in, .job = &all, .tasks = 1},
+                          {.run = encode, .job = &all, .tasks = tasks}};
+    kvs_run_phases(context, phases, sizeof phases / sizeof *phases);
     return KVS_OK;
 }

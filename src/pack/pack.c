@@ -1,28 +1,17 @@
 /* A pack's memory: its pages, and the home of each token. */
 #include "pack/pack.h"
 
-#include <errno.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/system.h"
 
-enum { FIRST_SEGMENT_BYTES = 16 << 20 };
-
-kvs_status kvs_pack_open(kvs_context *context, const kvs_settings *settings, const char *folder,
-                         int layers, kvs_pack **pack) {
+kvs_status kvs_pack_open(kvs_context *context, const kvs_settings *settings, int layers,
+                         kvs_pack **pack) {
     const size_t bytes = sizeof(kvs_pack) + layers * sizeof(kvs_packed);
     kvs_pack *made = kvs_allocate(context, &context->allocator, bytes);
     if (!made) return KVS_ERR_MEMORY;
-    *made = (kvs_pack){*settings, context->allocator, *folder ? kvs_private_file(folder) : -1,
-                       .layer_count = layers};
+    *made = (kvs_pack){*settings, context->allocator, layers};
     for (int i = 0; i < layers; i++) made->layers[i] = (kvs_packed){.pack = made};
-    if (*folder && made->file < 0) {
-        kvs_fail(context, KVS_ERR_FILE, "cannot write in the archive folder '%.200s': %s", folder,
-                 strerror(errno));
-        kvs_pack_free(made);
-        return KVS_ERR_FILE;
-    }
     *pack = made;
     return KVS_OK;
 }
@@ -31,30 +20,22 @@ void kvs_pack_free(kvs_pack *pack) {
     if (!pack) return;
     for (kvs_packed *layer = pack->layers; layer < pack->layers + pack->layer_count; layer++) {
         kvs_unmap(layer->homes, layer->tokens * sizeof *layer->homes);
+        for (int i = 0; i < layer->segment_count; i++)
+            kvs_unmap(layer->segments[i], layer->rows.heads * layer->head_bytes);
         kvs_release(&pack->allocator, layer->pages);
-        kvs_release(&pack->allocator, layer->caches);
+        kvs_release(&pack->allocator, layer->squares);
         kvs_release(&pack->allocator, (void *)layer->rotation.frequencies);
     }
-    for (int i = 0; i < pack->segment_count; i++)
-        kvs_unmap(pack->segments[i].memory, pack->segments[i].bytes);
-    if (pack->file >= 0) close(pack->file);
     kvs_release(&pack->allocator, pack);
 }
 
-static size_t filed_page_bytes(const kvs_packed *layer) {
-    return layer->pack->file < 0 ? 0
-                                 : kvs_head_row_bytes(&layer->rows) * layer->rows.heads * KVS_PAGE;
+static size_t record_bytes(const kvs_packed *layer, size_t pages) {
+    return pages * (sizeof *layer->pages + layer->rows.heads * sizeof *layer->places);
 }
 
 size_t kvs_packed_bytes(const kvs_packed *layer) {
-    return layer->pages_held * (kvs_page_bytes(layer) + KVS_PAGE * sizeof(kvs_home)) +
-           layer->page_room * sizeof(kvs_packed_page) +
-           (layer->caches ? filed_page_bytes(layer) + layer->rows.heads * sizeof(kvs_row_cache)
-                          : 0);
-}
-
-size_t kvs_packed_filed_bytes(const kvs_packed *layer) {
-    return layer->pages_held * filed_page_bytes(layer);
+    return layer->entry_bytes + sizeof(kvs_home) * KVS_PAGE * layer->pages_held +
+           record_bytes(layer, layer->page_room);
 }
 
 kvs_status kvs_packed_check(kvs_context *context, const kvs_packed *layer, const kvs_view *rows) {
@@ -86,64 +67,103 @@ kvs_status kvs_packed_reserve_tokens(kvs_context *context, kvs_packed *layer, in
     return KVS_OK;
 }
 
-static uint8_t *take_bytes(kvs_pack *pack, size_t bytes) {
-    struct kvs_segment *last = &pack->segments[kvs_max(pack->segment_count - 1, 0)];
-    if (last->used + bytes > last->bytes) {
-        size_t size = last->bytes ? 2 * last->bytes : FIRST_SEGMENT_BYTES;
-        while (size < bytes) size *= 2;
-        uint8_t *memory = pack->segment_count < KVS_MOST_SEGMENTS
-                              ? kvs_map_memory(size, KVS_ACCESS_SMALL_PAGES)
-                              : NULL;
-        if (!memory) return NULL;
-        /* The rest of a huge page is wasted, which only a large pack can afford. */
-        if (pack->segment_count) kvs_expect(memory, size, KVS_ACCESS_HUGE_PAGES);
-        last = &pack->segments[pack->segment_count++];
-        *last = (struct kvs_segment){memory, size, 0};
-    }
-    last->used += bytes;
-    return last->memory + last->used - bytes;
-}
-
-static kvs_status open_caches(kvs_context *context, kvs_packed *layer) {
-    const size_t heads = layer->rows.heads, bytes = filed_page_bytes(layer);
-    if (layer->caches || !bytes) return KVS_OK;
-    layer->caches =
-        kvs_allocate(context, &layer->pack->allocator, heads * sizeof *layer->caches + bytes);
-    if (!layer->caches) return KVS_ERR_MEMORY;
-    for (size_t head = 0; head < heads; head++)
-        layer->caches[head] =
-            (kvs_row_cache){.rows = (uint8_t *)(layer->caches + heads) + head * (bytes / heads)};
+static kvs_status grow_records(kvs_context *context, kvs_packed *layer, int room) {
+    const size_t bytes =
+        record_bytes(layer, room) + kvs_divide_up(room, KVS_SEGMENT_PAGES) * sizeof(uint8_t *);
+    kvs_packed_page *pages = kvs_allocate(context, &layer->pack->allocator, bytes);
+    if (!pages) return KVS_ERR_MEMORY;
+    const kvs_packed old = *layer;
+    layer->pages = memset(pages, 0, bytes);
+    layer->places = (kvs_entry_place *)(pages + room);
+    layer->segments = (uint8_t **)kvs_place_in(layer, room, 0);
+    layer->page_room = room;
+    for (int i = 0; i < old.page_count; i++) pages[i] = old.pages[i];
+    for (int i = 0; i < old.page_count * old.rows.heads; i++) layer->places[i] = old.places[i];
+    for (int i = 0; i < old.segment_count; i++) layer->segments[i] = old.segments[i];
+    kvs_release(&layer->pack->allocator, old.pages);
     return KVS_OK;
-}
-
-static kvs_status add_pages(kvs_context *context, kvs_packed *layer, int count) {
-    kvs_pack *pack = layer->pack;
-    if (count > layer->page_room) {
-        const int room = count + count / 2;
-        kvs_packed_page *pages = kvs_allocate(context, &pack->allocator, room * sizeof *pages);
-        if (!pages) return KVS_ERR_MEMORY;
-        for (int i = 0; i < layer->page_count; i++) pages[i] = layer->pages[i];
-        kvs_release(&pack->allocator, layer->pages);
-        layer->pages = pages;
-        layer->page_room = room;
-    }
-    for (; layer->page_count < count; pack->filed += filed_page_bytes(layer)) {
-        uint8_t *entries = take_bytes(pack, kvs_page_bytes(layer));
-        if (!entries) return kvs_fail(context, KVS_ERR_MEMORY, "could not map memory for pages");
-        layer->pages[layer->page_count++] = (kvs_packed_page){entries, .filed_at = pack->filed};
-    }
-    return open_caches(context, layer);
 }
 
 kvs_status kvs_packed_reserve_pages(kvs_context *context, kvs_packed *layer, const kvs_view *rows,
                                     int pages) {
     const kvs_settings *settings = &layer->pack->settings;
+    const kvs_codec *codec = &layer->codec;
     if (!layer->rows.heads) {
         layer->rows = *rows;
-        layer->codec = kvs_codec_of(rows, (int)settings->key_bits, (int)settings->value_bits,
-                                    kvs_skips_pages(settings));
+        layer->codec = kvs_codec_of(rows, (int)settings->key_bits, (int)settings->value_bits);
+        layer->front_stretch =
+            kvs_whole_pages(KVS_SEGMENT_PAGES * codec->shapes[codec->most_bits].front_bytes);
+        layer->head_bytes =
+            layer->front_stretch + kvs_whole_pages(KVS_SEGMENT_PAGES * kvs_value_bytes(codec));
     }
-    return add_pages(context, layer, layer->pages_held + pages);
+    const int count = layer->page_count + pages; /* since no gap may fit them */
+    if (count > layer->page_room && grow_records(context, layer, count + count / 2))
+        return KVS_ERR_MEMORY;
+    while (layer->segment_count < kvs_divide_up(count, KVS_SEGMENT_PAGES)) {
+        uint8_t *memory =
+            kvs_map_memory(layer->rows.heads * layer->head_bytes, KVS_ACCESS_SMALL_PAGES);
+        if (!memory) return kvs_fail(context, KVS_ERR_MEMORY, "could not map memory for pages");
+        layer->segments[layer->segment_count++] = memory;
+    }
+    return KVS_OK;
+}
+
+/* The free pages around a free one, within its segment. */
+typedef struct gap {
+    int first, end;
+} gap;
+
+static gap gap_around(const kvs_packed *layer, int page) {
+    gap found = {page, page + 1};
+    while (found.first % KVS_SEGMENT_PAGES && !layer->pages[found.first - 1].held) found.first--;
+    while (found.end % KVS_SEGMENT_PAGES &&
+           (found.end >= layer->page_count || !layer->pages[found.end].held))
+        found.end++;
+    return found;
+}
+
+static size_t front_bytes(const kvs_packed *layer, kvs_form form) {
+    return layer->codec.shapes[form.key_bits].front_bytes;
+}
+
+/* Returns how many bytes it leaves in a head's stretch of fronts, from *start on. */
+static size_t room_in(const kvs_packed *layer, gap own, int head, size_t *start) {
+    *start = 0;
+    if (own.first % KVS_SEGMENT_PAGES) {
+        const kvs_entry_place *before = kvs_place_in(layer, own.first - 1, head);
+        *start = before->front_at + front_bytes(layer, before->form);
+    }
+    return (own.end % KVS_SEGMENT_PAGES ? kvs_place_in(layer, own.end, head)->front_at
+                                        : layer->front_stretch) -
+           *start;
+}
+
+static size_t page_bytes(const kvs_packed *layer, int page) {
+    size_t bytes = layer->rows.heads * kvs_value_bytes(&layer->codec);
+    for (int head = 0; head < layer->rows.heads; head++)
+        bytes += front_bytes(layer, kvs_place_in(layer, page, head)->form);
+    return bytes;
+}
+
+int kvs_packed_add_page(kvs_packed *layer, kvs_packed_page page, const kvs_form *forms) {
+    gap own = {.end = layer->lowest_free};
+    for (bool fits = false; !fits;) {
+        while (layer->pages[own.end].held) own.end++;
+        own = gap_around(layer, own.end);
+        fits = true;
+        for (int head = 0; head < layer->rows.heads; head++) {
+            size_t start;
+            fits &= room_in(layer, own, head, &start) >= front_bytes(layer, forms[head]);
+            *kvs_place_in(layer, own.first, head) = (kvs_entry_place){start, forms[head]};
+        }
+    }
+    layer->pages[own.first] = page;
+    layer->lowest_free = own.first + 1;
+    layer->page_count = kvs_max(layer->page_count, own.first + 1);
+    layer->pages_held++;
+    layer->tokens_held += kvs_count_bits(page.held);
+    layer->entry_bytes += page_bytes(layer, own.first);
+    return own.first;
 }
 
 static void take_page_arrays(kvs_arena *arena, void *argument) {
@@ -156,59 +176,73 @@ kvs_status kvs_take_page_scratch(kvs_context *context, kvs_page_scratch *pages) 
     return kvs_arena_lay_out(context, &context->pack_scratch, take_page_arrays, pages);
 }
 
-static void free_page(kvs_packed *layer, int number) {
-    layer->pages_held--;
-    layer->lowest_free = kvs_min(layer->lowest_free, number);
-    for (int i = 0; layer->caches && i < layer->rows.heads * KVS_PAGE; i++) {
-        kvs_home *cached = &layer->caches[i / KVS_PAGE].homes[i % KVS_PAGE];
-        if (kvs_page_of_home(*cached) == number) *cached = KVS_EXACT;
+/* Gives the memory of the gaps among these pages back to the system. */
+static void trim(kvs_packed *layer, int page, int last) {
+    for (; page <= last; page++) {
+        if (layer->pages[page].held) continue;
+        const gap own = gap_around(layer, page);
+        for (int head = 0; head < layer->rows.heads; head++) {
+            uint8_t *fronts = layer->segments[page / KVS_SEGMENT_PAGES] + head * layer->head_bytes;
+            size_t start;
+            const size_t bytes = room_in(layer, own, head, &start);
+            kvs_drop_within(fronts + start, bytes);
+            const size_t each = kvs_value_bytes(&layer->codec);
+            kvs_drop_within(fronts + layer->front_stretch + own.first % KVS_SEGMENT_PAGES * each,
+                            (own.end - own.first) * each);
+        }
+        layer->lowest_free = kvs_min(layer->lowest_free, own.first);
+        page = own.end - 1;
     }
-    /* Free neighbours may share the system's pages at either end. */
-    const kvs_packed_page *page = &layer->pages[number];
-    const size_t bytes = kvs_page_bytes(layer);
-    const bool before = number && !page[-1].held && page[-1].entries + bytes == page->entries;
-    const bool after =
-        number + 1 < layer->page_count && !page[1].held && page[1].entries == page->entries + bytes;
-    kvs_drop_within(page->entries - before * bytes, (1 + before + after) * bytes);
+    while (layer->page_count && !layer->pages[layer->page_count - 1].held) layer->page_count--;
+    layer->lowest_free = kvs_min(layer->lowest_free, layer->page_count);
 }
 
-void kvs_packed_move(kvs_packed *layer, int token, kvs_home home) {
-    const kvs_home old = kvs_home_of(layer, token);
-    if (old == home) return;
-    layer->homes[token] = home;
-    if (old < KVS_FIRST_HOME) return;
-    kvs_packed_page *page = &layer->pages[kvs_page_of_home(old)];
-    page->held &= ~(UINT64_C(1) << old % KVS_PAGE);
-    page->intact = false;
-    layer->tokens_held--;
-    if (!page->held) free_page(layer, kvs_page_of_home(old));
+void kvs_packed_move(kvs_packed *layer, int first, int count, kvs_home home) {
+    int lowest = layer->page_count, highest = -1; /* of the pages that it frees */
+    for (int token = first; token < kvs_min(first + count, layer->tokens); token++) {
+        const kvs_home old = layer->homes[token];
+        if (old != home) layer->homes[token] = home;
+        if (old < KVS_FIRST_HOME) continue;
+        const int number = kvs_page_of_home(old);
+        kvs_packed_page *page = &layer->pages[number];
+        page->held &= ~(UINT64_C(1) << old % KVS_PAGE);
+        page->intact = false;
+        layer->tokens_held--;
+        if (page->held) continue;
+        layer->pages_held--;
+        layer->entry_bytes -= page_bytes(layer, number);
+        lowest = kvs_min(lowest, number);
+        highest = kvs_max(highest, number);
+    }
+    trim(layer, lowest, highest);
 }
 
-kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *layer, kvs_packed *copy) {
+kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *layer, const kvs_view *rows,
+                           kvs_packed *copy) {
+    if (layer->has_squares) {
+        if (kvs_packed_reserve_squares(context, copy, rows)) return KVS_ERR_MEMORY;
+        memcpy(copy->squares, layer->squares, sizeof(float) * rows->heads * rows->key_width);
+        copy->has_squares = true;
+    }
     if (!layer->rows.heads) return KVS_OK;
-    copy->rows = layer->rows;
-    copy->codec = layer->codec;
     int tokens = layer->tokens;
     while (tokens && !layer->homes[tokens - 1]) tokens--;
     kvs_status status = kvs_packed_reserve_tokens(context, copy, tokens);
-    if (!status) status = add_pages(context, copy, layer->page_count);
+    if (!status) status = kvs_packed_reserve_pages(context, copy, &layer->rows, layer->page_count);
     if (status) return status;
     for (int i = 0; i < tokens; i++) copy->homes[i] = layer->homes[i];
-    bool filed = true;
-    for (int i = 0; filed && i < layer->page_count; i++) {
-        const kvs_packed_page *page = &layer->pages[i];
-        if (!page->held) continue;
-        copy->pages[i].held = page->held;
-        copy->pages[i].intact = page->intact;
-        copy->pages[i].first_token = page->first_token;
-        memcpy(copy->pages[i].entries, page->entries, kvs_page_bytes(layer));
-        filed = layer->pack->file < 0 || kvs_packed_copy_filed(layer, copy, i);
+    for (int i = 0; i < layer->page_count; i++) {
+        copy->pages[i] = layer->pages[i];
+        for (int head = 0; layer->pages[i].held && head < layer->rows.heads; head++) {
+            *kvs_place_in(copy, i, head) = *kvs_place_in(layer, i, head);
+            const kvs_entry from = kvs_entry_of(layer, i, head), to = kvs_entry_of(copy, i, head);
+            memcpy(to.front, from.front, from.shape->front_bytes);
+            memcpy(to.values, from.values, kvs_value_bytes(&layer->codec));
+        }
     }
+    copy->page_count = layer->page_count;
     copy->pages_held = layer->pages_held;
     copy->tokens_held = layer->tokens_held;
-    if (layer->pack->file < 0) return KVS_OK;
-    if (!filed || !kvs_pack_sync(copy->pack))
-        return kvs_fail(context, KVS_ERR_FILE, "cannot copy the archive: %s", strerror(errno));
-    kvs_pack_release(layer->pack);
+    copy->entry_bytes = layer->entry_bytes;
     return KVS_OK;
 }

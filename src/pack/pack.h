@@ -8,8 +8,6 @@
 #include "pack/codec.h"
 
 typedef struct kvs_packed_page {
-    uint8_t *entries;    /* one for each head */
-    size_t filed_at;     /* its exact rows in the archive: [heads][KVS_PAGE][key, value] */
     uint64_t held;       /* the rows that a token has; 0 if the page is free */
     int32_t first_token; /* row i is this token + i, or if it is negative they may lie anywhere */
     int32_t shift;       /* positions that its keys have moved since they were coded */
@@ -28,38 +26,39 @@ enum {
 static inline int kvs_page_of_home(kvs_home home) { return (int)(home / KVS_PAGE) - 1; }
 static inline kvs_home kvs_home_at(int page, int row) { return (page + 1U) * KVS_PAGE + row; }
 
-/* The latest exact rows that one head took from the archive. */
-typedef struct kvs_row_cache {
-    kvs_home homes[KVS_PAGE];
-    uint32_t used_at[KVS_PAGE], clock;
-    uint8_t *rows;
-} kvs_row_cache;
+/* Pages lie in segments, which are mappings that never move. In a segment each head has a stretch
+ * for its entries' fronts, which follow one another in the order of their pages, and one for their
+ * values. Only what is written takes memory. */
+enum { KVS_SEGMENT_PAGES = 256 };
+
+typedef struct kvs_entry_place {
+    uint32_t front_at; /* in its head's stretch */
+    kvs_form form;
+} kvs_entry_place;
 
 typedef struct kvs_packed {
     struct kvs_pack *pack;
     kvs_view rows; /* its heads, widths and types; no heads before the first rows */
     kvs_codec codec;
-    kvs_home *homes; /* [tokens] */
-    kvs_packed_page *pages;
-    int tokens, page_count, page_room;
-    int pages_held, tokens_held, lowest_free;
+    size_t front_stretch, head_bytes; /* in a segment */
+    kvs_home *homes;                  /* [tokens] */
+    kvs_packed_page *pages;           /* [page_room]; the next two are of its allocation */
+    kvs_entry_place *places;          /* [page_room][heads] */
+    uint8_t **segments;
+    int tokens, page_room, segment_count;
+    int page_count; /* up to the last that is held */
+    int pages_held, tokens_held;
+    int lowest_free; /* where the search for a free page starts */
+    size_t entry_bytes;
     kvs_rotation rotation; /* of its shifts */
-    kvs_row_cache *caches; /* [heads], with an archive */
+    float *squares;        /* in a store, [heads][key width] of its latest queries */
+    bool has_squares;
 } kvs_packed;
-
-enum { KVS_MOST_SEGMENTS = 24 };
 
 struct kvs_pack {
     kvs_settings settings;
     kvs_allocator allocator;
-    int file; /* -1 if there is no archive */
-    size_t filed;
-    /* Pages of all layers lie in mappings that never move, each twice the last. */
-    struct kvs_segment {
-        uint8_t *memory;
-        size_t bytes, used;
-    } segments[KVS_MOST_SEGMENTS];
-    int segment_count, layer_count;
+    int layer_count;
     kvs_packed layers[];
 };
 
@@ -67,23 +66,26 @@ static inline kvs_home kvs_home_of(const kvs_packed *layer, int token) {
     return token < layer->tokens ? layer->homes[token] : KVS_EXACT;
 }
 
-static inline size_t kvs_page_bytes(const kvs_packed *layer) {
-    return layer->rows.heads * layer->codec.shape.bytes;
+static inline kvs_entry_place *kvs_place_in(const kvs_packed *layer, size_t page, int head) {
+    return &layer->places[page * layer->rows.heads + head];
 }
 
-static inline const uint8_t *kvs_entry_of(const kvs_packed *layer, int page, int head) {
-    return layer->pages[page].entries + head * layer->codec.shape.bytes;
+static inline kvs_entry kvs_entry_of(const kvs_packed *layer, size_t page, int head) {
+    const kvs_entry_place *place = kvs_place_in(layer, page, head);
+    uint8_t *fronts = layer->segments[page / KVS_SEGMENT_PAGES] + head * layer->head_bytes;
+    return (kvs_entry){&layer->codec.shapes[place->form.key_bits], fronts + place->front_at,
+                       fronts + layer->front_stretch +
+                           page % KVS_SEGMENT_PAGES * kvs_value_bytes(&layer->codec)};
 }
 
 /* ---- pack.c ---- */
 
-/* With an empty folder name there is no archive. */
-kvs_status kvs_pack_open(kvs_context *context, const kvs_settings *settings, const char *folder,
-                         int layers, kvs_pack **pack);
+kvs_status kvs_pack_open(kvs_context *context, const kvs_settings *settings, int layers,
+                         kvs_pack **pack);
 /* `copy` is empty, and of the same settings. */
-kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *layer, kvs_packed *copy);
+kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *layer, const kvs_view *rows,
+                           kvs_packed *copy);
 size_t kvs_packed_bytes(const kvs_packed *layer);
-size_t kvs_packed_filed_bytes(const kvs_packed *layer);
 
 /* Refuses rows that cannot be packed, or that differ from the layer's. */
 kvs_status kvs_packed_check(kvs_context *context, const kvs_packed *layer, const kvs_view *rows);
@@ -91,6 +93,9 @@ kvs_status kvs_packed_reserve_tokens(kvs_context *context, kvs_packed *layer, in
 /* Makes sure of that many free pages, for rows like these. */
 kvs_status kvs_packed_reserve_pages(kvs_context *context, kvs_packed *layer, const kvs_view *rows,
                                     int pages);
+/* Takes a reserved page for entries of these forms[heads], and returns its number. The caller
+ * writes the entries and its tokens' homes. */
+int kvs_packed_add_page(kvs_packed *layer, kvs_packed_page page, const kvs_form *forms);
 /* Scratch for a pass over some pages. It lasts until the context's next call on a pack. */
 typedef struct kvs_page_scratch {
     int32_t *numbers;
@@ -99,8 +104,8 @@ typedef struct kvs_page_scratch {
 } kvs_page_scratch;
 
 kvs_status kvs_take_page_scratch(kvs_context *context, kvs_page_scratch *pages);
-/* Gives the token another home, which is not in a page. There is room for it. */
-void kvs_packed_move(kvs_packed *layer, int token, kvs_home home);
+/* Gives these tokens another home, which is not in a page. There is room for it. */
+void kvs_packed_move(kvs_packed *layer, int first, int count, kvs_home home);
 
 /* ---- fill.c ---- */
 
@@ -111,7 +116,13 @@ typedef struct kvs_source {
     /* Or else, in a store: numbers are tokens, and the last of `tokens` is at lengths[head] - 1. */
     const int32_t *lengths;
     int tokens;
+    const kvs_batch *batch; /* its latest queries. NULL takes the layer's squares, if it has any */
 } kvs_source;
+
+/* For a store, which packs rows after their batch has gone. Room comes first. */
+kvs_status kvs_packed_reserve_squares(kvs_context *context, kvs_packed *layer,
+                                      const kvs_view *rows);
+void kvs_packed_note_queries(kvs_packed *layer, const kvs_view *rows, const kvs_batch *batch);
 
 int kvs_source_token(const kvs_source *source, int number);
 /* Those of KVS_PAGE rows from `first`, and before `end`, that may yet be packed. */
@@ -154,7 +165,7 @@ typedef struct kvs_shifted {
     int lanes, shift;
 } kvs_shifted;
 
-const float *kvs_shifted_for(const kvs_packed *layer, kvs_shifted *own, int page);
+const float *kvs_shift_queries(const kvs_packed *layer, kvs_shifted *own, int shift);
 
 /* ---- read.c ---- */
 
@@ -169,21 +180,5 @@ kvs_status kvs_packed_export(kvs_context *context, const kvs_packed *layer, cons
                              int count, uint8_t *bytes, size_t *size);
 kvs_status kvs_packed_import(kvs_context *context, kvs_packed *layer, const int32_t *tokens,
                              int count, const uint8_t *bytes, size_t size);
-
-/* ---- archive.c ---- */
-
-/* Adds a head's rows to the file. They are only safe after kvs_pack_sync. */
-bool kvs_packed_file(const kvs_packed *layer, int page, int head, const kvs_page_rows *rows,
-                     uint8_t *scratch);
-bool kvs_packed_copy_filed(const kvs_packed *layer, const kvs_packed *copy, int page);
-bool kvs_pack_sync(const kvs_pack *pack);
-/* Reads one exact row, key and value, past the cache. */
-bool kvs_packed_read_filed(const kvs_packed *layer, int head, kvs_home home, uint8_t *row);
-/* Has the disk start on the row, unless it is in the cache. Returns whether it is not. */
-bool kvs_packed_request(const kvs_packed *layer, int head, kvs_home home);
-/* The row in the cache, until the next call, or NULL if it cannot be read. */
-const uint8_t *kvs_packed_recall(const kvs_packed *layer, int head, kvs_home home);
-/* Frees the page cache that reading has taken. */
-void kvs_pack_release(const kvs_pack *pack);
 
 #endif

@@ -27,27 +27,17 @@ static void read_head(void *argument, int head, int worker) {
     const job *all = argument;
     const kvs_packed *layer = all->layer;
     const kvs_view *rows = &layer->rows;
-    const bool keys = all->side == KVS_KEYS, in_key = keys || layer->codec.shape.latent;
+    const bool keys = all->side == KVS_KEYS, in_key = keys || layer->codec.latent;
     const kvs_type type = keys ? rows->key_type : rows->value_type;
     const int width = keys ? rows->key_width : rows->value_width;
-    float numbers[KVS_MOST_PACKED_WIDTH] = {0}, grid[2 * KVS_MOST_PACKED_WIDTH];
-    uint8_t filed[sizeof(float) * 2 * KVS_MOST_PACKED_WIDTH];
+    float numbers[KVS_MOST_PACKED_WIDTH] = {0};
     kvs_rotor rotor = {0};
-    for (int i = 0, grid_page = -1; i < all->count; i++) {
+    for (int i = 0; i < all->count; i++) {
         const kvs_home home = kvs_home_of(layer, all->first + i);
         if (home < KVS_FIRST_HOME) continue;
         const int page = kvs_page_of_home(home), row = (int)(home % KVS_PAGE);
-        const uint8_t *entry = kvs_entry_of(layer, page, head);
-        if (layer->pack->file >= 0 && kvs_packed_read_filed(layer, head, home, filed)) {
-            kvs_load_row(filed + (in_key ? 0 : kvs_row_bytes(rows->key_type, rows->key_width)),
-                         type, in_key ? rows->key_width : width, numbers);
-        } else if (in_key) {
-            if (page != grid_page) kvs_decode_grid(&layer->codec, entry, grid);
-            grid_page = page;
-            kvs_decode_key(&layer->codec, entry, grid, row, numbers);
-        } else {
-            kvs_decode_value(&layer->codec, entry, row, numbers);
-        }
+        (in_key ? kvs_decode_key : kvs_decode_value)(&layer->codec, kvs_entry_of(layer, page, head),
+                                                     row, numbers);
         if (in_key) kvs_rotate(layer, &rotor, layer->pages[page].shift, numbers);
         store_row(all->kernels, numbers, type, width,
                   all->to + i * all->token_stride + head * all->head_stride);
@@ -64,5 +54,4 @@ void kvs_packed_read(const kvs_context *context, const kvs_packed *layer, kvs_si
     } else {
         for (int head = 0; head < layer->rows.heads; head++) read_head(&all, head, 0);
     }
-    if (layer->pack->file >= 0) kvs_pack_release(layer->pack);
 }

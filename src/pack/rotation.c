@@ -23,11 +23,9 @@ void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int shift, float *vec
     }
 }
 
-const float *kvs_shifted_for(const kvs_packed *layer, kvs_shifted *own, int page) {
-    const int shift = layer->pages[page].shift;
-    if (!shift) return own->queries;
+const float *kvs_shift_queries(const kvs_packed *layer, kvs_shifted *own, int shift) {
     if (shift == own->shift) return own->moved;
-    const size_t dim = layer->codec.shape.keys.depth;
+    const size_t dim = kvs_padded(layer->codec.key_width);
     kvs_rotor rotor = {0};
     memcpy(own->moved, own->queries, own->lanes * dim * sizeof *own->moved);
     for (int lane = 0; lane < own->lanes; lane++)

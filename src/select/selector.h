@@ -8,7 +8,7 @@
 #include "cache/sequence.h"
 #include "cuda/method.h"
 
-/* A decode query, or a run of prefill queries. */
+/* A decode query, with its drafts if rows are packed, or a run of prefill queries. */
 typedef struct kvs_step {
     const kvs_call *call;
     const kvs_settings *settings;
@@ -17,10 +17,12 @@ typedef struct kvs_step {
     kvs_queries queries;
     int dense_rows; /* that a KV head would read with no policy; -1 in prefill */
 
-    kvs_pages pinned;     /* always read */
-    kvs_pages strays;     /* the same: archived or packed pages that are not candidates */
-    kvs_pages candidates; /* what the selector chooses from, oldest first */
-    kvs_far_pages far;    /* in integer prefill; the pinned ones and the strays are the rest */
+    kvs_pages pinned; /* always read */
+    kvs_pages
+        strays; /* the same: archived pages that are not candidates, or prefill's packed ones */
+    kvs_pages
+        candidates;    /* what the selector chooses from, oldest first, or decode's packed pages */
+    kvs_far_pages far; /* in integer prefill; the pinned ones and the strays are the rest */
     /* [KV heads][held_words], or NULL: a bit for each token that is both pinned and elsewhere. */
     const uint64_t *held;
     size_t held_words;
@@ -46,7 +48,6 @@ typedef struct kvs_choice {
 typedef struct kvs_selector {
     /* What the index holds for each candidate, or NULL. */
     const kvs_format *summary;
-    bool packed; /* its candidates are the call's packed pages */
     kvs_gpu_method gpu;
     /* With fewer rows, or in a view that it does not suit, a step reads all. */
     int least_rows;
@@ -64,15 +65,12 @@ typedef struct kvs_selector {
     void (*score)(const kvs_choice *choice, kvs_list *list);
     void (*tally)(const kvs_choice *choice, kvs_list *list);
     void (*cut)(const kvs_choice *choice);
-    void (*fetch)(const kvs_choice *choices, int count); /* on one thread */
     /* It may put a term for the unread rows in the list's partials. */
     void (*emit)(const kvs_choice *choice, kvs_list *list);
 
     /* On the caller's thread, once the outputs are written. */
     void (*close)(const kvs_choice *choice);
 } kvs_selector;
-
-extern const kvs_selector kvs_select_packed, kvs_select_archived;
 
 /* A lane is one of the head's query heads. */
 static inline float *kvs_lane_partial(const kvs_choice *choice, float *partials, int lane) {
