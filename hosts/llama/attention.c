@@ -155,12 +155,15 @@ typedef struct node_call {
     bool by_mask; /* some queries in a cache had no pages */
 } node_call;
 
+const float *query_at(const ggml_tensor *queries, int query) {
+    return (const float *)((const uint8_t *)queries->data +
+                           query / queries->ne[TOKENS] * queries->nb[STREAMS] +
+                           query % queries->ne[TOKENS] * queries->nb[TOKENS]);
+}
+
 static sequence_call call_from(const node_call *all, int query, int32_t queries) {
-    const ggml_tensor *q = all->node->src[QUERIES];
     sequence_call call = all->common;
-    call.batch.queries =
-        (const float *)((const uint8_t *)q->data + query / q->ne[TOKENS] * q->nb[STREAMS] +
-                        query % q->ne[TOKENS] * q->nb[TOKENS]);
+    call.batch.queries = query_at(all->node->src[QUERIES], query);
     call.out += (size_t)query * call.batch.query_heads * call.view->value_width;
     call.queries = queries;
     return call;
@@ -222,7 +225,10 @@ static kvs_status attend_runs(node_call *all, const uint8_t *unwanted) {
     pages.blocks = buffer->tracker.table.page_count;
     pages.block_tokens = PAGE_CELLS;
     kvs_context *context = all->common.context;
-    kvs_status status = planned ? packing_age(context, all->common.cache, false) : KVS_OK;
+    const ggml_tensor *queries = all->node->src[QUERIES];
+    kvs_status status =
+        planned ? packing_age(context, all->common.cache, queries, all->common.batch, false)
+                : KVS_OK;
     for (int i = 0; !status && i < plan->run_count;) {
         run *own = &plan->runs[i];
         if (!planned || !own->sequence) {
@@ -247,7 +253,8 @@ static kvs_status attend_runs(node_call *all, const uint8_t *unwanted) {
         status = serve(call);
         i += batch->sequences;
     }
-    if (!status && planned) status = packing_age(context, all->common.cache, true);
+    if (!status && planned)
+        status = packing_age(context, all->common.cache, queries, all->common.batch, true);
     if (status) tracker_forget(&buffer->tracker), plan->mask = NULL;
     return status;
 }

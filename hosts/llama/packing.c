@@ -161,18 +161,19 @@ bool packing_release(const cache_tensor *keys, const int32_t *slots, int count) 
 }
 
 static kvs_status age(kvs_context *context, cache_tensor *keys, const sequence *own, int tokens,
-                      bool *packed_any) {
+                      const kvs_batch *batch, bool *packed_any) {
     kvs_view view = keys->view;
     view.slot_map = own->slots;
     view.blocks = 1;
     view.block_tokens = own->tokens;
     int32_t first;
-    const kvs_status status = kvs_pack_age(context, &view, NULL, tokens, &first);
+    const kvs_status status = kvs_pack_age_for(context, &view, batch, NULL, tokens, &first);
     if (!status) *packed_any |= packing_release(keys, own->slots + first, tokens - first);
     return status;
 }
 
-kvs_status packing_age(kvs_context *context, cache_tensor *keys, bool attended) {
+kvs_status packing_age(kvs_context *context, cache_tensor *keys, const ggml_tensor *queries,
+                       kvs_batch batch, bool attended) {
     cache_buffer *buffer = keys->buffer;
     if (!keys->view.pack) return KVS_OK;
     /* Later layers may attend these rows too, with queries of their own. */
@@ -187,9 +188,12 @@ kvs_status packing_age(kvs_context *context, cache_tensor *keys, bool attended) 
     kvs_status status = KVS_OK;
     bool packed_any = false;
     for (const run *own = buffer->plan.runs; !status && !buffer->slides && own < end; own++) {
+        batch.queries = query_at(queries, own->first_query);
+        batch.query_counts = &own->queries;
+        batch.sequences = 1;
         if (own->sequence && (attended || own->went_back))
             status = age(context, keys, own->sequence,
-                         own->first_token + (attended ? own->queries : 0), &packed_any);
+                         own->first_token + (attended ? own->queries : 0), &batch, &packed_any);
     }
     controls.stats->late_evictions += attended && packed_any;
     if (packed_any || (attended && keys->number == buffer->layer_count - 1))

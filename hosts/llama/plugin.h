@@ -189,7 +189,9 @@ void packing_note_reader(const ggml_tensor *tensor);
 /* Names the pack in the view that attention has of these tensors, if they suit it. */
 void packing_join(cache_tensor *keys, cache_tensor *values, kvs_view *view);
 /* Packs the aged rows of the graph's runs: before attention, those that a restore has brought. */
-kvs_status packing_age(kvs_context *context, cache_tensor *keys, bool attended);
+kvs_status packing_age(kvs_context *context, cache_tensor *keys, const ggml_tensor *queries,
+                       kvs_batch batch, bool attended);
+const float *query_at(const ggml_tensor *queries, int query);
 /* The tensor at this address, if its buffer has a pack. */
 cache_tensor *packing_owner(const void *data);
 /* memcpy from cells of this tensor, which may be NULL. */
