@@ -417,9 +417,11 @@ static void packed_sums_are_exact(void **state) {
             kvs_page_lanes page = {.entry = {&form, bytes[0], bytes[1]},
                                    .queries = queries,
                                    .lanes = lanes,
+                                   .next = bytes[0],
+                                   .end = bytes[0],
                                    .ahead = {bytes[1], bytes[1], bytes[1], bytes[1]}};
-            own->fold_packed(&page, bytes[0]);
-            own->qk_packed(&page, bytes[0]);
+            own->fold_packed(&page);
+            own->qk_packed(&page);
             memcpy(logits[j], page.scores, sizeof page.scores);
             if (largest) assert_false(own->weigh_packed(&page, zeros, limits));
             memset(page.scores, 0, sizeof page.scores);

@@ -65,8 +65,8 @@ static void allow_rounding(scene *self, peaks seen) {
     const double byte = rounds * 6 / (127 * sqrt(12)) / sqrt(3);
     const float query_peak = raise_peak(
         0, self->queries, self->total_queries * self->batch.query_heads * self->view.key_width);
-    /* The decoded rows have been rounded to the view's types. */
-    static const double of_type[] = {0x1p-20, 0x1p-11, 0x1p-8, 0x1p-7, 0x1p-3};
+    /* The decoded rows have been rounded to the view's types, and to bf16 by truncation. */
+    static const double of_type[] = {0x1p-20, 0x1p-11, 0x1p-7, 0x1p-7, 0x1p-3};
     self->logit_slack = (byte + of_type[self->view.key_type]) * query_peak * seen.key;
     self->value_slack =
         self->shape.values_in_keys

@@ -23,10 +23,9 @@ static float *copy_of_out(const scene *self) {
 static double decoded_key(const kvs_code_shape *codes, const uint8_t *entry, int row, int column,
                           double *step) {
     const uint16_t *halves = (const uint16_t *)entry;
-    int shift;
-    const uint8_t byte = entry[kvs_code_place(codes, row, column, &shift)];
+    const kvs_matrix keys = kvs_keys_of(codes);
     *step = kvs_from_half(halves[codes->dim + column]);
-    return kvs_from_half(halves[column]) + *step * (byte >> shift & KVS_MOST_CODE);
+    return kvs_from_half(halves[column]) + *step * kvs_code_at(&keys, entry + codes->codes_at, column, row);
 }
 
 /* Checks page 1 of the first sequence against its keys, and returns the sum of its weights. */

@@ -76,14 +76,14 @@ static void split_steps(job *all) {
                     kvs_prefill_splits(call, plan->prefill_count - plan->integer_count);
             if (step->strays.count) step->strays.splits = step->pinned.splits;
         } else {
-            kvs_split_decode(call, pinned, step->queries.count == 1, &step->pinned);
+            kvs_split_decode(call, pinned, true, &step->pinned);
             if (step->strays.count) kvs_split_decode(call, pinned, true, &step->strays);
         }
         if (step->candidates.count)
             kvs_split_decode(call, candidates < wave || call->packed ? candidates : wave, false,
                              &step->candidates);
         all->list_count +=
-            list_count(&step->pinned) + list_count(&step->strays) + step->candidates.splits;
+            list_count(&step->pinned) + list_count(&step->strays) + list_count(&step->candidates);
         kvs_flash_make_room(&step->queries, &all->room);
     }
 }
@@ -202,9 +202,10 @@ static void attend_list(void *argument, int task, int worker) {
     kvs_list *list = &own->lists[task];
     const kvs_step *step = &plan->steps[list->step];
     const bool chosen = own->round >= 0 && plan->selector;
-    if (list->partials && !(chosen && plan->selector->emit))
-        clear_lanes(plan->call, list->partials,
-                    list->queries.count * list->queries.heads * plan->call->group);
+    const int lanes = list->queries.count * list->queries.heads * plan->call->group;
+    for (int lane = 0; list->partials && !(chosen && plan->selector->emit) && lane < lanes; lane++)
+        kvs_partial_clear(list->partials +
+                          kvs_partial_of(plan->call, list, lane) * kvs_partial_floats(plan->call));
     if (!chosen && list->pages->masks) mask_pinned(step, list);
     if (own->tiles || (step->dense_rows < 0 && step->strays.count)) {
         attend_chunk(own, list, worker);
@@ -289,7 +290,7 @@ static void add_lists(job *all, kvs_step *step, const kvs_pages *pages, int firs
         const size_t lane =
             (size_t)(list->queries.first_head - step->queries.first_head) * call->group;
         if (pages->packed) {
-            list->exact = step->partials;
+            list->exact = step->partials + lane * kvs_partial_floats(call);
             list->light_share = light_share(step->settings) / (float)(pages->count * KVS_RUNS);
         }
         if (step->partials)
@@ -375,7 +376,7 @@ static const kvs_list *count_step(const job *all, const kvs_step *step, const kv
     by_head = memset(by_head ? by_head + (size_t)step->queries.sequence * heads : own, 0,
                      heads * sizeof *own);
     uint64_t rows = 0, recalled = 0, packed = 0;
-    for (int i = 0; i < pinned + step->candidates.splits; i++) {
+    for (int i = 0; i < pinned + list_count(&step->candidates); i++) {
         const kvs_list *part = i < pinned ? &list[i] : &step->lists[i - pinned];
         counters->bytes_read += part->summary_bytes;
         for (int head = 0; head < heads; head++) {

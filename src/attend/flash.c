@@ -231,11 +231,6 @@ KVS_INLINE void prefetch_rows(const kvs_rows *rows, int first, int end) {
     }
 }
 
-/* Only a head's first lanes prefetch. */
-static const kvs_entry *entry_ahead(const kvs_tile *tile, int first) {
-    return first ? &tile->entry : &tile->ahead;
-}
-
 /* These two find the logits on a packed page of up to KVS_QUAD of a head's lanes from `first`. */
 KVS_INLINE void open_quad(kvs_flash *flash, const kvs_tile *tile, int head, int first,
                           kvs_page_lanes *page) {
@@ -246,29 +241,28 @@ KVS_INLINE void open_quad(kvs_flash *flash, const kvs_tile *tile, int head, int 
     page->queries =
         (shift ? kvs_shift_queries(flash->packed, &flash->shifted, shift) : flash->queries) +
         ((size_t)head * flash->padded_lanes + first) * keys->depth;
-    if (keys->bits != KVS_EXACT_KEYS)
-        flash->call->kernels->fold_packed(page, entry_ahead(tile, first)->front);
+    page->next = tile->ahead.front;
+    page->end = page->next + (first ? 0 : tile->ahead.shape->front_bytes);
+    if (keys->bits != KVS_EXACT_KEYS) flash->call->kernels->fold_packed(page);
 }
 
 KVS_INLINE void qk_quad(const kvs_flash *flash, const kvs_tile *tile, int head, int first,
                         kvs_page_lanes *page) {
     const kvs_kernels *kernels = flash->call->kernels;
     const kvs_packed_shape *shape = tile->entry.shape;
-    const kvs_entry *ahead = entry_ahead(tile, first);
     if (shape->keys.bits == KVS_EXACT_KEYS) {
         const uint8_t *at[KVS_PAGE];
         float scores[KVS_PAGE][KVS_QUAD];
         kvs_rows keys = kvs_exact_keys(&flash->packed->codec, tile->entry, at);
-        keys.stream = ahead->front;
+        keys.stream = page->next;
+        page->next += shape->mean_at;
         kernels->of_type[keys.type].qk(&keys, page->queries, page->lanes, *scores);
         for (int lane = 0; lane < KVS_QUAD; lane++) {
             for (int row = 0; row < KVS_PAGE; row++) page->scores[lane][row] = scores[row][lane];
         }
     } else {
-        kernels->qk_packed(page, ahead->front);
+        kernels->qk_packed(page);
     }
-    for (size_t at = shape->mean_at; at < ahead->shape->front_bytes; at += KVS_CACHE_LINE)
-        kvs_prefetch(ahead->front + at);
     const float cap = flash->call->batch.softcap;
     if (cap > 0) kernels->softcap(*page->scores, (size_t)page->lanes * KVS_PAGE, cap);
     if (tile->item.rows != UINT64_MAX)
@@ -442,8 +436,9 @@ static void set_limits(kvs_flash *flash, const kvs_list *list) {
         const int head = lane % heads;
         const int at = head / call->group * flash->padded_lanes + lane / heads * call->group +
                        head % call->group;
-        const float exact = kvs_partial_lse(call, list->exact + lane * kvs_partial_floats(call),
-                                            flash->run.first_head * call->group + head);
+        const float exact = kvs_partial_lse(
+            call, list->exact + kvs_partial_of(call, list, lane) * kvs_partial_floats(call),
+            flash->run.first_head * call->group + head);
         if (!isfinite(exact)) continue;
         flash->max[at] = exact;
         flash->limits[at] = list->light_share;
@@ -587,7 +582,9 @@ void kvs_flash_attend(const kvs_flash_room *room, int worker, kvs_list *list) {
     for (int lane = 0; lane < run->count * heads; lane++) {
         read_partial(flash, lane / heads, lane % heads, flash->partial);
         if (list->partials) {
-            kvs_partial_add(call, list->partials + lane * kvs_partial_floats(call), flash->partial);
+            kvs_partial_add(
+                call, list->partials + kvs_partial_of(call, list, lane) * kvs_partial_floats(call),
+                flash->partial);
         } else {
             kvs_partial_finish(call, flash->partial, run, lane);
         }

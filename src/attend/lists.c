@@ -8,6 +8,7 @@ enum {
      * prefill task's partials are large, so it gets fewer. */
     PREFILL_TASKS = 4,
     DECODE_TASKS = 16,
+    PACKED_TASKS = 2,
     /* Less work than this, in rows times query heads, is not worth a task. */
     LEAST_WORK = 256,
     FEW_PAGES = 4,
@@ -58,8 +59,12 @@ void kvs_split_decode(const kvs_call *call, int64_t total, bool pinned, kvs_page
     const int64_t fair = DECODE_TASKS * threads * pages->count / (total + 1) + 1;
     const int64_t worthwhile = (int64_t)pages->rows * call->batch.query_heads / LEAST_WORK + 1;
     const int64_t wanted = fair < worthwhile ? fair : worthwhile;
-    const int lists = (int)(wanted < threads ? wanted : threads);
-    pages->groups = pinned && pages->count <= FEW_PAGES ? kvs_min(lists, call->view.heads) : 1;
+    /* Heads differ in how many packed values they read, so those get more tasks than threads. */
+    const int64_t most = pages->packed && threads > 1 ? PACKED_TASKS * threads : threads;
+    const int lists = (int)(wanted < most ? wanted : most);
+    pages->groups = pages->packed || (pinned && pages->count <= FEW_PAGES)
+                        ? kvs_min(lists, call->view.heads)
+                        : 1;
     pages->splits = kvs_max(kvs_min(lists / pages->groups, pages->count), 1);
     /* Long ranges stream best. A selector's choice clusters, so its pages need more turns. */
     const int pages_per_turn = pages->count / pages->splits / (pinned ? 1 : 2);
@@ -76,6 +81,12 @@ kvs_list kvs_list_of(const kvs_pages *pages, const kvs_queries *queries, int num
                      .in_ranges = pages->count / pages->splits >> pages->range_bits
                                                                       << pages->range_bits,
                      .count = kvs_divide_up(kvs_max(pages->count - split, 0), pages->splits)};
+    list.heads = queries->heads;
+    if (pages->unbroken) { /* the newest have the most to read, and go first */
+        const int64_t later = pages->splits - 1 - split;
+        list.first = (int)(later * pages->count / pages->splits);
+        list.count = (int)((later + 1) * pages->count / pages->splits) - list.first;
+    }
     list.queries.first_head += first;
     list.queries.heads = queries->heads * (group + 1) / pages->groups - first;
     return list;

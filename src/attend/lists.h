@@ -15,11 +15,12 @@ typedef struct kvs_pages {
     int rows;        /* in the items */
     int splits;      /* of the pages, or 0 if there is no list */
     int range_bits;  /* a range is 2 to this power pages */
-    int groups;      /* of KV heads, for too few pages to split. Each split has a list for each */
+    int groups;      /* of KV heads, for packed or few pages. Each split has a list for each */
     uint64_t *masks; /* [splits][KV heads][capacity]; NULL: every head reads the items' rows */
     /* With no items: the whole pages that start between these positions are in byte tiles. */
     int rounded_from, rounded_end;
-    bool packed; /* an item's slot is the number of one of the call's packed pages */
+    bool packed;   /* an item's slot is the number of one of the call's packed pages */
+    bool unbroken; /* each split is one range, since packed entries stream best in long ones */
 } kvs_pages;
 
 /* One task: some queries over the pages of one split. */
@@ -27,6 +28,8 @@ typedef struct kvs_list {
     kvs_queries queries;
     const kvs_pages *pages;
     int split, count;
+    int first;          /* page, if they are unbroken */
+    int heads;          /* of the partials, which may be more than its own */
     int in_ranges;      /* of its pages */
     float *partials;    /* [queries][heads][group] that it adds to; NULL: it writes the outputs */
     int32_t *rows_read; /* [KV heads] that it adds to */
@@ -51,10 +54,17 @@ static inline uint64_t *kvs_masks(const kvs_pages *pages, int split, int head) {
 
 /* The pages after the last whole round of ranges are dealt one by one. */
 static inline int kvs_page_of(const kvs_list *list, int i) {
+    if (list->pages->unbroken) return list->first + i;
     const int splits = list->pages->splits, within = i & ((1 << list->pages->range_bits) - 1);
     return i < list->in_ranges
                ? (i - within) * splits + (list->split << list->pages->range_bits) + within
                : i * splits + list->split;
+}
+
+/* Which of the partials is for this one of the list's own [queries][heads][group]. */
+static inline int kvs_partial_of(const kvs_call *call, const kvs_list *list, int lane) {
+    const int own = list->queries.heads * call->group;
+    return lane < own ? lane : lane / own * list->heads * call->group + lane % own;
 }
 
 static inline kvs_item kvs_item_of(const kvs_call *call, const kvs_list *list, int i) {

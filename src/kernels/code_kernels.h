@@ -1,93 +1,5 @@
-/* The kernels that weigh rows by their codes, over the vector operations of the including tier. */
-
-enum { STRIP_VECTORS = KVS_CODE_STRIP / VECTOR };
-
-KVS_INLINE vec across_quads(vec x) {
-    FOR_UNROLLED (int distance = 1; distance < QUADS; distance *= 2) x += swap_quads(x, distance);
-    return x;
-}
-
-/* A page's logit is offset + unit * (rounded query . codes). */
-typedef struct page_terms {
-    float units[KVS_QUAD], offsets[KVS_QUAD], slacks[KVS_QUAD];
-} page_terms;
-
-/* Takes the page's scales into the queries, and rounds those to [chunks][KVS_QUAD][KVS_CHUNK]
- * bytes. */
-KVS_INLINE void round_queries(bool certified, int lanes, const kvs_scan *scan, const uint8_t *entry,
-                              page_terms *terms, int8_t *rounded) {
-    const size_t dim = scan->shape->dim;
-    const uint8_t *scales = entry + kvs_row_bytes(KVS_F16, (int)dim);
-    vec offsets[KVS_QUAD] = {0}, peaks[KVS_QUAD] = {0}, squares[KVS_QUAD] = {0};
-    for (size_t column = 0; column < dim; column += VECTOR) {
-        const vec zero = load_stored(KVS_F16, entry, column / VECTOR);
-        const vec scale = load_stored(KVS_F16, scales, column / VECTOR);
-        FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-            const vec query = load(scan->queries + lane * dim + column), scaled = query * scale;
-            offsets[lane] = fused(query, zero, offsets[lane]);
-            peaks[lane] = larger(magnitude(scaled), peaks[lane]);
-            squares[lane] = fused(scaled, scaled, squares[lane]);
-        }
-    }
-    vec peak = larger(fold_largest(peaks), splat(least_peak)), slack = splat(0);
-    FOR_UNROLLED (int distance = 1; distance < QUADS; distance *= 2)
-        peak = larger(peak, swap_quads(peak, distance));
-    const vec unit = peak * splat(1.0F / INT8_MAX);
-    if (certified) {
-        const kvs_code_errors *errors = kvs_errors_of(scan->shape, entry);
-        slack = fused(square_root(across_quads(fold_floats(squares))), splat(errors->residual),
-                      unit * splat(errors->code_sum / 2));
-    }
-    float factors[KVS_QUAD];
-    store_quad(factors, splat(INT8_MAX) / peak);
-    store_quad(terms->units, unit);
-    store_quad(terms->slacks, slack);
-    store_quad(terms->offsets, across_quads(fold_floats(offsets)) + slack);
-    for (size_t column = 0; column < dim; column += KVS_CHUNK) {
-        FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-            vec scaled[CHUNK_VECTORS];
-            FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i++)
-                scaled[i] = load(scan->queries + lane * dim + column + i * VECTOR) *
-                            load_stored(KVS_F16, scales, column / VECTOR + i) *
-                            splat(factors[lane]);
-            store_bytes(rounded + column * KVS_QUAD + (size_t)lane * KVS_CHUNK, scaled);
-        }
-    }
-}
-
-/* A chunk cannot overflow the 16-bit sums of a tier without a byte dot product. */
-KVS_INLINE void multiply_chunk(int lanes, const uint8_t *codes, const int8_t *rounded,
-                               integers sums[KVS_QUAD][STRIP_VECTORS]) {
-    FOR_UNROLLED (size_t word = 0; word < KVS_CHUNK / KVS_CODE_WORD; word++) {
-        const float *line = (const float *)(codes + word / 2 * KVS_CODE_LINE);
-        words own[STRIP_VECTORS];
-        FOR_UNROLLED (size_t i = 0; i < STRIP_VECTORS; i++)
-            own[i] = (words)load(line + i * VECTOR) >> (int)word % 2 * KVS_CODE_BITS & 0x0F0F;
-        FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-            int32_t query;
-            memcpy(&query, rounded + (size_t)lane * KVS_CHUNK + word * KVS_CODE_WORD, sizeof query);
-            FOR_UNROLLED (int i = 0; i < STRIP_VECTORS; i++)
-                sums[lane][i] = add_byte_products(sums[lane][i], (integers)own[i],
-                                                  (integers)((ints){0} + query));
-        }
-    }
-}
-
-/* dots[lane][KVS_PAGE / VECTOR], from the strip's first row on. */
-KVS_INLINE void multiply_strip(int lanes, size_t dim, const uint8_t *codes, const int8_t *rounded,
-                               ints *dots) {
-    for (size_t column = 0; column < dim; column += KVS_CHUNK) {
-        integers sums[KVS_QUAD][STRIP_VECTORS] = {0};
-        multiply_chunk(lanes, codes + column / 2 * KVS_CODE_STRIP, rounded + column * KVS_QUAD,
-                       sums);
-        FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-            FOR_UNROLLED (int i = 0; i < STRIP_VECTORS; i++) {
-                ints *dot = &dots[lane * KVS_PAGE / VECTOR + i];
-                *dot = (ints)finish_byte_products(sums[lane][i]) + (column ? *dot : (ints){0});
-            }
-        }
-    }
-}
+/* The kernels that weigh rows by skim's codes, over the vector operations of the including tier.
+ * The logits come from those of packed pages. */
 
 /* Schraudolph's exp: a float's bits are nearly linear in its log. It errs upwards only. */
 static const float bits_per_nat = 0x1p23F * 1.44269504F, bits_of_one = 127 * 0x1p23F;
@@ -100,14 +12,13 @@ KVS_INLINE vec weight_from_bits(vec bits) {
 }
 
 /* Writes one lane's weights, and returns their sum. A plain page has no cap and all its rows. */
-KVS_INLINE vec weigh_page(bool plain, const kvs_scan *scan, int page, const page_terms *terms,
-                          int lane, const ints *dots, float *weights) {
-    const vec unit = splat(terms->units[lane]), offset = splat(terms->offsets[lane]);
+KVS_INLINE vec weigh_page(bool plain, const kvs_scan *scan, int page, int lane, const float *logits,
+                          float *weights) {
     const vec shift = splat(bits_of_one - bits_per_nat * scan->references[lane]);
     const int rows = plain ? KVS_PAGE : scan->shape->rows;
     vec sum = splat(0);
     for (int row = 0; row < rows; row += VECTOR) {
-        vec logit = fused(to_floats(dots[row / VECTOR]), unit, offset);
+        vec logit = load(logits + row);
         if (!plain && scan->softcap > 0) logit = capped(logit, scan->softcap);
         vec weight = weight_from_bits(fused(logit, splat(bits_per_nat), shift));
         if (!plain) weight = keep_where(weight, (unsigned)(scan->rows[page] >> row));
@@ -117,47 +28,64 @@ KVS_INLINE vec weigh_page(bool plain, const kvs_scan *scan, int page, const page
     return sum;
 }
 
-KVS_INLINE void scan_pages(bool certified, int lanes, const kvs_scan *scan,
-                           const kvs_weights *weights, float *mass) {
+/* How far each lane's logits may lie below the true ones. */
+KVS_INLINE vec find_slack(int lanes, const kvs_code_shape *shape, const kvs_page_lanes *page) {
+    const kvs_code_errors *errors = kvs_errors_of(shape, page->entry.front);
+    const size_t dim = shape->dim;
+    vec squares[KVS_QUAD] = {0};
+    for (size_t i = 0; i < dim / VECTOR; i++) {
+        const vec step = load_stored(KVS_F16, page->entry.front, dim / VECTOR + i);
+        FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
+            const vec folded = load(page->queries + lane * dim + i * VECTOR) * step;
+            squares[lane] = fused(folded, folded, squares[lane]);
+        }
+    }
+    return fused(square_root(across_quads(fold_floats(squares))), splat(errors->residual),
+                 splat_quad(page->peaks) * splat(errors->code_sum / 2 / INT8_MAX));
+}
+
+/* Codes are taken from 0, not from their middle, as the certified errors are. */
+KVS_INLINE void scan_pages(int lanes, const kvs_scan *scan, const kvs_weights *weights,
+                           float *mass) {
     const kvs_code_shape shape = *scan->shape;
-    const size_t strip_bytes = (size_t)shape.dim / 2 * KVS_CODE_STRIP;
-    const size_t ahead_bytes =
-        kvs_round_up((int)shape.bytes / (shape.rows / KVS_CODE_STRIP), KVS_CACHE_LINE);
+    _Alignas(vec) int8_t factors[KVS_QUAD * KVS_MAX_WIDTH];
+    product terms = {.factors = factors};
+    kvs_page_lanes own = {.queries = scan->queries};
     vec total = splat(0);
     for (int page = 0; page < weights->pages; page++) {
-        _Alignas(vec) int8_t rounded[KVS_QUAD * KVS_MAX_WIDTH];
-        ints dots[KVS_QUAD * KVS_PAGE / VECTOR];
-        page_terms terms;
-        round_queries(certified, lanes, scan, scan->entries[page], &terms, rounded);
-        for (int strip = 0; strip < shape.rows / KVS_CODE_STRIP; strip++) {
-            kvs_prefetch_bytes(scan->entries[page + KVS_SCAN_AHEAD] + strip * ahead_bytes,
-                               ahead_bytes);
-            multiply_strip(lanes, shape.dim,
-                           scan->entries[page] + shape.codes_at + strip * strip_bytes, rounded,
-                           dots + (size_t)strip * STRIP_VECTORS);
+        const uint8_t *entry = scan->entries[page], *codes = entry + shape.codes_at;
+        own.entry.front = (uint8_t *)entry;
+        own.next = scan->entries[page + KVS_SCAN_AHEAD];
+        own.end = own.next + shape.bytes;
+        fold_queries(lanes, &own, shape.dim, 0);
+        const vec slack = shape.certified ? find_slack(lanes, &shape, &own) : splat(0);
+        round_factors(false, lanes, &own, own.queries, entry + shape.codes_at / 2, shape.dim, 0,
+                      factors);
+        set_terms(&own, splat(0), 0, 1, splat_quad(own.offsets) + slack, &terms);
+        if (shape.rows == KVS_PAGE) {
+            multipliers[KVS_CODE_BITS][lanes > 2].keys(codes, shape.dim, &own.next, &terms, false,
+                                                       *own.scores);
+        } else {
+            multiply_keys(KVS_CODE_BITS, lanes, STRIP_VECTORS, shape.rows, codes, shape.dim,
+                          &own.next, &terms, false, *own.scores);
         }
         const bool plain = scan->rows[page] == UINT64_MAX && scan->softcap == 0;
         vec sums[KVS_QUAD] = {0};
         FOR_UNROLLED (int lane = 0; lane < lanes; lane++) {
-            const ints *own = dots + lane * KVS_PAGE / VECTOR;
+            if (lane == weights->lanes) break;
             float *out = weights->at + lane * weights->lane_stride + (size_t)page * shape.rows;
-            sums[lane] = plain ? weigh_page(true, scan, page, &terms, lane, own, out)
-                               : weigh_page(false, scan, page, &terms, lane, own, out);
+            sums[lane] = plain ? weigh_page(true, scan, page, lane, own.scores[lane], out)
+                               : weigh_page(false, scan, page, lane, own.scores[lane], out);
         }
-        total +=
-            fold_floats(sums) * (certified ? exp_negative(-splat_quad(terms.slacks)) : splat(1));
+        while (own.next < own.end) fetch_lines(&own.next, 1);
+        total += fold_floats(sums) * (shape.certified ? exp_negative(-slack) : splat(1));
     }
     store_quad(mass, across_quads(total));
 }
 
 static void scan_codes(const kvs_scan *scan, const kvs_weights *weights, float *mass) {
-    assert(weights->lanes > 0 && weights->lanes <= KVS_QUAD &&
-           weights->page_rows == scan->shape->rows);
-    if (scan->shape->certified) {
-        WITH_LANES(true, weights->lanes, scan_pages, scan, weights, mass);
-    } else {
-        WITH_LANES(false, weights->lanes, scan_pages, scan, weights, mass);
-    }
+    assert(weights->page_rows == scan->shape->rows);
+    IN_PAIRS(weights->lanes, scan_pages, scan, weights, mass);
 }
 
 /* ---- Choosing by weight ---- */

@@ -109,15 +109,6 @@ static inline const kvs_code_errors *kvs_errors_of(const kvs_code_shape *shape,
     return (const kvs_code_errors *)(entry + shape->rest_at);
 }
 
-/* The byte of the entry that holds this code, from bit *shift on. */
-static inline size_t kvs_code_place(const kvs_code_shape *shape, int row, int column, int *shift) {
-    const int line_columns = KVS_CODE_WORD * 8 / KVS_CODE_BITS;
-    const size_t line = row / KVS_CODE_STRIP * (shape->dim / line_columns) + column / line_columns;
-    *shift = column % line_columns / KVS_CODE_WORD * KVS_CODE_BITS;
-    return shape->codes_at + line * KVS_CODE_LINE + row % KVS_CODE_STRIP * (size_t)KVS_CODE_WORD +
-           column % KVS_CODE_WORD;
-}
-
 /* The weights of some pages' rows for up to KVS_QUAD query heads. */
 typedef struct kvs_weights {
     float *at; /* [lanes][pages][page_rows] */
@@ -129,7 +120,7 @@ typedef struct kvs_scan {
     const kvs_code_shape *shape;
     const uint8_t *const *entries; /* [pages], and KVS_SCAN_AHEAD more to prefetch */
     const uint64_t *rows;          /* [pages] a bit for each row that gets a weight above 0 */
-    const float *queries;          /* [lanes][shape->dim], scaled */
+    const float *queries;          /* [lanes, padded to KVS_QUAD][shape->dim], scaled */
     const float *references;       /* [KVS_QUAD] the logit that has weight 1 */
     float softcap;
 } kvs_scan;

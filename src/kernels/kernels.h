@@ -131,17 +131,17 @@ typedef struct kvs_kernels {
     /* Adds a page's codes to an entry that has its grid, and zeros after that. */
     void (*encode_keys)(const kvs_matrix *matrix, const kvs_rows *keys, uint8_t *entry);
     /* The stages of attention on an entry. They may read and write the spare lanes, up to KVS_QUAD.
-     * The first two set scores = queries . coded keys, and prefetch as much of the front `ahead`.
+     * The first two set scores = queries . coded keys.
      */
-    void (*fold_packed)(kvs_page_lanes *page, const uint8_t *ahead);
-    void (*qk_packed)(kvs_page_lanes *page, const uint8_t *ahead);
+    void (*fold_packed)(kvs_page_lanes *page);
+    void (*qk_packed)(kvs_page_lanes *page);
     /* Turns scores into exp(score - max[lane]) times their rows' scales. It sums the former to the
      * masses, and marks the runs in which they pass some lane's limit. If a score is over
      * KVS_HEADROOM above its max, it does nothing and returns false. */
     bool (*weigh_packed)(kvs_page_lanes *page, const float *max, const float *limits);
     /* Adds PV to sums[lane][outputs], which stay rotated. A run that is not marked counts as the
      * mean. */
-    void (*pv_packed)(const kvs_page_lanes *page, float *sums);
+    void (*pv_packed)(kvs_page_lanes *page, float *sums);
     /* Sets those logits to -INFINITY that have no bit in `rows`. */
     void (*hide_rows)(float *logits, int lanes, uint64_t rows);
     /* out[depth][outputs] = lows[depth] + steps[depth] * codes + means[output] */

@@ -52,6 +52,7 @@ typedef struct kvs_page_lanes {
     const float *queries;           /* [lanes][padded dim] */
     int lanes;                      /* that are in use */
     unsigned runs;                  /* a bit for each run whose values are read */
+    const uint8_t *next, *end;      /* what is left to prefetch of a later front */
     const uint8_t *ahead[KVS_RUNS]; /* a run to prefetch while reading each of those */
 } kvs_page_lanes;
 

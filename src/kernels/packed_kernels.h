@@ -4,7 +4,7 @@
  * its weight, and both are rounded to signed bytes to meet the codes in a byte dot product. */
 
 enum {
-    PAGE_VECTORS = KVS_PAGE / VECTOR,
+    STRIP_VECTORS = KVS_CODE_STRIP / VECTOR,
     RUN_VECTORS = KVS_RUN / VECTOR,
     /* The vectors of a pass: for keys as many sums as the registers hold, and for values no more
      * than a chunk of channels. */
@@ -22,6 +22,12 @@ KVS_INLINE words load_plane(int bits, int up, const uint8_t *block, int word) {
     const int place = word * bits, down = place % 8 - up;
     const words line = (words)load((const float *)(block + (size_t)(place / 8) * KVS_CODE_LINE));
     return (down < 0 ? line << -down : line >> down) & (uint16_t)(kvs_each_byte(bits) << up);
+}
+
+/* A core has few misses in flight, and drops the prefetches that find no room. So each stage takes
+ * a share of a later entry's front, at the pace of its own work. */
+KVS_INLINE void fetch_lines(const uint8_t **ahead, size_t lines) {
+    FOR_UNROLLED (size_t i = 0; i < lines; i++, *ahead += KVS_CACHE_LINE) kvs_prefetch(*ahead);
 }
 
 /* A matrix of one or two planes, at some block. */
@@ -77,6 +83,11 @@ KVS_INLINE vec product_of(const product *terms, const pass_sums *sums, size_t la
                  splat(terms->units[lane]), splat(terms->offsets[lane]));
 }
 
+KVS_INLINE vec across_quads(vec x) {
+    FOR_UNROLLED (int distance = 1; distance < QUADS; distance *= 2) x += swap_quads(x, distance);
+    return x;
+}
+
 KVS_INLINE vec largest_across_quads(vec x) {
     FOR_UNROLLED (int distance = 1; distance < QUADS; distance *= 2)
         x = larger(x, swap_quads(x, distance));
@@ -99,14 +110,14 @@ static const float second_rounding = 2 * INT8_MAX;
 /* Rounds numbers[lane][depth], times steps[depth] in f16 unless that is NULL, to the factors. Each
  * lane's peak is the largest byte. With `missed` it rounds what those bytes miss instead. Returns
  * each lane's sum over the runs of depths that have a bit in `runs`. */
-KVS_INLINE vec round_factors(bool missed, int lanes, const kvs_page_lanes *page,
-                             const float *numbers, const uint8_t *steps, size_t depth,
-                             unsigned runs, int8_t *factors) {
+KVS_INLINE vec round_factors(bool missed, int lanes, kvs_page_lanes *page, const float *numbers,
+                             const uint8_t *steps, size_t depth, unsigned runs, int8_t *factors) {
     enum { PACKED = 4 }; /* vectors that fill one with bytes */
     const vec rounder = splat(0x1.8p23F);
     vec totals[KVS_QUAD] = {0}, inverses[KVS_QUAD];
     FOR_UNROLLED (int lane = 0; lane < lanes; lane++) inverses[lane] = splat(page->inverses[lane]);
     for (size_t first = 0; first < depth / VECTOR; first += CHUNK_VECTORS) {
+        if (steps) fetch_lines(&page->next, 3);
         vec whole[PACKED], step[CHUNK_VECTORS];
         FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i++)
             step[i] = steps ? load_stored(KVS_F16, steps, first + i)
@@ -142,38 +153,40 @@ KVS_INLINE void set_terms(const kvs_page_lanes *page, vec totals, int bits, floa
 
 /* ---- QK ---- */
 
-/* Sets logits[lane][KVS_PAGE] to the product with some planes of keys, or adds that to them. */
-KVS_INLINE void multiply_keys(int bits, int lanes, const uint8_t *codes, size_t depth,
-                              const uint8_t *ahead, const product *terms, bool adds,
-                              float *logits) {
+/* Sets logits[lane][KVS_PAGE] to the product with a matrix of keys, or adds that to them. Of the
+ * lines that it reads, it leaves two bits' worth for the other stages to prefetch. */
+KVS_INLINE void multiply_keys(int bits, int lanes, size_t vectors, size_t rows,
+                              const uint8_t *codes, size_t depth, const uint8_t **ahead,
+                              const product *terms, bool adds, float *logits) {
     const size_t blocks = depth / KVS_CHUNK;
-    const planes all = {codes, codes + depth * KVS_PAGE * kvs_plane_bits(bits) / 8};
-    for (size_t row = 0; row < KVS_PAGE; row += (size_t)PASS_VECTORS * VECTOR) {
+    const uint8_t *next = *ahead;
+    const planes all = {codes, codes + depth * rows * kvs_plane_bits(bits) / 8};
+    for (size_t row = 0; row < rows; row += vectors * VECTOR) {
         pass_sums sums = {0};
         for (size_t block = 0; block < blocks; block++) {
             FOR_UNROLLED (int word = 0; word < BLOCK_WORDS; word++) {
                 words own[PASS_VECTORS];
-                FOR_UNROLLED (size_t i = 0; i < PASS_VECTORS; i++) {
+                FOR_UNROLLED (size_t i = 0; i < vectors; i++) {
                     const size_t strip = row / KVS_CODE_STRIP + i / STRIP_VECTORS;
                     own[i] = load_planes(bits,
                                          planes_at(bits, all, strip * blocks + block,
                                                    i % STRIP_VECTORS * sizeof(vec)),
                                          word);
-                    if (i % STRIP_VECTORS || word >= bits) continue;
-                    kvs_prefetch(ahead);
-                    ahead += KVS_CODE_LINE;
                 }
-                add_word(bits, lanes, PASS_VECTORS, word, BLOCK_WORDS, own,
+                const int lines = (bits - 2) * (int)vectors / STRIP_VECTORS; /* in a block */
+                fetch_lines(&next, (word + 1) * lines / BLOCK_WORDS - word * lines / BLOCK_WORDS);
+                add_word(bits, lanes, (int)vectors, word, BLOCK_WORDS, own,
                          terms->factors + block * KVS_QUAD * KVS_CHUNK, &sums);
             }
         }
         FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
-            FOR_UNROLLED (size_t i = 0; i < PASS_VECTORS; i++) {
+            FOR_UNROLLED (size_t i = 0; i < vectors; i++) {
                 float *at = logits + lane * KVS_PAGE + row + i * VECTOR;
                 store(at, product_of(terms, &sums, lane, i) + (adds ? load(at) : splat(-0.0F)));
             }
         }
     }
+    *ahead = next;
 }
 
 /* ---- PV ---- */
@@ -223,16 +236,17 @@ KVS_INLINE void multiply_values(int bits, int lanes, const kvs_page_lanes *page,
 }
 
 typedef struct multiplier {
-    void (*keys)(const uint8_t *codes, size_t depth, const uint8_t *ahead, const product *terms,
+    void (*keys)(const uint8_t *codes, size_t depth, const uint8_t **ahead, const product *terms,
                  bool adds, float *logits);
     void (*values)(const kvs_page_lanes *page, const product *terms, float *out);
 } multiplier;
 
 #define FOR_BITS(X) X(2) X(3) X(4) X(5) X(6)
 #define DEFINE_MULTIPLIER(BITS, LANES)                                                             \
-    static void keys_##BITS##_##LANES(const uint8_t *codes, size_t depth, const uint8_t *ahead,    \
+    static void keys_##BITS##_##LANES(const uint8_t *codes, size_t depth, const uint8_t **ahead,   \
                                       const product *terms, bool adds, float *logits) {            \
-        multiply_keys(BITS, LANES, codes, depth, ahead, terms, adds, logits);                      \
+        multiply_keys(BITS, LANES, PASS_VECTORS, KVS_PAGE, codes, depth, ahead, terms, adds,       \
+                      logits);                                                                     \
     }                                                                                              \
     static void values_##BITS##_##LANES(const kvs_page_lanes *page, const product *terms,          \
                                         float *out) {                                              \
@@ -245,20 +259,20 @@ FOR_BITS(DEFINE_MULTIPLIERS)
 /* By bits, and by whether there are over two lanes. */
 static const multiplier multipliers[MOST_PRODUCT_BITS + 1][2] = {FOR_BITS(MULTIPLIERS)};
 
-#define IN_PAIRS(body, page, ...)                                                                  \
-    (assert((page)->lanes > 0 && (page)->lanes <= KVS_QUAD),                                       \
-     (page)->lanes > 2 ? body(4, page, __VA_ARGS__) : body(2, page, __VA_ARGS__))
+#define IN_PAIRS(lanes, body, ...)                                                                 \
+    (assert((lanes) > 0 && (lanes) <= KVS_QUAD),                                                   \
+     (lanes) > 2 ? body(4, __VA_ARGS__) : body(2, __VA_ARGS__))
 
-KVS_INLINE void fold_lanes(int lanes, kvs_page_lanes *page, const uint8_t *ahead) {
-    const kvs_matrix keys = page->entry.shape->keys;
-    const size_t dim = keys.depth;
-    const uint8_t *grid = page->entry.front;
+/* Sets the peaks of the queries times the steps, and the logits of a key whose codes are `code`. */
+KVS_INLINE void fold_queries(int lanes, kvs_page_lanes *page, size_t dim, float code) {
+    const uint8_t *grid = page->entry.front, *ahead = page->next;
+    page->next += dim * 2 * sizeof(float);
     vec offsets[KVS_QUAD] = {0}, peaks[KVS_QUAD] = {0};
     for (size_t i = 0; i < dim / VECTOR; i++) {
         const vec step = load_stored(KVS_F16, grid, dim / VECTOR + i);
-        const vec middle =
-            fused(step, splat(kvs_middle_code(keys.bits)), load_stored(KVS_F16, grid, i));
-        kvs_prefetch(ahead + i * sizeof(vec));
+        const vec middle = fused(step, splat(code), load_stored(KVS_F16, grid, i));
+        kvs_prefetch(ahead + i * 2 * sizeof(vec));
+        kvs_prefetch(ahead + (i * 2 + 1) * sizeof(vec));
         FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
             const vec query = load(page->queries + lane * dim + i * VECTOR);
             offsets[lane] = fused(query, middle, offsets[lane]);
@@ -269,11 +283,12 @@ KVS_INLINE void fold_lanes(int lanes, kvs_page_lanes *page, const uint8_t *ahead
     store_quad(page->offsets, across_quads(fold_floats(offsets)));
 }
 
-static void fold_packed(kvs_page_lanes *page, const uint8_t *ahead) {
-    IN_PAIRS(fold_lanes, page, ahead);
+static void fold_packed(kvs_page_lanes *page) {
+    const kvs_matrix *keys = &page->entry.shape->keys;
+    IN_PAIRS(page->lanes, fold_queries, page, keys->depth, kvs_middle_code(keys->bits));
 }
 
-KVS_INLINE void qk_lanes(int lanes, kvs_page_lanes *page, const uint8_t *ahead) {
+KVS_INLINE void qk_lanes(int lanes, kvs_page_lanes *page) {
     const kvs_matrix keys = page->entry.shape->keys;
     const size_t dim = keys.depth, codes_at = kvs_grid_bytes(&keys);
     const uint8_t *front = page->entry.front, *steps = front + codes_at / 2;
@@ -285,19 +300,17 @@ KVS_INLINE void qk_lanes(int lanes, kvs_page_lanes *page, const uint8_t *ahead) 
     const int bits = keys.bits - high_bits;
     const size_t at = codes_at + kvs_plane_bytes(&keys, high_bits);
     set_terms(page, totals, bits, 1, splat_quad(page->offsets), &terms);
-    multipliers[bits][lanes > 2].keys(front + at, dim, ahead + at, &terms, false, *page->scores);
+    multipliers[bits][lanes > 2].keys(front + at, dim, &page->next, &terms, false, *page->scores);
     for (int turn = 0; high_bits && turn < 2; turn++) {
         if (turn) totals = round_factors(true, lanes, page, page->queries, steps, dim, 0, factors);
         set_terms(page, totals, high_bits, (float)(1 << bits) / (turn ? second_rounding : 1),
                   splat(0), &terms);
-        multipliers[high_bits][lanes > 2].keys(front + codes_at, dim, ahead + codes_at, &terms,
-                                               true, *page->scores);
+        multipliers[high_bits][lanes > 2].keys(front + codes_at, dim, &page->next, &terms, true,
+                                               *page->scores);
     }
 }
 
-static void qk_packed(kvs_page_lanes *page, const uint8_t *ahead) {
-    IN_PAIRS(qk_lanes, page, ahead);
-}
+static void qk_packed(kvs_page_lanes *page) { IN_PAIRS(page->lanes, qk_lanes, page); }
 
 static void hide_rows(float *logits, int lanes, uint64_t rows) {
     for (int lane = 0; lane < lanes; lane++) {
@@ -309,7 +322,7 @@ static void hide_rows(float *logits, int lanes, uint64_t rows) {
 
 KVS_INLINE bool weigh_lanes(int lanes, kvs_page_lanes *page, const float *max,
                             const float *limits) {
-    const uint8_t *scales = page->entry.front + page->entry.shape->scales_at;
+    const uint8_t *scales = page->entry.front + page->entry.shape->scales_at, *ahead = page->next;
     vec peaks[KVS_QUAD] = {0}, of_runs[KVS_RUNS], mass = splat(0), top = splat(KVS_HEADROOM);
     FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
         vec highest = splat(-INFINITY);
@@ -324,6 +337,7 @@ KVS_INLINE bool weigh_lanes(int lanes, kvs_page_lanes *page, const float *max,
             const vec scale = load_stored(KVS_BF16, scales, run * RUN_VECTORS + i);
             FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
                 float *at = page->scores[lane] + run * KVS_RUN + i * VECTOR;
+                if (!i && ahead < page->end) fetch_lines(&ahead, 4 / lanes);
                 const vec weight = exp_negative(load(at) - splat(max[lane]));
                 added[lane] = weight + (i ? added[lane] : splat(-0.0F));
                 peaks[lane] = larger(weight * scale, peaks[lane]);
@@ -341,16 +355,17 @@ KVS_INLINE bool weigh_lanes(int lanes, kvs_page_lanes *page, const float *max,
     FOR_UNROLLED (int run = 0; run < KVS_RUNS; run++)
         runs |= (unsigned)((heavy >> run * KVS_QUAD & ((1U << page->lanes) - 1)) != 0) << run;
     page->runs = runs;
+    while (ahead < page->end) fetch_lines(&ahead, 1);
     store_quad(page->masses, across_quads(mass));
     set_peaks(page, peaks);
     return true;
 }
 
 static bool weigh_packed(kvs_page_lanes *page, const float *max, const float *limits) {
-    return IN_PAIRS(weigh_lanes, page, max, limits);
+    return IN_PAIRS(page->lanes, weigh_lanes, page, max, limits);
 }
 
-KVS_INLINE void pv_lanes(int lanes, const kvs_page_lanes *page, float *sums) {
+KVS_INLINE void pv_lanes(int lanes, kvs_page_lanes *page, float *sums) {
     const int bits = page->entry.shape->values.bits;
     _Alignas(vec) int8_t factors[KVS_QUAD * KVS_PAGE];
     product terms = {.factors = factors};
@@ -362,7 +377,9 @@ KVS_INLINE void pv_lanes(int lanes, const kvs_page_lanes *page, float *sums) {
     multipliers[bits][lanes > 2].values(page, &terms, sums);
 }
 
-static void pv_packed(const kvs_page_lanes *page, float *sums) { IN_PAIRS(pv_lanes, page, sums); }
+static void pv_packed(kvs_page_lanes *page, float *sums) {
+    IN_PAIRS(page->lanes, pv_lanes, page, sums);
+}
 
 static void unpack(const kvs_matrix *given, const uint8_t *from, const float *lows,
                    const float *steps, const float *means, float *out) {

@@ -228,10 +228,9 @@ static void sum_marked(const kvs_weights *weights, const uint64_t *rows, float *
 
 /* ---- Packed pages. Queries and weights are not rounded here. ---- */
 
-static void fold_packed(kvs_page_lanes *page, const uint8_t *ahead) { (void)page, (void)ahead; }
+static void fold_packed(kvs_page_lanes *page) { (void)page; }
 
-static void qk_packed(kvs_page_lanes *page, const uint8_t *ahead) {
-    (void)ahead;
+static void qk_packed(kvs_page_lanes *page) {
     const kvs_matrix *keys = &page->entry.shape->keys;
     const uint8_t *front = page->entry.front;
     memset(page->scores, 0, sizeof page->scores);
@@ -269,7 +268,7 @@ static bool weigh_packed(kvs_page_lanes *page, const float *max, const float *li
     return true;
 }
 
-static void pv_packed(const kvs_page_lanes *page, float *sums) {
+static void pv_packed(kvs_page_lanes *page, float *sums) {
     const kvs_packed_shape *shape = page->entry.shape;
     const kvs_matrix *values = &shape->values;
     for (int lane = 0; lane < page->lanes; lane++) {

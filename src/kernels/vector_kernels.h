@@ -263,8 +263,9 @@ static void softcap(float *scores, size_t count, float cap) {
     for (size_t i = 0; i < count; i += VECTOR) store(scores + i, capped(load(scores + i), cap));
 }
 
-#include "kernels/code_kernels.h"
 #include "kernels/packed_kernels.h"
+
+#include "kernels/code_kernels.h"
 
 #include "kernels/byte_tile_kernels.h"
 

@@ -8,7 +8,7 @@ static uint64_t move_bits(uint64_t bits, int places) {
 }
 
 /* Plain rows need no positions, so those of one page can always share an item. */
-static void add_item(kvs_packed_items *to, kvs_item item) {
+KVS_INLINE void add_item(kvs_packed_items *to, kvs_item item) {
     const kvs_item last = to->last;
     to->rows += kvs_count_bits(item.rows);
     if (last.rows && last.slot == item.slot && last.plain == item.plain &&
@@ -42,6 +42,21 @@ uint64_t kvs_list_packed(const kvs_packed *layer, const kvs_view *view, kvs_item
     const int32_t *map = view->slot_map ? view->slot_map + item.slot : NULL;
     const bool consecutive = !map || !item.rows || is_consecutive(map, item.rows);
     uint64_t packed = 0;
+    if (consecutive && item.rows == UINT64_MAX) { /* usually one page, or all exact */
+        const int token = map ? *map : (int)item.slot;
+        const kvs_home home = find_home(layer, token, to);
+        const int number = kvs_page_of_home(home);
+        if (home >= KVS_FIRST_HOME && layer->pages[number].first_token == token &&
+            layer->pages[number].held == UINT64_MAX) {
+            item.slot = number;
+            if (to) add_item(to, item);
+            return UINT64_MAX;
+        }
+        kvs_home any = 0;
+        for (int i = token; i < kvs_min(token + KVS_PAGE, layer->tokens); i++)
+            any |= layer->homes[i];
+        if (any < KVS_FIRST_HOME) return 0;
+    }
     for (uint64_t left = item.rows, taken; left; left &= ~taken) {
         const int first = __builtin_ctzll(left);
         const kvs_home home = find_home(layer, map ? map[first] : item.slot + first, to);

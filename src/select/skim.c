@@ -17,7 +17,7 @@ void kvs_skim_take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scra
     skim->cuts = certified ? call->group : 1;
     /* The extra lines keep the lanes out of one another's cache sets. */
     skim->lane_stride = capacity * skim->shape.rows + (size_t)5 * KVS_CODE_STRIP;
-    KVS_TAKE(lasting, skim->queries, (size_t)call->group * skim->shape.dim);
+    KVS_TAKE(lasting, skim->queries, (size_t)skim->lanes * skim->shape.dim);
     KVS_TAKE(lasting, skim->references, skim->lanes);
     KVS_TAKE(lasting, skim->unread, splits * capacity);
     KVS_TAKE(scratch, skim->weights, splits * (call->group + 1) * skim->lane_stride);
@@ -31,6 +31,7 @@ void kvs_skim_open(const kvs_choice *choice, int round) {
     kvs_skim *skim = choice->state;
     skim->plan = KVS_SKIM_CUTS;
     skim->round = round;
+    memset(skim->queries, 0, sizeof(float) * skim->lanes * skim->shape.dim);
     memset(skim->references, 0, skim->lanes * sizeof(float));
     for (int lane = 0; lane < choice->call->group; lane++) {
         kvs_scale_query(choice, lane, skim->queries + (size_t)lane * skim->shape.dim,
