@@ -182,7 +182,7 @@ static void attend_chunk(const stage *own, kvs_list *list, int worker) {
         exact.partials = all->chunk_partials + worker * chunk_floats(all);
         clear_lanes(all->call, exact.partials, lanes_of(step));
     }
-    packed.partials = exact.partials;
+    packed.exact = packed.partials = exact.partials;
     packed.rows_read = exact.rows_read;
     if (strays.masks) mask_pinned(step, &packed);
     kvs_flash_attend(&all->room, worker, &exact);

@@ -33,7 +33,7 @@ typedef struct kvs_list {
     int in_ranges;      /* of its pages */
     float *partials;    /* [queries][heads][group] that it adds to; NULL: it writes the outputs */
     int32_t *rows_read; /* [KV heads] that it adds to */
-    /* Of packed pages in decode: the partials of the exact rows. A run's values are not read if it
+    /* Of packed pages: the partials of the exact rows. A run's values are not read if it
      * weighs at most this share of those. */
     const float *exact;
     float light_share;

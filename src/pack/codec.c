@@ -48,46 +48,50 @@ size_t kvs_codec_floats(const kvs_codec *codec) {
 
 /* ---- The values' rotation ---- */
 
-KVS_INLINE void hadamard_block(float *numbers, int count) {
-    _Pragma("GCC unroll 5") for (int half = 1; half < count; half *= 2) {
-        _Pragma("GCC unroll 16") for (int pair = 0; pair < count / 2; pair++) {
-            const int i = pair + pair / half * half;
-            const float first = numbers[i], second = numbers[i + half];
-            numbers[i] = first + second;
-            numbers[i + half] = first - second;
+/* Without these arbitrary signs, what all channels share would end up in one. */
+static const float signs[KVS_CHUNK] = {1,  -1, -1, 1, -1, 1,  1,  1,  -1, -1, 1, -1, 1, 1, -1, 1,
+                                       -1, -1, -1, 1, 1,  -1, -1, -1, 1,  -1, 1, 1,  1, 1, -1, -1};
+
+/* The Hadamard transform undoes itself, so only the signs change sides on the way back. */
+KVS_INLINE void rotate_chunk(bool back, float *numbers) {
+    typedef float quad
+        __attribute__((vector_size(KVS_QUAD * sizeof(float)), aligned(sizeof(float))));
+    enum { QUADS = KVS_CHUNK / KVS_QUAD };
+    quad x[QUADS], *own = (quad *)numbers;
+    _Pragma("GCC unroll 8") for (int i = 0; i < QUADS; i++) {
+        const quad a = back ? own[i] : own[i] * ((const quad *)signs)[i];
+        const quad b = (quad){a[1], a[0], a[3], a[2]} + a * (quad){1, -1, 1, -1};
+        x[i] = (quad){b[2], b[3], b[0], b[1]} + b * (quad){1, 1, -1, -1};
+    }
+    _Pragma("GCC unroll 3") for (int half = 1; half < QUADS; half *= 2) {
+        _Pragma("GCC unroll 4") for (int pair = 0; pair < QUADS / 2; pair++) {
+            const int i = pair + (pair & -half);
+            const quad first = x[i], second = x[i + half];
+            x[i] = first + second;
+            x[i + half] = first - second;
         }
     }
-    const float scale = 1 / sqrtf((float)count);
-    for (int i = 0; i < count; i++) numbers[i] *= scale;
+    const float scale = 1 / sqrtf(KVS_CHUNK);
+    _Pragma("GCC unroll 8") for (int i = 0; i < QUADS; i++) own[i] =
+        back ? x[i] * scale * ((const quad *)signs)[i] : x[i] * scale;
 }
 
-/* It undoes itself. */
-static void hadamard(float *value, int width) {
-    for (; width >= KVS_CHUNK; width -= KVS_CHUNK, value += KVS_CHUNK)
-        hadamard_block(value, KVS_CHUNK);
-    /* Padding would take a share of each number, and lose it. */
-    for (int count = KVS_CHUNK / 2; count; count /= 2) {
-        if (!(width & count)) continue;
-        hadamard_block(value, count);
-        value += count;
+/* Padding would take a share of each number and lose it, so the last blocks are smaller. */
+KVS_INLINE void rotate(bool back, float *value, int width) {
+    for (; width >= KVS_CHUNK; width -= KVS_CHUNK, value += KVS_CHUNK) rotate_chunk(back, value);
+    for (int i = 0; !back && i < width; i++) value[i] *= signs[i];
+    for (int half = 1; 2 * half <= width; half *= 2) {
+        for (int i = 0; i < (width & -2 * half); i++) {
+            if (i & half) continue;
+            const float first = value[i], second = value[i + half];
+            value[i] = (first + second) * sqrtf(0.5F);
+            value[i + half] = (first - second) * sqrtf(0.5F);
+        }
     }
+    for (int i = 0; back && i < width; i++) value[i] *= signs[i];
 }
 
-/* Without these arbitrary signs, what all channels share would end up in one. */
-static void flip_signs(float *value, int width) {
-    static const float signs[KVS_CHUNK] = {1,  -1, -1, 1,  -1, 1,  1,  1,  -1, -1, 1,
-                                           -1, 1,  1,  -1, 1,  -1, -1, -1, 1,  1,  -1,
-                                           -1, -1, 1,  -1, 1,  1,  1,  1,  -1, -1};
-    for (; width > 0; width -= KVS_CHUNK, value += KVS_CHUNK) {
-#pragma omp simd
-        for (int i = 0; i < kvs_min(width, KVS_CHUNK); i++) value[i] *= signs[i];
-    }
-}
-
-void kvs_rotate_back(float *value, int width) {
-    hadamard(value, width);
-    flip_signs(value, width);
-}
+void kvs_rotate_back(float *value, int width) { rotate(true, value, width); }
 
 /* ---- Rows that cannot be coded ---- */
 
@@ -359,10 +363,8 @@ void kvs_encode(const kvs_kernels *kernels, const kvs_codec *codec, const kvs_pa
                      codes->outputs, rows->wanted,
                      scratch,        .codes = scratch + kvs_codec_floats(codec) / 2};
     kernels->of_type[rows->values.type].dequantise(&rows->values, scratch);
-    for (size_t row = 0; row < KVS_PAGE; row++) {
-        flip_signs(scratch + row * fit.stride, fit.width);
-        hadamard(scratch + row * fit.stride, fit.width);
-    }
+    for (size_t row = 0; row < KVS_PAGE; row++)
+        rotate(false, scratch + row * fit.stride, fit.width);
     form->centred = fit_values(&fit, rows->again);
     place_values(&fit, entry);
 }
