@@ -141,6 +141,10 @@ uint64_t kvs_codable(const kvs_kernels *kernels, const kvs_codec *codec, const k
     for (int side = codec->latent ? KVS_KEYS : KVS_VALUES; side >= (int)KVS_KEYS; side--) {
         float peaks[KVS_PAGE];
         fitting &= find_peaks(kernels, side ? &rows->values : &rows->keys, scratch, peaks);
+        float least = INFINITY;
+        for (int row = 0; row < KVS_PAGE; row++) least = peaks[row] < least ? peaks[row] : least;
+        if (least >= least_median && peak_of(peaks, KVS_PAGE) <= most_over_median[side] * least)
+            continue; /* as nearly always, whatever the median is */
         const float median = median_of(peaks, fitting);
         if (side == KVS_KEYS && median > 0 && median < least_median) return 0;
         for (int row = 0; row < KVS_PAGE; row++)
