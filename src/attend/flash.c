@@ -10,8 +10,8 @@
 enum {
     MOST_PANEL_LANES = KVS_PANEL_VECTORS * 16,
     /* A packed page's weights tell which values to fetch, so its PV runs this many turns later. */
-    WAITING = 8,
-    RUNS_AHEAD = 6
+    WAITING = 16,
+    RUNS_AHEAD = 12
 };
 
 typedef struct kvs_flash {
@@ -530,7 +530,7 @@ static bool attend_packed_list(kvs_flash *flash, kvs_list *list, int32_t *rows_r
     kvs_cursor cursor;
     kvs_cursor_open(&cursor, flash->call, list);
     if (!kvs_next_packed_tile(&cursor, tile)) return false;
-    kvs_prefetch_bytes(tile->entry.front, KVS_SCAN_AHEAD * tile->entry.shape->front_bytes);
+    kvs_prefetch_bytes(tile->entry.front, KVS_ENTRIES_FETCHED * tile->entry.shape->front_bytes);
     start(flash, &list->queries);
     if (!flash->as_gemm) set_limits(flash, list);
     flash->weighed = flash->finished = flash->listed = flash->fetched = flash->read = 0;

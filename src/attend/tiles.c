@@ -131,6 +131,7 @@ void kvs_place_packed_rows(kvs_tile *tile) {
 }
 
 bool kvs_next_packed_tile(kvs_cursor *cursor, kvs_tile *tile) {
+    enum { RECORDS_AHEAD = 12 };
     const kvs_list *list = cursor->list;
     const kvs_packed *layer = cursor->call->packed;
     const kvs_item *items = list->pages->items;
@@ -159,7 +160,12 @@ bool kvs_next_packed_tile(kvs_cursor *cursor, kvs_tile *tile) {
                      kvs_place_in(layer, number, head)->form.centred;
     if (!tile->plain) kvs_place_packed_rows(tile);
 
-    const int ahead = cursor->next - 1 + KVS_SCAN_AHEAD;
+    /* Each address waits for these records, which another thread may have written. */
+    kvs_prefetch(items + kvs_page_of(list, kvs_min(cursor->next + RECORDS_AHEAD, list->count - 1)));
+    const int later = kvs_min(number + RECORDS_AHEAD, layer->page_count - 1);
+    kvs_prefetch(&layer->pages[later]);
+    kvs_prefetch(kvs_place_in(layer, later, head));
+    const int ahead = cursor->next - 1 + KVS_ENTRIES_FETCHED;
     const bool wraps = ahead >= list->count; /* to the next head */
     tile->ahead =
         kvs_entry_of(layer, items[kvs_page_of(list, wraps ? ahead % list->count : ahead)].slot,

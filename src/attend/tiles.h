@@ -5,6 +5,8 @@
 
 #include "attend/lists.h"
 
+enum { KVS_ENTRIES_FETCHED = 3 }; /* from a packed tile to the entry that it prefetches */
+
 typedef struct kvs_heads {
     int count;
     uint8_t numbers[KVS_MAX_KV_HEADS];
