@@ -76,7 +76,6 @@ def report(name: str, run: Run, dense: Run, restored: bool) -> None:
     )
     print(f"  token      {statistics.median(run.whole) * 1e3:.1f} ms")
     print(f"  read       {stats['bytes_read'] / stats['bytes_dense']:.1%} of dense's bytes")
-    print(f"  recalled   {stats['rows_recalled'] / stats['decode_steps']:.1f} rows a step")
 
 
 def main() -> None:
@@ -84,12 +83,12 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("file", type=Path)
     parser.add_argument("--tokens", type=int, default=8192, help="of the cache, a multiple of 256")
-    parser.add_argument("--policy", action="append", help="{} is an archive's folder")
+    parser.add_argument("--policy", action="append")
     parser.add_argument(
         "--restore", action="store_true", help="only the last policy reads the prompt"
     )
     arguments = parser.parse_args()
-    names = ["dense", *(arguments.policy or ["pack", "pack,gamma=0.99", "pack,archive={}"])]
+    names = ["dense", *(arguments.policy or ["pack", "pack,skip=0"])]
     length = arguments.tokens - ROUNDS - REPLY_TOKENS - 8
 
     with ExitStack() as running:
@@ -99,7 +98,7 @@ def main() -> None:
         runs = []
         for number, name in enumerate(names):
             stats_path = folder / f"{number}.json"
-            under = ["exec", "-p", name.format(folder), "--stats", str(stats_path), "--"]
+            under = ["exec", "-p", name, "--stats", str(stats_path), "--"]
             server = running.enter_context(serve([BUILD / "bin" / "kvskim", *under, *stock]))
             runs.append(Run(server, stats_path))
         body = {"content": arguments.file.read_text()}

@@ -1,4 +1,4 @@
-"""Compares ways to code a cache, on rows and queries that a model makes from real text.
+"""Compares ways to code keys, on rows and queries that a model makes from real text.
 
 Prints the error of attention's output in percent, as a mean over heads, queries and layers.
 """
@@ -17,10 +17,9 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-PAGE, WINDOW, BLOCK = 64, 128, 32
+PAGE, WINDOW = 64, 128
 TOKENS, QUERIES, QUERY_STEP = 8192, 64, 6
 ROOM_FOR_FACTS = 700
-Coder = Callable[[Tensor], Tensor]
 
 
 class Layer(NamedTuple):
@@ -92,17 +91,6 @@ def by_channel(rows: Tensor, bits: int, grid: str) -> Tensor:
     return on_grid(pages, low, step, bits).flatten(1, 2)
 
 
-def by_row(rows: Tensor, bits: int) -> Tensor:
-    """A Hadamard turn, and then a grid for each row that is symmetric about zero."""
-    turn = torch.ones(1, 1)
-    while len(turn) < BLOCK:
-        turn = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), turn) / math.sqrt(2)
-    turn = torch.kron(torch.eye(rows.shape[-1] // BLOCK), turn)
-    turned = rows @ turn
-    peak = turned.abs().amax(-1, keepdim=True)
-    return on_grid(turned, -peak, 2 * peak / (2**bits - 1), bits) @ turn
-
-
 def measure(layer: Layer) -> Iterator[tuple[str, float]]:
     queries, keys, values = layer.queries, layer.keys.float(), layer.values.float()
     tokens = torch.arange(keys.shape[1])
@@ -110,29 +98,15 @@ def measure(layer: Layer) -> Iterator[tuple[str, float]]:
     logits = (queries @ keys.mT).masked_fill(tokens > own, -math.inf)
     exact = logits.softmax(-1) @ values
     whole = len(tokens) // PAGE * PAGE
-
-    def packed(window: int) -> Tensor:
-        return (tokens >= PAGE) & (tokens < (own - window) // PAGE * PAGE)
-
-    def coded(rows: Tensor, coder: Coder | None) -> Tensor:
-        return torch.cat([coder(rows[:, :whole]), rows[:, whole:]], 1) if coder else rows
-
-    def error(of_keys: Coder | None, of_values: Coder | None, window: int = WINDOW) -> float:
-        weights = torch.where(packed(window), queries @ coded(keys, of_keys).mT, logits).softmax(-1)
-        got = weights @ values + (weights * packed(window)) @ (coded(values, of_values) - values)
-        return 100 * float(((got - exact).norm(dim=-1) / exact.norm(dim=-1)).mean())
+    packed = (tokens >= PAGE) & (tokens < (own - WINDOW) // PAGE * PAGE)
 
     for grid in ("ends", "bins", "powers of two"):
         for bits in (4, 5, 6):
-            coder = partial(by_channel, bits=bits, grid=grid)
-            yield f"keys, {bits} bits, {grid}", error(coder, None)
-    yield "values, 4 bits, by channel", error(None, partial(by_channel, bits=4, grid="ends"))
-    for bits in (2, 3, 4):
-        yield f"values, {bits} bits, turned", error(None, partial(by_row, bits=bits))
-    chosen = partial(by_channel, bits=6, grid="ends"), partial(by_row, bits=4)
-    for window in (32, 128, 256):
-        yield f"6 and 4 bits, window {window}", error(*chosen, window)
-    shares = (logits.softmax(-1) * packed(WINDOW)).unflatten(1, (-1, QUERIES)).mean(1)[..., :whole]
+            coded = torch.cat([by_channel(keys[:, :whole], bits, grid), keys[:, whole:]], 1)
+            got = torch.where(packed, queries @ coded.mT, logits).softmax(-1) @ values
+            errors = (got - exact).norm(dim=-1) / exact.norm(dim=-1)
+            yield f"keys, {bits} bits, {grid}", 100 * float(errors.mean())
+    shares = (logits.softmax(-1) * packed).unflatten(1, (-1, QUERIES)).mean(1)[..., :whole]
     for unit in (1, 16, PAGE):
         lightest = shares.unflatten(-1, (-1, unit)).sum(-1).sort(-1).values.cumsum(-1)
         yield f"% to read for 0.97, by {unit} rows", 100 * float((lightest > 0.03).float().mean())

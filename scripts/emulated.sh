@@ -25,7 +25,7 @@ fetch_cmocka() {
 runs=(
     "cortex-a72 check_kernels *" "cortex-a72 test_skim every_tier*" "cortex-a72 test_selection *"
     "neoverse-n1 test_skim every_tier*" "neoverse-n1 test_certify the_output*"
-    "neoverse-n1 check_kernels packed_*s_*" "neoverse-n1 test_pack gamma*" "neoverse-n1 check_weights *"
+    "neoverse-n1 check_kernels packed_*s_*" "neoverse-n1 check_kernels wide*" "neoverse-n1 check_weights *"
     "cortex-a72 test_integer *s_o*" "neoverse-n1 test_integer *s_o*"
     "cortex-a72 test_keep each_scorer*" "neoverse-n1 test_vestige the_sound*"
     "Nehalem test_selection *" "Nehalem test_skim every_tier*" "Nehalem check_kernels every_length*"

@@ -171,6 +171,10 @@ static kvs_packed_items split_pinned(const kvs_plan *plan, kvs_pages *pinned) {
     const kvs_pages all = *pinned;
     pinned->count = pinned->rows = 0;
     for (int i = 0; i < all.count; i++) {
+        enum { AHEAD = 8 }; /* a layer's weights leave none of a slot_map in the caches */
+        if (all.view->slot_map && i + AHEAD < all.count)
+            kvs_prefetch_bytes((const uint8_t *)(all.view->slot_map + all.items[i + AHEAD].slot),
+                               KVS_PAGE * sizeof(int32_t));
         kvs_item item = all.items[i];
         item.rows &= ~kvs_list_packed(plan->call->packed, all.view, item, &found);
         add_item(pinned, item);

@@ -30,7 +30,9 @@ static bool is_consecutive(const int32_t *map, uint64_t rows) {
 
 /* The next page is the likeliest, and its record is nearer than the token's home. */
 static kvs_home find_home(const kvs_packed *layer, int token, const kvs_packed_items *to) {
+    enum { AHEAD = 16 };
     const int next = to ? to->last.slot + 1 : 0;
+    if (next + AHEAD < layer->page_count) kvs_prefetch(&layer->pages[next + AHEAD]);
     return next < layer->page_count && layer->pages[next].held & 1 &&
                    layer->pages[next].first_token == token
                ? kvs_home_at(next, 0)
