@@ -15,8 +15,7 @@ foreach(name check_kernels check_weights fuzz_policy test_api test_certify test_
   target_link_libraries(${name} PRIVATE test_scene)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
-foreach(call close fdatasync madvise mkostemp mmap msync munmap newlocale posix_fadvise
-    posix_fallocate pread pwrite)
+foreach(call close madvise mkostemp mmap msync munmap newlocale posix_fadvise posix_fallocate)
   target_link_options(test_faults PRIVATE LINKER:--wrap=${call})
 endforeach()
 find_package(Threads REQUIRED)

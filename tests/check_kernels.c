@@ -424,8 +424,9 @@ static void packed_sums_are_exact(void **state) {
             own->qk_packed(&page);
             memcpy(logits[j], page.scores, sizeof page.scores);
             if (largest) assert_false(own->weigh_packed(&page, zeros, limits));
-            memset(page.scores, 0, sizeof page.scores);
-            own->hide_rows(*page.scores, lanes, rows);
+            for (int at = 0; at < KVS_QUAD * KVS_PAGE; at++)
+                page.scores[at / KVS_PAGE][at % KVS_PAGE] =
+                    rows >> at % KVS_PAGE & 1 ? 0 : -INFINITY;
             assert_true(own->weigh_packed(&page, zeros, limits));
             for (int run = 0; run < KVS_RUNS; run++)
                 assert_int_equal(page.runs >> run & 1,

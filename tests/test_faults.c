@@ -52,14 +52,6 @@ WRAP(int, mkostemp, char *path, int flags) {
     return fails(EMFILE) ? -1 : opened(__real_mkostemp(path, flags));
 }
 
-WRAP(ssize_t, pwrite, int file, const void *bytes, size_t count, off_t offset) {
-    return fails(ENOSPC) ? -1 : __real_pwrite(file, bytes, count, offset);
-}
-
-WRAP(ssize_t, pread, int file, void *bytes, size_t count, off_t offset) {
-    return fails(EIO) ? -1 : __real_pread(file, bytes, count, offset);
-}
-
 WRAP(int, close, int file) {
     run.files--;
     return __real_close(file);
@@ -76,12 +68,7 @@ WRAP(int, munmap, void *start, size_t bytes) {
     return __real_munmap(start, bytes);
 }
 
-/* These three succeed with no work, which would only be waiting for the disk and zeroing pages. */
-WRAP(int, fdatasync, int file) {
-    (void)file;
-    return fails(EIO) ? -1 : 0;
-}
-
+/* These two succeed with no work, which would only be waiting for the disk and zeroing pages. */
 WRAP(int, msync, void *start, size_t bytes, int flags) {
     (void)start, (void)bytes, (void)flags;
     return fails(EIO) ? -1 : 0;

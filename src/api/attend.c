@@ -41,9 +41,9 @@ kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view, const 
         KVS_REQUIRE(call.batch.lengths[i] <= positions,
                     "sequence %d has %d positions, and mass has room for %d", i,
                     call.batch.lengths[i], positions);
-    kvs_mass_job job = {.call = &call, .lse = lse, .positions = positions};
-    job.mass = mass;
-    job.squares = squares;
+    kvs_mass_job job = {.call = &call, .sums = {.lse = lse, .positions = positions}};
+    job.sums.mass = mass;
+    job.sums.squares = squares;
     status = kvs_mass_open(&job);
     if (!status) kvs_mass_run(&job);
     return status;

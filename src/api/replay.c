@@ -31,7 +31,7 @@ static kvs_status find_peaks(const replay *job) {
     batch.lengths = &job->rows;
     batch.rows_read = NULL;
     kvs_call call;
-    kvs_mass_job peaks = {&call, job->lse, job->rows, job->peaks, .peaks = true};
+    kvs_mass_job peaks = {&call, .sums = {job->lse, job->rows, job->peaks, .peaks = true}};
     const kvs_counters counted = context->counters; /* these queries have been attended before */
     kvs_status status = kvs_attend(context, NULL, NULL, &view, &batch, job->out, job->lse);
     context->counters = counted;

@@ -141,7 +141,7 @@ static void lay_out(kvs_arena *arena, void *argument) {
     take_choices(arena, all, &scratch);
     const size_t phases =
         4 + tile_phases +
-        (waves ? (1 + plan->selector->more_rounds) * (3 + waves * WAVE_PHASES) : 0);
+        (plan->selector ? (1 + plan->selector->more_rounds) * (3 + waves * WAVE_PHASES) : 0);
     KVS_TAKE(arena, all->stages, phases);
     KVS_TAKE(arena, all->phases, phases);
 }
@@ -165,9 +165,9 @@ static void mask_pinned(const kvs_step *step, const kvs_list *list) {
     }
 }
 
-static void clear_lanes(const kvs_call *call, float *partials, int lanes) {
-    for (int lane = 0; lane < lanes; lane++)
-        kvs_partial_clear(partials + lane * kvs_partial_floats(call));
+static void clear_partials(const kvs_call *call, const kvs_list *list) {
+    for (int lane = 0; lane < list->queries.count * list->queries.heads * call->group; lane++)
+        kvs_partial_clear(kvs_partial_of(call, list, list->partials, lane));
 }
 
 /* A list of a prefill run, the same split of its packed pages, and its byte tiles. */
@@ -180,7 +180,7 @@ static void attend_chunk(const stage *own, kvs_list *list, int worker) {
     kvs_list exact = *list, packed = kvs_list_of(&strays, &list->queries, list->split);
     if (!list->partials) {
         exact.partials = all->chunk_partials + worker * chunk_floats(all);
-        clear_lanes(all->call, exact.partials, lanes_of(step));
+        clear_partials(all->call, &exact);
     }
     packed.exact = packed.partials = exact.partials;
     packed.rows_read = exact.rows_read;
@@ -202,10 +202,7 @@ static void attend_list(void *argument, int task, int worker) {
     kvs_list *list = &own->lists[task];
     const kvs_step *step = &plan->steps[list->step];
     const bool chosen = own->round >= 0 && plan->selector;
-    const int lanes = list->queries.count * list->queries.heads * plan->call->group;
-    for (int lane = 0; list->partials && !(chosen && plan->selector->emit) && lane < lanes; lane++)
-        kvs_partial_clear(list->partials +
-                          kvs_partial_of(plan->call, list, lane) * kvs_partial_floats(plan->call));
+    if (list->partials && !(chosen && plan->selector->emit)) clear_partials(plan->call, list);
     if (!chosen && list->pages->masks) mask_pinned(step, list);
     if (own->tiles || (step->dense_rows < 0 && step->strays.count)) {
         attend_chunk(own, list, worker);
@@ -225,8 +222,8 @@ static void run_hook(void *argument, int task, int worker) {
     if (end > own->choices + own->choice_count) end = own->choices + own->choice_count;
     for (const kvs_choice *choice = first > own->choices ? first : own->choices; choice < end;
          choice++) {
-        if (own->hook == plan->selector->emit)
-            clear_lanes(plan->call, kvs_lane_partial(choice, list->partials, 0), plan->call->group);
+        for (int lane = 0; own->hook == plan->selector->emit && lane < plan->call->group; lane++)
+            kvs_partial_clear(kvs_lane_partial(choice, list->partials, lane));
         own->hook(choice, list);
     }
 }
@@ -351,7 +348,8 @@ static void schedule_candidates(job *all) {
     for (; own.round <= (plan->selector ? plan->selector->more_rounds : 0); own.round++) {
         if (plan->selector && plan->selector->open)
             add_phase(all, own, open_head, plan->choice_count);
-        for (int wave = 0, first = 0; first < plan->choice_count; first = all->wave_ends[wave++])
+        for (int wave = 0, first = 0; plan->selector && first < plan->choice_count;
+             first = all->wave_ends[wave++])
             schedule_wave(all, plan->choices + first, plan->choices + all->wave_ends[wave]);
         add_phase(all, own, attend_list, (int)(all->lists + all->list_count - own.lists));
         add_phase(all, own, merge_lanes, plan->step_count * merge_pieces(plan));

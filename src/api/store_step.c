@@ -90,15 +90,15 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
     if (plan->archived && kvs_has_archive(layer))
         plan->archive = kvs_archive_view(&layer->sequence->archive, layer->number, &layer->rows);
 
-    kvs_mass_job sums = {.call = call,
-                         .positions = call->view.block_tokens,
-                         .mass = kvs_resident_at(&layer->rows, KVS_PART_SCORES, 0, 0)};
+    kvs_mass_job mass = {.call = call,
+                         .sums.positions = call->view.block_tokens,
+                         .sums.mass = kvs_resident_at(&layer->rows, KVS_PART_SCORES, 0, 0)};
     /* After an eviction, a step is not worth a pass over the covariances. */
     const bool fits = keeper->fits_queries && !(layer->generating && kvs_has_moments(layer));
     kvs_moments_job moments;
     kvs_status status = check_evicting(call, plan->policy, layer);
     if (!status && fits) status = kvs_moments_open_in(layer, call, &moments);
-    if (!status && keeper->sums_attention) status = kvs_mass_open(&sums);
+    if (!status && keeper->sums_attention) status = kvs_mass_open(&mass);
     if (!status && !call->lse)
         status = kvs_arena_lay_out(context, &context->keep_scratch, take_lse, call);
     if (!status) status = kvs_reserve_window(context, keeper, layer, &call->batch);
@@ -107,8 +107,8 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
     if (layer->window)
         kvs_window_add(layer->window, &call->batch, kvs_query_count(call, 0), call->lse,
                        layer->tokens);
-    sums.lse = call->lse;
-    if (keeper->sums_attention) kvs_mass_run(&sums);
+    mass.sums.lse = call->lse;
+    if (keeper->sums_attention) kvs_mass_run(&mass);
     if (fits) kvs_moments_run(&moments);
     return KVS_OK;
 }

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "attend/merge.h"
 #include "attend/tiles.h"
 
 enum {
@@ -38,7 +37,8 @@ typedef struct kvs_flash {
 
     /* For a list of packed pages. Queries are then [lane][padded dim] even when as_gemm. */
     const kvs_packed *packed;
-    kvs_shifted shifted;
+    float *shifted; /* the queries, rotated to meet the keys of a page that has moved by `shift` */
+    int shift;
     float *limits; /* as sum: the most that an unread run may weigh */
     struct waiting {
         kvs_page_lanes page;
@@ -88,7 +88,7 @@ static void take_arrays(kvs_arena *arena, const kvs_flash_room *room, kvs_flash 
     KVS_TAKE(arena, flash->bias, (size_t)room->queries * KVS_PAGE);
     KVS_TAKE(arena, flash->sees_tile, room->queries);
     KVS_TAKE(arena, flash->limits, room->lanes);
-    KVS_TAKE(arena, flash->shifted.moved, room->call->packed ? room->lanes * key_floats : 0);
+    KVS_TAKE(arena, flash->shifted, room->call->packed ? room->lanes * key_floats : 0);
 }
 
 void kvs_flash_take(kvs_arena *arena, kvs_flash_room *room) {
@@ -175,8 +175,7 @@ static void start(kvs_flash *flash, const kvs_queries *run) {
     flash->padded_lanes =
         kvs_round_up(flash->lanes, flash->as_gemm ? call->kernels->vector : KVS_QUAD);
     flash->panel_lanes = lanes_of_panels(flash);
-    flash->shifted = (kvs_shifted){flash->queries, flash->shifted.moved,
-                                   .lanes = run->heads * flash->padded_lanes};
+    flash->shift = 0;
     for (int head = 0; head < run->heads; head++) {
         for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
             const panel part = panel_at(flash, head, first);
@@ -231,6 +230,15 @@ KVS_INLINE void prefetch_rows(const kvs_rows *rows, int first, int end) {
     }
 }
 
+static void shift_queries(kvs_flash *flash, int shift) {
+    const size_t dim = kvs_padded(flash->call->view.key_width);
+    kvs_rotor rotor = {0};
+    for (size_t at = 0; at < dim * flash->run.heads * flash->padded_lanes; at += dim)
+        kvs_rotate(flash->packed, &rotor, -shift,
+                   memcpy(flash->shifted + at, flash->queries + at, dim * sizeof(float)));
+    flash->shift = shift;
+}
+
 /* These two find the logits on a packed page of up to KVS_QUAD of a head's lanes from `first`. */
 KVS_INLINE void open_quad(kvs_flash *flash, const kvs_tile *tile, int head, int first,
                           kvs_page_lanes *page) {
@@ -238,9 +246,9 @@ KVS_INLINE void open_quad(kvs_flash *flash, const kvs_tile *tile, int head, int 
     page->entry = tile->entry;
     page->lanes = kvs_min(KVS_QUAD, flash->lanes - first);
     const int shift = flash->packed->pages[tile->item.slot].shift;
-    page->queries =
-        (shift ? kvs_shift_queries(flash->packed, &flash->shifted, shift) : flash->queries) +
-        ((size_t)head * flash->padded_lanes + first) * keys->depth;
+    if (shift && shift != flash->shift) shift_queries(flash, shift);
+    page->queries = (shift ? flash->shifted : flash->queries) +
+                    ((size_t)head * flash->padded_lanes + first) * keys->depth;
     page->next = tile->ahead.front;
     page->end = page->next + (first ? 0 : tile->ahead.shape->front_bytes);
     if (keys->bits != KVS_EXACT_KEYS) flash->call->kernels->fold_packed(page);
@@ -265,8 +273,9 @@ KVS_INLINE void qk_quad(const kvs_flash *flash, const kvs_tile *tile, int head, 
     }
     const float cap = flash->call->batch.softcap;
     if (cap > 0) kernels->softcap(*page->scores, (size_t)page->lanes * KVS_PAGE, cap);
-    if (tile->item.rows != UINT64_MAX)
-        kernels->hide_rows(*page->scores, page->lanes, tile->item.rows);
+    for (uint64_t hidden = ~tile->item.rows; hidden; hidden &= hidden - 1) {
+        for (int i = 0; i < KVS_QUAD; i++) page->scores[i][__builtin_ctzll(hidden)] = -INFINITY;
+    }
     if (tile->plain) return;
     const panel quad = {head, first, .lanes = page->lanes};
     add_bias(flash, tile, &quad, *page->scores, KVS_PAGE, 1);
@@ -436,9 +445,8 @@ static void set_limits(kvs_flash *flash, const kvs_list *list) {
         const int head = lane % heads;
         const int at = head / call->group * flash->padded_lanes + lane / heads * call->group +
                        head % call->group;
-        const float exact = kvs_partial_lse(
-            call, list->exact + kvs_partial_of(call, list, lane) * kvs_partial_floats(call),
-            flash->run.first_head * call->group + head);
+        const float exact = kvs_partial_lse(call, kvs_partial_of(call, list, list->exact, lane),
+                                            flash->run.first_head * call->group + head);
         if (!isfinite(exact)) continue;
         flash->max[at] = exact;
         flash->limits[at] = list->light_share;
@@ -582,9 +590,7 @@ void kvs_flash_attend(const kvs_flash_room *room, int worker, kvs_list *list) {
     for (int lane = 0; lane < run->count * heads; lane++) {
         read_partial(flash, lane / heads, lane % heads, flash->partial);
         if (list->partials) {
-            kvs_partial_add(
-                call, list->partials + kvs_partial_of(call, list, lane) * kvs_partial_floats(call),
-                flash->partial);
+            kvs_partial_add(call, kvs_partial_of(call, list, list->partials, lane), flash->partial);
         } else {
             kvs_partial_finish(call, flash->partial, run, lane);
         }
@@ -592,20 +598,22 @@ void kvs_flash_attend(const kvs_flash_room *room, int worker, kvs_list *list) {
 }
 
 static void add_panel_mass(kvs_flash *flash, const kvs_tile *tile, const kvs_rows *keys,
-                           const panel *part, const float *lse, float *mass, float *squares,
-                           bool peaks) {
+                           const panel *part, const kvs_mass_sums *sums) {
+    const size_t head =
+        (size_t)flash->run.sequence * flash->call->view.heads + flash->run.first_head + part->head;
+    float *mass = sums->mass + head * sums->positions;
     /* No logit is above its lse, so a softmax that starts from it leaves the final weights. */
     for (int lane = 0; lane < part->lanes; lane++) {
         const size_t query = flash->run.first + query_of_lane(flash, part, lane);
-        part->max[lane] =
-            lse[query * flash->call->batch.query_heads + query_head_of_lane(flash, part, lane)];
+        part->max[lane] = sums->lse[query * flash->call->batch.query_heads +
+                                    query_head_of_lane(flash, part, lane)];
     }
     float rescale[MOST_PANEL_LANES];
     const int rows = qk_panel(flash, tile, keys, part);
     flash->call->kernels->softmax(flash->scores, rows, part->padded, part->max, part->sum, rescale);
     for (int row = 0; row < tile->rows; row++) {
         const float *weights = flash->scores + (size_t)row * part->padded;
-        if (peaks) {
+        if (sums->peaks) {
             float most = mass[tile->positions[row]];
 #pragma omp simd reduction(max : most)
             for (int lane = 0; lane < part->lanes; lane++)
@@ -620,18 +628,12 @@ static void add_panel_mass(kvs_flash *flash, const kvs_tile *tile, const kvs_row
             sum_of_squares += weights[lane] * weights[lane];
         }
         mass[tile->positions[row]] += sum;
-        if (squares) squares[tile->positions[row]] += sum_of_squares;
+        if (sums->squares)
+            sums->squares[head * sums->positions + tile->positions[row]] += sum_of_squares;
     }
 }
 
-typedef struct mass_sums {
-    const float *lse;
-    size_t positions;
-    float *mass, *squares;
-    bool peaks;
-} mass_sums;
-
-static void add_list_mass(kvs_flash *flash, const kvs_list *list, const mass_sums *sums) {
+static void add_list_mass(kvs_flash *flash, const kvs_list *list, const kvs_mass_sums *sums) {
     kvs_tile *tile = flash->tiles;
     kvs_cursor cursor;
     kvs_cursor_open(&cursor, flash->call, list);
@@ -640,7 +642,6 @@ static void add_list_mass(kvs_flash *flash, const kvs_list *list, const mass_sum
         read_bias(flash, tile);
         for (int i = 0; i < tile->heads.count; i++) {
             const int head = tile->heads.numbers[i];
-            const size_t at = head * sums->positions;
             kvs_rows keys = {0};
             if (!flash->packed) {
                 keys = kvs_tile_rows(&flash->call->view, tile, tile, i, KVS_KEYS);
@@ -648,24 +649,21 @@ static void add_list_mass(kvs_flash *flash, const kvs_list *list, const mass_sum
             }
             for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
                 const panel part = panel_at(flash, head - flash->run.first_head, first);
-                if (panel_sees(flash, tile, &part))
-                    add_panel_mass(flash, tile, &keys, &part, sums->lse, sums->mass + at,
-                                   sums->squares ? sums->squares + at : NULL, sums->peaks);
+                if (panel_sees(flash, tile, &part)) add_panel_mass(flash, tile, &keys, &part, sums);
             }
         }
     }
 }
 
-void kvs_flash_mass(const kvs_flash_room *room, int worker, const kvs_list *list, const float *lse,
-                    size_t positions, float *mass, float *squares, bool peaks) {
+void kvs_flash_mass(const kvs_flash_room *room, int worker, const kvs_list *list,
+                    const kvs_mass_sums *sums) {
     const kvs_call *call = room->call;
-    mass_sums sums = {lse, positions, .peaks = peaks};
-    sums.mass = mass;
-    sums.squares = squares;
     kvs_flash own, *flash = &own;
     open_flash(room, worker, list, flash);
     if (list->count) start(flash, &list->queries);
-    if (!flash->packed) add_list_mass(flash, list, &sums);
+    add_list_mass(flash, list, sums);
+    flash->packed = call->view.pack ? call->packed : NULL;
+    if (list->count && flash->packed) start(flash, &list->queries);
     for (int number = 0; flash->packed && number < list->count; number++) {
         kvs_item items[KVS_PAGE];
         kvs_item seen = kvs_item_seen(call, &list->queries, kvs_page_of(list, number));
@@ -676,6 +674,6 @@ void kvs_flash_mass(const kvs_flash_room *room, int worker, const kvs_list *list
         for (int i = 0; i < found.count; i++) items[i].plain = plain;
         const kvs_pages pages = {&call->view, items, found.count, .splits = 1, .groups = 1};
         const kvs_list packed = kvs_list_of(&pages, &list->queries, 0);
-        add_list_mass(flash, &packed, &sums);
+        add_list_mass(flash, &packed, sums);
     }
 }

@@ -20,10 +20,16 @@ void kvs_flash_make_room(const kvs_queries *run, kvs_flash_room *room);
 void kvs_flash_take(kvs_arena *arena, kvs_flash_room *room);
 
 void kvs_flash_attend(const kvs_flash_room *room, int worker, kvs_list *list);
-/* Adds up the softmax weights of the list's rows. mass and squares are the sequence's
- * [heads][positions]; squares may be NULL. With `peaks`, mass is only raised to the highest. The
- * list is of the view's pages, and `packed` picks their packed rows. */
-void kvs_flash_mass(const kvs_flash_room *room, int worker, const kvs_list *list, const float *lse,
-                    size_t positions, float *mass, float *squares, bool peaks);
+
+typedef struct kvs_mass_sums {
+    const float *lse;
+    size_t positions;
+    float *mass, *squares; /* [sequences][heads][positions]; squares may be NULL */
+    bool peaks;            /* mass gets the highest weight, in place of the sum */
+} kvs_mass_sums;
+
+/* Adds up the softmax weights of the rows in a list of the view's pages, packed ones included. */
+void kvs_flash_mass(const kvs_flash_room *room, int worker, const kvs_list *list,
+                    const kvs_mass_sums *sums);
 
 #endif

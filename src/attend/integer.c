@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "attend/merge.h"
-
 /* A query attends at least this many rows before its own exactly. They hold much of its mass. */
 enum { NEAR_ROWS = 32 };
 

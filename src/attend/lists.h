@@ -2,7 +2,7 @@
 #ifndef KVS_LISTS_H
 #define KVS_LISTS_H
 
-#include "attend/call.h"
+#include "attend/merge.h"
 
 /* Some pages of one sequence, and how they are split (split-KV).
  *
@@ -35,7 +35,7 @@ typedef struct kvs_list {
     int32_t *rows_read; /* [KV heads] that it adds to */
     /* Of packed pages: the partials of the exact rows. A run's values are not read if it
      * weighs at most this share of those. */
-    const float *exact;
+    float *exact;
     float light_share;
     int step;               /* that it is part of */
     uint64_t summary_bytes; /* and those of packed pages */
@@ -61,10 +61,12 @@ static inline int kvs_page_of(const kvs_list *list, int i) {
                : i * splits + list->split;
 }
 
-/* Which of the partials is for this one of the list's own [queries][heads][group]. */
-static inline int kvs_partial_of(const kvs_call *call, const kvs_list *list, int lane) {
+/* The one of those partials that is for this lane of the list's own [queries][heads][group]. */
+static inline float *kvs_partial_of(const kvs_call *call, const kvs_list *list, float *partials,
+                                    int lane) {
     const int own = list->queries.heads * call->group;
-    return lane < own ? lane : lane / own * list->heads * call->group + lane % own;
+    return partials +
+           (lane / own * list->heads * call->group + lane % own) * kvs_partial_floats(call);
 }
 
 static inline kvs_item kvs_item_of(const kvs_call *call, const kvs_list *list, int i) {

@@ -23,21 +23,15 @@ static void add_mass(void *argument, int task, int worker) {
     const kvs_mass_job *job = argument;
     const kvs_call *call = job->call;
     for (int sequence = 0, end = 0; sequence < call->batch.sequences; sequence++) {
-        const size_t start = (size_t)sequence * call->view.heads * job->positions;
         end += kvs_query_count(call, sequence);
         kvs_queries run;
         for (int i = 0; i < kvs_cut_prefill(call, sequence, end, i, &run); i++) {
-            kvs_pages pages = {.view = &call->view,
-                               .count = kvs_page_count(&call->view, run.length),
-                               .splits = call->context->threads,
-                               .groups = 1};
+            const kvs_pages pages = {.view = &call->view,
+                                     .count = kvs_page_count(&call->view, run.length),
+                                     .splits = call->context->threads,
+                                     .groups = 1};
             const kvs_list list = kvs_list_of(&pages, &run, task);
-            for (int turn = 0; turn < 1 + (call->packed && call->view.pack); turn++) {
-                pages.packed = turn;
-                kvs_flash_mass(&job->room, worker, &list, job->lse, job->positions,
-                               job->mass + start, job->squares ? job->squares + start : NULL,
-                               job->peaks);
-            }
+            kvs_flash_mass(&job->room, worker, &list, &job->sums);
         }
     }
 }

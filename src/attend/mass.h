@@ -6,10 +6,7 @@
 
 typedef struct kvs_mass_job {
     const kvs_call *call;
-    const float *lse;
-    size_t positions;
-    float *mass, *squares;
-    bool peaks; /* mass gets the highest weight, in place of the sum */
+    kvs_mass_sums sums;
     kvs_flash_room room;
 } kvs_mass_job;
 

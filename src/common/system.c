@@ -174,19 +174,6 @@ bool kvs_reserve_file(int file, size_t offset, size_t bytes) {
     return errno == 0;
 }
 
-bool kvs_write_file(int file, size_t offset, const void *bytes, size_t count) {
-    const bool fits = !is_too_large(offset + count);
-    errno = fits ? ENOSPC : EFBIG; /* a short write sets none */
-    return fits && pwrite(file, bytes, count, (off_t)offset) == (ssize_t)count;
-}
-
-bool kvs_read_file(int file, size_t offset, void *bytes, size_t count) {
-    errno = EIO;
-    return pread(file, bytes, count, (off_t)offset) == (ssize_t)count;
-}
-
-bool kvs_sync_file(int file) { return fdatasync(file) == 0; }
-
 void *kvs_map_file(int file, size_t bytes, void *address) {
     void *memory = mmap(address, bytes, PROT_READ | PROT_WRITE,
                         MAP_SHARED | (address ? MAP_FIXED : 0), file, 0);

@@ -47,10 +47,6 @@ void *kvs_map_shared(pid_t owner, int file, size_t bytes);
 bool kvs_file_is_in_memory(int file);
 /* Takes the disk space now, so that a full disk is not found out by a write to a mapping. */
 bool kvs_reserve_file(int file, size_t offset, size_t bytes);
-/* These two move all the bytes, or fail. */
-bool kvs_write_file(int file, size_t offset, const void *bytes, size_t count);
-bool kvs_read_file(int file, size_t offset, void *bytes, size_t count);
-bool kvs_sync_file(int file);
 /* Shared, and at `address` unless that is NULL. NULL on failure. */
 void *kvs_map_file(int file, size_t bytes, void *address);
 /* Whether a write to these bytes of a file's mapping will succeed. Even reserved space can run out
@@ -58,7 +54,7 @@ void *kvs_map_file(int file, size_t bytes, void *address);
 bool kvs_prepare_write(void *start, size_t bytes);
 /* Writes the mapping to its file, and frees its memory and its page cache. */
 bool kvs_page_out(int file, void *start, size_t bytes);
-/* The same for a mapping that has only been read since, or for none. */
+/* The same for a mapping that has only been read since. */
 bool kvs_forget_file(int file, void *start, size_t bytes);
 /* Starts to read these bytes into the page cache, and does not wait. */
 void kvs_read_ahead(int file, size_t offset, size_t bytes);

@@ -12,12 +12,6 @@ enum {
  * than this. Rounding adds at most 2 to each. Most rows are within it at their full scale. */
 static const float longest_key_half = 126, longest_query_half = 253;
 
-KVS_INLINE integers splat_word(const void *at) {
-    int32_t word;
-    memcpy(&word, at, sizeof word);
-    return (integers)((ints){0} + word);
-}
-
 /* ---- Rounding ---- */
 
 /* Byte i of each word is the nearest integer to numbers[i], plus `zero`. */

@@ -4,7 +4,7 @@
 typedef struct chunk_coder {
     _Alignas(KVS_CACHE_LINE) float numbers[KVS_PAGE][KVS_CHUNK];
     float zero[KVS_CHUNK], scale[KVS_CHUNK];
-    float not_finite[KVS_CHUNK]; /* 0, or else NaN */
+    bool finite; /* all that has been stored */
     int rows;
 } chunk_coder;
 
@@ -15,20 +15,11 @@ static void load_chunk(const kvs_rows *rows, int column, chunk_coder *chunk) {
     of_type[rows->type].dequantise(&part, chunk->numbers[0]);
 }
 
-static void load_halves(const uint8_t *array, int column, float *numbers) {
-    const uint8_t *at = array + kvs_row_bytes(KVS_F16, column);
-    const uint8_t *repeated[KVS_STRIP] = {at, at, at, at, at, at, at, at};
-    float stored[KVS_STRIP][KVS_CHUNK];
-    of_type[KVS_F16].dequantise(
-        &(kvs_rows){.at = repeated, .count = 1, .dim = KVS_CHUNK, .type = KVS_F16}, stored[0]);
-    memcpy(numbers, stored, sizeof *stored);
-}
-
-/* Leaves the numbers as they were stored. */
-static void store_chunk(float *numbers, uint8_t *array, int column, chunk_coder *chunk) {
-    to_f16(numbers, KVS_CHUNK, (uint16_t *)array + column);
-    load_halves(array, column, numbers);
-    for (int i = 0; i < KVS_CHUNK; i++) chunk->not_finite[i] += numbers[i] * 0;
+static void store_chunk(const float *numbers, uint8_t *array, int column, chunk_coder *chunk) {
+    uint16_t *halves = (uint16_t *)array + column;
+    to_f16(numbers, KVS_CHUNK, halves);
+    for (int i = 0; i < KVS_CHUNK; i++)
+        chunk->finite &= (halves[i] & KVS_HALF_INFINITY) != KVS_HALF_INFINITY;
 }
 
 /* Each channel's range is cut into equal bins, and a code stands for its bin's middle. */
@@ -90,22 +81,6 @@ static void place_chunk(const kvs_matrix *keys, const uint8_t *codes, int column
     }
 }
 
-static void encode_keys(const kvs_matrix *matrix, const kvs_rows *keys, uint8_t *entry) {
-    assert(keys->count == KVS_PAGE && matrix->outputs == KVS_PAGE);
-    chunk_coder chunk;
-    uint8_t codes[KVS_PAGE * KVS_CHUNK];
-    chunk.rows = KVS_PAGE;
-    for (int column = 0; column < keys->dim; column += KVS_CHUNK) {
-        load_chunk(keys, column, &chunk);
-        load_halves(entry, column, chunk.zero);
-        load_halves(entry, matrix->depth + column, chunk.scale);
-        round_chunk(&chunk, matrix->bits, codes);
-        place_chunk(matrix, codes, column, entry);
-    }
-}
-
-/* ---- skim's index ---- */
-
 /* Sums over a page's chunks. */
 typedef struct code_errors {
     float residuals[KVS_PAGE], code_sums[KVS_PAGE];
@@ -142,6 +117,28 @@ static void store_errors(const code_errors *sums, uint8_t *at) {
     memcpy(at, &errors, sizeof errors);
 }
 
+/* On the grid that the entry starts with. `errors` may be NULL. */
+static void code_keys(const kvs_matrix *matrix, const kvs_rows *keys, uint8_t *entry,
+                      code_errors *errors) {
+    chunk_coder chunk;
+    uint8_t codes[KVS_PAGE * KVS_CHUNK] = {0};
+    chunk.rows = keys->count;
+    for (int column = 0; column < keys->dim; column += KVS_CHUNK) {
+        load_chunk(keys, column, &chunk);
+        for (int i = 0; i < KVS_CHUNK; i++) {
+            chunk.zero[i] = kvs_from_half(((const uint16_t *)entry)[column + i]);
+            chunk.scale[i] = kvs_from_half(((const uint16_t *)entry)[matrix->depth + column + i]);
+        }
+        round_chunk(&chunk, matrix->bits, codes);
+        place_chunk(matrix, codes, column, entry);
+        if (errors) add_errors(&chunk, codes, errors);
+    }
+}
+
+static void encode_keys(const kvs_matrix *matrix, const kvs_rows *keys, uint8_t *entry) {
+    code_keys(matrix, keys, entry, NULL);
+}
+
 static void store_mean(uint8_t *array, int column, chunk_coder *chunk) {
     float mean[KVS_CHUNK] = {0};
     const float share = 1 / (float)chunk->rows;
@@ -158,25 +155,20 @@ static bool encode_codes(const kvs_code_shape *shape, const kvs_rows *keys, cons
     chunk_coder chunk;
     code_errors errors = {0};
     const kvs_matrix matrix = kvs_keys_of(shape);
-    uint8_t codes[KVS_PAGE * KVS_CHUNK] = {0};
     chunk.rows = keys->count;
-    memset(chunk.not_finite, 0, sizeof chunk.not_finite);
+    chunk.finite = true;
     memset(entry, 0, shape->bytes);
     for (int column = 0; column < keys->dim; column += KVS_CHUNK) {
         load_chunk(keys, column, &chunk);
         fit_bins(kvs_min(KVS_CHUNK, keys->dim - column), &chunk);
         store_chunk(chunk.zero, entry, column, &chunk);
         store_chunk(chunk.scale, entry + shape->codes_at / 2, column, &chunk);
-        round_chunk(&chunk, KVS_CODE_BITS, codes);
-        place_chunk(&matrix, codes, column, entry);
-        if (shape->certified) add_errors(&chunk, codes, &errors);
     }
+    code_keys(&matrix, keys, entry, shape->certified ? &errors : NULL);
     if (shape->certified) store_errors(&errors, entry + shape->rest_at);
     for (int column = 0; !shape->certified && column < values->dim; column += KVS_CHUNK) {
         load_chunk(values, column, &chunk);
         store_mean(entry + shape->rest_at, column, &chunk);
     }
-    float not_finite = 0;
-    for (int i = 0; i < KVS_CHUNK; i++) not_finite += chunk.not_finite[i];
-    return not_finite == 0;
+    return chunk.finite;
 }

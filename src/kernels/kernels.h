@@ -142,8 +142,6 @@ typedef struct kvs_kernels {
     /* Adds PV to sums[lane][outputs], which stay rotated. A run that is not marked counts as the
      * mean. */
     void (*pv_packed)(kvs_page_lanes *page, float *sums);
-    /* Sets those logits to -INFINITY that have no bit in `rows`. */
-    void (*hide_rows)(float *logits, int lanes, uint64_t rows);
     /* out[depth][outputs] = lows[depth] + steps[depth] * codes + means[output] */
     void (*unpack)(const kvs_matrix *codes, const uint8_t *planes, const float *lows,
                    const float *steps, const float *means, float *out);

@@ -47,6 +47,12 @@ KVS_INLINE words load_planes(int bits, planes block, int word) {
     return low_bits ? high | load_plane(low_bits, 0, block.low, word) : high;
 }
 
+KVS_INLINE integers splat_word(const void *at) {
+    int32_t word;
+    memcpy(&word, at, sizeof word);
+    return (integers)((ints){0} + word);
+}
+
 /* The sums of a pass. A tier without a byte dot product moves its own to the totals now and then.
  */
 typedef struct pass_sums {
@@ -57,15 +63,13 @@ typedef struct pass_sums {
 /* Adds word number `word` of `count`. Factors are [depth / KVS_CHUNK][KVS_QUAD][KVS_CHUNK]. */
 KVS_INLINE void add_word(int bits, int lanes, int vectors, int word, int count, const words *codes,
                          const int8_t *factors, pass_sums *sums) {
-    const int in_16_bits = kvs_min(BLOCK_WORDS >> kvs_max(bits - 4, 0), count);
+    const bool widens = (word + 1) % kvs_min(BLOCK_WORDS >> kvs_max(bits - 4, 0), count) == 0;
     FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
-        int32_t factor;
-        memcpy(&factor, factors + lane * KVS_CHUNK + word * sizeof factor, sizeof factor);
+        const integers factor = splat_word(factors + lane * KVS_CHUNK + word * sizeof(int32_t));
         FOR_UNROLLED (int i = 0; i < vectors; i++) {
             integers *recent = &sums->recent[lane][i];
-            *recent =
-                add_byte_products(*recent, (integers)codes[i], (integers)((ints){0} + factor));
-            if (WIDE_BYTE_SUMS || (word + 1) % in_16_bits) continue;
+            *recent = add_byte_products(*recent, (integers)codes[i], factor);
+            if (!widens || WIDE_BYTE_SUMS) continue;
             sums->totals[lane][i] += (ints)finish_byte_products(*recent);
             *recent = (integers)(ints){0};
         }
@@ -311,14 +315,6 @@ KVS_INLINE void qk_lanes(int lanes, kvs_page_lanes *page) {
 }
 
 static void qk_packed(kvs_page_lanes *page) { IN_PAIRS(page->lanes, qk_lanes, page); }
-
-static void hide_rows(float *logits, int lanes, uint64_t rows) {
-    for (int lane = 0; lane < lanes; lane++) {
-        FOR_UNROLLED (int row = 0; row < KVS_PAGE; row += VECTOR, logits += VECTOR)
-            store(logits, keep_where(load(logits), (unsigned)(rows >> row)) +
-                              keep_where(splat(-INFINITY), (unsigned)(~rows >> row)));
-    }
-}
 
 KVS_INLINE bool weigh_lanes(int lanes, kvs_page_lanes *page, const float *max,
                             const float *limits) {

@@ -158,25 +158,32 @@ static float weight_of(const kvs_scan *scan, int lane, float logit) {
     return rough_exp(logit - scan->references[lane]);
 }
 
+static void score_codes(const kvs_matrix *keys, const uint8_t *entry, const float *query,
+                        float *logits) {
+    for (int row = 0; row < keys->outputs; row++) {
+        double logit = 0;
+        for (int i = 0; i < keys->depth; i++)
+            logit += query[i] * (number_at(entry, KVS_F16, i) +
+                                 (double)number_at(entry, KVS_F16, keys->depth + i) *
+                                     kvs_code_at(keys, entry + kvs_grid_bytes(keys), i, row));
+        logits[row] = (float)logit;
+    }
+}
+
 /* Returns the mass. */
 static float scan_page(const kvs_scan *scan, int page, int lane, float *weights) {
     const kvs_code_shape *shape = scan->shape;
     const kvs_matrix keys = kvs_keys_of(shape);
     const uint8_t *entry = scan->entries[page];
     const float *query = scan->queries + (size_t)lane * shape->dim;
-    float scaled[KVS_MAX_WIDTH], offset = 0, squares = 0, slack = 0, mass = 0;
-    for (int i = 0; i < shape->dim; i++) {
-        offset += query[i] * number_at(entry, KVS_F16, i);
-        scaled[i] = query[i] * number_at(entry, KVS_F16, shape->dim + i);
-        squares += scaled[i] * scaled[i];
-    }
+    float squares = 0, slack = 0, mass = 0;
+    for (int i = 0; i < shape->dim; i++)
+        squares += powf(query[i] * number_at(entry, KVS_F16, shape->dim + i), 2);
     if (shape->certified) slack = sqrtf(squares) * kvs_errors_of(shape, entry)->residual;
+    score_codes(&keys, entry, query, weights);
     for (int row = 0; row < shape->rows; row++) {
-        float dot = 0;
-        for (int i = 0; i < shape->dim; i++)
-            dot += scaled[i] * kvs_code_at(&keys, entry + shape->codes_at, i, row);
         weights[row] =
-            scan->rows[page] >> row & 1 ? weight_of(scan, lane, offset + dot + slack) : 0;
+            scan->rows[page] >> row & 1 ? weight_of(scan, lane, weights[row] + slack) : 0;
         mass += weights[row];
     }
     return mass * expf(-slack);
@@ -232,17 +239,9 @@ static void fold_packed(kvs_page_lanes *page) { (void)page; }
 
 static void qk_packed(kvs_page_lanes *page) {
     const kvs_matrix *keys = &page->entry.shape->keys;
-    const uint8_t *front = page->entry.front;
-    memset(page->scores, 0, sizeof page->scores);
-    for (int i = 0; i < keys->depth; i++) {
-        const float low = number_at(front, KVS_F16, i);
-        const float step = number_at(front, KVS_F16, keys->depth + i);
-        for (int row = 0; row < KVS_PAGE; row++) {
-            const float key = low + step * kvs_code_at(keys, front + kvs_grid_bytes(keys), i, row);
-            for (int lane = 0; lane < page->lanes; lane++)
-                page->scores[lane][row] += key * page->queries[lane * keys->depth + i];
-        }
-    }
+    for (size_t lane = 0; lane < (size_t)page->lanes; lane++)
+        score_codes(keys, page->entry.front, page->queries + lane * keys->depth,
+                    page->scores[lane]);
 }
 
 static bool weigh_packed(kvs_page_lanes *page, const float *max, const float *limits) {
@@ -282,12 +281,6 @@ static void pv_packed(kvs_page_lanes *page, float *sums) {
                                                     kvs_middle_code(values->bits));
             }
         }
-    }
-}
-
-static void hide_rows(float *logits, int lanes, uint64_t rows) {
-    for (int i = 0; i < lanes * KVS_PAGE; i++) {
-        if (!(rows >> i % KVS_PAGE & 1)) logits[i] = -INFINITY;
     }
 }
 
@@ -428,7 +421,6 @@ const kvs_kernels kvs_kernels_ref = {.name = "ref",
                                      .sum_marked = sum_marked,
                                      .qk_packed = qk_packed,
                                      .pv_packed = pv_packed,
-                                     .hide_rows = hide_rows,
                                      .fold_packed = fold_packed,
                                      .weigh_packed = weigh_packed,
                                      .encode_keys = encode_keys,

@@ -393,8 +393,7 @@ static const kvs_row_kernels of_type[KVS_TYPES] = {FOR_TYPES(ROW_KERNELS)};
         .softcap = softcap, .exceeds = exceeds, .to_f16 = to_f16, .scan_mask = scan_mask,          \
         .encode_codes = encode_codes, .scan_codes = scan_codes, .mix = mix,                        \
         .sum_below = sum_below, .unmark_heavy = unmark_heavy, .sum_marked = sum_marked,            \
-        .qk_packed = qk_packed, .pv_packed = pv_packed, .hide_rows = hide_rows,                    \
-        .fold_packed = fold_packed, .weigh_packed = weigh_packed, .encode_keys = encode_keys,      \
-        .unpack = unpack, .round_tile = round_tile, .round_lanes = round_lanes,                    \
-        .attend_byte_tile = attend_byte_tile                                                       \
+        .qk_packed = qk_packed, .pv_packed = pv_packed, .fold_packed = fold_packed,                \
+        .weigh_packed = weigh_packed, .encode_keys = encode_keys, .unpack = unpack,                \
+        .round_tile = round_tile, .round_lanes = round_lanes, .attend_byte_tile = attend_byte_tile \
     }

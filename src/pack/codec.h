@@ -53,7 +53,7 @@ void kvs_unpack_keys(const kvs_kernels *kernels, const kvs_codec *codec, kvs_ent
                      float *keys);
 /* values[KVS_PAGE][padded width], still rotated. */
 void kvs_unpack_values(const kvs_kernels *kernels, kvs_entry entry, float *values);
-/* One row, with room for its padding. */
+/* One row. A key needs room for its padding. */
 void kvs_decode_key(const kvs_codec *codec, kvs_entry entry, int row, float *key);
 void kvs_decode_value(const kvs_codec *codec, kvs_entry entry, int row, float *value);
 /* Undoes the Hadamard rotation of a value, or of a sum of them. */

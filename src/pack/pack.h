@@ -158,15 +158,6 @@ typedef struct kvs_rotor {
 /* Moves a key by `shift` positions. A query meets a page's keys once it is moved the other way. */
 void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int shift, float *vector);
 
-/* Queries that follow the shifts of the pages that they visit. */
-typedef struct kvs_shifted {
-    const float *queries; /* [lanes][padded width] */
-    float *moved;
-    int lanes, shift;
-} kvs_shifted;
-
-const float *kvs_shift_queries(const kvs_packed *layer, kvs_shifted *own, int shift);
-
 /* ---- read.c ---- */
 
 /* Writes one side of the packed ones among some tokens, the first at `to`, in the rows' own type.

@@ -1,7 +1,6 @@
 /* A shift turns each pair of a key's channels, which would take the key off its page's grid. So a
  * page only notes how far it has moved, and whatever meets it is turned. */
 #include <math.h>
-#include <string.h>
 
 #include "pack/pack.h"
 
@@ -21,15 +20,4 @@ void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int shift, float *vec
         first[i * stride] = x * rotor->cosines[i] - y * rotor->sines[i];
         second[i * stride] = x * rotor->sines[i] + y * rotor->cosines[i];
     }
-}
-
-const float *kvs_shift_queries(const kvs_packed *layer, kvs_shifted *own, int shift) {
-    if (shift == own->shift) return own->moved;
-    const size_t dim = kvs_padded(layer->codec.key_width);
-    kvs_rotor rotor = {0};
-    memcpy(own->moved, own->queries, own->lanes * dim * sizeof *own->moved);
-    for (int lane = 0; lane < own->lanes; lane++)
-        kvs_rotate(layer, &rotor, -shift, own->moved + lane * dim);
-    own->shift = shift;
-    return own->moved;
 }
