@@ -234,7 +234,7 @@ static void shift_queries(kvs_flash *flash, int shift) {
     const size_t dim = kvs_padded(flash->call->view.key_width);
     kvs_rotor rotor = {0};
     for (size_t at = 0; at < dim * flash->run.heads * flash->padded_lanes; at += dim)
-        kvs_rotate(flash->packed, &rotor, -shift,
+        kvs_rotate(flash->packed, &rotor, (int)-(int64_t)shift,
                    memcpy(flash->shifted + at, flash->queries + at, dim * sizeof(float)));
     flash->shift = shift;
 }

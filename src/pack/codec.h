@@ -32,8 +32,8 @@ typedef struct kvs_page_rows {
 /* How an entry is coded. */
 typedef struct kvs_form {
     uint8_t key_bits;
-    bool nested;  /* its keys' steps are powers of two */
-    bool centred; /* or else its mean is zeros, and cannot stand for its values */
+    uint8_t nested;  /* its keys' steps are powers of two */
+    uint8_t centred; /* or else its mean is zeros, and cannot stand for its values */
 } kvs_form;
 
 /* Those of the wanted rows that can be coded together. */

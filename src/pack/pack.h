@@ -149,6 +149,10 @@ void kvs_list_packed_tokens(const kvs_packed *layer, int first, int plain, int e
 
 /* ---- rotation.c ---- */
 
+/* Checks it against the view's rows. A layer keeps its first rotation, and refuses any other. */
+kvs_status kvs_packed_take_rotation(kvs_context *context, kvs_packed *layer, const kvs_view *view,
+                                    const kvs_rotation *given);
+
 /* The angles of the last shift that it was used for. It starts with a shift of 0. */
 typedef struct kvs_rotor {
     int shift;
