@@ -23,10 +23,9 @@ static float *copy_of_out(const scene *self) {
 static double decoded_key(const kvs_code_shape *codes, const uint8_t *entry, int row, int column,
                           double *step) {
     const uint16_t *halves = (const uint16_t *)entry;
-    int shift;
-    const uint8_t byte = entry[kvs_code_place(codes, row, column, &shift)];
+    const kvs_matrix keys = kvs_keys_of(codes);
     *step = kvs_from_half(halves[codes->dim + column]);
-    return kvs_from_half(halves[column]) + *step * (byte >> shift & KVS_MOST_CODE);
+    return kvs_from_half(halves[column]) + *step * kvs_code_at(&keys, entry + codes->codes_at, column, row);
 }
 
 /* Checks page 1 of the first sequence against its keys, and returns the sum of its weights. */
@@ -374,18 +373,19 @@ static void auto_builds_no_codes_that_it_will_not_use(void **state) {
 
 /* ---- recall=skim ---- */
 
-static void assert_read_most_mass(stored *self) {
+static void assert_scored_all(stored *self) {
     const scene *source = self->scene;
     for (int head = 0; head < source->batch.query_heads; head++) {
         const double left_out =
             -expm1(source->lse[head] - oracle_weights(source, 0, head, (double[ROWS]){0}));
-        if (left_out < -1e-3 || left_out > 0.1) fail_msg("head %d left out %g", head, left_out);
+        if (fabs(left_out) > 1e-5 + source->logit_slack)
+            fail_msg("head %d left out %g", head, left_out);
     }
 }
 
 static void assert_read_all(stored *self) { assert_matches_oracle(self->scene); }
 
-/* No row counts twice, and the rows that were read hold nearly all of the mass. */
+/* No row counts twice, and none is left out of the softmax. */
 static void assert_recalls(stored *self) {
     scene *source = self->scene;
     int32_t rows_read[KVS_MAX_KV_HEADS] = {0};
@@ -401,7 +401,7 @@ static void assert_recalls(stored *self) {
         recalled += rows_read[head] - stored_info(self, 0).lengths[head];
     if (!source->shape.sliding_window)
         assert_int_equal(counters.rows_recalled, recalled * self->layers);
-    stored_with_packed_rows(self, assert_read_most_mass);
+    stored_with_packed_rows(self, assert_scored_all);
 }
 
 static void recall_brings_back_what_a_keeper_dropped(void **state) {

@@ -3,11 +3,9 @@
 #include "attend/mass.h"
 #include "keep/moments.h"
 
-/* Any gamma will do, if the pages have the mean values that it needs. */
 static bool suits(const kvs_pack *pack, const kvs_policy *policy) {
     const kvs_settings *own = &pack->settings, *wanted = &policy->settings;
-    return own->key_bits == wanted->key_bits && own->value_bits == wanted->value_bits &&
-           kvs_skips_pages(own) == kvs_skips_pages(wanted) && (pack->file < 0) == !*policy->archive;
+    return own->key_bits == wanted->key_bits && own->value_bits == wanted->value_bits;
 }
 
 kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index *index,
@@ -43,9 +41,9 @@ kvs_status kvs_attention_mass(kvs_context *context, const kvs_view *view, const 
         KVS_REQUIRE(call.batch.lengths[i] <= positions,
                     "sequence %d has %d positions, and mass has room for %d", i,
                     call.batch.lengths[i], positions);
-    kvs_mass_job job = {.call = &call, .lse = lse, .positions = positions};
-    job.mass = mass;
-    job.squares = squares;
+    kvs_mass_job job = {.call = &call, .sums = {.lse = lse, .positions = positions}};
+    job.sums.mass = mass;
+    job.sums.squares = squares;
     status = kvs_mass_open(&job);
     if (!status) kvs_mass_run(&job);
     return status;

@@ -4,12 +4,11 @@
 #include <string.h>
 
 #include "api/rounding.h"
-#include "attend/packed.h"
 #include "base/phases.h"
 
 /* A selector's scratch grows with the length, so KV heads take it in waves of about this much for
  * each thread. That also keeps it in the threads' caches. */
-enum { WAVE_BYTES = 512 << 10, WAVE_PHASES = 5 };
+enum { WAVE_BYTES = 512 << 10, WAVE_PHASES = 4 };
 
 /* What a phase works on. */
 typedef struct stage {
@@ -81,9 +80,10 @@ static void split_steps(job *all) {
             if (step->strays.count) kvs_split_decode(call, pinned, true, &step->strays);
         }
         if (step->candidates.count)
-            kvs_split_decode(call, candidates < wave ? candidates : wave, false, &step->candidates);
+            kvs_split_decode(call, candidates < wave || call->packed ? candidates : wave, false,
+                             &step->candidates);
         all->list_count +=
-            list_count(&step->pinned) + list_count(&step->strays) + step->candidates.splits;
+            list_count(&step->pinned) + list_count(&step->strays) + list_count(&step->candidates);
         kvs_flash_make_room(&step->queries, &all->room);
     }
 }
@@ -132,7 +132,7 @@ static void lay_out(kvs_arena *arena, void *argument) {
         if (sets > 1) KVS_TAKE(arena, step->partials, sets * set_floats(step));
         if (step->pinned.items && all->call->head_lengths) take_masks(arena, &step->pinned);
         if (step->held) take_masks(arena, &step->strays);
-        take_masks(arena, &step->candidates);
+        if (step->held || plan->selector) take_masks(arena, &step->candidates);
     }
     kvs_arena scratch = {0};
     const size_t waves = take_choices(&(kvs_arena){0}, all, &scratch);
@@ -140,8 +140,8 @@ static void lay_out(kvs_arena *arena, void *argument) {
     KVS_TAKE(arena, scratch.memory, scratch.capacity);
     take_choices(arena, all, &scratch);
     const size_t phases =
-        2 + tile_phases +
-        (waves ? (1 + plan->selector->more_rounds) * (3 + waves * WAVE_PHASES) : 0);
+        4 + tile_phases +
+        (plan->selector ? (1 + plan->selector->more_rounds) * (3 + waves * WAVE_PHASES) : 0);
     KVS_TAKE(arena, all->stages, phases);
     KVS_TAKE(arena, all->phases, phases);
 }
@@ -165,9 +165,9 @@ static void mask_pinned(const kvs_step *step, const kvs_list *list) {
     }
 }
 
-static void clear_lanes(const kvs_call *call, float *partials, int lanes) {
-    for (int lane = 0; lane < lanes; lane++)
-        kvs_partial_clear(partials + lane * kvs_partial_floats(call));
+static void clear_partials(const kvs_call *call, const kvs_list *list) {
+    for (int lane = 0; lane < list->queries.count * list->queries.heads * call->group; lane++)
+        kvs_partial_clear(kvs_partial_of(call, list, list->partials, lane));
 }
 
 /* A list of a prefill run, the same split of its packed pages, and its byte tiles. */
@@ -180,13 +180,13 @@ static void attend_chunk(const stage *own, kvs_list *list, int worker) {
     kvs_list exact = *list, packed = kvs_list_of(&strays, &list->queries, list->split);
     if (!list->partials) {
         exact.partials = all->chunk_partials + worker * chunk_floats(all);
-        clear_lanes(all->call, exact.partials, lanes_of(step));
+        clear_partials(all->call, &exact);
     }
-    packed.partials = exact.partials;
+    packed.exact = packed.partials = exact.partials;
     packed.rows_read = exact.rows_read;
     if (strays.masks) mask_pinned(step, &packed);
     kvs_flash_attend(&all->room, worker, &exact);
-    kvs_packed_attend(&all->room, worker, &packed);
+    if (strays.count) kvs_flash_attend(&all->room, worker, &packed);
     if (own->tiles)
         kvs_attend_tiles(own->tiles, worker, &step->far, (float)step->settings->skip, &exact);
     list->logits_rounded = exact.logits_rounded;
@@ -201,13 +201,10 @@ static void attend_list(void *argument, int task, int worker) {
     const kvs_plan *plan = own->job->plan;
     kvs_list *list = &own->lists[task];
     const kvs_step *step = &plan->steps[list->step];
-    if (list->partials && (own->round < 0 || !plan->selector->emit))
-        clear_lanes(plan->call, list->partials,
-                    list->queries.count * list->queries.heads * plan->call->group);
-    if (own->round < 0 && list->pages->masks) mask_pinned(step, list);
-    if (list->pages->packed) {
-        kvs_packed_attend(&own->job->room, worker, list);
-    } else if (own->tiles || (step->dense_rows < 0 && step->strays.count)) {
+    const bool chosen = own->round >= 0 && plan->selector;
+    if (list->partials && !(chosen && plan->selector->emit)) clear_partials(plan->call, list);
+    if (!chosen && list->pages->masks) mask_pinned(step, list);
+    if (own->tiles || (step->dense_rows < 0 && step->strays.count)) {
         attend_chunk(own, list, worker);
     } else {
         kvs_flash_attend(&own->job->room, worker, list);
@@ -225,8 +222,8 @@ static void run_hook(void *argument, int task, int worker) {
     if (end > own->choices + own->choice_count) end = own->choices + own->choice_count;
     for (const kvs_choice *choice = first > own->choices ? first : own->choices; choice < end;
          choice++) {
-        if (own->hook == plan->selector->emit)
-            clear_lanes(plan->call, kvs_lane_partial(choice, list->partials, 0), plan->call->group);
+        for (int lane = 0; own->hook == plan->selector->emit && lane < plan->call->group; lane++)
+            kvs_partial_clear(kvs_lane_partial(choice, list->partials, lane));
         own->hook(choice, list);
     }
 }
@@ -241,12 +238,6 @@ static void cut_head(void *argument, int task, int worker) {
     (void)worker;
     const stage *own = argument;
     own->job->plan->selector->cut(&own->choices[task]);
-}
-
-static void fetch_rows(void *argument, int task, int worker) {
-    (void)task, (void)worker;
-    const stage *own = argument;
-    own->job->plan->selector->fetch(own->choices, own->choice_count);
 }
 
 static int merge_pieces(const kvs_plan *plan) {
@@ -279,6 +270,12 @@ static void merge_lanes(void *argument, int task, int worker) {
 
 /* ---- The schedule ---- */
 
+/* The most that unread runs may weigh in all, over the exact rows' mass. */
+static float light_share(const kvs_settings *settings) {
+    const double read = settings->gamma ? settings->gamma : 1 - settings->skip;
+    return (float)((1 - read) / fmax(read, 1e-9));
+}
+
 static void add_lists(job *all, kvs_step *step, const kvs_pages *pages, int first_set) {
     const kvs_call *call = all->call;
     for (int i = 0; i < list_count(pages); i++, all->list_count++) {
@@ -289,6 +286,10 @@ static void add_lists(job *all, kvs_step *step, const kvs_pages *pages, int firs
                                  call->view.heads * sizeof(int32_t));
         const size_t lane =
             (size_t)(list->queries.first_head - step->queries.first_head) * call->group;
+        if (pages->packed) {
+            list->exact = step->partials + lane * kvs_partial_floats(call);
+            list->light_share = light_share(step->settings) / (float)(pages->count * KVS_RUNS);
+        }
         if (step->partials)
             list->partials = step->partials + (first_set + list->split) * set_floats(step) +
                              lane * kvs_partial_floats(call);
@@ -333,7 +334,6 @@ static void schedule_wave(job *all, const kvs_choice *first, const kvs_choice *e
     if ((own.hook = selector->score)) add_phase(all, own, run_hook, lists);
     if ((own.hook = selector->tally)) add_phase(all, own, run_hook, lists);
     if (selector->cut) add_phase(all, own, cut_head, own.choice_count);
-    if (selector->fetch) add_phase(all, own, fetch_rows, 1);
     if ((own.hook = selector->emit)) add_phase(all, own, run_hook, lists);
 }
 
@@ -344,9 +344,12 @@ static void schedule_candidates(job *all) {
         step->lists = all->lists + all->list_count;
         add_lists(all, step, &step->candidates, 1);
     }
-    for (; own.round <= plan->selector->more_rounds; own.round++) {
-        if (plan->selector->open) add_phase(all, own, open_head, plan->choice_count);
-        for (int wave = 0, first = 0; first < plan->choice_count; first = all->wave_ends[wave++])
+    if (own.lists == all->lists + all->list_count) return;
+    for (; own.round <= (plan->selector ? plan->selector->more_rounds : 0); own.round++) {
+        if (plan->selector && plan->selector->open)
+            add_phase(all, own, open_head, plan->choice_count);
+        for (int wave = 0, first = 0; plan->selector && first < plan->choice_count;
+             first = all->wave_ends[wave++])
             schedule_wave(all, plan->choices + first, plan->choices + all->wave_ends[wave]);
         add_phase(all, own, attend_list, (int)(all->lists + all->list_count - own.lists));
         add_phase(all, own, merge_lanes, plan->step_count * merge_pieces(plan));
@@ -371,7 +374,7 @@ static const kvs_list *count_step(const job *all, const kvs_step *step, const kv
     by_head = memset(by_head ? by_head + (size_t)step->queries.sequence * heads : own, 0,
                      heads * sizeof *own);
     uint64_t rows = 0, recalled = 0, packed = 0;
-    for (int i = 0; i < pinned + step->candidates.splits; i++) {
+    for (int i = 0; i < pinned + list_count(&step->candidates); i++) {
         const kvs_list *part = i < pinned ? &list[i] : &step->lists[i - pinned];
         counters->bytes_read += part->summary_bytes;
         for (int head = 0; head < heads; head++) {
@@ -384,9 +387,12 @@ static const kvs_list *count_step(const job *all, const kvs_step *step, const kv
     const uint64_t dense = (uint64_t)step->dense_rows * heads;
     counters->bytes_read += (rows - packed) * kvs_head_row_bytes(&call->view);
     counters->bytes_dense += dense * kvs_head_row_bytes(&call->view);
-    counters->decode_steps++;
-    counters->sparse_steps += rows - packed < dense;
-    counters->fallbacks[step->fallback] += rows - packed == dense && all->plan->policy->lossy;
+    counters->decode_steps += step->queries.count;
+    if (rows - packed < dense) {
+        counters->sparse_steps += step->queries.count;
+    } else if (all->plan->policy->lossy) {
+        counters->fallbacks[step->fallback] += step->queries.count;
+    }
     if (step->layer && step->fallback != KVS_FALLBACK_OVERFLOW) counters->rows_recalled += recalled;
     return list + pinned;
 }
@@ -401,7 +407,7 @@ kvs_status kvs_run_steps(kvs_plan *plan) {
     if (status) return status;
 
     schedule_pinned(&all);
-    if (plan->choice_count) schedule_candidates(&all);
+    schedule_candidates(&all);
     kvs_run_phases(context, all.phases, all.phase_count);
 
     const kvs_list *list = all.lists;

@@ -65,8 +65,7 @@ static kvs_status check_evicting(const kvs_call *call, const kvs_policy *policy,
     KVS_REQUIRE(queries <= kvs_max(layer->tokens - layer->evicted_at, 1),
                 "the batch has %d queries, and %d tokens were appended since the last eviction",
                 queries, layer->tokens - layer->evicted_at);
-    KVS_REQUIRE(queries <= 1 || !layer->evicted_at ||
-                    !(layer->kept || (policy->selector && !policy->selector->packed)),
+    KVS_REQUIRE(queries <= 1 || !layer->evicted_at || !(layer->kept || policy->selector),
                 "append a prompt's tokens in one call, to bring the rows back");
     return policy->keeper->check ? policy->keeper->check(context, &call->view, &call->batch)
                                  : KVS_OK;
@@ -91,15 +90,15 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
     if (plan->archived && kvs_has_archive(layer))
         plan->archive = kvs_archive_view(&layer->sequence->archive, layer->number, &layer->rows);
 
-    kvs_mass_job sums = {.call = call,
-                         .positions = call->view.block_tokens,
-                         .mass = kvs_resident_at(&layer->rows, KVS_PART_SCORES, 0, 0)};
+    kvs_mass_job mass = {.call = call,
+                         .sums.positions = call->view.block_tokens,
+                         .sums.mass = kvs_resident_at(&layer->rows, KVS_PART_SCORES, 0, 0)};
     /* After an eviction, a step is not worth a pass over the covariances. */
     const bool fits = keeper->fits_queries && !(layer->generating && kvs_has_moments(layer));
     kvs_moments_job moments;
     kvs_status status = check_evicting(call, plan->policy, layer);
     if (!status && fits) status = kvs_moments_open_in(layer, call, &moments);
-    if (!status && keeper->sums_attention) status = kvs_mass_open(&sums);
+    if (!status && keeper->sums_attention) status = kvs_mass_open(&mass);
     if (!status && !call->lse)
         status = kvs_arena_lay_out(context, &context->keep_scratch, take_lse, call);
     if (!status) status = kvs_reserve_window(context, keeper, layer, &call->batch);
@@ -108,8 +107,8 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
     if (layer->window)
         kvs_window_add(layer->window, &call->batch, kvs_query_count(call, 0), call->lse,
                        layer->tokens);
-    sums.lse = call->lse;
-    if (keeper->sums_attention) kvs_mass_run(&sums);
+    mass.sums.lse = call->lse;
+    if (keeper->sums_attention) kvs_mass_run(&mass);
     if (fits) kvs_moments_run(&moments);
     return KVS_OK;
 }
@@ -128,6 +127,8 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
     call.out = out;
     call.lse = lse;
     kvs_plan plan = {.call = &call, .policy = &store->policy};
+    kvs_packed *packed = kvs_packed_of(own);
+    if (packed && kvs_packed_reserve_squares(context, packed, &call.view)) return KVS_ERR_MEMORY;
     if (store->policy.evicts) {
         status = attend_kept(&call, &plan, own);
     } else if (store->policy.packs) {
@@ -137,6 +138,7 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
         if (!status) status = kvs_run_steps(&plan);
     }
     if (status) return status;
+    if (packed) kvs_packed_note_queries(packed, &call.view, &call.batch);
     own->attended = true;
     own->awaits_batch = false;
     own->sliding_window = call.batch.sliding_window;

@@ -1,6 +1,5 @@
 #include "attend/mass.h"
 
-#include "attend/packed.h"
 #include "base/phases.h"
 
 static void lay_out(kvs_arena *arena, void *argument) {
@@ -24,7 +23,6 @@ static void add_mass(void *argument, int task, int worker) {
     const kvs_mass_job *job = argument;
     const kvs_call *call = job->call;
     for (int sequence = 0, end = 0; sequence < call->batch.sequences; sequence++) {
-        const size_t start = (size_t)sequence * call->view.heads * job->positions;
         end += kvs_query_count(call, sequence);
         kvs_queries run;
         for (int i = 0; i < kvs_cut_prefill(call, sequence, end, i, &run); i++) {
@@ -33,11 +31,7 @@ static void add_mass(void *argument, int task, int worker) {
                                      .splits = call->context->threads,
                                      .groups = 1};
             const kvs_list list = kvs_list_of(&pages, &run, task);
-            kvs_flash_mass(&job->room, worker, &list, job->lse, job->positions, job->mass + start,
-                           job->squares ? job->squares + start : NULL, job->peaks);
-            if (call->packed && call->view.pack)
-                kvs_packed_mass(&job->room, worker, &list, job->lse, job->positions,
-                                job->mass + start, job->squares ? job->squares + start : NULL);
+            kvs_flash_mass(&job->room, worker, &list, &job->sums);
         }
     }
 }

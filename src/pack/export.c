@@ -8,7 +8,7 @@
 /* All zero if there are no pages. */
 typedef struct page_format {
     int32_t heads, key_width, value_width, key_type, value_type, latent;
-    int32_t key_bits, value_bits, bytes;
+    int32_t key_bits, value_bits; /* the policy's */
 } page_format;
 
 typedef struct header {
@@ -17,16 +17,20 @@ typedef struct header {
     page_format format;
 } header;
 
-/* Its entries follow it. */
+/* Its entries' forms follow it, and then each entry's front and values. */
 typedef struct page_header {
     int32_t shift, intact;
 } page_header;
 
 static page_format format_of(const kvs_settings *settings, const kvs_view *rows) {
-    const kvs_packed_shape shape = kvs_codec_for(settings, rows).shape;
-    return (page_format){rows->heads,     rows->key_width,   rows->value_width,
-                         rows->key_type,  rows->value_type,  shape.latent,
-                         shape.keys.bits, shape.values.bits, (int32_t)shape.bytes * rows->heads};
+    return (page_format){rows->heads,
+                         rows->key_width,
+                         rows->value_width,
+                         rows->key_type,
+                         rows->value_type,
+                         kvs_value_is_in_key(rows),
+                         (int32_t)settings->key_bits,
+                         (int32_t)settings->value_bits};
 }
 
 static void put_record(kvs_writer *out, const kvs_packed *layer, const header *head,
@@ -45,7 +49,13 @@ static void put_record(kvs_writer *out, const kvs_packed *layer, const header *h
         if (!pages->rows[i]) continue;
         const page_header own = {page->shift, page->intact && pages->rows[i] == page->held};
         kvs_put(out, &own, sizeof own);
-        kvs_put(out, page->entries, kvs_page_bytes(layer));
+        for (int j = 0; j < layer->rows.heads; j++)
+            kvs_put(out, &kvs_place_in(layer, i, j)->form, sizeof(kvs_form));
+        for (int j = 0; j < layer->rows.heads; j++) {
+            const kvs_entry entry = kvs_entry_of(layer, i, j);
+            kvs_put(out, entry.front, entry.shape->front_bytes);
+            kvs_put(out, entry.values, kvs_value_bytes(&layer->codec));
+        }
     }
     kvs_end_record(out, start, KVS_RECORD_PAGES);
 }
@@ -81,7 +91,7 @@ kvs_status kvs_packed_export(kvs_context *context, const kvs_packed *layer, cons
     return KVS_OK;
 }
 
-/* A record whose lengths add up. The pointers are into its bytes, and may be unaligned. */
+/* A record up to its pages. The pointers are into its bytes, and may be unaligned. */
 typedef struct parsed {
     header head;
     const uint8_t *frequencies, *homes;
@@ -92,14 +102,13 @@ static bool parse(kvs_reader all, parsed *found) {
     const header *head = &found->head;
     kvs_reader in = kvs_open_record(&all, KVS_RECORD_PAGES);
     kvs_take(&in, &found->head, sizeof *head);
-    if (head->pages < 0 || head->pages > head->tokens || head->format.bytes < 0 ||
+    if (head->pages < 0 || head->pages > head->tokens ||
         (unsigned)head->pairs > KVS_MOST_PACKED_WIDTH / 2)
         return false;
     found->frequencies = kvs_take(&in, NULL, head->pairs * sizeof(float));
     found->homes = kvs_take(&in, NULL, head->tokens * sizeof(kvs_home));
     found->pages = in;
-    kvs_take(&in, NULL, head->pages * (sizeof(page_header) + head->format.bytes));
-    return kvs_is_all_read(in) && kvs_is_all_read(all);
+    return in.bytes && (head->pages || !in.left) && kvs_is_all_read(all);
 }
 
 static kvs_home home_in(const parsed *record, int i) {
@@ -125,6 +134,24 @@ static bool lists_its_pages(const parsed *record, uint64_t *rows) {
     return true;
 }
 
+/* Whether the pages have sound forms, and end where the record does. */
+static bool holds_its_pages(const parsed *record, const kvs_codec *codec) {
+    kvs_reader in = record->pages;
+    for (int page = 0; page < record->head.pages; page++) {
+        size_t bytes = 0;
+        kvs_take(&in, NULL, sizeof(page_header));
+        for (int head = 0; head < record->head.format.heads; head++) {
+            kvs_form form;
+            if (!kvs_take(&in, &form, sizeof form) || form.key_bits < codec->least_bits ||
+                form.key_bits > codec->most_bits || (form.nested | form.centred) > 1)
+                return false;
+            bytes += codec->shapes[form.key_bits].front_bytes + kvs_value_bytes(codec);
+        }
+        kvs_take(&in, NULL, bytes);
+    }
+    return kvs_is_all_read(in);
+}
+
 /* Makes room for the record's pages. A layer that has had no rows takes their shape. */
 static kvs_status reserve_pages(kvs_context *context, kvs_packed *layer, const parsed *record) {
     static const uint8_t nowhere[2]; /* a view shows MLA rows by its pointers */
@@ -145,6 +172,8 @@ static kvs_status reserve_pages(kvs_context *context, kvs_packed *layer, const p
     const page_format own =
         format_of(&layer->pack->settings, layer->rows.heads ? &layer->rows : &rows);
     KVS_REQUIRE(memcmp(given, &own, sizeof own) == 0, "the export was packed with other settings");
+    const kvs_codec codec = kvs_codec_of(&rows, own.key_bits, own.value_bits);
+    KVS_REQUIRE(holds_its_pages(record, &codec), "the export is damaged");
 
     float frequencies[KVS_MOST_PACKED_WIDTH / 2];
     memcpy(frequencies, record->frequencies, head->pairs * sizeof *frequencies);
@@ -158,13 +187,15 @@ static void place_pages(kvs_packed *layer, kvs_reader in, const kvs_page_scratch
     for (int i = 0; i < pages->count; i++) {
         page_header own;
         kvs_take(&in, &own, sizeof own);
-        while (layer->pages[layer->lowest_free].held) layer->lowest_free++;
-        kvs_packed_page *page = &layer->pages[pages->numbers[i] = layer->lowest_free];
-        *page = (kvs_packed_page){page->entries, .held = pages->rows[i], .first_token = INT32_MIN,
-                                  .shift = own.shift, .intact = own.intact};
-        kvs_take(&in, page->entries, kvs_page_bytes(layer));
-        layer->pages_held++;
-        layer->tokens_held += kvs_count_bits(page->held);
+        kvs_form forms[KVS_MAX_KV_HEADS];
+        kvs_take(&in, forms, layer->rows.heads * sizeof *forms);
+        pages->numbers[i] = kvs_packed_add_page(
+            layer, (kvs_packed_page){pages->rows[i], INT32_MIN, own.shift, own.intact}, forms);
+        for (int j = 0; j < layer->rows.heads; j++) {
+            const kvs_entry entry = kvs_entry_of(layer, pages->numbers[i], j);
+            kvs_take(&in, entry.front, entry.shape->front_bytes);
+            kvs_take(&in, entry.values, kvs_value_bytes(&layer->codec));
+        }
     }
 }
 
@@ -184,11 +215,11 @@ kvs_status kvs_packed_import(kvs_context *context, kvs_packed *layer, const int3
     if (!status && pages.count) status = reserve_pages(context, layer, &record);
     if (status) return status;
 
-    for (int i = 0; i < count; i++) kvs_packed_move(layer, tokens[i], KVS_EXACT);
+    for (int i = 0; i < count; i++) kvs_packed_move(layer, tokens[i], 1, KVS_EXACT);
     place_pages(layer, record.pages, &pages);
     for (int i = 0; i < count; i++) {
         kvs_home home = home_in(&record, i);
-        kvs_packed_move(layer, tokens[i], KVS_EXACT); /* if it is listed twice */
+        kvs_packed_move(layer, tokens[i], 1, KVS_EXACT); /* if it is listed twice */
         if (home >= KVS_FIRST_HOME) {
             const int number = pages.numbers[kvs_page_of_home(home)], row = (int)(home % KVS_PAGE);
             int32_t *first = &layer->pages[number].first_token;

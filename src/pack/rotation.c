@@ -43,16 +43,3 @@ void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int shift, float *vec
         second[i * stride] = x * rotor->sines[i] + y * rotor->cosines[i];
     }
 }
-
-const float *kvs_shifted_for(const kvs_packed *layer, kvs_shifted *own, int page) {
-    const int shift = layer->pages[page].shift;
-    if (!shift) return own->queries;
-    if (shift == own->shift) return own->moved;
-    const size_t dim = layer->codec.shape.keys.depth;
-    kvs_rotor rotor = {0};
-    memcpy(own->moved, own->queries, own->lanes * dim * sizeof *own->moved);
-    for (int lane = 0; lane < own->lanes; lane++)
-        kvs_rotate(layer, &rotor, (int)-(int64_t)shift, own->moved + lane * dim);
-    own->shift = shift;
-    return own->moved;
-}

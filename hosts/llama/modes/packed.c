@@ -201,7 +201,8 @@ static kvs_status age(const sequence_call *call, bool attended) {
     view.block_tokens = own->sequence->tokens;
     const int tokens = own->first_token + (attended ? own->queries : 0);
     int32_t first;
-    const kvs_status status = kvs_pack_age(call->context, &view, NULL, tokens, &first);
+    const kvs_status status =
+        kvs_pack_age_for(call->context, &view, &call->batch, NULL, tokens, &first);
     if (!status && release(keys, view.slot_map + first, tokens - first))
         controls.stats->late_evictions += attended;
     return status;
