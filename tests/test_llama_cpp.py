@@ -84,8 +84,9 @@ def test_vestige_refuses_a_model_without_mla(random_model, tmp_path):
 def test_pack_serves_plain_hybrid_and_mla_models(random_model, shape, tmp_path):
     held = {}
     for policy in ("dense", "pack"):
-        bench_under(policy, random_model(shape), tmp_path / "stats.json")
+        log = bench_under(policy, random_model(shape), tmp_path / "stats.json").stderr
         held[policy] = json.loads((tmp_path / "stats.json").read_text())
+    assert f"where stock holds {held['dense']['bytes_resident'] / 1e6:.1f} MB" in log
     assert held["pack"]["sparse_steps"] > 2 * 60 and held["pack"]["forwarded_nodes"] == 0
     assert held["pack"]["bytes_resident"] < 0.65 * held["dense"]["bytes_resident"]
 

@@ -40,12 +40,15 @@ static void begin_cache(cache_buffer *buffer) {
     pthread_mutex_unlock(&buffers_lock);
 }
 
-static void recount(cache_buffer *buffer, size_t resident, size_t archived, size_t index) {
+static void recount(cache_buffer *buffer) {
     cache_bytes *sum = buffer->process_bytes, *own = &buffer->counted;
+    const struct mode_bytes *mode = &buffer->of_mode;
+    const size_t resident = buffer->bytes_written - mode->released + mode->resident;
     if (!sum) return; /* it holds no cache */
     sum->resident += resident - atomic_exchange(&own->resident, resident);
-    sum->archived += archived - atomic_exchange(&own->archived, archived);
-    sum->index += index - atomic_exchange(&own->index, index);
+    sum->archived += mode->archived - atomic_exchange(&own->archived, mode->archived);
+    sum->index += buffer->bytes_index - atomic_exchange(&own->index, buffer->bytes_index);
+    sum->written += buffer->bytes_written - atomic_exchange(&own->written, buffer->bytes_written);
 }
 
 void buffer_free(cache_buffer *buffer) {
@@ -54,7 +57,8 @@ void buffer_free(cache_buffer *buffer) {
     while (*link && *link != buffer) link = &(*link)->next;
     *link = buffer->next;
     pthread_mutex_unlock(&buffers_lock);
-    recount(buffer, 0, 0, 0);
+    buffer->bytes_written = buffer->bytes_index = 0;
+    recount(buffer);
     for (cache_tensor *cache = buffer->caches, *next; cache; cache = next) {
         next = cache->next;
         kvs_index_free(cache->index);
@@ -82,9 +86,7 @@ cache_buffer *buffer_of(const ggml_tensor *tensor) {
 }
 
 void buffer_count_bytes(cache_buffer *buffer) {
-    const struct mode_bytes *own = &buffer->of_mode;
-    recount(buffer, buffer->bytes_written - own->released + own->resident, own->archived,
-            buffer->bytes_index);
+    recount(buffer);
     stats_sum_held(buffer->stats, &buffer->stats->latest);
 }
 
@@ -94,7 +96,7 @@ void buffer_note_cleared(cache_buffer *buffer) {
         cache_note_moved(cache);
     }
     buffer->bytes_written = 0;
-    recount(buffer, 0, 0, buffer->bytes_index);
+    recount(buffer);
 }
 
 /* ---- Tensors ---- */

@@ -90,7 +90,7 @@ typedef struct cache_buffer {
 } cache_buffer;
 
 cache_buffer *buffer_create(size_t bytes); /* or NULL */
-void buffer_free(cache_buffer *buffer);
+void buffer_free(cache_buffer *buffer);    /* after its mode has been closed */
 /* For ggml's table of a buffer's calls, where it marks the buffer as ours. */
 void *buffer_base(ggml_buffer *buffer);
 /* NULL if the tensor is not in one of ours. */

@@ -37,21 +37,23 @@ void stats_forget_ended(plugin_stats *stats) {
         if (id <= 0 || kill(id, 0) == 0 || errno != ESRCH ||
             !atomic_compare_exchange_strong(&process->id, &id, BEING_FREED))
             continue;
-        process->held.resident = process->held.archived = process->held.index = 0;
+        process->held = (cache_bytes){0};
         process->id = 0;
     }
 }
 
 void stats_sum_held(const plugin_stats *stats, cache_bytes *sum) {
-    uint64_t resident = 0, archived = 0, index = 0;
+    uint64_t resident = 0, archived = 0, index = 0, written = 0;
     for (int i = 0; i < stats->processes_used; i++) {
         resident += stats->processes[i].held.resident;
         archived += stats->processes[i].held.archived;
         index += stats->processes[i].held.index;
+        written += stats->processes[i].held.written;
     }
     sum->resident = resident;
     sum->archived = archived;
     sum->index = index;
+    sum->written = written;
 }
 
 void stats_restart(plugin_stats *stats) {
@@ -93,6 +95,8 @@ static void log_line(const char *policy, const plugin_stats *stats) {
                 100 * (double)stats->bytes_read / (double)stats->bytes_dense);
     fprintf(line, ", %.1f MB resident",
             (double)(stats->latest.resident + stats->latest.index) * 1e-6);
+    if (stats->latest.resident < stats->latest.written)
+        fprintf(line, " where stock holds %.1f MB", (double)stats->latest.written * 1e-6);
     if (stats->latest.archived)
         fprintf(line, ", %.1f MB archived", (double)stats->latest.archived * 1e-6);
     const char *before = "; dense steps:";

@@ -9,9 +9,9 @@
 #include "kvskim.h"
 
 /* Resident: the cache up to its last written cell, less what is packed or only in the archive,
- * and the packs and the stores of kept rows. */
+ * and the packs and the stores of kept rows. Stock would hold all that is written. */
 typedef struct cache_bytes {
-    _Atomic uint64_t resident, archived, index;
+    _Atomic uint64_t resident, archived, index, written;
 } cache_bytes;
 
 enum { STATS_PROCESSES = 256 };
