@@ -70,8 +70,10 @@ void events_copy(uint8_t *to, const uint8_t *from, size_t bytes) {
     cache_tensor *source = cache_at(from), *target = cache_at(to);
     slot_range read = {0}, written;
     const bool reads_cells = source && cache_slots(source, from, bytes, &read);
+    const cache_mode *reader = reads_cells ? source->buffer->mode : NULL;
+    const bool mode_reads = reader && reader->read;
     /* A copy of a whole stream would take memory for the cells that were never used. */
-    if (reads_cells && target && read.count == source->cells && read.first % source->cells == 0) {
+    if (mode_reads && target && read.count == source->cells && read.first % source->cells == 0) {
         read.count = source->cells_used[read.first / source->cells];
         bytes = read.count * source->cell_bytes;
     }
@@ -81,8 +83,8 @@ void events_copy(uint8_t *to, const uint8_t *from, size_t bytes) {
         events_before_restore(target, written);
         cache_note_restored(target, written, whole ? from : NULL);
     }
-    if (reads_cells && source->buffer->mode && source->buffer->mode->read) {
-        source->buffer->mode->read(source, read, to);
+    if (mode_reads) {
+        reader->read(source, read, to);
     } else if (from) {
         if (source) expose(source);
         memcpy(to, from, bytes);

@@ -40,9 +40,7 @@ static void count_bytes(cache_buffer *buffer) {
     for (const cache_tensor *cache = buffer->caches; cache; cache = cache->next) {
         const kvs_pack_info info = describe(cache);
         buffer->of_mode.released += info.tokens * cache->cell_bytes;
-        if (!cache->index) continue;
-        buffer->of_mode.resident += info.bytes_resident;
-        buffer->of_mode.archived += info.bytes_archived;
+        if (cache->index) buffer->of_mode.resident += info.bytes_resident;
     }
 }
 
