@@ -140,7 +140,7 @@ typedef struct kvs_policy_info {
     const char *archive;    /* the folder, or NULL; it lasts as long as the policy */
     int32_t lossy;          /* nonzero: it may skip rows, as "auto" always may */
     int32_t evicts;         /* nonzero: it runs in a kvs_store, and kvs_attend refuses it */
-    int32_t window_queries; /* how many of the latest queries it scores rows by */
+    int32_t window_queries; /* how many of the latest queries it scores or packs rows by */
     int32_t sums_attention; /* nonzero: its scores are kvs_attention_mass over every query */
     int32_t recalls;        /* nonzero: it takes only MLA rows, and its store loses none */
     int64_t whole_tokens;   /* a lossy one skips nothing in a sequence this short, in full pages */

@@ -64,6 +64,11 @@ KVS_API kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view,
                                   const kvs_rotation *rotation, const int32_t *shifts,
                                   int32_t count);
 
+/* For a rope whose shift also scales every key, as YaRN's does in llama.cpp. Call it after
+ * kvs_pack_shift: it multiplies the rotated channels of all packed keys, with no loss. */
+KVS_API kvs_status kvs_pack_scale(kvs_context *context, kvs_pack *pack, int32_t layer,
+                                  float factor);
+
 /* What one layer holds. */
 typedef struct kvs_pack_info {
     size_t size;

@@ -51,7 +51,8 @@ static void decode(scene *self, const kvs_packed *layer, int token, int sequence
         seen->value = raise_peak(seen->value, numbers, self->view.value_width);
     }
     kvs_decode_key(&layer->codec, entry, row, numbers);
-    kvs_rotate(layer, &(kvs_rotor){0}, layer->pages[page].shift, numbers);
+    kvs_rotate(layer, &(kvs_rotor){0}, layer->pages[page].frame.shift,
+               layer->pages[page].frame.gain, numbers);
     scene_set_key(self, sequence, position, head, numbers);
     seen->key = raise_peak(seen->key, numbers, self->view.key_width);
 }

@@ -42,18 +42,13 @@ TOLERANCES = {
     # Six bits hold a key to 2%, so a weight to 5%. A second layer may double that, and so may the
     # coarser grid of rows that were restored.
     PACK: 4 * 0.05,
+    # It holds a logit to 0.22 nats and a value to 11%, or twice that variance once restored. Two
+    # layers' worth would not tell the wrong rows, so this is for a model of one.
+    "pack": math.sqrt(0.22**2 + 2 * 0.11**2),
 }
 # Stock's whole cache is resident. We add an index, and each of a model's contexts has scratch.
 MOST_EXTRA_BYTES = 16 << 20
 PAGE_BYTES = 64 * 1024  # of f16 rows, in all of a model's layers
-
-# Faults of packed pages, which test_regressions.py expects too. Remove each line with its fix.
-KNOWN_FAULTS = {
-    "nearly empty pages",
-    "recoding after a scaled shift",
-    "recoding after a shift and a restore",
-    "large logits",
-}
 
 
 class Mismatch(AssertionError):
@@ -119,8 +114,8 @@ class Program:
 class Level:
     """What both levels share. `WEIGHTS` names a level's steps, and says how often each is drawn."""
 
-    def __init__(self, case, model, folder, stack, known_faults):
-        self.case, self.model, self.folder, self.known_faults = case, model, folder, known_faults
+    def __init__(self, case, model, folder, stack):
+        self.case, self.model, self.folder = case, model, folder
         self.programs = [Program(p, folder / p) for p in (STOCK, *case.policies)]
         self.pool = stack.enter_context(ThreadPoolExecutor(len(self.programs)))
         self.saved = {}
@@ -139,22 +134,13 @@ class Level:
                 raise kind(f"{program.policy} stopped: {error!r}\n{log}") from error
         return [future.result() for future in futures]
 
-    def recoding(self):
-        """Room for known faults. The errors of n codings add up to sqrt(n) times that of one."""
-        scales = self.case.model in ("yarn", "longrope")
-        if scales and "recoding after a scaled shift" in self.known_faults:
-            return math.sqrt(4)
-        if self.saved and "recoding after a shift and a restore" in self.known_faults:
-            return math.sqrt(2)
-        return 1
-
     def compare(self, answers):
         """Each answer is what must be equal, and a list of {token: log-probability}."""
         (facts, expected), *others = answers
         for program, (own_facts, got) in zip(self.programs[1:], others, strict=True):
             if own_facts != facts:
                 raise Mismatch(f"{program.policy} answers {own_facts}, and stock {facts}")
-            most = TOLERANCES[program.policy] * (self.recoding() if program.policy == PACK else 1)
+            most = TOLERANCES[program.policy]
             for ours, stocks in zip(got, expected, strict=True):
                 differences = [ours[token] - stocks[token] for token in stocks if token in ours]
                 program.errors.append(rms(differences or [math.inf]))
@@ -172,8 +158,7 @@ class Level:
         self.each(lambda program: program.policy == STOCK or program.read_stats())
         held = {program.policy: program.stats.get("bytes_resident") for program in self.programs}
         if "dense" in held and PACK in held:
-            most = held["dense"] * (2 if "nearly empty pages" in self.known_faults else 1)
-            if held[PACK] > most + PAGE_BYTES:
+            if held[PACK] > held["dense"] + PAGE_BYTES:
                 raise Mismatch(f"{PACK} holds {held[PACK]} bytes, and dense {held['dense']}")
             self.has_packed |= held[PACK] < 0.9 * held["dense"]
 
@@ -488,12 +473,12 @@ def random_case(seed, level, model, count, **setup):
 
 
 @contextmanager
-def started(case, models, known_faults=KNOWN_FAULTS):
+def started(case, models):
     """The programs, after the case's steps. `models` gives a shape's file."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         begun = []
         try:
-            level = LEVELS[case.level](case, models(case.model), Path(folder), stack, known_faults)
+            level = LEVELS[case.level](case, models(case.model), Path(folder), stack)
             for step in case.steps:
                 begun.append(step)
                 level.play(*step)

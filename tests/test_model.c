@@ -78,12 +78,12 @@ static void assert_matches_every_row(stored *self) {
 }
 
 /* Codes that outlived their rows, or went to other tokens, would be off by the rows' whole range,
- * and not by half a step of 4 bits. */
+ * and not by half a step of 4 bits and, after a rollback, one step of a nested grid. */
 static void assert_codes_are_of_the_model(stored *self) {
     const scene *source = self->scene;
     for (int i = 0; i < self->tokens * 2 * 32; i++)
         assert_true(fabs(decode_number(KVS_F16, source->view.keys, i) -
-                         decode_number(KVS_F16, model_keys, i)) < 0.07);
+                         decode_number(KVS_F16, model_keys, i)) < 1.0 / 15 + 0.25);
 }
 
 static void check_packed(stored *self, const kvs_counters *counters, const int32_t *rows_read) {

@@ -364,6 +364,41 @@ static void shifts_lose_nothing(void **state) {
     }
 }
 
+/* Each round shifts and scales all keys, and saves and restores them among other neighbours. */
+static void shifts_between_restores_add_no_error_that_grows(void **state) {
+    (void)state;
+    float frequencies[32];
+    for (int i = 0; i < 32; i++) frequencies[i] = powf(1e4F, -(float)i / 32);
+    const kvs_rotation rotation = {sizeof rotation, frequencies, .pairs = 32};
+    scene *self = scene_new((shape){.lengths = {ROWS}}), *model = scene_new(self->shape);
+    int32_t shifts[ROWS];
+    scene_pack(self, "pack,key_bits=5");
+    assert_int_equal(kvs_pack_scale(self->context, self->view.pack, LAYER, 2), KVS_ERR_ARGUMENT);
+    read_back(self);
+    const errors first = compare(KVS_F32, self->view.keys, model->view.keys, 64);
+    for (int round = 0; round < 30; round++) {
+        const float factor = round % 2 ? 0.8F : 1.25F;
+        for (int token = 0; token < ROWS; token++) shifts[token] = -3 - round;
+        assert_ok(kvs_pack_shift(self->context, &self->view, &rotation, shifts, ROWS));
+        assert_ok(kvs_pack_scale(self->context, self->view.pack, LAYER, factor));
+        for (int i = 0; i < 2 * ROWS; i++) {
+            scene *own = i % 2 ? self : model;
+            turn_key(own, &rotation, i / 2, 0, shifts[0]);
+            for (int j = 0; j < 64; j++) ((float *)own->view.keys)[i / 2 * 64 + j] *= factor;
+        }
+        read_back(self);
+        pack_again(self, random_below(&self->random, PAGE));
+    }
+    /* As with no shift. One new error in each round would make it over 30 times. */
+    assert_true(compare(KVS_F32, self->view.keys, model->view.keys, 64).mean_square <
+                8 * first.mean_square);
+    scene_attend(self, "pack,key_bits=5,skip=0");
+    scene_unpack(self);
+    assert_matches_oracle(self);
+    scene_free(model);
+    close_scene(self);
+}
+
 /* ---- One pass ---- */
 
 static void keys_are_read_once_and_values_in_the_runs_that_matter(void **state) {
@@ -529,6 +564,24 @@ static void a_store_never_holds_a_full_cache_and_gives_memory_back(void **state)
     stored_free(self);
 }
 
+/* A prefix grows by two tokens at a time, before a tail that is taken back. */
+static void rollbacks_leave_no_slivers(void **state) {
+    (void)state;
+    static const char *const policies[] = {"pack", "streaming,budget=64,recall=skim"};
+    for (int i = 0; i < 2; i++) {
+        stored *self = stored_new((shape){.heads = 2, .lengths = {ROWS}}, policies[i], 1);
+        for (int prefix = 200; prefix < 500; prefix += 2) {
+            stored_truncate(self, prefix);
+            stored_append(self, prefix + 250 - self->tokens);
+            stored_feed(self, 1);
+            stored_evict(self, NULL);
+            const kvs_packed *layer = self->store->sequence.pack->layers;
+            assert_int_equal(layer->pages_held, kvs_divide_up(layer->tokens_held, PAGE));
+        }
+        stored_free(self);
+    }
+}
+
 static void a_sliding_window_is_not_packed(void **state) {
     (void)state;
     stored *self = stored_new((shape){.lengths = {ROWS}, .sliding_window = 400}, "pack", 1);
@@ -629,6 +682,8 @@ int main(void) {
         cmocka_unit_test(unread_runs_count_as_their_pages_mean),
         cmocka_unit_test(pages_of_any_widths_share_their_memory_and_give_it_back),
         cmocka_unit_test(a_store_never_holds_a_full_cache_and_gives_memory_back),
+        cmocka_unit_test(rollbacks_leave_no_slivers),
+        cmocka_unit_test(shifts_between_restores_add_no_error_that_grows),
         cmocka_unit_test(a_sliding_window_is_not_packed),
         cmocka_unit_test(a_keeper_keeps_the_rows_that_cannot_be_packed),
         cmocka_unit_test(what_has_no_kernel_is_refused_by_name)};

@@ -21,15 +21,13 @@ from random_use import (
 )
 
 MODELS = ["plain", "yarn", "longrope", "copied-shift", "sliding", "shared-layers", "hybrid", "mla"]
-MODELS += ["other-reader"] + ["large-logits"] * ("large logits" not in random_use.KNOWN_FAULTS)
+MODELS += ["other-reader"]
 STEPS = {"Library": 60, "Server": 20}
 SHORT_CASES = {"Library": 3, "Server": 1}
 SECONDS = float(os.environ.get("KVSKIM_RANDOM_SECONDS", "0"))
 
 
 def check(models, seed, level, model, **setup):
-    if model == "large-logits":  # auto's tolerance is for logits of the usual size
-        setup["policies"] = "dense", PACK
     try:
         with started(random_case(seed, level, model, STEPS[level], **setup), models) as played:
             return played
@@ -58,6 +56,13 @@ def test_random_use_matches_stock(random_model, level, model, layout):
     while time.monotonic() < deadline:
         with suppress(StockFailed):
             check(random_model, random.getrandbits(32), level, model, unified=unified)
+
+
+@pytest.mark.parametrize("level", STEPS)
+def test_the_default_pack_follows_large_logits(random_model, level):
+    """In short contexts, since integer prefill's tolerance is for logits of the usual size."""
+    for i in range(SHORT_CASES[level]):
+        check(random_model, i, level, "large-logits", policies=("dense", "pack"), context=SHORT)
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -11,13 +11,9 @@ from random_use import LONG, PACK, Case, Program, StockFailed, rms, started
 @pytest.fixture
 def play(random_model):
     def start(level, model, steps, policies=("dense", PACK), **setup):
-        return started(Case(level, model, steps, policies, **setup), random_model, known_faults=())
+        return started(Case(level, model, steps, policies, **setup), random_model)
 
     return start
-
-
-def known_fault(reason):
-    return pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason)
 
 
 def test_keys_from_the_prompt_cache_survive_a_shift_that_copies_them(play):
@@ -84,7 +80,6 @@ def test_a_policy_applies_to_layers_that_share_a_cache(play, policy, monkeypatch
         assert "ALiBi" not in ours.log.read_text()
 
 
-@known_fault("each rollback leaves a nearly empty page")
 def test_a_growing_prefix_costs_what_it_would_if_read_at_once(play):
     def costs(steps):
         with play("Library", "plain", [*steps, ("prompt", 0, 250)], (PACK,)) as programs:
@@ -113,7 +108,6 @@ def error_growth(programs, steps, times):
     return error() / before
 
 
-@known_fault("a shift that also scales the keys unpacks every row, and codes it again")
 @pytest.mark.parametrize("model", ["yarn", "longrope"])
 def test_rows_stay_packed_through_scaled_shifts(play, model):
     with play("Library", model, [("prompt", 0, 900), ("prompt", 1, 900)]) as programs:
@@ -123,7 +117,6 @@ def test_rows_stay_packed_through_scaled_shifts(play, model):
         assert packed < 0.65 * dense
 
 
-@known_fault("rows that were shifted, saved and restored are coded again")
 def test_the_error_stays_bounded_through_shifts_and_restores(play):
     def steps(i):
         latest = (i + 0.5) / (i + 1)
@@ -134,7 +127,8 @@ def test_the_error_stays_bounded_through_shifts_and_restores(play):
         assert error_growth(programs, steps, 20) < 2.5  # a restored row's step may be twice as wide
 
 
-@known_fault("a head whose logits are too large for the codes has no guard")
 def test_large_logits_stay_within_the_tolerance(play):
-    with play("Library", "large-logits", [("prompt", 0, 900), ("generate", 60)]) as programs:
+    """Named key bits are kept to, so this is of the default."""
+    steps = [("prompt", 0, 900), ("generate", 60)]
+    with play("Library", "large-logits", steps, ("pack",)) as programs:
         assert rms(programs.programs[-1].errors) < random_use.TOLERANCES[PACK]

@@ -67,13 +67,14 @@ kvs_status kvs_pack_age_for(kvs_context *context, const kvs_view *view, const kv
     /* Pages start at the same tokens whenever the sequence is packed. The first stays exact. */
     const int end = kvs_max(count - (int)own.pack->settings.window, 0) / KVS_PAGE * KVS_PAGE;
     int start = end;
-    for (; start > KVS_PAGE; start -= KVS_PAGE) {
+    for (uint64_t leftovers = 0; start > KVS_PAGE && !leftovers; start -= KVS_PAGE) {
         for (int i = start - KVS_PAGE; i < start; i++)
             KVS_REQUIRE((!slots || (slots[i] >= 0 && slots[i] < room)) &&
                             (unsigned)kvs_source_token(&source, i) < KVS_MAX_LENGTH,
                         "token %d of the sequence lies outside the view", i);
-        if (kvs_count_bits(kvs_packable(layer, &source, start - KVS_PAGE, end)) < LEAST_PAGE_ROWS)
-            break;
+        const uint64_t rows = kvs_packable(layer, &source, start - KVS_PAGE, end);
+        if (rows) leftovers = kvs_leftovers(layer, &source, start - KVS_PAGE, end);
+        if (kvs_count_bits(rows | leftovers) < LEAST_PAGE_ROWS) break;
     }
     status = kvs_packed_fill(context, layer, &source, start, end);
     if (!status && first) *first = start < end ? start : count;
@@ -171,8 +172,19 @@ kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view, const kvs_
     }
     for (int i = 0; i < pages.count; i++) {
         kvs_packed_page *page = &layer->pages[i];
-        if (page->held) page->shift = (int32_t)((int64_t)page->shift + pages.numbers[i]);
+        if (page->held)
+            page->frame.shift = (int32_t)((int64_t)page->frame.shift + pages.numbers[i]);
     }
+    return KVS_OK;
+}
+
+kvs_status kvs_pack_scale(kvs_context *context, kvs_pack *pack, int32_t layer, float factor) {
+    const kvs_status status = check_tokens(context, pack, layer, 0, 0);
+    if (status) return status;
+    const kvs_packed *own = &pack->layers[layer];
+    KVS_REQUIRE(isfinite(factor) && factor > 0, "factor must be finite and above 0");
+    KVS_REQUIRE(own->rotation.pairs, "the layer has no rotation; shift it first");
+    for (int i = 0; i < own->page_count; i++) own->pages[i].frame.gain *= factor;
     return KVS_OK;
 }
 

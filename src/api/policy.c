@@ -106,6 +106,7 @@ static const key keys[KEYS] = {
 #define SKIM_GAMMA 0.97
 #define PREFILL_SKIP 0.25
 #define PACKED_VALUE_BITS 4
+#define PACKING_QUERIES 8 /* for the keys' bits, behind a keeper that scores by none */
 
 #define PRESET(...)
 #define SELECTS(name, ...) extern const kvs_selector kvs_select_##name;
@@ -387,6 +388,8 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
                              .rounds_prefill = policy->rounds_prefill,
                              .fits_queries = keeper->fits_queries,
                              .replays = keeper->replays};
+    if (policy->evicts && policy->settings.skims && !found.window_queries)
+        found.window_queries = PACKING_QUERIES;
     if (keeper != &kvs_keep_all && *policy->archive) found.archive = policy->archive;
     if (found.lossy)
         found.whole_tokens = keeper->whole_tokens ? keeper->whole_tokens(&policy->settings)

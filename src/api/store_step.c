@@ -161,8 +161,9 @@ static kvs_status check_scores(kvs_context *context, const kvs_resident *rows,
 /* Taking the same ones again changes nothing, so an eviction that fails can be repeated. */
 static kvs_status take_queries(kvs_context *context, kvs_layer *layer, const kvs_moments *moments,
                                const kvs_call *window) {
-    KVS_REQUIRE(!moments || !window, "give ranking->moments or ranking->window, not both");
-    if (!window) return moments ? kvs_moments_take(context, layer, moments) : KVS_OK;
+    KVS_REQUIRE(!moments || !window || layer->sequence->pack,
+                "give ranking->moments or ranking->window, not both");
+    if (moments || !window) return moments ? kvs_moments_take(context, layer, moments) : KVS_OK;
     kvs_moments_job job;
     const kvs_status status = kvs_moments_open_in(layer, window, &job);
     if (!status) kvs_moments_run(&job);

@@ -37,8 +37,8 @@ typedef struct kvs_flash {
 
     /* For a list of packed pages. Queries are then [lane][padded dim] even when as_gemm. */
     const kvs_packed *packed;
-    float *shifted; /* the queries, rotated to meet the keys of a page that has moved by `shift` */
-    int shift;
+    float *shifted; /* the queries, rotated to meet the keys of pages in this frame */
+    kvs_frame frame;
     float *limits; /* as sum: the most that an unread run may weigh */
     struct waiting {
         kvs_page_lanes page;
@@ -175,7 +175,7 @@ static void start(kvs_flash *flash, const kvs_queries *run) {
     flash->padded_lanes =
         kvs_round_up(flash->lanes, flash->as_gemm ? call->kernels->vector : KVS_QUAD);
     flash->panel_lanes = lanes_of_panels(flash);
-    flash->shift = 0;
+    flash->frame = kvs_unshifted;
     for (int head = 0; head < run->heads; head++) {
         for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
             const panel part = panel_at(flash, head, first);
@@ -230,13 +230,13 @@ KVS_INLINE void prefetch_rows(const kvs_rows *rows, int first, int end) {
     }
 }
 
-static void shift_queries(kvs_flash *flash, int shift) {
+static void shift_queries(kvs_flash *flash, kvs_frame frame) {
     const size_t dim = kvs_padded(flash->call->view.key_width);
     kvs_rotor rotor = {0};
     for (size_t at = 0; at < dim * flash->run.heads * flash->padded_lanes; at += dim)
-        kvs_rotate(flash->packed, &rotor, (int)-(int64_t)shift,
+        kvs_rotate(flash->packed, &rotor, -(int64_t)frame.shift, frame.gain,
                    memcpy(flash->shifted + at, flash->queries + at, dim * sizeof(float)));
-    flash->shift = shift;
+    flash->frame = frame;
 }
 
 /* These two find the logits on a packed page of up to KVS_QUAD of a head's lanes from `first`. */
@@ -245,9 +245,10 @@ KVS_INLINE void open_quad(kvs_flash *flash, const kvs_tile *tile, int head, int 
     const kvs_matrix *keys = &tile->entry.shape->keys;
     page->entry = tile->entry;
     page->lanes = kvs_min(KVS_QUAD, flash->lanes - first);
-    const int shift = flash->packed->pages[tile->item.slot].shift;
-    if (shift && shift != flash->shift) shift_queries(flash, shift);
-    page->queries = (shift ? flash->shifted : flash->queries) +
+    const kvs_frame frame = flash->packed->pages[tile->item.slot].frame;
+    const bool shifted = !kvs_same_frame(frame, kvs_unshifted);
+    if (shifted && !kvs_same_frame(frame, flash->frame)) shift_queries(flash, frame);
+    page->queries = (shifted ? flash->shifted : flash->queries) +
                     ((size_t)head * flash->padded_lanes + first) * keys->depth;
     page->next = tile->ahead.front;
     page->end = page->next + (first ? 0 : tile->ahead.shape->front_bytes);

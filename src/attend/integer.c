@@ -169,14 +169,15 @@ static void load_packed(const kvs_tile_room *room, const scratch *own, int head,
     const kvs_call *call = room->flash->call;
     const kvs_codec *codec = &call->packed->codec;
     const kvs_entry entry = kvs_entry_of(call->packed, page, head);
-    const int shift = call->packed->pages[page].shift;
+    const kvs_frame frame = call->packed->pages[page].frame;
+    const bool shifted = !kvs_same_frame(frame, kvs_unshifted);
     const size_t dim = key_dim(room), width = value_dim(room);
     kvs_unpack_keys(call->kernels, codec, entry, keys);
-    if (shift || codec->latent) transpose(keys, dim, KVS_PAGE, own->rows);
-    if (shift) {
+    if (shifted || codec->latent) transpose(keys, dim, KVS_PAGE, own->rows);
+    if (shifted) {
         kvs_rotor rotor = {0};
         for (size_t row = 0; row < KVS_PAGE; row++)
-            kvs_rotate(call->packed, &rotor, shift, own->rows + row * dim);
+            kvs_rotate(call->packed, &rotor, frame.shift, frame.gain, own->rows + row * dim);
         transpose(own->rows, KVS_PAGE, dim, keys);
     }
     if (codec->latent) {

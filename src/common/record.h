@@ -9,7 +9,7 @@
 #include <stdint.h>
 
 /* Raise it whenever the fields of any kind change, or the layout of a packed page. */
-enum { KVS_RECORD_VERSION = 2 };
+enum { KVS_RECORD_VERSION = 3 };
 
 typedef enum kvs_record_kind {
     KVS_RECORD_PAGES = 1,       /* src/pack/export.c */

@@ -161,8 +161,9 @@ kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_lay
     const kvs_source source = {job.rows, .lengths = job.lengths, .tokens = layer->tokens,
                                .batch = given->window};
     if (!status && sequence->pack)
-        status =
-            kvs_packed_fill(context, kvs_packed_of(layer), &source, layer->packed, layer->tokens);
+        status = kvs_packed_fill(context, kvs_packed_of(layer), &source,
+                                 kvs_next_page_start(kvs_packed_of(layer), layer->packed),
+                                 layer->tokens);
     if (status) return status;
     if (sequence->pack) layer->packed = layer->tokens;
 

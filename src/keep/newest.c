@@ -1,7 +1,9 @@
 /* pack's keeper: a store's first and newest rows stay exact, and those between go to its pack. */
 #include "keep/keeper.h"
 
-static int first_unpacked(const kvs_layer *layer) { return kvs_max(layer->packed, KVS_PAGE); }
+static int first_unpacked(const kvs_layer *layer) {
+    return kvs_max(kvs_next_page_start(kvs_packed_of(layer), layer->packed), KVS_PAGE);
+}
 
 /* A sliding window frees its rows anyway. Before a layer's first batch, it may yet have one. */
 static int pages_due(const kvs_layer *layer) {

@@ -227,6 +227,14 @@ kvs_form kvs_choose_form(const kvs_kernels *kernels, const kvs_codec *codec,
     return form;
 }
 
+void kvs_store_row(const kvs_kernels *kernels, const float *numbers, kvs_type type, int width,
+                   uint8_t *to) {
+    uint16_t halves[KVS_MOST_PACKED_WIDTH];
+    if (type == KVS_F16) kernels->to_f16(numbers, width, halves);
+    for (int i = 0; type == KVS_BF16 && i < width; i++) halves[i] = kvs_to_bfloat(numbers[i]);
+    memcpy(to, type == KVS_F32 ? (const void *)numbers : halves, kvs_row_bytes(type, width));
+}
+
 static uint8_t *exact_key(const kvs_codec *codec, kvs_entry entry, int row) {
     return entry.front + row * kvs_row_bytes(codec->exact_type, entry.shape->keys.depth);
 }
@@ -241,14 +249,11 @@ static void encode_keys(const kvs_kernels *kernels, const kvs_codec *codec, cons
         kernels->to_f16(grid.lows, grid.width, (uint16_t *)entry.front);
         kernels->to_f16(grid.steps, grid.width, (uint16_t *)entry.front + codes->depth);
         kernels->encode_keys(codes, keys, entry.front);
-    } else if (keys->type == codec->exact_type) {
-        for (int row = 0; row < KVS_PAGE; row++)
-            memcpy(exact_key(codec, entry, row), keys->at[row],
-                   kvs_row_bytes(keys->type, keys->dim));
-    } else {
-        kernels->of_type[keys->type].dequantise(keys, scratch);
-        kernels->to_f16(scratch, KVS_PAGE * codes->depth, (uint16_t *)entry.front);
+        return;
     }
+    kernels->of_type[keys->type].dequantise(keys, scratch);
+    for (int row = 0; row < KVS_PAGE; row++, scratch += codes->depth)
+        kvs_store_row(kernels, scratch, codec->exact_type, keys->dim, exact_key(codec, entry, row));
 }
 
 /* ---- Values ---- */

@@ -56,6 +56,9 @@ void kvs_unpack_values(const kvs_kernels *kernels, kvs_entry entry, float *value
 /* One row. A key needs room for its padding. */
 void kvs_decode_key(const kvs_codec *codec, kvs_entry entry, int row, float *key);
 void kvs_decode_value(const kvs_codec *codec, kvs_entry entry, int row, float *value);
+/* To an f32, f16 or bf16 row. */
+void kvs_store_row(const kvs_kernels *kernels, const float *numbers, kvs_type type, int width,
+                   uint8_t *to);
 /* Undoes the Hadamard rotation of a value, or of a sum of them. */
 void kvs_rotate_back(float *value, int width);
 

@@ -19,7 +19,8 @@ typedef struct header {
 
 /* Its entries' forms follow it, and then each entry's front and values. */
 typedef struct page_header {
-    int32_t shift, intact;
+    kvs_frame frame;
+    int32_t intact;
 } page_header;
 
 static page_format format_of(const kvs_settings *settings, const kvs_view *rows) {
@@ -47,7 +48,7 @@ static void put_record(kvs_writer *out, const kvs_packed *layer, const header *h
     for (int i = 0; i < pages->count; i++) {
         const kvs_packed_page *page = &layer->pages[i];
         if (!pages->rows[i]) continue;
-        const page_header own = {page->shift, page->intact && pages->rows[i] == page->held};
+        const page_header own = {page->frame, page->intact && pages->rows[i] == page->held};
         kvs_put(out, &own, sizeof own);
         for (int j = 0; j < layer->rows.heads; j++)
             kvs_put(out, &kvs_place_in(layer, i, j)->form, sizeof(kvs_form));
@@ -190,7 +191,7 @@ static void place_pages(kvs_packed *layer, kvs_reader in, const kvs_page_scratch
         kvs_form forms[KVS_MAX_KV_HEADS];
         kvs_take(&in, forms, layer->rows.heads * sizeof *forms);
         pages->numbers[i] = kvs_packed_add_page(
-            layer, (kvs_packed_page){pages->rows[i], INT32_MIN, own.shift, own.intact}, forms);
+            layer, (kvs_packed_page){pages->rows[i], INT32_MIN, own.frame, own.intact}, forms);
         for (int j = 0; j < layer->rows.heads; j++) {
             const kvs_entry entry = kvs_entry_of(layer, pages->numbers[i], j);
             kvs_take(&in, entry.front, entry.shape->front_bytes);

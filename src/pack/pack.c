@@ -24,7 +24,7 @@ void kvs_pack_free(kvs_pack *pack) {
             kvs_unmap(layer->segments[i], layer->rows.heads * layer->head_bytes);
         kvs_release(&pack->allocator, layer->pages);
         kvs_release(&pack->allocator, layer->squares);
-        kvs_release(&pack->allocator, (void *)layer->rotation.frequencies);
+        kvs_release(&pack->allocator, layer->notes);
     }
     kvs_release(&pack->allocator, pack);
 }

@@ -7,11 +7,22 @@
 #include "kvskim_pack.h"
 #include "pack/codec.h"
 
+/* What context shifts have done to some keys since they were coded. */
+typedef struct kvs_frame {
+    int32_t shift; /* in positions */
+    float gain;    /* of the rotated channels */
+} kvs_frame;
+
+static inline bool kvs_same_frame(kvs_frame a, kvs_frame b) {
+    return a.shift == b.shift && a.gain == b.gain;
+}
+static const kvs_frame kvs_unshifted = {0, 1};
+
 typedef struct kvs_packed_page {
     uint64_t held;       /* the rows that a token has; 0 if the page is free */
     int32_t first_token; /* row i is this token + i, or if it is negative they may lie anywhere */
-    int32_t shift;       /* positions that its keys have moved since they were coded */
-    bool intact;         /* it has lost no row, so its mean value is that of the held ones */
+    kvs_frame frame;
+    bool intact; /* it has lost no row, so its mean value is that of the held ones */
 } kvs_packed_page;
 
 /* Where a token's rows are. From KVS_FIRST_HOME on, it counts the rows of the pages. */
@@ -50,8 +61,9 @@ typedef struct kvs_packed {
     int pages_held, tokens_held;
     int lowest_free; /* where the search for a free page starts */
     size_t entry_bytes;
-    kvs_rotation rotation; /* of its shifts */
-    float *squares;        /* in a store, [heads][key width] of its latest queries */
+    kvs_rotation rotation;        /* of its shifts */
+    struct kvs_frame_note *notes; /* with that: see kvs_note_frame */
+    float *squares;               /* in a store, [heads][key width] of its latest queries */
     bool has_squares;
 } kvs_packed;
 
@@ -127,7 +139,11 @@ void kvs_packed_note_queries(kvs_packed *layer, const kvs_view *rows, const kvs_
 int kvs_source_token(const kvs_source *source, int number);
 /* Those of KVS_PAGE rows from `first`, and before `end`, that may yet be packed. */
 uint64_t kvs_packable(const kvs_packed *layer, const kvs_source *source, int first, int end);
-/* Packs them, a page for each KVS_PAGE from `first`. */
+/* The packed ones among them whose pages hold no others, as after a rollback. */
+uint64_t kvs_leftovers(const kvs_packed *layer, const kvs_source *source, int first, int end);
+/* For a store that has offered the tokens before `end`: where its next page starts. */
+int kvs_next_page_start(const kvs_packed *layer, int end);
+/* Packs them, a page for each KVS_PAGE from `first`. The first page takes in its leftovers. */
 kvs_status kvs_packed_fill(kvs_context *context, kvs_packed *layer, const kvs_source *source,
                            int first, int end);
 
@@ -155,12 +171,20 @@ kvs_status kvs_packed_take_rotation(kvs_context *context, kvs_packed *layer, con
 
 /* The angles of the last shift that it was used for. It starts with a shift of 0. */
 typedef struct kvs_rotor {
-    int shift;
+    int64_t shift;
     float cosines[KVS_MOST_PACKED_WIDTH / 2], sines[KVS_MOST_PACKED_WIDTH / 2];
 } kvs_rotor;
 
-/* Moves a key by `shift` positions. A query meets a page's keys once it is moved the other way. */
-void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int shift, float *vector);
+/* Takes a coded key to where it is now. A query meets it once it is rotated the other way. */
+void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int64_t shift, float gain,
+                float *vector);
+
+/* A shifted key that is read back lies on no grid, so each coding would add an error. The layer
+ * therefore notes the frames of some such keys, by a hash of head 0's row, and codes them in those
+ * again. Notes may be lost or false: any frame serves. */
+void kvs_note_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame frame);
+/* Leaves *frame alone if there is no note. */
+void kvs_find_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame *frame);
 
 /* ---- read.c ---- */
 

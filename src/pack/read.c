@@ -1,8 +1,5 @@
 /* Gives packed rows back to a host. */
-#include <string.h>
-
 #include "base/phases.h"
-#include "kernels/half.h"
 #include "pack/pack.h"
 
 typedef struct job {
@@ -13,14 +10,6 @@ typedef struct job {
     uint8_t *to;
     size_t token_stride, head_stride;
 } job;
-
-static void store_row(const kvs_kernels *kernels, const float *numbers, kvs_type type, int width,
-                      uint8_t *to) {
-    uint16_t halves[KVS_MOST_PACKED_WIDTH];
-    if (type == KVS_F16) kernels->to_f16(numbers, width, halves);
-    for (int i = 0; type == KVS_BF16 && i < width; i++) halves[i] = kvs_to_bfloat(numbers[i]);
-    memcpy(to, type == KVS_F32 ? (const void *)numbers : halves, kvs_row_bytes(type, width));
-}
 
 static void read_head(void *argument, int head, int worker) {
     (void)worker;
@@ -38,9 +27,11 @@ static void read_head(void *argument, int head, int worker) {
         const int page = kvs_page_of_home(home), row = (int)(home % KVS_PAGE);
         (in_key ? kvs_decode_key : kvs_decode_value)(&layer->codec, kvs_entry_of(layer, page, head),
                                                      row, numbers);
-        if (in_key) kvs_rotate(layer, &rotor, layer->pages[page].shift, numbers);
-        store_row(all->kernels, numbers, type, width,
-                  all->to + i * all->token_stride + head * all->head_stride);
+        const kvs_frame frame = layer->pages[page].frame;
+        uint8_t *to = all->to + i * all->token_stride + head * all->head_stride;
+        if (in_key) kvs_rotate(layer, &rotor, frame.shift, frame.gain, numbers);
+        kvs_store_row(all->kernels, numbers, type, width, to);
+        if (keys && !head && layer->notes && row % KVS_RUN == 0) kvs_note_frame(layer, to, frame);
     }
 }
 

@@ -1,9 +1,16 @@
-/* A shift turns each pair of a key's channels, which would take the key off its page's grid. So a
- * page only notes how far it has moved, and whatever meets it is turned. */
+/* A shift rotates each pair of a key's channels, which would take the key off its page's grid. So a
+ * page only notes how far it has moved, and whatever meets it is rotated. */
 #include <math.h>
 #include <string.h>
 
 #include "pack/pack.h"
+
+enum { NOTES = 2048 };
+
+typedef struct kvs_frame_note {
+    uint32_t hash; /* never 0 */
+    kvs_frame frame;
+} kvs_frame_note;
 
 kvs_status kvs_packed_take_rotation(kvs_context *context, kvs_packed *layer, const kvs_view *view,
                                     const kvs_rotation *given) {
@@ -19,17 +26,20 @@ kvs_status kvs_packed_take_rotation(kvs_context *context, kvs_packed *layer, con
                       "this rotation differs from the layer's earlier one");
         return KVS_OK;
     }
-    float *frequencies = kvs_allocate(context, &layer->pack->allocator, bytes);
-    if (!frequencies) return KVS_ERR_MEMORY;
+    kvs_frame_note *notes =
+        kvs_allocate(context, &layer->pack->allocator, NOTES * sizeof *notes + bytes);
+    if (!notes) return KVS_ERR_MEMORY;
+    layer->notes = memset(notes, 0, NOTES * sizeof *notes);
     *known = own;
-    known->frequencies = memcpy(frequencies, own.frequencies, bytes);
+    known->frequencies = memcpy(notes + NOTES, own.frequencies, bytes);
     return KVS_OK;
 }
 
-void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int shift, float *vector) {
+void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int64_t shift, float gain,
+                float *vector) {
     const kvs_rotation *rotation = &layer->rotation;
-    if (!shift) return;
-    for (int i = 0; rotor->shift != shift && i < rotation->pairs; i++) {
+    if (!shift && gain == 1) return;
+    for (int i = 0; (rotor->shift != shift || !shift) && i < rotation->pairs; i++) {
         rotor->cosines[i] = (float)cos((double)shift * rotation->frequencies[i]);
         rotor->sines[i] = (float)sin((double)shift * rotation->frequencies[i]);
     }
@@ -38,8 +48,25 @@ void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int shift, float *vec
     float *first = vector + rotation->first_channel;
     float *second = first + (rotation->interleaved ? 1 : rotation->pairs);
     for (size_t i = 0; i < (size_t)rotation->pairs; i++) {
-        const float x = first[i * stride], y = second[i * stride];
+        const float x = gain * first[i * stride], y = gain * second[i * stride];
         first[i * stride] = x * rotor->cosines[i] - y * rotor->sines[i];
         second[i * stride] = x * rotor->sines[i] + y * rotor->cosines[i];
     }
+}
+
+static uint32_t hash_of(const kvs_packed *layer, const uint8_t *key) {
+    uint32_t hash = 2166136261U; /* FNV-1a */
+    for (size_t i = 0; i < kvs_row_bytes(layer->rows.key_type, layer->rows.key_width); i++)
+        hash = (hash ^ key[i]) * 16777619U;
+    return hash | 1U << 31;
+}
+
+void kvs_note_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame frame) {
+    const uint32_t hash = hash_of(layer, key);
+    layer->notes[hash % NOTES] = (kvs_frame_note){hash, frame};
+}
+
+void kvs_find_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame *frame) {
+    const uint32_t hash = hash_of(layer, key);
+    if (layer->notes[hash % NOTES].hash == hash) *frame = layer->notes[hash % NOTES].frame;
 }

@@ -42,11 +42,9 @@ bool rope_probe(const ggml_tensor *node, rope *found) {
     if (!rotate_row(node, sections, row)) return false;
     found->rotation = (kvs_rotation){sizeof found->rotation, found->frequencies,
                                      given.first_channel, (int32_t)pairs, interleaved};
-    found->scales = false;
-    for (size_t i = 0; i < pairs; i++) {
+    found->scale = hypotf(*second, *first);
+    for (size_t i = 0; i < pairs; i++)
         found->frequencies[i] = atan2f(second[i * stride], first[i * stride]);
-        found->scales |= !(fabsf(hypotf(second[i * stride], first[i * stride]) - 1) < 1e-4F);
-    }
     return true;
 }
 

@@ -13,7 +13,7 @@ enum { ROTATED, POSITIONS }; /* the node's inputs */
 typedef struct rope {
     kvs_rotation rotation;
     float frequencies[MOST_ROPE_CHANNELS / 2];
-    bool scales; /* it also changes a pair's length, as under YaRN */
+    float scale; /* of every pair's length, as under YaRN */
 } rope;
 
 /* Each is false if it cannot tell. */

@@ -1,5 +1,8 @@
 #include "modes/shift.h"
 
+#include <math.h>
+#include <string.h>
+
 #include "kvskim_pack.h"
 #include "util/util.h"
 
@@ -16,7 +19,7 @@ static void rotate_cells(const ggml_tensor *node, int64_t first, int64_t count) 
     if (!host_run_node(&part)) refuse("out of memory");
 }
 
-static bool shift_pages(cache_tensor *cache, const ggml_tensor *node) {
+static bool shift_pages(cache_tensor *cache, const ggml_tensor *node, bool *scales) {
     cache_buffer *buffer = cache->buffer;
     rope found;
     if (node->op != host.ops.rope || cache->keys != cache || !rope_probe(node, &found))
@@ -28,21 +31,31 @@ static bool shift_pages(cache_tensor *cache, const ggml_tensor *node) {
     kvs_view *view = &cache->view;
     view->pack = buffer->pack;
     view->pack_layer = cache->number;
-    return !found.scales && node->src[ROTATED]->data == node->data && offset < cache->cell_bytes &&
+    *scales = !(fabsf(found.scale - 1) < 1e-5F);
+    return node->src[ROTATED]->data == node->data && offset < cache->cell_bytes &&
            node->ne[0] == 2L * found.rotation.pairs && node->ne[1] == view->heads &&
            node->nb[1] * view->heads == cache->cell_bytes && node->ne[CELLS] == slots &&
            node->nb[CELLS] == cache->cell_bytes && node->ne[3] == 1 &&
            shifts->type == GGML_TYPE_I32 && shifts->ne[0] == slots &&
            kvs_pack_shift(buffer->context, view, &found.rotation, shifts->data, (int)slots) ==
-               KVS_OK;
+               KVS_OK &&
+           (!*scales ||
+            kvs_pack_scale(buffer->context, buffer->pack, cache->number, found.scale) == KVS_OK);
+}
+
+/* Writing to such a cell would only take memory. */
+static bool is_blank(const cache_tensor *cache, int slot) {
+    const uint8_t *row = cache->data + slot * cache->cell_bytes;
+    return !*row && memcmp(row, row + 1, cache->cell_bytes - 1) == 0;
 }
 
 bool shift_packed(cache_tensor *cache, const ggml_tensor *node) {
-    if (!shift_pages(cache, node)) return false;
+    bool scales;
+    if (!shift_pages(cache, node, &scales)) return false;
     const int32_t *shifts = node->src[POSITIONS]->data;
     for (int first = 0, end = 0; first < node->ne[CELLS]; first = ++end) {
-        while (end < node->ne[CELLS] && shifts[end] &&
-               !kvs_pack_holds(cache->buffer->pack, cache->number, end))
+        while (end < node->ne[CELLS] && !kvs_pack_holds(cache->buffer->pack, cache->number, end) &&
+               (shifts[end] || (scales && !is_blank(cache, end))))
             end++;
         if (end > first) rotate_cells(node, first, end - first);
     }
