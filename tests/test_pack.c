@@ -389,7 +389,7 @@ static void shifts_between_restores_add_no_error_that_grows(void **state) {
         read_back(self);
         pack_again(self, random_below(&self->random, PAGE));
     }
-    /* As with no shift. One new error in each round would make it over 30 times. */
+    /* As with no shift. One new error in each round would make it about 100 times. */
     assert_true(compare(KVS_F32, self->view.keys, model->view.keys, 64).mean_square <
                 8 * first.mean_square);
     scene_attend(self, "pack,key_bits=5,skip=0");

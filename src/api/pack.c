@@ -68,7 +68,7 @@ kvs_status kvs_pack_age_for(kvs_context *context, const kvs_view *view, const kv
     const int end = kvs_max(count - (int)own.pack->settings.window, 0) / KVS_PAGE * KVS_PAGE;
     int start = end;
     for (uint64_t leftovers = 0; start > KVS_PAGE && !leftovers; start -= KVS_PAGE) {
-        for (int i = start - KVS_PAGE; i < start; i++)
+        for (int i = start - KVS_PAGE - 1; i < start; i++)
             KVS_REQUIRE((!slots || (slots[i] >= 0 && slots[i] < room)) &&
                             (unsigned)kvs_source_token(&source, i) < KVS_MAX_LENGTH,
                         "token %d of the sequence lies outside the view", i);
@@ -144,6 +144,7 @@ static void give_back(const kvs_context *context, kvs_packed *layer, const kvs_v
                     view->key_head_stride);
     kvs_packed_read(context, layer, KVS_VALUES, token, 1, (uint8_t *)place.values, 0,
                     view->value_head_stride);
+    kvs_note_frame(layer, place.keys, NULL);
     kvs_packed_move(layer, token, 1, KVS_COPIED);
 }
 

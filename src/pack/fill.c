@@ -5,7 +5,7 @@
 #include "pack/pack.h"
 
 typedef struct group {
-    uint64_t wanted, coded;
+    uint64_t wanted, parted, coded;
     int page;
     bool again;
     kvs_frame frame;
@@ -158,7 +158,7 @@ static void find_codable(void *argument, int task, int worker) {
 /* A token is packed in all heads or in none. Leftovers all move, or all stay where they are. */
 static uint64_t coded_rows(const job *all, size_t number) {
     const size_t heads = all->layer->rows.heads;
-    uint64_t rows = all->groups[number].wanted;
+    uint64_t rows = all->groups[number].wanted & ~all->groups[number].parted;
     for (size_t head = 0; head < heads; head++) rows &= all->codable[number * heads + head];
     return number || (rows & all->leftovers) == all->leftovers ? rows : rows & ~all->leftovers;
 }
@@ -232,6 +232,13 @@ static group open_group(const job *all, int number, int end) {
     const int start = all->first + number * KVS_PAGE;
     const uint64_t leftovers = number ? 0 : all->leftovers;
     group own = {kvs_packable(layer, all->source, start, end) | leftovers, .frame = kvs_unshifted};
+    if (layer->notes) { /* new rows go on in the frame of those before, so that few frames meet */
+        const int page =
+            kvs_page_of_home(kvs_home_of(layer, kvs_source_token(all->source, start - 1)));
+        own.frame.shift = number     ? all->groups[number - 1].frame.shift
+                          : page < 0 ? 0
+                                     : layer->pages[page].frame.shift;
+    }
     for (uint64_t left = own.wanted; left; left &= left - 1) {
         const int row = __builtin_ctzll(left), token = kvs_source_token(all->source, start + row);
         if (kvs_home_of(layer, token) == KVS_EXACT) continue;
@@ -240,9 +247,11 @@ static group open_group(const job *all, int number, int end) {
             kvs_packed_read(all->context, layer, side, token, 1,
                             (uint8_t *)row_of(all, side, 0, row, 0), 0,
                             kvs_head_row_bytes(all->source->view));
+        kvs_frame frame = own.frame;
+        if (layer->notes && !kvs_find_frame(layer, row_of(all, KVS_KEYS, number, row, 0), &frame))
+            own.parted |= UINT64_C(1) << row;
         /* Where frames meet, the middle row's wins, so that neither spreads. */
-        if (layer->notes && row < (KVS_PAGE + KVS_RUN) / 2)
-            kvs_find_frame(layer, row_of(all, KVS_KEYS, number, row, 0), &own.frame);
+        if (row < (KVS_PAGE + KVS_RUN) / 2) own.frame = frame;
     }
     return own;
 }

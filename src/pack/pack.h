@@ -181,10 +181,11 @@ void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int64_t shift, float 
 
 /* A shifted key that is read back lies on no grid, so each coding would add an error. The layer
  * therefore notes the frames of some such keys, by a hash of head 0's row, and codes them in those
- * again. Notes may be lost or false: any frame serves. */
-void kvs_note_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame frame);
-/* Leaves *frame alone if there is no note. */
-void kvs_find_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame *frame);
+ * again. Notes may be lost or false: any frame serves. NULL is for a row that a shift has parted
+ * from its page, and that would be coded in its neighbours' frame after each later one. */
+void kvs_note_frame(const kvs_packed *layer, const uint8_t *key, const kvs_frame *frame);
+/* Leaves *frame alone if there is no note. Returns false for a parted row, which stays exact. */
+bool kvs_find_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame *frame);
 
 /* ---- read.c ---- */
 

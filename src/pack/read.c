@@ -31,7 +31,7 @@ static void read_head(void *argument, int head, int worker) {
         uint8_t *to = all->to + i * all->token_stride + head * all->head_stride;
         if (in_key) kvs_rotate(layer, &rotor, frame.shift, frame.gain, numbers);
         kvs_store_row(all->kernels, numbers, type, width, to);
-        if (keys && !head && layer->notes && row % KVS_RUN == 0) kvs_note_frame(layer, to, frame);
+        if (keys && !head && layer->notes && row % KVS_RUN == 0) kvs_note_frame(layer, to, &frame);
     }
 }
 

@@ -5,7 +5,7 @@
 
 #include "pack/pack.h"
 
-enum { NOTES = 2048 };
+enum { NOTES = 4096 };
 
 typedef struct kvs_frame_note {
     uint32_t hash; /* never 0 */
@@ -61,12 +61,19 @@ static uint32_t hash_of(const kvs_packed *layer, const uint8_t *key) {
     return hash | 1U << 31;
 }
 
-void kvs_note_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame frame) {
-    const uint32_t hash = hash_of(layer, key);
-    layer->notes[hash % NOTES] = (kvs_frame_note){hash, frame};
+/* The few notes of parted rows have half of the table, so that a save does not push them out. */
+static kvs_frame_note *note_at(const kvs_packed *layer, uint32_t hash, bool parted) {
+    return &layer->notes[hash % (NOTES / 2) * 2 + parted];
 }
 
-void kvs_find_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame *frame) {
+void kvs_note_frame(const kvs_packed *layer, const uint8_t *key, const kvs_frame *frame) {
     const uint32_t hash = hash_of(layer, key);
-    if (layer->notes[hash % NOTES].hash == hash) *frame = layer->notes[hash % NOTES].frame;
+    *note_at(layer, hash, !frame) = (kvs_frame_note){hash, frame ? *frame : kvs_unshifted};
+}
+
+bool kvs_find_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame *frame) {
+    const uint32_t hash = hash_of(layer, key);
+    if (note_at(layer, hash, true)->hash == hash) return false;
+    if (note_at(layer, hash, false)->hash == hash) *frame = note_at(layer, hash, false)->frame;
+    return true;
 }
