@@ -16,6 +16,8 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 97
 # Five bits hold a value to about 5%, and these models amplify that.
 PACKED_ERROR = 0.15
+# By default a logit may be off by 0.22 nats, and a value by 11%.
+DEFAULT_PACKED_ERROR = (0.22**2 + 0.11**2) ** 0.5
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import (
+    DEFAULT_PACKED_ERROR,
     PACKED_ERROR,
     assert_same,
     feed,
@@ -114,5 +115,6 @@ def test_a_long_prompt_is_rounded_under_auto_and_pack_alone(policy, chunk):
     if policy == "skim":
         assert_same(got, expected)
     else:
-        assert 0 < relative_error(got[:, -200:], expected[:, -200:]) < PACKED_ERROR
+        most = DEFAULT_PACKED_ERROR if policy == "pack" else PACKED_ERROR
+        assert 0 < relative_error(got[:, -200:], expected[:, -200:]) < most
     assert (kvskim.counters(model)["logits_rounded"] > 0) == (policy != "skim")

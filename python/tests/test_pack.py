@@ -6,7 +6,16 @@ from unittest.mock import patch
 import kvskim
 import pytest
 import torch
-from conftest import LETTERS, PACKED_ERROR, feed, generate, relative_error, tiny, tokens
+from conftest import (
+    DEFAULT_PACKED_ERROR,
+    LETTERS,
+    PACKED_ERROR,
+    feed,
+    generate,
+    relative_error,
+    tiny,
+    tokens,
+)
 from kvskim._transformers.sequence import Sequence
 from transformers import DynamicCache
 
@@ -47,16 +56,16 @@ def test_a_chunked_prompt_is_packed_as_it_comes():
 @pytest.mark.parametrize(
     "policy", ["pack", "pack,key_bits=7,value_bits=5", "knorm,budget=30,recall=skim"]
 )
-def test_a_crop_into_packed_rows_and_a_copy_lose_nothing(policy, tmp_path, recwarn):
+def test_a_crop_into_packed_rows_and_a_copy_lose_nothing(policy, recwarn):
     model, cache, ids = tiny(), DynamicCache(), tokens(700)
     expected = feed(model, ids, None)[:, 300:]
-    kvskim.enable(model, policy.format(tmp_path))
+    kvskim.enable(model, policy)
     feed(model, torch.cat([ids[:, :300], tokens(300, seed=2)], 1), cache)
     cache.crop(-300)
     twin = copy.deepcopy(cache)
     got = feed(model, ids[:, 300:], cache)
     assert torch.equal(got, feed(model, ids[:, 300:], twin))
-    assert 0 < relative_error(got, expected) < PACKED_ERROR and not recwarn
+    assert 0 < relative_error(got, expected) < DEFAULT_PACKED_ERROR and not recwarn
 
 
 def test_rows_that_are_gone_cost_far_more_than_packed_ones():
@@ -85,7 +94,7 @@ def test_real_weights_answer_a_later_question_from_less_memory(real_model, token
     feed(real_model, document, cache)
     f16_bytes = document.shape[1] * 30 * 3 * 2 * 64 * 2
     exact_rows = cache.rows(0).keys.shape[1] / document.shape[1]  # which are f32 here
-    packed = 6 / 16 + 0.066  # the codes; then grids, mean values and each token's home
+    packed = 5 / 16 + 0.066  # the codes; then grids, mean values and each token's home
     assert kvskim.counters(real_model)["bytes_resident"] < (packed + 2 * exact_rows) * f16_bytes
     ids, _ = generate(real_model, torch.cat([document, question], 1), 4, cache, attention_mask=None)
     assert "Ottoline" in tokenizer.decode(ids[0, -4:])

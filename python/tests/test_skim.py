@@ -58,7 +58,8 @@ def test_the_certificate_holds_at_every_step_of_a_generation(real_model, tokeniz
 def test_a_crop_loses_no_rows_that_skim_can_recall(recwarn, tmp_path):
     model, cache, ids = tiny(), DynamicCache(), tokens(600)
     kvskim.enable(
-        model, f"knorm,budget=30,recall=skim,gamma=0.9999,value_bits=6,archive={tmp_path}"
+        model,
+        f"knorm,budget=30,recall=skim,gamma=0.9999,key_bits=6,value_bits=6,archive={tmp_path}",
     )
     feed(model, ids[:, :599], cache)
     expected = feed(tiny(), ids, None)
