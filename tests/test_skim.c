@@ -25,7 +25,8 @@ static double decoded_key(const kvs_code_shape *codes, const uint8_t *entry, int
     const uint16_t *halves = (const uint16_t *)entry;
     const kvs_matrix keys = kvs_keys_of(codes);
     *step = kvs_from_half(halves[codes->dim + column]);
-    return kvs_from_half(halves[column]) + *step * kvs_code_at(&keys, entry + codes->codes_at, column, row);
+    return kvs_from_half(halves[column]) +
+           *step * kvs_code_at(&keys, entry + codes->codes_at, column, row);
 }
 
 /* Checks page 1 of the first sequence against its keys, and returns the sum of its weights. */
