@@ -58,7 +58,7 @@ test:
 	$(CTEST) build
 	$(PYTEST)
 
-# A whole evaluation of skim, which must pass the quality gate, and of moira, which must fail it.
+# Whole evaluations: exact attention must pass the quality gate, and what does harm must fail it.
 test-gate: program test-models
 	$(PYTEST) -m gate
 
