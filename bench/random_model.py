@@ -24,6 +24,7 @@ class Shape:
     width: int
     vocabulary: int
     window: int = 0  # of every second layer; gemma2 also soft-caps its logits
+    weight_type: gguf.GGMLQuantizationType = gguf.GGMLQuantizationType.F32
     content: int = 0  # of an MLA row; kimi-linear's first layer is a linear one
     branch: int = 0
     sharpness: float = 1  # scales the queries, so that a few rows get most attention
@@ -176,7 +177,8 @@ def write_weights(writer: gguf.GGUFWriter, shape: Shape, seed: int) -> None:
     def matrix(name: str, *sizes: int) -> None:
         weights = random.standard_normal(sizes, np.float32) / np.float32(sizes[-1] ** 0.5)
         weights *= shape.sharpness if name.endswith("attn_q") else 1
-        writer.add_tensor(f"{name}.weight", weights)
+        stored = gguf.quantize(weights, shape.weight_type)
+        writer.add_tensor(f"{name}.weight", stored, raw_dtype=shape.weight_type)
 
     def norm(name: str, width: int = shape.embedding, scale: ArrayLike = 1) -> None:
         writer.add_tensor(f"{name}.weight", np.full(width, scale, np.float32))

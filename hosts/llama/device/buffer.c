@@ -40,8 +40,9 @@ static enum ggml_status init_tensor(ggml_buffer *buffer, ggml_tensor *tensor) {
                ggml_type_name(tensor->type));
     setup.has_cache = true;
     if (policy->packs && host_has_gpu()) fields_of(buffer)->type = &packed_type;
-    if (!own->caches && policy->evicts && policy->archive) archive_open(own, policy->archive);
     tensor->extra = cache_create(tensor, own);
+    /* Only now, or the file would get the advice for huge pages, and be read ahead whole. */
+    if (!own->caches->next && policy->evicts && policy->archive) archive_open(own, policy->archive);
     return GGML_STATUS_SUCCESS;
 }
 
