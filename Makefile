@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check gpu-kit lint build model install dist test-hosts portable \
-	bench-steps bench-prefill bench-builds bench-vllm bench-eviction bench-pack study-packing \
+	bench-steps bench-prefill bench-builds bench-vllm bench-eviction bench-pack bench-restart study-packing \
 	bench-transformers bench-vestige eval-vestige measurements \
 	clean package packages shimmed-library program llama-programs tested-programs test-models \
 	environments
@@ -147,6 +147,10 @@ bench-eviction: build
 
 bench-pack: build
 	"$$(scripts/python.sh dev)/python" bench/bench_pack.py "$$(scripts/model.sh "$$MODEL")" \
+		cli/eval/tasks/frankenstein.txt $(OPTIONS)
+
+bench-restart: build
+	"$$(scripts/python.sh dev)/python" bench/bench_restart.py "$$(scripts/model.sh "$$MODEL")" \
 		cli/eval/tasks/frankenstein.txt $(OPTIONS)
 
 study-packing:

@@ -2,11 +2,11 @@
 add_library(kvskim_exec STATIC
   cli.c exec/environment.c exec/exec.c files.c progress.c stats_json.c ../hosts/llama/util/stats.c)
 target_include_directories(kvskim_exec PUBLIC .)
-target_link_libraries(kvskim_exec PUBLIC kvskim_common plugin_headers m)
+target_link_libraries(kvskim_exec PUBLIC kvskim_common plugin_headers m ${CMAKE_DL_LIBS})
 
 add_executable(kvskim_program main.c)
 target_link_libraries(kvskim_program PRIVATE kvskim_exec)
-add_dependencies(kvskim_program ggml-kvskim kvskim-attach)
+add_dependencies(kvskim_program ggml-kvskim kvskim-attach kvskim-disk)
 set_target_properties(kvskim_program PROPERTIES
   OUTPUT_NAME kvskim INSTALL_RPATH "$ORIGIN/../lib/kvskim/llama;$ORIGIN/../lib")
 install(TARGETS kvskim_program DESTINATION bin)

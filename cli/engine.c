@@ -40,7 +40,8 @@ plugin_controls *engine_attach(const char *policy) {
     if (setenv("KVSKIM_POLICY", policy, 1) || unsetenv("GGML_BACKEND_PATH")) fail("out of memory");
     load_hosts_backends();
     llama_backend_init();
-    ggml_backend_reg_t registry = ggml_backend_load(path);
+    ggml_backend_reg_t registry = ggml_backend_reg_by_name(PLUGIN_DEVICE); /* under exec */
+    if (!registry) registry = ggml_backend_load(path);
     if (!registry) fail("cannot load %s: %s; run make build", path, cause());
     free(path);
     plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);

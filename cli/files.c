@@ -95,3 +95,15 @@ bool replace_file(const char *path, const void *data, size_t bytes) {
     errno = cause;
     return replaced;
 }
+
+void make_folder(const char *folder) {
+    char *path = format_text("%s/", folder);
+    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        if (mkdir(path, S_IRWXU) && errno != EEXIST)
+            fail("cannot make the folder %s: %s", path, strerror(errno));
+        *slash = '/';
+    }
+    if (access(path, F_OK)) fail("cannot use the folder %s: %s", folder, strerror(errno));
+    free(path);
+}

@@ -4,7 +4,6 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/system.h"
@@ -20,14 +19,6 @@ static uint64_t hash_file(uint64_t hash, const char *path) {
     return hash;
 }
 
-static uint64_t hash_status(uint64_t hash, const char *path) {
-    struct stat file;
-    if (stat(path, &file)) fail("cannot read %s: %s", path, strerror(errno));
-    const uint64_t facts[] = {file.st_ino,          file.st_size,        file.st_mtim.tv_sec,
-                              file.st_mtim.tv_nsec, file.st_ctim.tv_sec, file.st_ctim.tv_nsec};
-    return hash_bytes(hash, facts, sizeof facts);
-}
-
 /* By contents, since a build of llama.cpp often has no commit to tell. */
 static void add_library(const char *path, void *sum) {
     const char *slash = strrchr(path, '/');
@@ -35,24 +26,19 @@ static void add_library(const char *path, void *sum) {
         *(uint64_t *)sum += hash_file(0, path);
 }
 
-/* Some switch llama.cpp's arithmetic. Those left out are paths, or other programs' options. */
 static uint64_t hash_environment(void) {
     uint64_t sum = 0;
-    for (char **entry = environ; *entry; entry++) {
-        if (fnmatch("@(GGML_*|LLAMA_*|KVSKIM_KERNELS=*|KVSKIM_WEIGHTS=*)", *entry, FNM_EXTMATCH) ==
-                0 &&
-            fnmatch("@(GGML_BACKEND_PATH=|LLAMA_DIR=|LLAMA_ARG_)*", *entry, FNM_EXTMATCH) != 0)
-            sum += hash_text(0, *entry);
-    }
+    for (char **entry = environ; *entry; entry++)
+        sum += may_change_arithmetic(*entry) ? hash_text(0, *entry) : 0;
     return sum;
 }
 
-uint64_t hash_engine(const engine *model, hash_basis basis) {
+uint64_t hash_engine(const engine *model) {
     uint64_t hash = hash_environment();
     kvs_list_libraries(add_library, &hash);
     char *path;
     for (int i = 0; (path = engine_model_file(model, i)); i++) {
-        hash = (basis == HASH_STATUS ? hash_status : hash_file)(hash, path);
+        hash = hash_file(hash, path);
         free(path);
     }
     for (int i = 0; kvs_kernels_name(i); i++) hash = hash_text(hash, kvs_kernels_name(i));

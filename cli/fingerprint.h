@@ -5,12 +5,9 @@
 #include "chat.h"
 #include "hash.h"
 
-/* A model's files by their bytes, or at once by their place, size and times of change. */
-typedef enum hash_basis { HASH_CONTENTS, HASH_STATUS } hash_basis;
-
 /* What decides the model's numbers: each of its files, the libraries of llama.cpp and kvskim, their
  * environment, the kernel tier, the threads and the cache type. */
-uint64_t hash_engine(const engine *model, hash_basis basis);
+uint64_t hash_engine(const engine *model);
 /* Tokens as they are read into a context of this size. */
 uint64_t hash_reading(uint64_t hash, const engine *model, const token_list *tokens,
                       int context_tokens);

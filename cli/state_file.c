@@ -12,28 +12,13 @@
 #include "fingerprint.h"
 #include "progress.h"
 
-/* Backup programs pass over a folder with this file. */
-static void mark_as_cache(const char *folder) {
-    static const char tag[] =
-        "Signature: 8a477f597d28d172789f06886806bc55\n"
-        "# kvskim's cache. Any file here can be deleted, and is made again.\n";
-    char *path = format_text("%s/CACHEDIR.TAG", folder);
-    replace_file(path, tag, strlen(tag));
-    free(path);
-}
-
 void make_cache_folder(const char *folder) {
     const bool is_new = access(folder, F_OK) != 0;
-    char *path = format_text("%s/", folder);
-    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        if (mkdir(path, S_IRWXU) && errno != EEXIST)
-            fail("cannot make the folder %s: %s", path, strerror(errno));
-        *slash = '/';
-    }
-    if (access(path, W_OK)) fail("cannot write in %s: %s", folder, strerror(errno));
-    free(path);
-    if (is_new) mark_as_cache(folder);
+    make_folder(folder);
+    if (access(folder, W_OK)) fail("cannot write in %s: %s", folder, strerror(errno));
+    char *tag = format_text("%s/" CACHE_TAG_FILE, folder);
+    if (is_new) replace_file(tag, CACHE_TAG, strlen(CACHE_TAG));
+    free(tag);
 }
 
 static char *path_of(const char *folder, uint64_t key) {

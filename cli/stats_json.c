@@ -17,6 +17,8 @@ char *stats_json(const plugin_stats *stats, const cache_bytes *bytes) {
     ADD_AS("bytes_index", bytes->index);
     ADD(prompt_tokens);
     ADD(decode_tokens);
+    ADD(reused_tokens);
+    ADD(bytes_stored);
     ADD(decode_steps);
     ADD(sparse_steps);
     ADD(prompt_queries);

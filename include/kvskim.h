@@ -148,6 +148,7 @@ typedef struct kvs_policy_info {
     int32_t rounds_prefill; /* nonzero: its prompt chunks are lossy too */
     int32_t fits_queries;   /* nonzero: it scores by the queries' moments, and needs a rotation */
     int32_t replays;        /* nonzero: it scores by kvs_store_replay */
+    int32_t exact_window;   /* where it packs, the newest tokens that it leaves exact */
 } kvs_policy_info;
 
 KVS_API kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,

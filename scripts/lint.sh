@@ -17,7 +17,7 @@ one_way() {
     done
 }
 one_way src common base kernels cache pack attend cuda select keep api
-one_way hosts/llama util ggml settings tracker memory modes state ops device preload
+one_way hosts/llama util ggml settings tracker memory modes state ops device preload disk
 if grep -rnE '^#include "(\.\./)*(src/)?(base|kernels|cache|pack|attend|cuda|select|keep|api)/' hosts cli; then
     die "of src, hosts and cli may include only common"
 fi

@@ -102,3 +102,10 @@ def archive():
     """On the checkout's disk, since the temporary folder may be in memory."""
     with tempfile.TemporaryDirectory(dir=BUILD) as folder:
         yield Path(folder)
+
+
+@pytest.fixture
+def folder(tmp_path, random_model):
+    from cache_folder import Folder  # which imports this file
+
+    return Folder(tmp_path, random_model)

@@ -4,6 +4,7 @@
  * each sequence's next position, and any logits. Sequence -1 stands for the whole state.
  *
  *     decode (SEQUENCE POSITION TOKEN WANTS_LOGITS)...
+ *     image SEQUENCE POSITION            hidden_states
  *     seq_rm SEQUENCE FIRST END          seq_cp FROM TO FIRST END        seq_keep SEQUENCE
  *     seq_add SEQUENCE FIRST END SHIFT   clear DATA                      can_shift
  *     save_file SEQUENCE PATH            get_data SEQUENCE PATH
@@ -47,6 +48,20 @@ static int decode(char *rest) {
         for (int token = 0; token < vocabulary; token++) printf(" %g", logits[token]);
         putchar('"');
     }
+    llama_batch_ext_free(batch);
+    return result;
+}
+
+/* One embedding, in place of a token. */
+static int image(int sequence, int position) {
+    enum { MOST_WIDTH = 1024 };
+    float row[MOST_WIDTH];
+    for (int i = 0; i < MOST_WIDTH; i++) row[i] = (float)(i * 7 % 5 - 2);
+    const size_t width = llama_model_n_embd_inp(llama_get_model(context));
+    struct llama_batch_ext *batch = llama_batch_ext_init(context);
+    const int i = llama_batch_ext_add_embd(batch, sequence, (struct llama_embd){row, 1, width});
+    require(i >= 0 && llama_batch_ext_set_pos(batch, i, &position), "a bad embedding");
+    const int result = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch);
     llama_batch_ext_free(batch);
     return result;
 }
@@ -95,6 +110,8 @@ static long call(const char *name, char *rest) {
     const int a = number(&rest);
     if (*rest && rest[1] == '/') return (long)move_state(name, a, rest + 1);
     const int b = number(&rest), c = number(&rest), d = number(&rest);
+    if (!strcmp(name, "image")) return image(a, b);
+    if (!strcmp(name, "hidden_states")) return llama_set_embeddings_nextn(context, true, true), 0;
     if (!strcmp(name, "can_shift")) return llama_memory_can_shift(memory);
     if (!strcmp(name, "seq_rm")) return llama_memory_seq_rm(memory, a, b, c);
     if (!strcmp(name, "seq_cp")) return llama_memory_seq_cp(memory, a, b, c, d), 0;

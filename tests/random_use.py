@@ -70,6 +70,7 @@ class Case:
     ubatch: int = 384  # stock aborts on the hybrid unless the sequences divide it
     swa_full: bool = True  # or else llama.cpp cannot shift a model with a sliding window
     drafts: str = "none"  # llama-server's --spec-type
+    disk: bool = False  # each policy has a cache folder, and the programs are restarted
 
 
 def rms(numbers):
@@ -88,8 +89,9 @@ class Program:
     stats: dict = field(default_factory=dict)
     errors: list = field(default_factory=list)  # of each output
 
-    def launcher(self):
-        under_kvskim = [KVSKIM, "exec", "-p", self.policy, "--stats", self.folder / "stats", "--"]
+    def launcher(self, disk):
+        under_kvskim = [KVSKIM, "exec", "-p", self.policy, "--stats", self.folder / "stats"]
+        under_kvskim += ["--cache-dir", self.folder / "kept"] * disk + ["--"]
         checked = ["env", "KVSKIM_CHECK_INDEX=1", "GGML_NO_BACKTRACE=1"]
         return checked + under_kvskim * (self.policy != STOCK)
 
@@ -119,10 +121,16 @@ class Level:
         self.programs = [Program(p, folder / p) for p in (STOCK, *case.policies)]
         self.pool = stack.enter_context(ThreadPoolExecutor(len(self.programs)))
         self.saved = {}
-        self.has_packed = False
+        self.has_packed = self.has_reused = False
         for program in self.programs:
             program.folder.mkdir()
-        self.each(lambda program: self.start(program, stack))
+        self.running = stack.enter_context(ExitStack())
+        self.chats = [""] * SEQUENCES
+        self.restart()
+
+    def restart(self):
+        self.running.close()
+        self.each(lambda program: self.start(program, self.running))
 
     def each(self, act):
         """The results of `act(program)`, with stock's first."""
@@ -160,7 +168,9 @@ class Level:
                 raise Mismatch(f"{policy} takes {own} bytes, and stock {stock}")
         self.each(lambda program: program.policy == STOCK or program.read_stats())
         held = {program.policy: program.stats.get("bytes_resident") for program in self.programs}
-        if "dense" in held and PACK in held:
+        self.has_reused |= all(program.stats["reused_tokens"] for program in self.programs[1:])
+        # With a folder, one may still be deferring tokens that the other holds.
+        if "dense" in held and PACK in held and not self.case.disk:
             if held[PACK] > held["dense"] + PAGE_BYTES:
                 raise Mismatch(f"{PACK} holds {held[PACK]} bytes, and dense {held['dense']}")
             self.has_packed |= held[PACK] < 0.9 * held["dense"]
@@ -189,7 +199,7 @@ class Library(Level):
         command = [BUILD / "tests" / "memory_calls", self.model, *(str(int(o)) for o in options)]
         with program.log.open("w") as log:
             program.process = subprocess.Popen(
-                [*program.launcher(), *command],
+                [*program.launcher(case.disk), *command],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -228,6 +238,30 @@ class Library(Level):
 
     def prompt(self, sequence, tokens):
         self.decode((sequence, tokens, 1))
+
+    def read(self, sequence, tokens, outputs=0):
+        """More of a text that is the same each time. All the sequences' texts start alike."""
+        first = self.ends[sequence]
+        end = min(first + tokens, self.case.context)
+        words = []
+        for position in range(first, end):
+            token = random.Random(position * 4 + sequence * (position > 200)).randrange(260)
+            words += [sequence, position, token, int(end - position <= outputs)]
+        if words:
+            self.call("decode", " ".join(map(str, words)))
+
+    def reread(self, sequence, share, tokens):
+        """From its start, in two batches."""
+        self.call("seq_rm", sequence, -1, -1)
+        self.read(sequence, int(share * self.case.context))
+        self.read(sequence, tokens, 1)
+
+    def image(self, sequence):
+        if self.ends[sequence] < self.case.context:
+            self.call("image", sequence, self.ends[sequence])
+
+    def hidden_states(self):
+        self.call("hidden_states")
 
     def generate(self, few):
         for _ in range(few):
@@ -317,9 +351,10 @@ class Server(Level):
             command += ["-md", self.model, "-td", 1]
         if case.drafts == "ngram-simple":
             command += ["--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 6]
-        program.server = stack.enter_context(serve([*program.launcher(), *map(str, command)]))
+        program.server = stack.enter_context(
+            serve([*program.launcher(case.disk), *map(str, command)])
+        )
         program.process, program.log = program.server.process, program.server.log
-        self.chats = [""] * SEQUENCES
 
     @staticmethod
     def letters(count, *seed):
@@ -440,6 +475,7 @@ class Server(Level):
 
 
 LEVELS = {"Library": Library, "Server": Server}
+DISK_WEIGHTS = {"Library": dict(restart=2, read=8, reread=8, image=0.5), "Server": dict(restart=4)}
 
 # How to draw a step's argument, by its name. Lengths gather at the edges of pages.
 ARGUMENTS = {
@@ -469,7 +505,8 @@ def random_case(seed, level, model, count, **setup):
     steps = [("prompt", 0, setup["context"] - 400), ("prompt", 1, 400)]
     last = ("generate", 4) if kind is Library else ("generate", 0, 1)
     steps.append(last)
-    for name in draw.choices(list(kind.WEIGHTS), list(kind.WEIGHTS.values()), k=count):
+    weights = kind.WEIGHTS | (DISK_WEIGHTS[level] if setup.get("disk") else {})
+    for name in draw.choices(list(weights), list(weights.values()), k=count):
         _, *parameters = inspect.signature(getattr(kind, name)).parameters
         steps.append((name, *(ARGUMENTS[parameter](draw) for parameter in parameters)))
     return Case(level, model, [*steps, last], **setup)

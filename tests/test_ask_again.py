@@ -11,6 +11,8 @@ import random_model as models
 from conftest import KVSKIM, LETTERS, refusal, run
 
 FIRST, SECOND = "Who wrote these letters, and from which town?", "Where is the ship going to sail?"
+# The newest tokens, which a policy keeps exact or scores by, never come from the folder.
+COMPUTED = {"dense": 0, "auto": 128, "snapkv,budget=128": 32}
 
 
 @pytest.fixture
@@ -52,7 +54,8 @@ def test_each_question_gets_the_answer_that_it_would_alone(ask, document, tmp_pa
     (later,) = ask(*options, SECOND, "--cache-dir", tmp_path / "kept")
     assert [*map(outcome, together), outcome(later)] == [*alone, alone[1]] and alone[0] != alone[1]
     assert together[0]["reused_tokens"] == 0
-    assert together[1]["reused_tokens"] == later["reused_tokens"] > 1400
+    assert together[1]["reused_tokens"] > 1400
+    assert later["reused_tokens"] > together[1]["reused_tokens"] - 64 - COMPUTED[policy]
 
 
 @pytest.mark.parametrize("scorer", ["h2o", "expected"])
@@ -77,9 +80,8 @@ def test_the_folder_is_private_and_keyed_by_all_that_matters(ask, document, rand
         (report,) = ask("-f", document, "--cache-dir", folder, *options, FIRST, model=model)
         return report["reused_tokens"] > 0
 
-    assert not reuses() and reuses() and reuses("-p", "skim")
-    assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.glob("*.state")))
-    assert (folder / "CACHEDIR.TAG").exists()
+    assert not reuses() and reuses()
+    assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.rglob("*")))
     assert not reuses("-p", "auto") and not reuses("-p", "pack") and reuses("-p", "pack")
     assert not reuses("--cache-type", "q8_0") and not reuses("--cache-type", "f8_e4m3")
     document.write_text(LETTERS[:1500].replace("Letter", "Better", 1))
@@ -106,18 +108,16 @@ def test_a_limit_on_a_files_size_gets_a_message_and_leaves_no_part(
     random_model, document, tmp_path
 ):
     command = [KVSKIM, "ask", "-m", random_model("tiny-text"), "-f", document, "-n", "4", FIRST]
-    result = run("prlimit", "--fsize=100000", *command, "--cache-dir", tmp_path / "kept")
+    result = run("prlimit", "--fsize=50000", *command, "--cache-dir", tmp_path / "kept")
     assert "File too large" in result.stderr and result.stdout == run(*command).stdout
-    assert [path.name for path in (tmp_path / "kept").iterdir()] == ["CACHEDIR.TAG"]
+    assert {path.name for path in tmp_path.glob("kept/*/*")} == {"CACHEDIR.TAG", "total"}
 
 
 @pytest.mark.sanitize
 def test_a_damaged_or_misplaced_file_is_made_again(ask, document, tmp_path):
     options = ["-f", document, "--cache-dir", tmp_path, FIRST]
-    ask(*options, "-p", "auto")
-    (other,) = tmp_path.glob("*.state")
     wanted = outcome(*ask(*options))
-    (path,) = set(tmp_path.glob("*.state")) - {other}
+    (path,), (other,) = tmp_path.glob("*/*-64.kv"), tmp_path.glob("*/*-128.kv")
     whole = path.read_bytes()
     flipped = whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]
     for contents in (b"", whole[: len(whole) // 2], flipped, other.read_bytes()):

@@ -76,6 +76,21 @@ def test_llama_cpp_python_works_with_its_default_arguments(python, random_model,
     assert "choose from ref" in refusal(KVSKIM, "exec", "--", *app, env={"KVSKIM_KERNELS": "mmx"})
 
 
+def test_llama_cpp_python_loads_a_prompt_from_the_cache_folder_at_once(
+    python, folder, random_model
+):
+    app = [
+        python,
+        "-c",
+        APP.replace("n_ctx=1024", "n_ctx=1024, n_batch=128"),
+        random_model("tiny-text"),
+    ]
+    stock = run(*app).stdout
+    cold, warm = (run(*folder.exec(), *app) for _ in range(2))
+    assert cold.stdout == warm.stdout == stock
+    assert warm.stderr.count("from the cache folder") == warm.stderr.count("loaded 768 tokens") == 1
+
+
 STATES = """
 import ctypes, json, pickle, sys
 import llama_cpp as low

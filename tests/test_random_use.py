@@ -22,6 +22,7 @@ from random_use import (
 
 MODELS = ["plain", "yarn", "longrope", "copied-shift", "sliding", "shared-layers", "hybrid", "mla"]
 MODELS += ["other-reader"]
+FOLDER_MODELS = ["plain", "sliding", "hybrid", "mla"]
 STEPS = {"Library": 60, "Server": 20}
 SHORT_CASES = {"Library": 3, "Server": 1}
 SECONDS = float(os.environ.get("KVSKIM_RANDOM_SECONDS", "0"))
@@ -56,6 +57,18 @@ def test_random_use_matches_stock(random_model, level, model, layout):
     while time.monotonic() < deadline:
         with suppress(StockFailed):
             check(random_model, random.getrandbits(32), level, model, unified=unified)
+
+
+@pytest.mark.parametrize("layout", ["unified", "split"])
+@pytest.mark.parametrize("model", FOLDER_MODELS)
+@pytest.mark.parametrize("level", STEPS)
+def test_restarts_with_a_cache_folder_match_stock(random_model, level, model, layout):
+    deadline = time.monotonic() + SECONDS / (len(STEPS) * len(FOLDER_MODELS) * 2)
+    setup = {"unified": layout == "unified", "context": SHORT, "disk": True}
+    assert check(random_model, f"{level} {model} {layout}", level, model, **setup).has_reused
+    while time.monotonic() < deadline:
+        with suppress(StockFailed):
+            check(random_model, random.getrandbits(32), level, model, **setup)
 
 
 @pytest.mark.parametrize("level", STEPS)

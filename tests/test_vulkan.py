@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from cache_folder import PROMPT as LONG_PROMPT
 from conftest import KVSKIM, complete, run
 from loopback import serve
 
@@ -71,3 +72,14 @@ def test_a_lossy_policy_applies_with_no_layer_on_the_gpu(vulkan, random_model, p
     ) as server:
         complete(server, 700, 1 + STEPS)
     assert json.loads((tmp_path / "stats").read_text())["sparse_steps"] == STEPS * LAYERS
+
+
+@pytest.mark.parametrize("model", ["plain", "sliding"])
+@pytest.mark.parametrize("options", ["-ngl 99", "-ngl 2"])
+def test_the_cache_folder_serves_a_cache_on_the_gpu(vulkan, folder, monkeypatch, model, options):
+    monkeypatch.delenv("GGML_SCHED_DEBUG")
+    folder.program, prompt = vulkan, LONG_PROMPT[:515]
+    # In the same batches, since the GPU has other kernels for other sizes.
+    cold, warm = (folder.ask(model, prompt, options=f"-np 1 -b 128 {options}") for _ in range(2))
+    assert warm == cold and folder.stats["reused_tokens"] == 512
+    assert ("the KV cache is on the GPU" in folder.log) == (options == "-ngl 99")

@@ -7,7 +7,6 @@
 #include "files.h"
 #include "reading.h"
 #include "request.h"
-#include "state_file.h"
 #include "stats_json.h"
 
 enum { DEFAULT_ANSWER_TOKENS = 256, CONVERSATION_TOKENS = 8192 };
@@ -276,13 +275,32 @@ static void converse(asking *self, FILE *keyboard) {
     free(line);
 }
 
+/* The cache folder works by a preloaded library, so the command runs again under exec. */
+static int ask_under_exec(const request *ask, int argc, char **argv) {
+    char *first[] = {"exec", "-p",          ask->policy, "--cache-dir", (char *)ask->cache_folder,
+                     "--",   program_path()};
+    const int before = sizeof first / sizeof *first;
+    char **words = allocate(before + argc + 1, sizeof *words);
+    memcpy(words, first, sizeof first);
+    memcpy(words + before, argv, argc * sizeof *argv);
+    optind = 0;
+    const int status = exec_main(before + argc, words);
+    free(words[before - 1]);
+    free(words);
+    return status;
+}
+
 int ask_main(int argc, char **argv) {
     asking self = {.request = request_parse(argc, argv)};
     const request *ask = &self.request;
+    if (ask->cache_folder && !(is_run_by_exec() && getenv(DISK_FOLDER_VARIABLE))) {
+        const int status = ask_under_exec(ask, argc, argv);
+        request_free(&self.request);
+        return status;
+    }
+    engine_attach(ask->policy);
     self.document = request_document(ask);
     FILE *keyboard = ask->interactive ? request_keyboard(ask) : NULL;
-    if (ask->cache_folder) make_cache_folder(ask->cache_folder);
-    engine_attach(ask->policy);
     engine model;
     engine_load(&model, ENGINE_KVSKIM, ask->engine);
     refuse_endless_text(&model, self.document, name_of_document(ask));
@@ -294,8 +312,8 @@ int ask_main(int argc, char **argv) {
     const token_list shared = plan_prompts(&self);
     for (int i = 0; i < self.setting_count; i++)
         engine_start(&self.settings[i].model, self.context_tokens);
-    self.unreported = shared.count - reading_open(&self.reading, shared, ask->cache_folder,
-                                                  keyboard || ask->question_count > 1);
+    self.unreported =
+        shared.count - reading_open(&self.reading, shared, keyboard || ask->question_count > 1);
     free(shared.ids);
     for (int i = 0; i < ask->question_count; i++)
         answer(&self, first_prompt(&self, ask->questions[i]));

@@ -2,9 +2,6 @@
 
 #include <stdlib.h>
 
-#include "fingerprint.h"
-#include "state_file.h"
-
 static void read_more(reading *self, const llama_token *tokens, int end) {
     const int first = self->held.count, count = end - first;
     const char *what =
@@ -14,38 +11,17 @@ static void read_more(reading *self, const llama_token *tokens, int end) {
     tokens_append(&self->held, tokens + first, count);
 }
 
-/* Policies that leave a prompt exact and whole can share one file. */
-static uint64_t key_of(const engine *model, const token_list *tokens) {
-    const kvs_policy_info info = describe_policy(model->policy);
-    const bool is_exact = !info.rounds_prefill && !info.packs && !info.evicts;
-    const uint64_t hash = hash_text(hash_engine(model, HASH_STATUS), is_exact ? "" : model->policy);
-    return hash_reading(hash, model, tokens, (int)llama_n_ctx(model->context));
-}
-
-int reading_open(reading *self, token_list shared, const char *folder, bool goes_back) {
+int reading_open(reading *self, token_list shared, bool goes_back) {
     const engine *model = self->engines[0];
-    const double start = seconds_now();
     self->shared = shared.count;
     if (!shared.count) return 0;
-    const uint64_t key = folder ? key_of(model, &shared) : 0;
-    saved_state state = folder ? state_file_load(folder, key) : (saved_state){0};
-    const bool restored = state.bytes && engine_restore(model, state);
-    const bool needs_checkpoint = goes_back && llama_model_is_hybrid(model->model);
-    if (restored) {
-        tokens_append(&self->held, shared.ids, shared.count);
-        *self->seconds += seconds_now() - start;
-    } else {
-        free(state.bytes);
-        read_more(self, shared.ids, shared.count);
-        state = folder || needs_checkpoint ? engine_save(model) : (saved_state){0};
-        if (folder) state_file_save(folder, key, state);
-    }
-    if (needs_checkpoint) {
-        self->checkpoint = state;
-    } else {
-        free(state.bytes);
-    }
-    return restored ? shared.count : 0;
+    read_more(self, shared.ids, shared.count);
+    /* What a cache folder has is loaded only once the state is asked about. */
+    const double start = seconds_now();
+    llama_state_seq_get_size(model->context, 0);
+    *self->seconds += seconds_now() - start;
+    if (goes_back && llama_model_is_hybrid(model->model)) self->checkpoint = engine_save(model);
+    return (int)model->stats->reused_tokens;
 }
 
 /* Returns how many tokens are left, which may be fewer. */

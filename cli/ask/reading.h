@@ -15,9 +15,8 @@ typedef struct reading {
     saved_state checkpoint;       /* of those, for a model whose state cannot be cut back */
 } reading;
 
-/* Reads the tokens that all prompts start with. With a folder, it takes them from there or else
- * leaves them there. Returns how many it did not have to read. */
-int reading_open(reading *self, token_list shared, const char *folder, bool goes_back);
+/* Reads the tokens that all prompts start with. Returns how many came from a cache folder. */
+int reading_open(reading *self, token_list shared, bool goes_back);
 /* Makes the caches hold all of the prompt but its last token, which is left for a decode step so
  * that the whole answer comes through the policy. Returns how many it did not have to read. */
 int reading_prepare(reading *self, const token_list *prompt);

@@ -1,13 +1,16 @@
 #include "environment.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <string.h>
 #include <sys/stat.h>
 
 #include "cli.h"
 #include "common/system.h"
+#include "files.h"
 
 #define ATTACH_FILE "libkvskim-attach.so"
+#define DISK_FILE "libkvskim-disk.so"
 
 static char link_folder[] = "/tmp/kvskim-XXXXXX", *link_path;
 
@@ -35,6 +38,17 @@ static const char *plain_path(const char *folder) {
     return link_path;
 }
 
+void environment_name_cache(const char *folder, double gigabytes) {
+    if (!dlopen(DISK_HASH_LIBRARY, RTLD_LAZY)) fail(DISK_NEEDS_HASH_LIBRARY);
+    make_folder(folder);
+    char *whole = realpath(folder, NULL), *bytes = format_text("%.0f", gigabytes * 1e9);
+    if (!whole) fail("cannot use the folder %s: %s", folder, strerror(errno));
+    set_variable(DISK_FOLDER_VARIABLE, whole);
+    set_variable(DISK_BYTES_VARIABLE, bytes);
+    free(whole);
+    free(bytes);
+}
+
 void environment_attach(const char *policy) {
     free(library_path(PLUGIN_FILE));
     char *real = library_path("kvskim/" ATTACH_FILE);
@@ -44,6 +58,8 @@ void environment_attach(const char *policy) {
     /* llama-server's prompt cache would copy to memory all that the archive took out of it. */
     if (describe_policy(policy).archive && !getenv("LLAMA_ARG_CACHE_RAM"))
         set_variable("LLAMA_ARG_CACHE_RAM", "0");
+    if (getenv(DISK_FOLDER_VARIABLE))
+        add_to_variable("LD_PRELOAD", format_text("%s/" DISK_FILE, folder), false);
     add_to_variable("LD_PRELOAD", format_text("%s/" ATTACH_FILE, folder), false);
     /* For a program whose own defaults for ASan hide the preloaded library's. */
     add_to_variable("ASAN_OPTIONS", format_text(ASAN_ALLOWS_PRELOAD), true);

@@ -4,6 +4,8 @@
 
 #include "util/controls.h"
 
+/* Makes the cache folder. Call it before environment_attach. */
+void environment_name_cache(const char *folder, double gigabytes);
 void environment_attach(const char *policy);
 /* Call it once the program has ended. */
 void environment_clean_up(void);

@@ -21,8 +21,11 @@ static const char help[] =
     "Runs a llama.cpp program with the plug-in active. The exit status is the program's, or 1 if\n"
     "the plug-in stops it because its attention cannot pass through.\n"
     "\n"
-    "  -p, --policy POLICY   such as skim,gamma=0.99 (default: KVSKIM_POLICY, or dense)\n"
-    "      --stats FILE      write the counters there as JSON, every second and at exit\n";
+    "  -p, --policy POLICY     such as skim,gamma=0.99 (default: KVSKIM_POLICY, or dense)\n"
+    "      --stats FILE        write the counters there as JSON, every second and at exit\n"
+    "      --cache-dir FOLDER  keep what is read there, so that no prompt is read twice, even\n"
+    "                          after a restart\n"
+    "      --cache-size GB     the most that it holds (default: 10)\n";
 
 /* The program gets these as we did. They are read before any library starts, since under
  * OMP_PROC_BIND OpenMP's would leave us one core. */
@@ -114,17 +117,33 @@ static int run(char **command, watch *watcher) {
     return status;
 }
 
+static double parse_gigabytes(const char *text) {
+    char *end;
+    const double size = strtod(text, &end);
+    if ((*end && strcasecmp(end, "G") != 0 && strcasecmp(end, "GB") != 0) ||
+        !(size >= 1e-3 && size <= 1e6))
+        fail_usage("--cache-size is '%.40s'; it must be from 0.001 to 1000000 GB, written like 2.5",
+                   text);
+    return size;
+}
+
 int exec_main(int argc, char **argv) {
-    enum { STATS = 256, SIGNAL_STATUS = 128 };
+    enum { STATS = 256, CACHE_DIR, CACHE_SIZE, SIGNAL_STATUS = 128, USUAL_GIGABYTES = 10 };
     static const struct option options[] = {{"policy", required_argument, NULL, 'p'},
                                             {"stats", required_argument, NULL, STATS},
+                                            {"cache-dir", required_argument, NULL, CACHE_DIR},
+                                            {"cache-size", required_argument, NULL, CACHE_SIZE},
                                             {"help", no_argument, NULL, 'h'},
                                             {0}};
-    const char *given_policy = NULL, *stats_path = NULL;
+    const char *given_policy = NULL, *stats_path = NULL, *folder = NULL;
+    double gigabytes = 0;
     for (int option; (option = next_option(argc, argv, "+:hp:", options, help)) != -1;) {
         if (option == 'p') given_policy = optarg;
         if (option == STATS) stats_path = optarg;
+        if (option == CACHE_DIR) folder = optarg;
+        if (option == CACHE_SIZE) gigabytes = parse_gigabytes(optarg);
     }
+    if (folder ? !*folder : gigabytes > 0) fail_usage("name the cache's folder with --cache-dir");
     if (optind == argc) fail_usage("exec needs a program to run; see kvskim exec --help");
     char **command = argv + optind, *policy = checked_policy(given_policy);
     watch watcher = {
@@ -134,6 +153,7 @@ int exec_main(int argc, char **argv) {
     if (fault) fail_usage("%s", fault);
     if (stats_path) check_stats_path(stats_path);
     if (!write_current_stats(&watcher)) fail("cannot write %s: %s", stats_path, strerror(errno));
+    if (folder) environment_name_cache(folder, gigabytes > 0 ? gigabytes : USUAL_GIGABYTES);
     environment_attach(policy);
 
     const int status = run(command, &watcher);

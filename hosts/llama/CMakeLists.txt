@@ -5,7 +5,7 @@ target_link_libraries(plugin_headers INTERFACE kvskim)
 
 # Neither is built with llama.cpp: they bind to their host when it loads them.
 file(GLOB sources CONFIGURE_DEPENDS */*.c)
-list(FILTER sources EXCLUDE REGEX "/preload/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/(preload|disk)/[^/]*$")
 add_library(ggml-kvskim MODULE ${sources})
 target_link_libraries(ggml-kvskim PRIVATE plugin_headers kvskim_common ${CMAKE_DL_LIBS} m)
 # Each call between modules goes through a header, where the linter can see it.
@@ -14,15 +14,24 @@ target_compile_options(ggml-kvskim PRIVATE -Wmissing-prototypes)
 target_link_options(ggml-kvskim PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 set_target_properties(ggml-kvskim PROPERTIES INSTALL_RPATH $ORIGIN)
 
-add_library(kvskim-attach MODULE preload/attach.c preload/signals.c preload/transpose.c)
-target_link_libraries(kvskim-attach PRIVATE plugin_headers ${CMAKE_DL_LIBS})
-target_link_options(kvskim-attach PRIVATE LINKER:--as-needed)
-set_target_properties(kvskim-attach PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/kvskim)
+file(GLOB sources CONFIGURE_DEPENDS preload/*.c)
+add_library(kvskim-attach SHARED ${sources})
+# Preloaded before that one, and only with a cache folder.
+file(GLOB sources CONFIGURE_DEPENDS disk/*.c)
+add_library(kvskim-disk MODULE ${sources} util/util.c)
+find_package(Threads REQUIRED)
+target_link_libraries(kvskim-disk PRIVATE kvskim-attach kvskim_common Threads::Threads)
+foreach(library kvskim-attach kvskim-disk)
+  target_link_libraries(${library} PRIVATE plugin_headers ${CMAKE_DL_LIBS})
+  target_link_options(${library} PRIVATE LINKER:--as-needed)
+  set_target_properties(${library} PROPERTIES INSTALL_RPATH $ORIGIN
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/kvskim)
+endforeach()
 file(GLOB python_files preload/*.py)
 foreach(file ${python_files})
   configure_file(${file} ${PROJECT_BINARY_DIR}/lib/kvskim/python/ COPYONLY)
 endforeach()
 
 install(TARGETS ggml-kvskim DESTINATION lib)
-install(TARGETS kvskim-attach DESTINATION lib/kvskim)
+install(TARGETS kvskim-attach kvskim-disk DESTINATION lib/kvskim)
 install(FILES ${python_files} DESTINATION lib/kvskim/python)

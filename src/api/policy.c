@@ -391,6 +391,7 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
     if (policy->evicts && policy->settings.skims && !found.window_queries)
         found.window_queries = PACKING_QUERIES;
     if (keeper != &kvs_keep_all && *policy->archive) found.archive = policy->archive;
+    if (policy->packs) found.exact_window = (int32_t)policy->settings.window;
     if (found.lossy)
         found.whole_tokens = keeper->whole_tokens ? keeper->whole_tokens(&policy->settings)
                                                   : kvs_whole_rows(policy, KVS_PAGE);

@@ -18,7 +18,7 @@ store store_open(const char *folder, const engine *model, const kvs_policy_info 
     store opened = {.folder = folder ? format_text("%s", folder) : default_folder(),
                     .model = model};
     make_cache_folder(opened.folder);
-    opened.state_key = hash_engine(model, HASH_CONTENTS);
+    opened.state_key = hash_engine(model);
     if (needs_observation(observes)) {
         const int wanted[] = {observes->window_queries, observes->sums_attention,
                               observes->fits_queries};

@@ -7,7 +7,7 @@
 #include "memory/archive.h"
 #include "modes/events.h"
 #include "settings/settings.h"
-#include "state/prompt_cache.h"
+#include "state/transfer.h"
 #include "util/util.h"
 
 static ggml_allocate *hosts_allocate;
@@ -54,14 +54,14 @@ static void memset_tensor(ggml_buffer *buffer UNUSED, ggml_tensor *tensor, uint8
 
 static void set_tensor(ggml_buffer *buffer UNUSED, ggml_tensor *tensor, const void *data,
                        size_t offset, size_t size) {
-    uint8_t *at = (uint8_t *)tensor->data + offset;
-    if (!prompt_cache_takes(at, data, size)) events_copy(at, data, size);
+    if (!transfers.takes(tensor, offset, data, size))
+        events_copy((uint8_t *)tensor->data + offset, data, size);
 }
 
 static void get_tensor(ggml_buffer *buffer UNUSED, const ggml_tensor *tensor, void *data,
                        size_t offset, size_t size) {
-    const uint8_t *at = (const uint8_t *)tensor->data + offset;
-    if (!prompt_cache_takes(at, data, size)) events_copy(data, at, size);
+    if (!transfers.takes(tensor, offset, data, size))
+        events_copy(data, (const uint8_t *)tensor->data + offset, size);
 }
 
 static bool copy_tensor(ggml_buffer *buffer, const ggml_tensor *from, ggml_tensor *to) {

@@ -9,6 +9,7 @@
 #include "ggml/team.h"
 #include "settings/settings.h"
 #include "state/prompt_cache.h"
+#include "state/transfer.h"
 
 static const char *device_name(ggml_device *device UNUSED) { return PLUGIN_DEVICE; }
 
@@ -79,6 +80,7 @@ ggml_registry *ggml_backend_init(void) {
     host.cpu->supports_op = claims_of_cpu;
     controls.save = prompt_cache_save;
     controls.restore = prompt_cache_restore;
+    controls.transfers = &transfers;
     settings_begin_test();
     self_test(&the_device);
     settings_load();

@@ -221,6 +221,8 @@ typedef struct ggml_registry {
     X(ggml_buffer *, ggml_backend_buft_alloc_buffer, ggml_buffer_type *, size_t)                   \
     X(ggml_buffer *, ggml_backend_alloc_ctx_tensors_from_buft, ggml_context *, ggml_buffer_type *) \
     X(ggml_buffer *, ggml_backend_buffer_init, ggml_buffer_type *, ggml_buffer_calls, void *, size_t) \
+    X(void, ggml_backend_tensor_get, const ggml_tensor *, void *, size_t, size_t)                  \
+    X(void, ggml_backend_tensor_set, ggml_tensor *, const void *, size_t, size_t)                  \
     X(void, ggml_backend_buffer_clear, ggml_buffer *, uint8_t)                                     \
     X(void, ggml_backend_buffer_free, ggml_buffer *)                                               \
     X(ggml_backend *, ggml_backend_dev_init, ggml_device *, const char *)                          \

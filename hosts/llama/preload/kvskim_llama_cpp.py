@@ -1,6 +1,7 @@
 """Turns flash attention on in llama-cpp-python, and keeps saved state as it would be without.
 
-That package turns it off by default, and calls libllama past any preloaded library.
+That package turns it off by default. It also calls libllama past any preloaded library, so the
+calls that ours stand before are sent to them.
 """
 
 from __future__ import annotations
@@ -8,15 +9,21 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-from collections.abc import Callable
-from functools import partial
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
 
 ON_DEVICE = 2  # a sequence's flag: its rows stay in the context
 UNKNOWN_SIZE = ctypes.c_size_t(-1).value  # from the bindings' older calls
 
-lay_out = ctypes.CDLL(f"{Path(__file__).parents[1]}/libkvskim-attach.so").kvskim_lay_out_values
+HAS_FOLDER = "KVSKIM_DISK_FOLDER" in os.environ
+
+preload = ctypes.CDLL(
+    f"{Path(__file__).parents[1]}/libkvskim-{'disk' if HAS_FOLDER else 'attach'}.so"
+)
+lay_out = preload.kvskim_lay_out_values
 lay_out.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool
 
 
@@ -65,8 +72,31 @@ def load_file(call: Any, path: Any, *rest: Any) -> Any:
         return call(f"/proc/self/fd/{in_memory}".encode(), *rest)
 
 
+def eval_with_last_logits(evaluate: Any, model: Any, tokens: Sequence[int]) -> None:
+    """Llama.eval asks for logits in every chunk, and each would make the cache folder load."""
+    early = 0 if model._logits_all else max(len(tokens) - 1, 0) // model.n_batch * model.n_batch
+    batch = model._batch
+
+    def set_without_logits(**chunk: Any) -> None:
+        type(batch).set_batch(batch, **chunk)
+        batch.batch.logits[batch.batch.n_tokens - 1] = False
+
+    if early:
+        batch.set_batch = set_without_logits
+        try:
+            evaluate(model, tokens[:early])
+        finally:
+            del batch.set_batch
+    evaluate(model, tokens[early:])
+
+
 class Adapter:
     def __init__(self, bindings: Any) -> None:
+        for name, call in list(vars(bindings).items()):
+            if hasattr(call, "argtypes") and name.startswith("llama_") and hasattr(preload, name):
+                ours = getattr(preload, name)
+                ours.argtypes, ours.restype = call.argtypes, call.restype
+                setattr(bindings, name, ours)
         self.bindings, self.make_context = bindings, bindings.llama_init_from_model
         self.turned_on: dict[int, bool] = {}  # by context
         bindings.llama_init_from_model = self.init_from_model
@@ -83,6 +113,9 @@ class Adapter:
         was_off = given.flash_attn_type == self.bindings.LLAMA_FLASH_ATTN_TYPE_DISABLED
         if was_off:
             parameters.flash_attn_type = self.bindings.LLAMA_FLASH_ATTN_TYPE_AUTO
+        if HAS_FOLDER and not self.turned_on:  # by now the whole package has been imported
+            llama = sys.modules["llama_cpp"].Llama
+            llama.eval = partialmethod(partial(eval_with_last_logits, llama.eval))
         context = self.make_context(model, parameters)
         self.turned_on[context] = was_off
         return context

@@ -52,7 +52,12 @@ static bool set_policy(const char *text) {
     return valid;
 }
 
-plugin_controls controls = {.stats = &own_stats, .set_policy = set_policy};
+static const char *describe(kvs_policy_info *to) {
+    *to = info;
+    return kvs_policy_text(policy);
+}
+
+plugin_controls controls = {.stats = &own_stats, .set_policy = set_policy, .describe = describe};
 
 /* Whether our counters are now those of a `kvskim exec`. */
 static bool join_exec(void) {
@@ -80,7 +85,8 @@ void settings_load(void) {
     const char *fault = stats_log_open(&usage_log);
     if (fault) refuse("%s", fault);
     controls.logs = !join_exec();
-    controls.required = is_run_by_exec();
+    /* The cache folder is of use even where the attention is not ours. */
+    controls.required = is_run_by_exec() && !getenv(DISK_FOLDER_VARIABLE);
     controls.stats->loads++;
 }
 

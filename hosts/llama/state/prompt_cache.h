@@ -6,8 +6,5 @@
 
 size_t prompt_cache_save(const host_state *llama, size_t full_bytes, uint8_t *to, size_t room);
 size_t prompt_cache_restore(const host_state *llama, const uint8_t *from, size_t bytes);
-/* For a copy between these cells and saved state. True if it is part of one of those calls, which
- * then moves the rows itself. */
-bool prompt_cache_takes(const uint8_t *cells, const uint8_t *state, size_t bytes);
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef KVSKIM_CONTROLS_H
 #define KVSKIM_CONTROLS_H
 
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -19,6 +20,17 @@
 #define PLUGIN_CANNOT_REPLAY                                                                       \
     "kvzip has the model repeat its prompt, which a llama.cpp plug-in cannot ask for; use it in "  \
     "transformers, or use expected or pack"
+/* The cache folder's absolute path, and its size in bytes. */
+#define DISK_FOLDER_VARIABLE "KVSKIM_DISK_FOLDER"
+#define DISK_BYTES_VARIABLE "KVSKIM_DISK_BYTES"
+#define DISK_HASH_LIBRARY "libxxhash.so.0"
+#define DISK_NEEDS_HASH_LIBRARY                                                                    \
+    "--cache-dir needs xxHash 0.8 or later: install libxxhash0, xxhash-libs or xxhash"
+/* Backup programs pass over a folder with this file. */
+#define CACHE_TAG_FILE "CACHEDIR.TAG"
+#define CACHE_TAG                                                                                  \
+    "Signature: 8a477f597d28d172789f06886806bc55\n"                                                \
+    "# kvskim's cache. Any file here can be deleted, and is made again.\n"
 #define ASAN_ALLOWS_PRELOAD "verify_asan_link_order=0"
 /* The signals that `kvskim exec` passes on to its program, and the value that marks them. */
 #define PLUGIN_SIGNALS SIGINT, SIGTERM, SIGHUP, SIGQUIT
@@ -39,6 +51,15 @@ static inline exec_address find_exec(void) {
 /* Whether this is the program that it started, and not one of that program's children. */
 static inline bool is_run_by_exec(void) {
     return find_exec().process && find_exec().process == getppid();
+}
+
+/* For an entry of the environment. Those left out are paths, or programs' options. */
+static inline bool may_change_arithmetic(const char *entry) {
+    return fnmatch("@(GGML_*|LLAMA_*|KVSKIM_KERNELS=*|KVSKIM_WEIGHTS=*)", entry, FNM_EXTMATCH) ==
+               0 &&
+           fnmatch(
+               "@(GGML_BACKEND_PATH=|LLAMA_@(DIR=|CACHE=|API_KEY=|ARG_|APP_|CPP_|LOG_|SERVER_))*",
+               entry, FNM_EXTMATCH) != 0;
 }
 
 /* What one layer's prompt tells a scorer. It is one flat block from malloc, which starts with its
@@ -103,6 +124,9 @@ typedef struct plugin_controls {
      * With nowhere to save to, it gives the size. 0 is a failure. */
     size_t (*save)(const host_state *host, size_t hosts_size, uint8_t *to, size_t room);
     size_t (*restore)(const host_state *host, const uint8_t *from, size_t bytes);
+    const struct transfer_calls *transfers;
+    /* Returns the policy's text. */
+    const char *(*describe)(kvs_policy_info *info);
 } plugin_controls;
 
 #endif

@@ -76,9 +76,17 @@ static uint64_t nodes_run(const plugin_stats *stats) {
     return stats->attention_nodes + stats->forwarded_nodes;
 }
 
+/* It grows whenever there is news. */
+static uint64_t work_done(const plugin_stats *stats) {
+    return nodes_run(stats) + stats->reused_tokens + stats->bytes_stored;
+}
+
 static void log_line(const char *policy, const plugin_stats *stats) {
     /* In one write, so that the host's own log cannot cut into it. */
     char figures[640] = "";
+    if (stats->reused_tokens || stats->bytes_stored)
+        fprintf(stderr, "kvskim: cache folder: %" PRIu64 " prompt tokens reused, %.1f MB stored\n",
+                stats->reused_tokens, (double)stats->bytes_stored * 1e-6);
     FILE *line = nodes_run(stats) ? fmemopen(figures, sizeof figures, "w") : NULL;
     if (!line) return;
     fprintf(line, "%" PRIu64 " prompt and %" PRIu64 " decode tokens, %.1f s in attention",
@@ -113,10 +121,10 @@ static void log_line(const char *policy, const plugin_stats *stats) {
 
 void stats_log_tick(stats_log *log, const char *policy, const plugin_stats *stats) {
     if (!log->interval || seconds_now() - log->logged_at < log->interval ||
-        nodes_run(stats) == log->logged_nodes)
+        work_done(stats) == log->logged_work)
         return;
     log->logged_at = seconds_now();
-    log->logged_nodes = nodes_run(stats);
+    log->logged_work = work_done(stats);
     log_line(policy, stats);
 }
 

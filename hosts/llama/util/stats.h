@@ -24,6 +24,7 @@ typedef struct plugin_stats {
     _Atomic uint64_t forwarded_nodes;       /* attention that ggml's CPU backend ran for us */
     _Atomic uint64_t weights_nodes, weights_nanoseconds; /* products that our kernels ran */
     _Atomic uint64_t prompt_tokens, decode_tokens;
+    _Atomic uint64_t reused_tokens, bytes_stored; /* from the cache folder, and to it */
     _Atomic uint64_t late_evictions; /* or packings, which taking steps back may not undo */
 
     _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
@@ -51,7 +52,7 @@ void stats_restart(plugin_stats *stats);
 
 typedef struct stats_log {
     double interval, logged_at; /* in seconds */
-    uint64_t logged_nodes;
+    uint64_t logged_work;
 } stats_log;
 
 /* Reads KVSKIM_LOG_SECONDS. Returns NULL, or what is wrong with it. */
