@@ -6,10 +6,9 @@ import string
 from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
 from conftest import KVSKIM, LLAMA
 from loopback import serve
-from random_use import TOLERANCES
+from random_use import TOLERANCES, rms
 
 
 def text(count, seed):
@@ -28,13 +27,18 @@ def ask(server, prompt, reply="abcdef", **options):
     return [{top["id"]: top["logprob"] for top in token["top_logprobs"]} for token in tokens]
 
 
-def assert_same(ours, expected, policy="dense"):
+def difference(ours, expected):
+    """Its RMS, in nats."""
     differences = [
         own[token] - other[token]
         for own, other in zip(ours, expected, strict=True)
         for token in own.keys() & other.keys()
     ]
-    assert np.sqrt(np.mean(np.square(differences))) < TOLERANCES[policy]
+    return rms(differences)
+
+
+def assert_same(ours, expected, policy="dense"):
+    assert difference(ours, expected) < TOLERANCES[policy]
 
 
 class Folder:

@@ -239,7 +239,10 @@ class Library(Level):
     def prompt(self, sequence, tokens):
         self.decode((sequence, tokens, 1))
 
-    def read(self, sequence, tokens, outputs=0):
+    def read(self, sequence, tokens):
+        self.read_on(sequence, tokens, 0)
+
+    def read_on(self, sequence, tokens, outputs):
         """More of a text that is the same each time. All the sequences' texts start alike."""
         first = self.ends[sequence]
         end = min(first + tokens, self.case.context)
@@ -254,7 +257,7 @@ class Library(Level):
         """From its start, in two batches."""
         self.call("seq_rm", sequence, -1, -1)
         self.read(sequence, int(share * self.case.context))
-        self.read(sequence, tokens, 1)
+        self.read_on(sequence, tokens, 1)
 
     def image(self, sequence):
         if self.ends[sequence] < self.case.context:
@@ -451,7 +454,9 @@ class Server(Level):
 
     def on_slot(self, slot, action, name=None, writer="own"):
         def digest(answer):
-            return {key: value for key, value in answer.items() if key.startswith("n_")}, []
+            # With a folder, a checkpoint of deferred tokens has another size.
+            counts = ("n_saved", "n_restored", "n_erased") if self.case.disk else "n_"
+            return {key: value for key, value in answer.items() if key.startswith(counts)}, []
 
         def body(program):
             return {"filename": self.file_of(program, name, writer)}
@@ -503,6 +508,9 @@ def random_case(seed, level, model, count, **setup):
         else "none",
     } | setup
     steps = [("prompt", 0, setup["context"] - 400), ("prompt", 1, 400)]
+    if setup.get("disk"):  # so that each case loads something
+        text = ("reread", 0, 0.6, 9) if kind is Library else ("generate", 0, 1)
+        steps += [text, ("restart",), text]
     last = ("generate", 4) if kind is Library else ("generate", 0, 1)
     steps.append(last)
     weights = kind.WEIGHTS | (DISK_WEIGHTS[level] if setup.get("disk") else {})

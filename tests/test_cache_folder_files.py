@@ -5,10 +5,7 @@ import random
 import shutil
 import signal
 import subprocess
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from http.client import HTTPException
 
 import pytest
 from cache_folder import PROMPT, assert_same, text
@@ -95,16 +92,16 @@ def test_a_read_only_disk_with_a_damaged_block(folder):
 
 @pytest.mark.parametrize("model", ["plain", "hybrid"])
 def test_a_kill_at_any_point(folder, model):
-    draw, prompt = random.Random(1), text(8000, "long")
-    for _ in range(6):
-        with folder.serve(model, options="-np 1 -b 384") as server:
-            kill = threading.Timer(draw.uniform(0, 0.25), os.kill, (server.child(), signal.SIGKILL))
-            kill.start()
-            with suppress(OSError, HTTPException):
-                server.ask(prompt)
-            kill.join()
+    prompt = text(3000, "long")
+    for files in (0, 1, 5, 20, 35):  # it dies while the next are being written
+        with folder.serve(model, options="-np 1 -b 384") as server, ThreadPoolExecutor() as pool:
+            child, asking = server.child(), pool.submit(server.ask, prompt)
+            while len(folder.blocks()) < files and not asking.done():
+                pass
+            os.kill(child, signal.SIGKILL)
     assert_same(folder.ask(model, prompt), folder.ask(model, prompt, stock=True))
-    assert folder.stats["reused_tokens"]
+    assert len(folder.blocks()) >= len(prompt) // 64
+    assert model == "hybrid" or folder.stats["reused_tokens"] >= 35 * 64
 
 
 def test_the_least_recently_used_leaves_go_first(folder):

@@ -73,9 +73,8 @@ static void append_run(follower *self, const batch *given, int id, const run *ne
 static int prepare_run(follower *self, const batch *given, int id, run *next) {
     followed *own = &self->sequences[id];
     append_run(self, given, id, next);
-    const int final = blocks_final(&self->blocks, own->chain.count);
-    if (!next->outputs && follower_would_gain(own, final) &&
-        blocks_found(&own->chain, final) == final) {
+    const int found = next->outputs ? 0 : blocks_found(&own->chain, own->chain.count);
+    if (found > own->held && found >= blocks_final(&self->blocks, own->chain.count)) {
         next->skipped = own->chain.count;
         return 0;
     }

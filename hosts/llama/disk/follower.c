@@ -128,8 +128,6 @@ static int least_load(const followed *own) {
     return own->held + (rereading > BLOCK_TOKENS ? rereading : BLOCK_TOKENS);
 }
 
-bool follower_would_gain(const followed *own, int tokens) { return tokens >= least_load(own); }
-
 void follower_unload(follower *self, int id) {
     followed *own = &self->sequences[id];
     NEXT(llama_memory_seq_rm)(self->memory, id, -1, -1);

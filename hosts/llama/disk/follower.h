@@ -78,8 +78,6 @@ int follower_tokens_in_memory(const follower *self, int id);
 digest follower_key(const follower *self, const adapter_set *adapters);
 /* Learns the layout on this empty sequence, before the first batch. */
 void follower_begin(follower *self, int id);
-/* Whether a load up to here would save more than it costs. */
-bool follower_would_gain(const followed *own, int tokens);
 /* Loads what it can up to `most`, and computes what is then still deferred before `end`. Returns a
  * batch's result. */
 int follower_settle(follower *self, int id, int most, int end);
