@@ -14,7 +14,7 @@ import numpy as np
 
 HEADS, GROUP, WIDTH, PAGE = 8, 4, 128, 64
 LAYERS = 4  # so that a step does not find its rows in the CPU's cache
-CASES = (("dense", 512), ("auto", 512), ("dense", 1), ("skim", 1), ("pack", 1))
+CASES = (("dense", 512), ("auto", 512), ("dense", 1), ("skim", 1), ("auto", 1))
 
 
 def milliseconds(policy: str, queries: int, tokens: int, threads: int) -> float:

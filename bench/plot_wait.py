@@ -15,12 +15,11 @@ def number(cell: str) -> float:
 
 def main() -> None:
     prompts = load("prompt")["table"][1:]
-    held = {row[0]: number(row[-1]) for row in load("ask")["table"][1:]}
     packed = {row[0]: number(row[1]) for row in load("pack")["table"][1:]}
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "kvskim"}
     figure, (wait, memory) = pyplot.subplots(1, 2, figsize=(9, 3), layout="constrained")
 
-    lines = {"stock llama.cpp": STOCK, "ik_llama.cpp": PEER, "kvskim auto": OURS}
+    lines = {"stock llama.cpp": STOCK, "ik_llama.cpp": PEER, "kvskim auto, unpacked": OURS}
     for column, (name, colour) in enumerate(lines.items(), 1):
         points = [(number(row[0]) / 1024, number(row[column]) / 60) for row in prompts]
         wait.plot(*zip(*points, strict=True), marker="o", label=name, color=colour)
@@ -28,14 +27,13 @@ def main() -> None:
     wait.legend(frameon=False)
 
     bars = {
-        "kvskim auto": (100 * held["`auto`"] / held["Stock `-fa on`"], OURS),
         "stock llama.cpp, f16": (100, STOCK),
         "ik_llama.cpp, q8_0": (100 * Q8_0_SHARE, PEER),
-        "kvskim pack": (packed["`pack`"], OURS),
+        "kvskim auto": (packed["`pack`"], OURS),
     }
     shares, colours = zip(*bars.values(), strict=True)
     memory.bar_label(memory.barh(list(bars), shares, color=colours), fmt="%.0f%%", padding=3)
-    memory.set(title="KV cache at 8k tokens, 350M", xticks=[], xlim=(0, 135))
+    memory.set(title="KV cache at 8k tokens, 350M", xticks=[], xlim=(0, 120))
     memory.invert_yaxis()
     memory.spines["bottom"].set_visible(False)
     for axes in wait, memory:

@@ -13,6 +13,7 @@ static const char help[] =
     "\n"
     "A setting is a policy, after q8_0: or q4_0: for a cache of that type. Each is compared with\n"
     "the first. The default is dense auto,skip=0 auto pack q8_0:dense q8_0:auto.\n"
+    "auto runs over the host's rows here, so pack is what it does in llama.cpp.\n"
     "\n"
     "  -q N   the chunk's queries (default: 512); 1 is a decode step\n"
     "  -d N   only this depth\n"

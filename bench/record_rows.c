@@ -1,4 +1,4 @@
-/* Reads a text under auto, and records each layer's attention call for the chunk that ends at each
+/* Reads a text exactly, and records each layer's attention call for the chunk that ends at each
  * depth. */
 #include <stdlib.h>
 #include <string.h>
@@ -41,7 +41,7 @@ static kvs_status record(void *file, sequence_call call, sequence_server *serve)
 int main(int argc, char **argv) {
     enum { MODEL = 1, TEXT, ROWS, DEPTHS };
     if (argc <= DEPTHS) fail_usage("%s", usage);
-    plugin_controls *plugin = engine_attach("auto");
+    plugin_controls *plugin = engine_attach("dense");
     plugin->hook = record;
     engine model;
     engine_load(&model, ENGINE_KVSKIM,

@@ -148,6 +148,7 @@ typedef struct kvs_policy_info {
     int32_t rounds_prefill; /* nonzero: its prompt chunks are lossy too */
     int32_t fits_queries;   /* nonzero: it scores by the queries' moments, and needs a rotation */
     int32_t replays;        /* nonzero: it scores by kvs_store_replay */
+    int32_t may_pack;       /* nonzero: it packs, or as "auto" does so where it can */
 } kvs_policy_info;
 
 KVS_API kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
@@ -284,6 +285,9 @@ KVS_API size_t kvs_moments_bytes(int32_t query_heads, int32_t key_width);
  * with a sliding window, call kvs_store_evict when the prompt has ended, and later whenever
  * kvs_store_info says that it is due. Under pack that call packs the rows that have aged, and if it
  * is left out, the layer's next append does.
+ *
+ * "auto" is pack here. It keeps a layer's rows, and skims them, if they are quantised or MLA's, or
+ * have a sliding window. A batch that pack would refuse makes it dequantise the layer for good.
  */
 
 typedef struct kvs_store kvs_store;

@@ -1,4 +1,4 @@
-/* The policy "pack" for a host that owns its cache. A kvs_store needs none of this.
+/* The policies "pack" and "auto" for a host that owns its cache. A kvs_store needs none of this.
  *
  * The host keeps writing exact rows to its cache. A kvs_pack takes them over as they age, and the
  * host can then give their memory back. A view that names the pack reads both kinds.
@@ -14,8 +14,12 @@
 extern "C" {
 #endif
 
-/* For a policy that packs. The pack may outlive it and the context, and serves one call at a time.
- */
+/* Nonzero if the policy packs rows of this view's types and widths. If it does not, name no pack in
+ * the view. "auto" then skims the rows, as it does in any view that has no pack. */
+KVS_API int32_t kvs_pack_suits(const kvs_policy *policy, const kvs_view *rows);
+
+/* For a policy that may pack. The pack may outlive it and the context, and serves one call at a
+ * time. */
 KVS_API kvs_status kvs_pack_create(kvs_context *context, const kvs_policy *policy, int32_t layers,
                                    kvs_pack **pack);
 KVS_API void kvs_pack_free(kvs_pack *pack);

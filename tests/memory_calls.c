@@ -105,7 +105,8 @@ static long call(const char *name, char *rest) {
 }
 
 int main(int argc, char **argv) {
-    require(argc == 6, "usage: memory_calls GGUF TOKENS_OF_A_SEQUENCE UBATCH UNIFIED SWA_FULL");
+    require(argc == 7,
+            "usage: memory_calls GGUF TOKENS_OF_A_SEQUENCE UBATCH UNIFIED SWA_FULL Q8_0");
     llama_backend_init();
     struct llama_model *model = llama_model_load_from_file(argv[1], llama_model_default_params());
     require(model, "cannot load the model");
@@ -116,6 +117,7 @@ int main(int argc, char **argv) {
     parameters.n_ubatch = number(&argv[3]);
     parameters.kv_unified = number(&argv[4]);
     parameters.swa_full = number(&argv[5]);
+    if (number(&argv[6])) parameters.type_k = parameters.type_v = GGML_TYPE_Q8_0;
     parameters.n_threads = parameters.n_threads_batch = 1;
     context = llama_init_from_model(model, parameters);
     require(context, "cannot make a context");

@@ -26,7 +26,7 @@ from conftest import BUILD, KVSKIM, LLAMA
 from loopback import serve
 
 STOCK, PACK = "stock", "pack,key_bits=6,value_bits=6"
-SHORT, LONG = 1024, 4608  # tokens of a sequence; `auto` decodes sparsely from 4,096
+SHORT, LONG = 1024, 4608  # tokens of a sequence; `auto` skims a host's rows from 4,096
 SEQUENCES, SLOTS, WHOLE_STATE = 3, 2, -1
 SERVER = LLAMA / "llama-server"
 SHRINK_SECONDS = int(os.environ.get("KVSKIM_SHRINK_SECONDS", "60"))
@@ -37,8 +37,8 @@ LATEST = 6
 TOLERANCES = {
     # Stock rounds queries to f16, by 2^-11, and the logits' RMS of 2.5 multiplies that.
     "dense": 4 * 2**-11,
-    # It leaves out 3% of the mass in each of two layers, and rounds a prompt's rows to bytes.
-    "auto": 0.1,
+    # It leaves out 3% of the mass in each of two layers. auto also rounds a prompt's rows to bytes.
+    "skim": 0.1,
     # Six bits hold a key to 2%, so a weight to 5%. A second layer may double that, and so may the
     # coarser grid of rows that were restored.
     PACK: 4 * 0.05,
@@ -64,12 +64,21 @@ class Case:
     level: str  # "Library" or "Server"
     model: str  # one of random_model.SHAPES
     steps: list
-    policies: tuple = ("dense", "auto", PACK)
+    policies: tuple = ("dense", "skim", PACK)
     unified: bool = True
     context: int = SHORT
     ubatch: int = 384  # stock aborts on the hybrid unless the sequences divide it
     swa_full: bool = True  # or else llama.cpp cannot shift a model with a sliding window
     drafts: str = "none"  # llama-server's --spec-type
+    quantised: bool = False  # the cache is q8_0
+    twins: bool = (
+        False  # the policies must give the same numbers, however far those are from stock's
+    )
+
+    def tolerance(self, policy):
+        if policy == "auto":
+            policy = "skim" if self.quantised else "pack"
+        return math.inf if self.twins else TOLERANCES[policy]
 
 
 def rms(numbers):
@@ -140,7 +149,9 @@ class Level:
         for program, (own_facts, got) in zip(self.programs[1:], others, strict=True):
             if own_facts != facts:
                 raise Mismatch(f"{program.policy} answers {own_facts}, and stock {facts}")
-            most = TOLERANCES[program.policy]
+            if self.case.twins and got != others[0][1]:
+                raise Mismatch(f"{program.policy} differs from {self.case.policies[0]}")
+            most = self.case.tolerance(program.policy)
             # A known fault: a shift that is not in place unpacks every row, and it is coded again.
             if program.policy == PACK and self.case.model == "copied-shift":
                 most *= math.sqrt(2)
@@ -160,6 +171,8 @@ class Level:
                 raise Mismatch(f"{policy} takes {own} bytes, and stock {stock}")
         self.each(lambda program: program.policy == STOCK or program.read_stats())
         held = {program.policy: program.stats.get("bytes_resident") for program in self.programs}
+        if self.case.twins and len({held[policy] for policy in self.case.policies}) > 1:
+            raise Mismatch(f"the twins hold {held}")
         if "dense" in held and PACK in held:
             if held[PACK] > held["dense"] + PAGE_BYTES:
                 raise Mismatch(f"{PACK} holds {held[PACK]} bytes, and dense {held['dense']}")
@@ -185,7 +198,7 @@ class Library(Level):
 
     def start(self, program, stack):
         case, program.log = self.case, program.folder / "log"
-        options = [case.context, case.ubatch, case.unified, case.swa_full]
+        options = [case.context, case.ubatch, case.unified, case.swa_full, case.quantised]
         command = [BUILD / "tests" / "memory_calls", self.model, *(str(int(o)) for o in options)]
         with program.log.open("w") as log:
             program.process = subprocess.Popen(
@@ -313,6 +326,7 @@ class Server(Level):
         command += ["--context-shift", "--cache-reuse", 16, "--slot-save-path", self.folder]
         command += ["-kvu", "--kv-unified-per-slot", case.context] if case.unified else ["-no-kvu"]
         command += ["--swa-full"] * case.swa_full + ["--spec-type", case.drafts]
+        command += ["-ctk", "q8_0", "-ctv", "q8_0"] * case.quantised
         if case.drafts == "draft-simple":
             command += ["-md", self.model, "-td", 1]
         if case.drafts == "ngram-simple":

@@ -145,7 +145,7 @@ def test_a_policy_that_changes_prefill_reads_the_context_itself(tiny, tmp_path):
 
 
 def test_a_run_too_short_for_lossy_steps_says_that_decode_was_not_exercised(tiny, tmp_path):
-    options = [tiny, tmp_path, "-p", "auto,skip=0", *TINY_PROSE]
+    options = [tiny, tmp_path, "-p", "auto,skip=0", "--cache-type", "q8_0", *TINY_PROSE]
     options[options.index("6144")] = "4096"
     (auto,) = evaluate(*options)["policies"]
     assert auto["stats"]["sparse_steps"] == 0 < auto["kl"]["count"]
@@ -197,6 +197,16 @@ def test_with_no_policy_it_ends_with_a_command_for_each_need(tiny, tmp_path):
     assert lines[-5] == "To use"
     assert [line.split(".")[0] for line in lines[-4::2]] == ["  The shortest wait", "  Less memory"]
     assert lines[-1] == f"    kvskim exec -p dense -- llama-server -m {tiny}"
+
+
+def test_auto_gets_packs_verdict(tiny, tmp_path):
+    auto, pack = evaluate(tiny, tmp_path, "-p", "auto", "-p", "pack", *TINY_PROSE)["policies"]
+    assert auto["stats"]["sparse_steps"] and auto | {"policy": "pack"} == pack
+
+
+def test_the_ladders_share_a_rung(tiny, tmp_path):
+    policies = [own["policy"] for own in evaluate(tiny, tmp_path, *TINY_PROSE)["policies"]]
+    assert policies[0] == "auto" and len(set(policies)) == len(policies)
 
 
 def test_a_sliding_window_does_not_hide_why_nothing_was_skipped(tmp_path):

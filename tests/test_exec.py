@@ -32,6 +32,16 @@ def test_the_variable_names_the_policy_unless_the_option_does(bench):
     assert (policy("auto"), policy(""), policy("auto", "-p", "dense")) == ("auto", "dense", "dense")
 
 
+@pytest.mark.parametrize(
+    ("keys", "values"), [("f16", "f16"), ("bf16", "bf16"), ("f16", "q8_0"), ("f32", "f32")]
+)
+def test_auto_packs_a_cache_of_16_bits_and_says_what_it_saves(bench, keys, values):
+    options = ["-d", "2000", "-ctk", keys, "-ctv", values]
+    log = run(KVSKIM, "exec", "-p", "auto", "--", *bench, *options).stderr
+    assert ("0.8 MB resident where stock holds 2.1 MB" in log) == values.endswith("f16"), log
+    assert ("where stock holds" in log) == values.endswith("f16")
+
+
 def test_a_policy_that_cannot_apply_says_so_at_once(bench):
     result = run(KVSKIM, "exec", "-p", "auto", "--", *bench, "-d", "4200", "-ctk", "q4_0")
     assert result.stderr.count("auto does not apply to some steps") == 1

@@ -346,10 +346,10 @@ static void a_short_sequence_does_not_multiply_a_long_ones_tiles(void **state) {
 /* ---- Stores ---- */
 
 /* A store that has attended a chunk in integers, after a prompt that it could pack. */
-static stored *prefilled_store(const char *policy) {
+static stored *prefilled_store(const char *policy, kvs_type type) {
     if (!tier->runs_here()) skip();
-    stored *self =
-        stored_new((shape){.key_width = 32, .lengths = {ROWS}, .queries = {CHUNK}}, policy, 1);
+    stored *self = stored_new((shape){type, .key_width = 32, .lengths = {ROWS}, .queries = {CHUNK}},
+                              policy, 1);
     assert_ok(kvs_context_set_kernels(self->context, tier->name));
     stored_append(self, ROWS - CHUNK - 1);
     stored_feed(self, 1); /* a layer is not packed before its first batch */
@@ -377,7 +377,7 @@ static void assert_only_rounded(stored *self) { assert_near_oracle(self->scene, 
 
 static void a_store_rounds_its_prompts(void **state) {
     (void)state;
-    stored *self = prefilled_store("auto,skip=0");
+    stored *self = prefilled_store("auto,skip=0", KVS_Q8_0); /* which it does not pack */
     assert_only_rounded(self);
     stored_free(self);
 }
@@ -393,7 +393,7 @@ static void a_packed_store_adds_only_its_quantisation_error(void **state) {
         char policy[64];
         snprintf(policy, sizeof policy, "pack,skip=0,window=0,key_bits=%d,value_bits=%d",
                  bits[i].key, bits[i].value);
-        stored *self = prefilled_store(policy);
+        stored *self = prefilled_store(policy, KVS_F32);
         assert_true(stored_packs(self, 0, ROWS - 2 * TILE));
         stored_with_packed_rows(self, assert_only_rounded);
         const double added =

@@ -122,7 +122,7 @@ static bool keeps_every_row(kvs_context *context) {
     assert_ok(kvs_policy_parse(context, policy, &parsed));
     assert_ok(kvs_policy_describe(context, parsed, &info));
     kvs_policy_free(parsed);
-    return !info.evicts && !info.packs;
+    return !info.evicts && !info.may_pack;
 }
 
 static void any_conversation_matches_the_model(void **state) {
@@ -133,10 +133,10 @@ static void any_conversation_matches_the_model(void **state) {
         indexed = keeps_every_row(self->context);
         self->scene->batch.rows_read = (int32_t[2]){0};
         converse(self, 100, check);
-        assert_int_equal(packed_checks > 5,
-                         strstr(policy, "pack") || strstr(policy, "recall=skim"));
+        assert_int_equal(packed_checks > 5, strstr(policy, "pack") || strstr(policy, "auto") ||
+                                                strstr(policy, "recall=skim"));
         stored_free(self);
-        const bool exact = strcmp(policy, "dense") == 0 || strcmp(policy, "auto") == 0;
+        const bool exact = strcmp(policy, "dense") == 0;
         if (exact != !lossy_steps) fail_msg("%s took %d lossy steps", policy, (int)lossy_steps);
     }
 }

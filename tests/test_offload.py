@@ -101,6 +101,13 @@ def test_any_policy_applies(command, stats, archive, policy):
     assert (stats()["bytes_resident"] < 0.6 * PROMPT * TOKEN_BYTES) == (policy != "skim")
 
 
+def test_auto_leaves_prompts_to_the_gpu_and_skims(command, stats):
+    with serve(command("auto", "-ngl", "99", "-nkvo")) as server:
+        complete(server, 4200, 1 + STEPS)
+    assert stats()["prompt_tokens"] < 8 and stats()["sparse_steps"] == 2 * STEPS
+    assert stats()["bytes_resident"] > 4200 * TOKEN_BYTES
+
+
 def test_the_layers_that_stay_in_ram_are_served(command, stats):
     with serve(command("skim", "-ngl", "2")) as server:  # the output and one layer of two
         complete(server, PROMPT, 1 + STEPS)
@@ -138,6 +145,6 @@ def test_heads_that_are_split_over_gpus_stay_there(command, two_gpus, stats):
         with serve(command(policy, *options)) as server:
             return complete(server, 600, 9), server.log.read_text().count("no policy applies")
 
-    assert reply("dense") == reply("skim") == (reply(None)[0], 1)
+    assert reply("dense") == reply("auto") == (reply(None)[0], 1)
     assert stats()["attention_nodes"] == 0
     assert "pack cannot run" in refusal(*command("pack", *options, "--port", "0"), timeout=60)

@@ -631,7 +631,7 @@ static void what_has_no_kernel_is_refused_by_name(void **state) {
     assert_refused(context, kvs_pack_create(context, NULL, 1, &self->view.pack),
                    "not the policy pack");
     scene_pack(self, "pack");
-    assert_refused(context, scene_try(self, "skim"), "takes pack or dense");
+    assert_refused(context, scene_try(self, "skim"), "takes auto, pack or dense");
     assert_refused(context, scene_try(self, "pack,key_bits=4"), "other settings");
     kvs_batch two = self->batch;
     two.sequences = 2;

@@ -22,6 +22,7 @@ from random_use import (
 
 MODELS = ["plain", "yarn", "longrope", "copied-shift", "sliding", "shared-layers", "hybrid", "mla"]
 MODELS += ["other-reader"]
+LATENT = ["hybrid", "mla"]
 STEPS = {"Library": 60, "Server": 20}
 SHORT_CASES = {"Library": 3, "Server": 1}
 SECONDS = float(os.environ.get("KVSKIM_RANDOM_SECONDS", "0"))
@@ -44,12 +45,10 @@ def test_random_use_matches_stock(random_model, level, model, layout):
     deadline = time.monotonic() + SECONDS / (len(STEPS) * len(MODELS) * 2)
     name, unified = f"{level} {model} {layout}", layout == "unified"
 
-    # Without drafts, which auto attends exactly.
     played = check(random_model, name, level, model, unified=unified, context=LONG, drafts="none")
-    assert played.has_packed
-    for program in played.programs[2:]:
-        leaves_mla = program.policy == "auto" and model in ("mla", "hybrid")
-        assert leaves_mla or (program.stats["sparse_steps"] and program.stats["logits_rounded"])
+    skim, pack = played.programs[2:]
+    assert played.has_packed and pack.stats["logits_rounded"]
+    assert skim.stats["sparse_steps"] and pack.stats["sparse_steps"]
 
     for i in range(SHORT_CASES[level]):
         check(random_model, f"{name} {i}", level, model, unified=unified, context=SHORT)
@@ -59,10 +58,30 @@ def test_random_use_matches_stock(random_model, level, model, layout):
 
 
 @pytest.mark.parametrize("level", STEPS)
-def test_the_default_pack_follows_large_logits(random_model, level):
+def test_auto_follows_large_logits(random_model, level):
     """In short contexts, since integer prefill's tolerance is for logits of the usual size."""
     for i in range(SHORT_CASES[level]):
-        check(random_model, i, level, "large-logits", policies=("dense", "pack"), context=SHORT)
+        check(random_model, i, level, "large-logits", policies=("dense", "auto"), context=SHORT)
+
+
+@pytest.mark.parametrize("model", [model for model in MODELS if model not in LATENT])
+def test_auto_gives_packs_logits_and_memory(random_model, model):
+    context = LONG if model == "plain" else SHORT
+    setup = {"policies": ("pack", "auto"), "twins": True, "context": context}
+    assert check(random_model, model, "Library", model, **setup).programs[-1].stats["sparse_steps"]
+
+
+@pytest.mark.parametrize("model", LATENT)
+def test_auto_leaves_mla_rows_exact(random_model, model):
+    check(random_model, model, "Library", model, policies=("dense", "auto"), twins=True)
+
+
+@pytest.mark.parametrize("level", STEPS)
+def test_auto_skims_a_quantised_cache(random_model, level):
+    """Without drafts, which it attends exactly there."""
+    setup = {"policies": ("auto",), "quantised": True, "context": LONG, "drafts": "none"}
+    stats = check(random_model, level, level, "plain", **setup).programs[-1].stats
+    assert stats["sparse_steps"] and stats["logits_rounded"]
 
 
 @pytest.mark.parametrize("model", MODELS)

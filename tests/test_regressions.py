@@ -71,13 +71,22 @@ def test_the_prompt_cache_restores_a_cache_that_has_another_reader(play):
 
 
 @pytest.mark.parametrize("policy", ["auto", "skim"])
-def test_a_policy_applies_to_layers_that_share_a_cache(play, policy, monkeypatch):
-    monkeypatch.setitem(random_use.TOLERANCES, "skim", random_use.TOLERANCES["auto"])
+def test_a_policy_applies_to_layers_that_share_a_cache(play, policy):
     steps = [("prompt", 0, 4200), ("prompt", 1, 300), ("generate", 8), ("mix", 1, 40)]
-    with play("Library", "shared-layers", steps, (policy,), context=LONG) as programs:
+    with play(
+        "Library", "shared-layers", steps, (policy,), context=LONG, quantised=policy == "auto"
+    ) as programs:
         ours = programs.programs[-1]
         assert set(ours.stats["fallbacks"]) <= {"short", "flat"} and ours.stats["sparse_steps"]
         assert "ALiBi" not in ours.log.read_text()
+
+
+def test_auto_skims_the_layers_that_it_cannot_pack(play):
+    steps = [("prompt", 0, 4200), ("generate", 4)]
+    with play("Library", "other-reader", steps, ("pack", "auto"), context=LONG) as programs:
+        _, pack, auto = (program.stats for program in programs.programs)
+    assert pack["fallbacks"]["no_index"] and "no_index" not in auto["fallbacks"]
+    assert auto["sparse_steps"] > pack["sparse_steps"]
 
 
 def test_a_growing_prefix_costs_what_it_would_if_read_at_once(play):

@@ -321,6 +321,7 @@ static void a_ladder_advises_only_what_passed_and_gains(void **state) {
         text_of(cJSON_GetArrayItem(commands, 3), "command"),
         "kvskim exec -p moira -- llama-server -m 'it'\\''s $a.gguf' -ctk q8_0 -ctv q8_0");
     cJSON_Delete(summary);
+    assert_true(gains_nothing("auto", "q8_0", 0.9) && !gains_nothing("auto", "bf16", 0.9));
 }
 
 static void a_reply_that_loops_repeats_its_phrases(void **state) {

@@ -14,8 +14,8 @@ static const char help[] =
     "\n"
     "Times attention on a made-up cache, and gives each result as a share of the memory bandwidth\n"
     "and the arithmetic peak that this machine reaches between the same repetitions. Then it\n"
-    "times MLA rows at four times the depth, eviction at a short and a long length, and auto and\n"
-    "certify against dense, from flat attention to sharp.\n"
+    "times MLA rows at four times the depth, eviction at a short and a long length, and auto on\n"
+    "packed rows, skim and certify against dense, from flat attention to sharp.\n"
     "\n"
     "  -t, --threads N   threads (default: one for each core)\n"
     "      --depth N     cached tokens (default: 16384)\n"
@@ -168,7 +168,8 @@ static void run_tier(bench *run, const char *kernels) {
         run_case(run, NULL, 1);
         if (types[i] == KVS_Q4_0 || types[i] == KVS_Q8_0) run_case(run, NULL, BENCH_MOST_QUERIES);
     }
-    /* Attention is flat here, so the first finds nothing to skip. */
+    /* Integer prefill over the host's rows. Attention is flat here, so the first finds nothing to
+     * skip. */
     run_policy(run, "auto", BENCH_MOST_QUERIES);
     run_policy(run, "auto,skip=0", BENCH_MOST_QUERIES);
     bench_cache_fill(&run->cache, run->context, KVS_F16);

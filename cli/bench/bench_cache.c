@@ -114,24 +114,48 @@ void bench_cache_fill(bench_cache *cache, kvs_context *context, kvs_type type) {
     }
 }
 
+static kvs_batch batch_of(const bench_cache *cache) {
+    const bench_shape *shape = &cache->shape;
+    const size_t query_head_stride = shape->width * sizeof(float);
+    return (kvs_batch){.size = sizeof(kvs_batch),
+                       .queries = cache->queries,
+                       .query_stride = query_head_stride * shape->heads * shape->group,
+                       .query_head_stride = query_head_stride,
+                       .sequences = 1,
+                       .query_heads = shape->heads * shape->group,
+                       .scale = 1 / sqrtf((float)shape->width)};
+}
+
+static kvs_view view_of(const bench_cache *cache, const kvs_policy *policy, int layer) {
+    kvs_view view = cache->views[layer];
+    view.pack = policy ? cache->pack : NULL;
+    view.pack_layer = layer;
+    return view;
+}
+
+void bench_cache_pack(bench_cache *cache, kvs_context *context, const kvs_policy *policy) {
+    kvs_pack_free(cache->pack);
+    cache->pack = NULL;
+    if (!kvs_pack_suits(policy, cache->views)) return;
+    const kvs_batch batch = batch_of(cache);
+    kvs_status status = kvs_pack_create(context, policy, BENCH_LAYERS, &cache->pack);
+    for (int layer = 0; !status && layer < BENCH_LAYERS; layer++) {
+        const kvs_view view = view_of(cache, policy, layer);
+        status = kvs_pack_age_for(context, &view, &batch, NULL, cache->shape.depth, NULL);
+    }
+    if (status) fail("%s", kvs_context_error(context));
+}
+
 double bench_cache_attend(bench_cache *cache, kvs_context *context, const kvs_policy *policy,
                           int queries, int layers) {
-    const bench_shape *shape = &cache->shape;
-    const int32_t length = shape->depth + queries;
-    const size_t query_head_stride = shape->width * sizeof(float);
-    const kvs_batch batch = {.size = sizeof batch,
-                             .queries = cache->queries,
-                             .query_stride = query_head_stride * shape->heads * shape->group,
-                             .query_head_stride = query_head_stride,
-                             .lengths = &length,
-                             .query_counts = &queries,
-                             .sequences = 1,
-                             .query_heads = shape->heads * shape->group,
-                             .scale = 1 / sqrtf((float)shape->width)};
+    const int32_t length = cache->shape.depth + queries;
+    kvs_batch batch = batch_of(cache);
+    batch.lengths = &length;
+    batch.query_counts = &queries;
     const double start = seconds_now();
     for (int layer = 0; layer < layers; layer++) {
-        if (kvs_attend(context, policy, cache->indexes[layer], &cache->views[layer], &batch,
-                       cache->out, NULL))
+        const kvs_view view = view_of(cache, policy, layer);
+        if (kvs_attend(context, policy, cache->indexes[layer], &view, &batch, cache->out, NULL))
             fail("%s", kvs_context_error(context));
     }
     return seconds_now() - start;

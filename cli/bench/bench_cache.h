@@ -4,7 +4,7 @@
 
 #include "cli.h"
 #include "json.h"
-#include "kvskim.h"
+#include "kvskim_pack.h"
 
 enum { BENCH_LAYERS = 4, BENCH_MOST_QUERIES = 512 };
 
@@ -18,6 +18,7 @@ typedef struct bench_cache {
     size_t capacity;
     kvs_view views[BENCH_LAYERS];
     kvs_index *indexes[BENCH_LAYERS];
+    kvs_pack *pack; /* NULL, or what any policy but dense reads in place of the aged rows */
     size_t layer_bytes;
     float *queries, *out;
 } bench_cache;
@@ -28,6 +29,8 @@ void bench_cache_fill(bench_cache *cache, kvs_context *context, kvs_type type);
 /* Gives a different random quarter of each head's pages f16 keys that hold nearly all the
  * attention. No policy may have used the indexes since the cache was filled. */
 void bench_cache_raise_quarter(const bench_cache *cache);
+/* Packs the rows for the present queries, if the policy does so. NULL frees the pack. */
+void bench_cache_pack(bench_cache *cache, kvs_context *context, const kvs_policy *policy);
 /* Seconds to attend `queries` new tokens, which follow `depth` cached ones, in `layers` layers. */
 double bench_cache_attend(bench_cache *cache, kvs_context *context, const kvs_policy *policy,
                           int queries, int layers);

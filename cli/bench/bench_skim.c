@@ -7,7 +7,7 @@
 
 enum { REPEATS = 21, LEAST_TOKENS = 1024, FLUSHED_BYTES = 128 << 20 };
 
-static const char *const policies[] = {"auto", "skim,certify=0.01", "skim,certify=0.05",
+static const char *const policies[] = {"auto", "skim", "skim,certify=0.01", "skim,certify=0.05",
                                        "skim,certify=0.2"};
 /* Standard deviations of the logits. */
 static const float spreads[] = {0.5F, 2, 3, 4, 5, 7};
@@ -42,6 +42,7 @@ static void run_case(const bench *run, float spread) {
     kvs_counters counters = {.size = sizeof counters};
     double ratios[REPEATS];
     spread_queries(run->cache, spread);
+    bench_cache_pack(run->cache, run->context, run->policy);
     time_cold(run, run->policy);
     for (int i = 0; i < REPEATS; i++) {
         const double dense = time_cold(run, NULL);
@@ -49,6 +50,7 @@ static void run_case(const bench *run, float spread) {
         ratios[i] = time_cold(run, run->policy) / dense;
     }
     kvs_context_take_counters(run->context, &counters);
+    bench_cache_pack(run->cache, run->context, NULL);
     const double read_share = (double)counters.bytes_read / (double)counters.bytes_dense;
     if (!run->results) {
         printf("  %4.2f %3.0f%%", median(ratios, REPEATS), 100 * read_share);

@@ -1,4 +1,5 @@
-/* auto and certify against dense, over lengths and from flat attention to sharp. */
+/* auto on packed rows, skim and certify against dense, over lengths and from flat attention to
+ * sharp. */
 #ifndef KVSKIM_BENCH_SKIM_H
 #define KVSKIM_BENCH_SKIM_H
 

@@ -22,7 +22,7 @@ int make_ladders(const request *asked, ladder *ladders) {
     ladders[0] =
         ladder_of("The shortest wait", (const char *[]){"auto", "skim", "skim,gamma=0.99", NULL});
     if (!strstr(asked->cache_type, "f16")) return 1; /* pack takes only f16 and bf16 */
-    ladders[1] = ladder_of("Less memory", (const char *[]){"pack", "pack,skip=0", NULL});
+    ladders[1] = ladder_of("Less memory", (const char *[]){"auto", "pack,skip=0", NULL});
     return 2;
 }
 
@@ -36,8 +36,11 @@ static bool step_up(ladder *self, evaluation *job) {
     if (self->tried == self->count ||
         (self->tried && !cannot_pass(job, self->runner, contexts_run(job, self->runner))))
         return false;
-    self->runner = job->runner_count++;
-    job->runners[self->runner] = self->rungs[self->tried++];
+    const char *rung = self->rungs[self->tried++];
+    self->runner = FIRST_POLICY; /* another ladder may have the same rung */
+    while (self->runner < job->runner_count && strcmp(job->runners[self->runner], rung) != 0)
+        self->runner++;
+    if (self->runner == job->runner_count) job->runners[job->runner_count++] = rung;
     return true;
 }
 
@@ -81,23 +84,24 @@ static char *command_for(const char *policy, const char *model_path, const char 
 }
 
 /* NULL if it is the one to use. */
-static const char *objection_to(const cJSON *result) {
+static const char *objection_to(const cJSON *result, const char *cache_type) {
     const char *given = text_of(result, "verdict");
     if (strcmp(given, verdict_names[FAIL]) == 0) return "Every setting failed";
     if (strcmp(given, verdict_names[PASS]) != 0) return "This run could not judge it";
-    return gains_nothing(text_of(result, "policy"), number_of(result, "speed"))
+    return gains_nothing(text_of(result, "policy"), cache_type, number_of(result, "speed"))
                ? "What passed was no faster"
                : NULL;
 }
 
 void add_commands(const ladder *ladders, int count, const char *model_path, cJSON *summary) {
     cJSON *commands = cJSON_AddArrayToObject(summary, "commands");
+    const char *cache_type = text_of(summary, "cache_type");
     for (const ladder *each = ladders; each < ladders + count; each++) {
         const cJSON *last =
             cJSON_GetArrayItem(member(summary, "policies"), each->runner - FIRST_POLICY);
-        const char *objection = objection_to(last);
+        const char *objection = objection_to(last, cache_type);
         const char *policy = objection ? "dense" : text_of(last, "policy");
-        char *command = command_for(policy, model_path, text_of(summary, "cache_type"));
+        char *command = command_for(policy, model_path, cache_type);
         cJSON *entry = add_object(commands);
         cJSON_AddStringToObject(entry, "need", each->need);
         cJSON_AddStringToObject(entry, "policy", policy);

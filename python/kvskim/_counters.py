@@ -91,3 +91,17 @@ class Tally:
 def memory_of(layers: list[StoreInfo]) -> tuple[int, int]:
     """Resident and archived bytes."""
     return sum(own.bytes_resident for own in layers), sum(own.bytes_archived for own in layers)
+
+
+def unpacked_bytes(layers: list[StoreInfo]) -> int:
+    """What the layers' rows would take if none were packed, or 0 if none is."""
+    if not any(own.bytes_packed for own in layers):
+        return 0
+
+    def whole(layer: StoreInfo) -> int:
+        if not layer.bytes_packed or not layer.bytes_rows:
+            return int(layer.bytes_rows)
+        heads = layer.rows.contents.heads
+        return int(layer.bytes_rows // sum(layer.lengths[:heads]) * heads * layer.tokens)
+
+    return sum(map(whole, layers))

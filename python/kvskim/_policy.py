@@ -13,6 +13,7 @@ class Policy(NamedTuple):
     evicts: bool
     recalls: bool
     packs: bool
+    may_pack: bool
     rounds_prefill: bool
     fits_queries: bool
     replays: bool
@@ -35,6 +36,7 @@ def describe(text: str) -> Policy:
         evicts=bool(info.evicts),
         recalls=bool(info.recalls),
         packs=bool(info.packs),
+        may_pack=bool(info.may_pack),
         rounds_prefill=bool(info.rounds_prefill),
         fits_queries=bool(info.fits_queries),
         replays=bool(info.replays),

@@ -37,6 +37,7 @@ class Progress:
         self._due = math.inf
         self._prefill_tokens = self._decode_tokens = 0
         self.attention_seconds = 0.0  # stays 0 on a GPU, where the host only launches kernels
+        self.unpacked_bytes = 0  # of a cache that is packed
 
     def add_pass(self, prefill_tokens: int, decode_tokens: int) -> None:
         self._prefill_tokens += prefill_tokens
@@ -67,6 +68,8 @@ class Progress:
             share = counted["bytes_read"] / counted["bytes_dense"]
             parts.append(f"decode read {share:.0%} of the cache")
         parts.append(f"{counted['bytes_resident'] / 1e6:.1f} MB resident")
+        if self.unpacked_bytes:
+            parts[-1] += f" where stock holds {self.unpacked_bytes / 1e6:.1f} MB"
         if counted["bytes_archived"]:
             parts.append(f"{counted['bytes_archived'] / 1e6:.1f} MB archived")
         line = f"kvskim: {self._policy}: {', '.join(parts)}"

@@ -115,6 +115,6 @@ def test_a_long_prompt_is_rounded_under_auto_and_pack_alone(policy, chunk):
     if policy == "skim":
         assert_same(got, expected)
     else:
-        most = DEFAULT_PACKED_ERROR if policy == "pack" else PACKED_ERROR
+        most = DEFAULT_PACKED_ERROR if chunk == 100 else PACKED_ERROR  # one pass meets no codes
         assert 0 < relative_error(got[:, -200:], expected[:, -200:]) < most
     assert (kvskim.counters(model)["logits_rounded"] > 0) == (policy != "skim")

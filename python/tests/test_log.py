@@ -34,6 +34,18 @@ def test_the_totals_are_logged_once_at_the_end(caplog):
     )
 
 
+def test_a_packed_cache_is_set_beside_stocks(caplog):
+    model, ids = tiny(), tokens(2000)
+    stock = model(ids).past_key_values.layers
+    whole = sum(layer.keys.nbytes + layer.values.nbytes for layer in stock)
+    kvskim.enable(model, "auto")
+    feed(model, ids, DynamicCache())
+    held = kvskim.counters(model)["bytes_resident"]
+    kvskim.disable(model)
+    assert f"{held / 1e6:.1f} MB resident where stock holds {whole / 1e6:.1f} MB" in caplog.text
+    assert held < whole / 2
+
+
 @pytest.mark.parametrize(("seconds", "steps"), [("", [3, 6, 9]), ("50", [5, 10]), ("0", [])])
 def test_and_at_intervals_while_busy(seconds, steps, monkeypatch, caplog):
     ten_seconds_a_pass = iter(range(0, 1000, 10))

@@ -39,7 +39,18 @@ def test_full_attention_layers_are_packed_and_keep_the_logits(family):
     assert 0 < 4 * errors[0] < errors[1] and errors[0] < PACKED_ERROR
 
 
-def test_a_chunked_prompt_is_packed_as_it_comes():
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma4_text", "lfm2"])
+def test_auto_gives_packs_logits_and_memory(family):
+    model, ids, results = tiny(family), tokens(1200, batch=2), []
+    for policy in ("auto", "pack"):
+        kvskim.enable(model, policy)
+        logits = logits_after(model, ids, 1100, DynamicCache(config=model.config))
+        results.append((logits.tolist(), kvskim.counters(model)))
+    assert results[0] == results[1] and results[0][1]["sparse_steps"]
+
+
+@pytest.mark.parametrize("policy", ["auto", "pack"])
+def test_a_chunked_prompt_is_packed_as_it_comes(policy):
     model, longest, attend = tiny(), [], Sequence.attend
 
     def watch(sequence, layer, *arguments):
@@ -47,7 +58,7 @@ def test_a_chunked_prompt_is_packed_as_it_comes():
         longest.append(sequence.rows(layer).keys.shape[1])
         return result
 
-    kvskim.enable(model, "pack")
+    kvskim.enable(model, policy)
     with patch.object(Sequence, "attend", autospec=True, side_effect=watch):
         generate(model, tokens(1000), prefill_chunk_size=100)
     assert max(longest) < 64 + 128 + 64 + 100
@@ -81,6 +92,14 @@ def test_a_gpu_is_refused_by_name(gpu):
     kvskim.enable(model, "pack")
     with pytest.raises(kvskim.UnsupportedError, match="pack does not run on a GPU"):
         generate(model, tokens(9).to(gpu))
+
+
+def test_auto_runs_on_a_gpu(gpu):
+    model, ids, replies = tiny(dtype=torch.float16).to(gpu), tokens(300).to(gpu), []
+    for policy in ("auto", "dense"):
+        kvskim.enable(model, policy)
+        replies.append(generate(model, ids, prefill_chunk_size=100)[0])
+    assert torch.equal(*replies)
 
 
 @pytest.mark.once

@@ -15,11 +15,18 @@ kvs_status kvs_attend(kvs_context *context, const kvs_policy *policy, kvs_index 
     if (status) return status;
     if (!policy) policy = &kvs_dense;
     KVS_REQUIRE(out, "out is NULL");
+    kvs_policy packed;
+    if (call.view.pack && policy->may_pack) {
+        KVS_REFUSE_IF(!kvs_pack_suits(policy, &call.view), "auto packs no MLA rows; name pack");
+        packed = kvs_as_pack(policy);
+        policy = &packed;
+    }
     KVS_REFUSE_IF(policy->evicts, "%.80s evicts rows, so it needs a kvs_store", policy->text);
     KVS_REFUSE_IF(policy->packs && !call.view.pack,
                   "pack needs a kvs_store, or a view that has a kvs_pack");
     KVS_REFUSE_IF(call.view.pack && policy->lossy && !policy->packs,
-                  "a view that has a kvs_pack takes pack or dense, and not %.80s", policy->text);
+                  "a view that has a kvs_pack takes auto, pack or dense, and not %.80s",
+                  policy->text);
     KVS_REFUSE_IF(policy->packs && !suits(call.view.pack, policy),
                   "the view's pack was made for other settings than %.80s", policy->text);
     KVS_REQUIRE(!index || (index->blocks == call.view.blocks &&

@@ -12,9 +12,11 @@ kvs_status kvs_pack_create(kvs_context *context, const kvs_policy *policy, int32
                            kvs_pack **pack) {
     if (!context) return KVS_ERR_ARGUMENT;
     KVS_REQUIRE(pack, "pack is NULL");
-    KVS_REQUIRE(policy && policy->packs, "%.80s is not the policy pack", kvs_policy_text(policy));
+    KVS_REQUIRE(policy && policy->may_pack, "%.80s is not the policy pack or auto",
+                kvs_policy_text(policy));
     KVS_REQUIRE_RANGE(layers, 1, KVS_MAX_LAYERS);
-    return kvs_pack_open(context, &policy->settings, layers, pack);
+    const kvs_policy packed = kvs_as_pack(policy);
+    return kvs_pack_open(context, &packed.settings, layers, pack);
 }
 
 static kvs_status check_tokens(kvs_context *context, const kvs_pack *pack, int layer,

@@ -106,6 +106,7 @@ static const key keys[KEYS] = {
 #define SKIM_GAMMA 0.97
 #define PREFILL_SKIP 0.25
 #define PACKED_VALUE_BITS 4
+#define PACK_DEFAULTS .window = 128, .drafts = 7
 #define PACKING_QUERIES 8 /* for the keys' bits, behind a keeper that scores by none */
 
 #define PRESET(...)
@@ -334,6 +335,7 @@ static kvs_status read_policy(kvs_context *context, char *text, kvs_policy *poli
         policy->keeper = &kvs_keep_all;
         policy->selector = NULL;
     }
+    policy->may_pack = policy->packs || policy->selector == &kvs_select_auto;
     policy->evicts = policy->keeper != &kvs_keep_all && !policy->packs;
     policy->rounds_prefill = given.named->keys & BIT(SKIP);
     policy->lossy = policy->selector || policy->keeper != &kvs_keep_all;
@@ -374,6 +376,25 @@ const char *kvs_policy_text(const kvs_policy *policy) {
     return (policy ? policy : &kvs_dense)->text;
 }
 
+kvs_policy kvs_as_pack(const kvs_policy *policy) {
+    kvs_policy packed = *policy;
+    if (policy->packs || !policy->may_pack) return packed;
+    packed.keeper = &kvs_keep_newest;
+    packed.selector = NULL;
+    packed.settings = (kvs_settings){PACK_DEFAULTS, .value_bits = PACKED_VALUE_BITS,
+                                     .skip = policy->settings.skip};
+    packed.packs = true;
+    return packed;
+}
+
+/* No MLA model has been through the quality gate, so auto leaves those rows exact. */
+int32_t kvs_pack_suits(const kvs_policy *policy, const kvs_view *rows) {
+    return policy && rows && policy->may_pack && rows->key_type <= KVS_BF16 &&
+           rows->value_type <= KVS_BF16 &&
+           kvs_max(rows->key_width, rows->value_width) <= KVS_MOST_PACKED_WIDTH &&
+           (policy->packs || !kvs_value_is_in_key(rows));
+}
+
 kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
                                kvs_policy_info *info) {
     if (!context) return KVS_ERR_ARGUMENT;
@@ -387,13 +408,16 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
                              .packs = policy->packs,
                              .rounds_prefill = policy->rounds_prefill,
                              .fits_queries = keeper->fits_queries,
-                             .replays = keeper->replays};
+                             .replays = keeper->replays,
+                             .may_pack = policy->may_pack};
     if (policy->evicts && policy->settings.skims && !found.window_queries)
         found.window_queries = PACKING_QUERIES;
     if (keeper != &kvs_keep_all && *policy->archive) found.archive = policy->archive;
+    const kvs_policy boldest = kvs_as_pack(policy);
     if (found.lossy)
-        found.whole_tokens = keeper->whole_tokens ? keeper->whole_tokens(&policy->settings)
-                                                  : kvs_whole_rows(policy, KVS_PAGE);
+        found.whole_tokens = boldest.keeper->whole_tokens
+                                 ? boldest.keeper->whole_tokens(&boldest.settings)
+                                 : kvs_whole_rows(policy, KVS_PAGE);
     if (found.rounds_prefill && found.whole_tokens > KVS_MOST_EXACT_ROWS)
         found.whole_tokens = KVS_MOST_EXACT_ROWS;
     return kvs_return_sized(context, "info", &found, sizeof found, info);

@@ -11,7 +11,7 @@ struct kvs_policy {
     const kvs_keeper *keeper;
     const kvs_selector *selector; /* NULL reads the rows that the keeper keeps, and no others */
     kvs_settings settings;
-    bool lossy, evicts, packs, rounds_prefill;
+    bool lossy, evicts, packs, may_pack, rounds_prefill; /* as in kvs_policy_info */
     kvs_allocator allocator;
     char archive[KVS_LONGEST_FOLDER + 1];
     char text[KVS_LONGEST_POLICY + 1];
@@ -19,6 +19,9 @@ struct kvs_policy {
 
 /* What a NULL policy stands for. */
 extern const kvs_policy kvs_dense;
+
+/* What auto is on the rows that kvs_pack_suits: pack, with auto's skip. Others stay as they are. */
+kvs_policy kvs_as_pack(const kvs_policy *policy);
 
 /* The most rows of which a selector reads all. The oldest page and the newest are pinned. */
 static inline int kvs_whole_rows(const kvs_policy *policy, int page_rows) {

@@ -4,13 +4,14 @@
  *     KEEPS(name, keys, defaults)      kvs_keep_<name> evicts
  *     PRESET(name, keys, keeper, selector, defaults) */
 
-/* These settings must gain time, and pass the quality gate on every model that is measured. */
+/* These settings must gain time, and pass the quality gate on every model that is measured. They
+ * are for a host's rows: on those that the library may pack, auto is kvs_as_pack. */
 SELECTS(auto, BIT(SKIP), .gamma = SKIM_GAMMA, .skip = PREFILL_SKIP)
 PRESET(dense, 0, &kvs_keep_all, NULL, .gamma = 0)
 SELECTS(moira, BIT(GAMMA), .gamma = 0.99)
 SELECTS(quest, SIZED, .budget = 2048)
 SELECTS(skim, SKIMMED, .gamma = SKIM_GAMMA, .drafts = 7)
-PRESET(pack, PACKING, &kvs_keep_newest, NULL, .window = 128, .drafts = 7, .skip = PREFILL_SKIP)
+PRESET(pack, PACKING, &kvs_keep_newest, NULL, PACK_DEFAULTS, .skip = PREFILL_SKIP)
 PRESET(graphkv, POOLED | GRAPH, NULL, NULL, .sources = 0.3, .neighbours = 8, .rounds = 1)
 KEEPS(snapkv, POOLED, .budget = 2048, .window = 32, .pool = 7)
 KEEPS(pyramidkv, POOLED, .budget = 2048, .window = 32, .pool = 7)

@@ -13,11 +13,12 @@ kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int3
     if (!made) return KVS_ERR_MEMORY;
     memset(made, 0, bytes);
     made->policy = policy ? *policy : kvs_dense;
-    made->sequence = (kvs_sequence){&made->policy.settings, context->allocator,
+    made->packing = kvs_as_pack(&made->policy);
+    made->sequence = (kvs_sequence){&made->packing.settings, context->allocator,
                                     .layer_count = layers, .layers = made->layers};
     for (int number = 0; number < layers; number++)
         made->layers[number] = (kvs_layer){.sequence = &made->sequence, .number = number};
-    const kvs_policy *own = &made->policy;
+    const kvs_policy *own = &made->packing;
     kvs_status status = kvs_archive_open(context, own->archive, layers, &made->sequence.archive);
     if (!status && (own->packs || (own->evicts && own->settings.skims)))
         status = kvs_pack_open(context, &own->settings, layers, &made->sequence.pack);
@@ -84,6 +85,11 @@ void kvs_store_free(kvs_store *store) {
     kvs_release(&store->sequence.allocator, store);
 }
 
+const kvs_policy *kvs_layer_policy(const kvs_store *store, const kvs_layer *layer) {
+    return !layer->unpacked && kvs_pack_suits(&store->policy, &layer->rows.view) ? &store->packing
+                                                                                 : &store->policy;
+}
+
 kvs_status kvs_check_layer(kvs_context *context, const kvs_store *store, int layer) {
     if (!context) return KVS_ERR_ARGUMENT;
     KVS_REQUIRE(store, "store is NULL");
@@ -122,7 +128,7 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     if (!status) status = kvs_check_view(context, &source);
     if (!status && store->policy.keeper->check)
         status = store->policy.keeper->check(context, &source, NULL);
-    if (!status && store->sequence.pack)
+    if (!status && store->sequence.pack && (store->policy.packs || store->policy.evicts))
         status = kvs_packed_check(context, kvs_packed_of(&store->layers[layer]), &source);
     if (!status) status = check_slots(context, &source, slots, count, &added);
     if (status) return status;
@@ -142,7 +148,8 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     status = kvs_resident_reserve(context, resident, &source, held + (int)added);
     if (status) return status;
     if (resident->view.block_tokens != capacity) kvs_forget_index(own);
-    if (store->policy.packs && !own->awaits_batch) status = kvs_pack_aged(context, own);
+    if (kvs_layer_policy(store, own)->packs && !own->awaits_batch)
+        status = kvs_pack_aged(context, own);
     if (status) return status;
     if (added > 1 && own->evicted_at && own->archived) restore(own);
     if (own->index) kvs_index_invalidate(context, own->index, resident->lengths[0], added);
@@ -197,6 +204,7 @@ kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int3
     if (status) return status;
     const kvs_layer *own = &store->layers[layer];
     const kvs_resident *rows = &own->rows;
+    const kvs_keeper *keeper = kvs_layer_policy(store, own)->keeper;
     const uint64_t row_bytes = kvs_head_row_bytes(&rows->view);
     kvs_store_info found = {.rows = rows->view.heads ? &rows->view : NULL,
                             .lengths = rows->lengths,
@@ -207,13 +215,13 @@ kvs_status kvs_store_describe(kvs_context *context, const kvs_store *store, int3
                             .bytes_archived = row_bytes * rows->view.heads * own->archived,
                             .tokens = own->tokens,
                             .evicted_at = own->evicted_at,
-                            .eviction_due = store->policy.keeper->is_due(store->policy.keeper, own),
+                            .eviction_due = keeper->is_due(keeper, own),
                             .earliest_rollback = earliest_rollback(own)};
-    if (store->sequence.pack) {
+    if (store->sequence.pack && !own->unpacked) {
         found.bytes_packed = kvs_packed_bytes(kvs_packed_of(own));
         found.bytes_resident += found.bytes_packed;
     }
-    if (own->state) store->policy.keeper->describe(own, &found);
+    if (own->state) keeper->describe(own, &found);
     for (int head = 0; head < rows->view.heads; head++)
         found.bytes_rows += row_bytes * rows->lengths[head];
     return kvs_return_sized(context, "info", &found, sizeof found, info);

@@ -6,11 +6,13 @@
 #include "attend/call.h"
 
 struct kvs_store {
-    kvs_policy policy;
+    kvs_policy policy, packing; /* the second is kvs_as_pack of the first */
     kvs_sequence sequence;
     kvs_layer layers[];
 };
 
+/* The one of those two that serves the layer, which differ only under auto. */
+const kvs_policy *kvs_layer_policy(const kvs_store *store, const kvs_layer *layer);
 kvs_status kvs_check_layer(kvs_context *context, const kvs_store *store, int layer);
 /* For a batch of the layer's latest tokens. The call points at `longest`. */
 kvs_status kvs_open_layer_call(kvs_context *context, const kvs_store *store, int number,

@@ -29,10 +29,14 @@ static kvs_status open_index(kvs_plan *plan, kvs_layer *layer) {
     return status;
 }
 
+static bool is_causal(const kvs_batch *batch) {
+    return !batch->mask && !batch->alibi_slopes && !batch->bidirectional;
+}
+
 kvs_status kvs_check_causal(const kvs_call *call, const char *subject) {
     kvs_context *context = call->context;
-    KVS_REFUSE_IF(call->batch.mask || call->batch.alibi_slopes || call->batch.bidirectional,
-                  "%s takes no mask, ALiBi or bidirectional batch", subject);
+    KVS_REFUSE_IF(!is_causal(&call->batch), "%s takes no mask, ALiBi or bidirectional batch",
+                  subject);
     return KVS_OK;
 }
 
@@ -44,11 +48,15 @@ static void offer_packed(kvs_call *call, kvs_plan *plan, const kvs_layer *layer,
     plan->packed_end = end;
 }
 
+static bool follows_packed(const kvs_layer *layer, int queries) {
+    return queries <= kvs_max(layer->tokens - layer->packed, 1);
+}
+
 /* The exact rows serve as a view, before all of whose queries the packed ones lie. */
 static kvs_status attend_packed(kvs_call *call, kvs_plan *plan, const kvs_layer *layer) {
     kvs_context *context = call->context;
     const int queries = kvs_query_count(call, 0);
-    KVS_REQUIRE(queries <= kvs_max(layer->tokens - layer->packed, 1),
+    KVS_REQUIRE(follows_packed(layer, queries),
                 "the batch has %d queries, and only the last %d tokens are not packed", queries,
                 layer->tokens - layer->packed);
     offer_packed(call, plan, layer, layer->packed);
@@ -113,28 +121,47 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
     return KVS_OK;
 }
 
+/* auto unpacks a layer for a batch that pack would refuse, or would leave alone. */
+static kvs_status unpack_for(kvs_context *context, const kvs_store *store, kvs_layer *layer,
+                             const kvs_batch *batch) {
+    if (store->policy.packs || !kvs_layer_policy(store, layer)->packs || batch->sequences != 1 ||
+        !layer->rows.view.heads)
+        return KVS_OK;
+    const int queries = batch->query_counts ? *batch->query_counts : 1;
+    if (!batch->sliding_window && is_causal(batch) &&
+        (follows_packed(layer, queries) || queries > layer->tokens))
+        return KVS_OK;
+    const kvs_status status = kvs_check_queries(context, &layer->rows.view, batch);
+    return status ? status : kvs_unpack_layer(context, layer);
+}
+
 kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t layer,
                             const kvs_batch *batch, float *out, float *lse) {
     kvs_call call = {.context = context};
     int32_t longest;
-    kvs_status status = kvs_open_layer_call(context, store, layer, batch, &longest, &call);
+    kvs_status status = kvs_check_layer(context, store, layer);
+    if (!status) status = kvs_copy_sized(context, "batch", batch, &call.batch, sizeof call.batch);
     if (status) return status;
     kvs_layer *own = &store->layers[layer];
     KVS_REQUIRE(out, "out is NULL");
     KVS_REQUIRE(!own->attended || own->sliding_window == call.batch.sliding_window,
                 "batch->sliding_window is %d, and this layer's earlier one was %d",
                 call.batch.sliding_window, own->sliding_window);
+    status = unpack_for(context, store, own, &call.batch);
+    if (!status) status = kvs_open_layer_call(context, store, layer, batch, &longest, &call);
+    if (status) return status;
     call.out = out;
     call.lse = lse;
-    kvs_plan plan = {.call = &call, .policy = &store->policy};
-    kvs_packed *packed = kvs_packed_of(own);
+    const kvs_policy *policy = kvs_layer_policy(store, own);
+    kvs_plan plan = {.call = &call, .policy = policy};
+    kvs_packed *packed = policy->packs || policy->evicts ? kvs_packed_of(own) : NULL;
     if (packed && kvs_packed_reserve_squares(context, packed, &call.view)) return KVS_ERR_MEMORY;
-    if (store->policy.evicts) {
+    if (policy->evicts) {
         status = attend_kept(&call, &plan, own);
-    } else if (store->policy.packs) {
+    } else if (policy->packs) {
         status = attend_packed(&call, &plan, own);
     } else {
-        if (store->policy.selector) status = open_index(&plan, own);
+        if (policy->selector) status = open_index(&plan, own);
         if (!status) status = kvs_run_steps(&plan);
     }
     if (status) return status;
@@ -179,8 +206,8 @@ kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer
     if (!status && ranking)
         status = kvs_copy_sized(context, "ranking", ranking, &given, sizeof given);
     if (status) return status;
-    const kvs_keeper *keeper = store->policy.keeper;
     kvs_layer *own = &store->layers[layer];
+    const kvs_keeper *keeper = kvs_layer_policy(store, own)->keeper;
     if (keeper->score && given.scores) status = check_scores(context, &own->rows, &given);
     if (!status && keeper->score && given.window) {
         KVS_REQUIRE(given.lse || keeper->fits_queries, "ranking->window needs ranking->lse");

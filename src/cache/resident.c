@@ -221,6 +221,19 @@ void kvs_resident_drop_tokens(const kvs_context *context, kvs_resident *rows,
                   &(compact_job){rows, .goes = goes, .user = user});
 }
 
+void kvs_resident_spread(kvs_resident *rows, int tokens) {
+    for (int head = 0; head < rows->view.heads; head++) {
+        int32_t *positions = kvs_resident_at(rows, KVS_PART_POSITIONS, head, 0);
+        for (int row = rows->lengths[head] - 1; row >= 0 && positions[row] != row; row--) {
+            for (kvs_part part = KVS_PART_KEYS; part <= KVS_PART_VALUES; part++)
+                memcpy(kvs_resident_at(rows, part, head, positions[row]),
+                       kvs_resident_at(rows, part, head, row), rows->item_bytes[part]);
+        }
+        for (int token = 0; token < tokens; token++) positions[token] = token;
+        rows->lengths[head] = tokens;
+    }
+}
+
 void kvs_resident_truncate(kvs_resident *rows, int tokens) {
     for (int head = 0; head < rows->view.heads; head++) {
         const int32_t *positions = kvs_resident_at(rows, KVS_PART_POSITIONS, head, 0);

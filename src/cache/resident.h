@@ -45,6 +45,9 @@ void kvs_resident_compact(const kvs_context *context, kvs_resident *rows, const 
 /* Drops the rows of the tokens that `goes` names. */
 void kvs_resident_drop_tokens(const kvs_context *context, kvs_resident *rows,
                               bool (*goes)(const void *user, int token), const void *user);
+/* Moves each row to its token's number, and leaves the rows between for the caller to write. There
+ * is room for `tokens`. */
+void kvs_resident_spread(kvs_resident *rows, int tokens);
 void kvs_resident_truncate(kvs_resident *rows, int tokens);
 void kvs_resident_drop_before(const kvs_context *context, kvs_resident *rows, int token);
 

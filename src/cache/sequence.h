@@ -21,6 +21,7 @@ typedef struct kvs_layer {
     int expired;        /* tokens before this one left that window, and their rows are gone */
     int replayed;       /* under kvzip, the tokens before this one have their scores */
     bool attended;
+    bool unpacked;            /* under auto, for good: see kvs_unpack_layer */
     bool awaits_batch;        /* tokens have come since the last one */
     bool generating;          /* no prompt has come since the latest eviction */
     double preference, share; /* under cake, from the latest prompt */

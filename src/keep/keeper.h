@@ -41,6 +41,8 @@ extern const kvs_keeper kvs_keep_all, kvs_keep_salient, kvs_keep_newest;
 
 /* kvs_keep_newest's work, in a layer that has no sliding window. */
 kvs_status kvs_pack_aged(kvs_context *context, kvs_layer *layer);
+/* Undoes it for good: every token gets a row again, as its codes stand for it. */
+kvs_status kvs_unpack_layer(kvs_context *context, kvs_layer *layer);
 
 static inline kvs_packed *kvs_packed_of(const kvs_layer *layer) {
     return layer->sequence->pack ? &layer->sequence->pack->layers[layer->number] : NULL;

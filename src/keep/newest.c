@@ -27,6 +27,23 @@ kvs_status kvs_pack_aged(kvs_context *context, kvs_layer *layer) {
     return KVS_OK;
 }
 
+kvs_status kvs_unpack_layer(kvs_context *context, kvs_layer *layer) {
+    kvs_resident *rows = &layer->rows;
+    kvs_packed *packed = kvs_packed_of(layer);
+    const kvs_status status = kvs_resident_reserve(context, rows, &rows->view, layer->tokens);
+    if (status) return status;
+    const kvs_view *view = &rows->view;
+    kvs_resident_spread(rows, layer->tokens);
+    kvs_packed_read(context, packed, KVS_KEYS, 0, layer->packed, rows->parts[KVS_PART_KEYS],
+                    view->key_token_stride, view->key_head_stride);
+    kvs_packed_read(context, packed, KVS_VALUES, 0, layer->packed, rows->parts[KVS_PART_VALUES],
+                    view->value_token_stride, view->value_head_stride);
+    kvs_packed_move(packed, 0, layer->packed, KVS_EXACT);
+    layer->packed = 0;
+    layer->unpacked = true;
+    return KVS_OK;
+}
+
 static bool is_due(const kvs_keeper *keeper, const kvs_layer *layer) {
     return pages_due(layer) || kvs_keep_all.is_due(keeper, layer);
 }

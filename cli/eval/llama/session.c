@@ -86,7 +86,7 @@ static bool restore(session *self) {
     const bool flash = self->model.kind != ENGINE_STOCK_NO_FLASH;
     self->fed.count = self->exact = 0;
     self->aged = false;
-    if (self->policy_info.packs) self->plugin->stats->late_evictions = 0;
+    if (self->policy_info.may_pack) self->plugin->stats->late_evictions = 0;
     if (!engine_restore(&self->model, flash ? self->state : self->transposed)) {
         if (flash) fail("llama.cpp could not restore a context");
         return false;
@@ -141,7 +141,7 @@ static void feed_many_steps(session *self, const llama_token *tokens, int count)
 
 /* Recurrent layers cannot go back, and a sliding window may have lost the rows that it needs. */
 static void rewind_to(session *self, int kept) {
-    self->aged |= self->policy_info.packs && self->plugin->stats->late_evictions;
+    self->aged |= self->policy_info.may_pack && self->plugin->stats->late_evictions;
     if (kept == self->fed.count) return;
     const int exact = kept < self->exact ? kept : self->exact;
     llama_memory_t memory = llama_get_memory(self->model.context);
@@ -188,7 +188,7 @@ const float *session_logits(const session *self, int output, int outputs) {
 void session_take_back(session *self, int count) {
     const int kept = self->fed.count - count;
     /* These steps may have had a say in what is evicted, so the others are taken again. */
-    if (count && !self->policy_info.packs &&
+    if (count && !self->policy_info.may_pack &&
         (self->plugin->stats->late_evictions || self->policy_info.sums_attention) &&
         self->model.kind == ENGINE_KVSKIM) {
         rewind_to(self, self->exact);

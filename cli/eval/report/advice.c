@@ -63,6 +63,10 @@ int longest_context(const evaluation *job) {
     return longest;
 }
 
+static bool packs_in(const kvs_policy_info *policy, const char *cache_type) {
+    return policy->may_pack && (!cache_type || strstr(cache_type, "f16"));
+}
+
 static char *explain_idle(const finding *self, cJSON *reasons) {
     const kvs_policy_info info = describe_policy(policy_of(self->policy));
     const kvs_fallback cause = main_fallback(self->fallbacks);
@@ -71,15 +75,19 @@ static char *explain_idle(const finding *self, cJSON *reasons) {
         return format_text("Use it at any length.");
     }
     if (cause == KVS_FALLBACK_SHORT && info.rounds_prefill &&
-        longest_context(self->job) > info.whole_tokens) {
+        longest_context(self->job) > MOST_EXACT_PROMPT) {
         add_text(reasons, format_text("It skipped nothing: integer prefill does not apply to this "
                                       "model, and the steps were too short."));
         return format_text("Use dense, which does the same here.");
     }
     if (cause == KVS_FALLBACK_SHORT) {
+        /* auto starts later on rows that it cannot pack. */
+        const int64_t whole = info.may_pack && !packs_in(&info, self->job->control_type)
+                                  ? MOST_EXACT_PROMPT
+                                  : info.whole_tokens;
         add_text(reasons, format_text("It skipped nothing: it reads every row up to %lld tokens.",
-                                      (long long)info.whole_tokens));
-        return ask_for_length(self, info.whole_tokens);
+                                      (long long)whole));
+        return ask_for_length(self, whole);
     }
     add_text(reasons, format_text("It skipped nothing: its steps fell back to dense as \"%s\".",
                                   kvs_fallback_name(cause)));
@@ -126,9 +134,9 @@ static char *ask_for_cases(const finding *self) {
                        self->job->journals->path ? "; finished cases are not run twice" : "");
 }
 
-bool gains_nothing(const char *policy, double speed) {
+bool gains_nothing(const char *policy, const char *cache_type, double speed) {
     const kvs_policy_info info = describe_policy(policy_of(policy));
-    return speed <= 1 && !info.evicts && !info.packs;
+    return speed <= 1 && !info.evicts && !info.packs && !packs_in(&info, cache_type);
 }
 
 /* The runners that read a context themselves meet the host's rounding noise in every row. */
@@ -155,7 +163,7 @@ static char *next_step(const finding *self, verdict given, cJSON *reasons) {
     if (given == TOO_FEW_CASES) return ask_for_cases(self);
     if (given == FAIL) return explain_failure(self);
     if (is_cache_type(self->policy)) return format_text("%s", compare_only);
-    if (gains_nothing(self->policy, self->speed))
+    if (gains_nothing(self->policy, self->job->control_type, self->speed))
         return format_text("It was no faster than dense at this length, so dense is the better "
                            "choice.");
     if (has_own_scorer(self->policy))

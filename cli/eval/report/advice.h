@@ -18,8 +18,9 @@ typedef struct finding {
 /* In tokens. */
 int longest_context(const evaluation *job);
 
-/* Whether a policy that frees no memory was also no faster than dense. The speed may be NAN. */
-bool gains_nothing(const char *policy, double speed);
+/* Whether a policy that frees no memory was also no faster than dense. The speed may be NAN, and
+ * the cache's type is llama.cpp's, or NULL in a store. */
+bool gains_nothing(const char *policy, const char *cache_type, double speed);
 
 /* Adds verdict, covers, reasons and next. */
 void add_verdict(cJSON *object, const finding *self);

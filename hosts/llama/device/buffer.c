@@ -34,8 +34,9 @@ static enum ggml_status init_tensor(ggml_buffer *buffer, ggml_tensor *tensor) {
     if (tensor->op == host.ops.product) events_before_reader(tensor);
     if (tensor->view_src || !is_named_as_cache(tensor) || ggml_is_empty(tensor))
         return GGML_STATUS_SUCCESS;
-    if (policy->packs && fnmatch("cache_[kv]_l*", tensor->name, 0) == 0 &&
-        tensor->type != GGML_TYPE_F16 && tensor->type != GGML_TYPE_BF16)
+    own->unpackable |= fnmatch("cache_[kv]_l*", tensor->name, 0) == 0 &&
+                       tensor->type != GGML_TYPE_F16 && tensor->type != GGML_TYPE_BF16;
+    if (policy->packs && own->unpackable)
         refuse("pack takes an f16 or bf16 cache, and this one is %s; drop -ctk and -ctv",
                ggml_type_name(tensor->type));
     setup.has_cache = true;

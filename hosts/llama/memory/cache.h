@@ -76,6 +76,7 @@ typedef struct cache_buffer {
     const struct cache_mode *mode;
     uint64_t policy_version; /* that the mode was chosen for */
     kvs_pack *pack;          /* or NULL */
+    bool unpackable;         /* some of its rows are neither f16 nor bf16 */
     bool slides;             /* its layers have shown a sliding window, and are packed no more */
 
     bool changed; /* since its bytes were counted; it is then on its thread's list */

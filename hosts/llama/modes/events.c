@@ -8,9 +8,25 @@
 
 static _Thread_local cache_buffer *changed;
 
-const cache_mode *mode_of_policy(void) {
+static atomic_bool has_packed; /* any buffer */
+
+static const cache_mode *mode_if(bool auto_packs) {
     const kvs_policy_info *policy = settings_info();
-    return policy->packs ? &packed_mode : policy->evicts ? &evicting_mode : &plain_mode;
+    if (policy->packs || (policy->may_pack && auto_packs)) return &packed_mode;
+    return policy->evicts ? &evicting_mode : &plain_mode;
+}
+
+const cache_mode *mode_of_policy(void) { return mode_if(has_packed); }
+
+/* auto packs an f16 or bf16 cache. An MLA cache, which has no values, stays exact. Beside a GPU the
+ * rows stay whole too, for it to read prompts far faster than we would. */
+static const cache_mode *choose_mode(const cache_buffer *buffer) {
+    if (!buffer->layer_count) return &plain_mode;
+    const cache_tensor *values = buffer->caches;
+    while (values && values->index) values = values->next;
+    const cache_mode *mode = mode_if(values && !buffer->unpackable && !host_has_gpu());
+    if (mode == &packed_mode) has_packed = true;
+    return mode;
 }
 
 static void expose(cache_tensor *cache) {
@@ -31,7 +47,7 @@ const cache_mode *mode_of(cache_buffer *buffer) {
     for (cache_tensor *cache = buffer->caches; cache; cache = cache->next) expose(cache);
     events_close(buffer);
     buffer->policy_version = settings_version();
-    buffer->mode = buffer->layer_count ? mode_of_policy() : &plain_mode;
+    buffer->mode = choose_mode(buffer);
     if (buffer->mode->open) buffer->mode->open(buffer);
     return buffer->mode;
 }

@@ -1,6 +1,6 @@
-/* pack, on top of a cache that llama.cpp owns. Exact rows stay in its cells. Aged ones go to the
- * buffer's kvs_pack, and the system takes back the memory under their cells, which then read as
- * zeros. */
+/* pack and auto, on top of a cache that llama.cpp owns. Exact rows stay in its cells. Aged ones go
+ * to the buffer's kvs_pack, and the system takes back the memory under their cells, which then read
+ * as zeros. */
 #include <string.h>
 
 #include "common/system.h"
@@ -158,7 +158,8 @@ static void before_attention(cache_tensor *keys, cache_tensor *values) {
     static atomic_flag said = ATOMIC_FLAG_INIT;
     kvs_view *view = &keys->view;
     const bool latent = values == keys && view->values == view->keys;
-    if (fills_cells(keys, view->keys, view->key_head_stride, view->key_token_stride,
+    if (kvs_pack_suits(settings_policy(), view) &&
+        fills_cells(keys, view->keys, view->key_head_stride, view->key_token_stride,
                     view->key_width, view->heads) &&
         (latent || (fills_cells(values, view->values, view->value_head_stride,
                                 view->value_token_stride, view->value_width, view->heads) &&
@@ -166,12 +167,14 @@ static void before_attention(cache_tensor *keys, cache_tensor *values) {
                     (!keys->values || keys->values == values)))) {
         keys->keys = values->keys = keys;
         if (!latent) keys->values = values;
-        view->pack = keys->buffer->pack;
+        /* Once a sliding window has left the packed rows behind, auto can skim the others. */
+        if (settings_info()->packs || !keys->buffer->slides || describe(keys).tokens)
+            view->pack = keys->buffer->pack;
         view->pack_layer = keys->number;
         return;
     }
     if (!atomic_flag_test_and_set(&said))
-        say("pack leaves some layers as they are, since this model reads their cache in other ways "
+        say("some layers are not packed, since this model reads their cache in other ways "
             "than plain attention");
     keys->has_other_reader = true;
     expose(keys);
@@ -179,7 +182,9 @@ static void before_attention(cache_tensor *keys, cache_tensor *values) {
 }
 
 static kvs_status attend(sequence_call call) {
-    if (!call.view->pack) return attend_all_cells(call, KVS_FALLBACK_NO_INDEX);
+    if (!call.view->pack)
+        return settings_info()->packs ? attend_all_cells(call, KVS_FALLBACK_NO_INDEX)
+                                      : plain_mode.attend(call);
     return call.run ? attend_cells(call, settings_policy())
                     : attend_all_cells(call, KVS_FALLBACK_NO_PAGES);
 }

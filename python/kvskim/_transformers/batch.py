@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import cache_utils
 
-from .._counters import memory_of
+from .._counters import memory_of, unpacked_bytes
 from .._errors import ArgumentError, UnsupportedError
 from .._native import StoreInfo
 from .mask import Mask
@@ -72,7 +72,9 @@ class StoredBatch:
         return [layer for sequence in self.sequences for layer in sequence.describe()]
 
     def record_memory(self) -> None:
-        self.settings.memory = memory_of(self.describe())
+        layers = self.describe()
+        self.settings.memory = memory_of(layers)
+        self.settings.progress.unpacked_bytes = unpacked_bytes(layers)
 
     def close(self, how: str) -> None:
         self.sequences, self.closed = [], how

@@ -48,7 +48,7 @@ def _serve(session: Session, output: IO[bytes], replies: IO[bytes]) -> dict[str,
 def _runners(policies: list[str | tuple[str, Scorer]], scorer: Scorer | None) -> dict[str, Runner]:
     """By the names that the report gives them; see cli/eval/run/runner.h."""
     if not policies:
-        raise ArgumentError("there are no policies to judge; name some, such as ['auto', 'pack']")
+        raise ArgumentError("there are no policies to judge; name some, such as ['auto', 'skim']")
     runners: dict[str, Runner] = {}
     for given in policies:
         text, own = (given, None) if isinstance(given, str) else given

@@ -21,7 +21,7 @@ class Eviction:
     @property
     def awaits_prompt(self) -> bool:
         """Eviction needs the whole prompt. Packing is incremental."""
-        return (self.mid_prefill and not self.batch.settings.policy.packs) or bool(self.replayed)
+        return (self.mid_prefill and not self.batch.settings.policy.may_pack) or bool(self.replayed)
 
     def run_if_due(self, cache: Cache) -> None:
         batch, settings = self.batch, self.batch.settings
