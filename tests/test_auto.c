@@ -75,10 +75,10 @@ static void a_store_keeps_the_rows_that_pack_refuses_or_leaves(void **state) {
         shape rows;
         const char *steps;
     } cases[] = {
-        {{KVS_Q8_0, KVS_Q8_0}, "skim"},     {{.key_width = 1056, .value_width = 32}, "skim"},
+        {{.key_type = KVS_Q8_0}, "skim"},   {{.key_width = 1056, .value_width = 32}, "skim"},
         {{.sliding_window = 4200}, "skim"}, {{.masked = true}, "skim"},
         {{.bidirectional = true}, "skim"},  {{.alibi = true}, "dense"},
-        {{KVS_Q4_0, KVS_Q4_0}, "dense"},    {{.value_width = 32, .values_in_keys = true}, "dense"}};
+        {{.key_type = KVS_Q4_0}, "dense"},  {{.value_width = 32, .values_in_keys = true}, "dense"}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         stored *both[] = {sharp_store(cases[i].rows, "auto"),
                           sharp_store(cases[i].rows, cases[i].steps)};

@@ -33,7 +33,7 @@ def test_the_variable_names_the_policy_unless_the_option_does(bench):
 
 
 @pytest.mark.parametrize(
-    ("keys", "values"), [("f16", "f16"), ("bf16", "bf16"), ("f16", "q8_0"), ("f32", "f32")]
+    ("keys", "values"), [("f16", "f16"), ("bf16", "bf16"), ("f16", "q8_0"), ("q8_0", "q8_0")]
 )
 def test_auto_packs_a_cache_of_16_bits_and_says_what_it_saves(bench, keys, values):
     options = ["-d", "2000", "-ctk", keys, "-ctv", values]

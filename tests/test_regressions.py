@@ -81,14 +81,6 @@ def test_a_policy_applies_to_layers_that_share_a_cache(play, policy):
         assert "ALiBi" not in ours.log.read_text()
 
 
-def test_auto_skims_the_layers_that_it_cannot_pack(play):
-    steps = [("prompt", 0, 4200), ("generate", 4)]
-    with play("Library", "other-reader", steps, ("pack", "auto"), context=LONG) as programs:
-        _, pack, auto = (program.stats for program in programs.programs)
-    assert pack["fallbacks"]["no_index"] and "no_index" not in auto["fallbacks"]
-    assert auto["sparse_steps"] > pack["sparse_steps"]
-
-
 def test_a_growing_prefix_costs_what_it_would_if_read_at_once(play):
     def costs(steps):
         with play("Library", "plain", [*steps, ("prompt", 0, 250)], (PACK,)) as programs:

@@ -25,7 +25,9 @@ def stores_step():
     rows = np.random.default_rng(0).standard_normal((1, AUTO_TOKENS, 16), np.float32)
     store = kvskim.Store(layers=1)
     store.append(0, rows, -rows)
-    store.attend(0, 4 * rows[:, -1:])
+    for _ in range(2):  # a layer is packed after its first batch
+        store.attend(0, 4 * rows[:, -1:])
+        store.evict(0)
     return store.counters()
 
 

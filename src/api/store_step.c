@@ -161,7 +161,10 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
     } else if (policy->packs) {
         status = attend_packed(&call, &plan, own);
     } else {
-        if (policy->selector) status = open_index(&plan, own);
+        /* Within a short window auto would never use an index. */
+        const int window = policy->may_pack ? call.batch.sliding_window : 0;
+        if (policy->selector && !(window && window <= kvs_whole_rows(policy, KVS_PAGE)))
+            status = open_index(&plan, own);
         if (!status) status = kvs_run_steps(&plan);
     }
     if (status) return status;
