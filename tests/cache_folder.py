@@ -38,7 +38,7 @@ def difference(ours, expected):
 
 
 def assert_same(ours, expected, policy="dense"):
-    assert difference(ours, expected) < TOLERANCES[policy]
+    assert difference(ours, expected) < TOLERANCES["pack" if policy == "auto" else policy]
 
 
 class Folder:

@@ -71,10 +71,11 @@ def test_the_prompt_cache_restores_a_cache_that_has_another_reader(play):
 
 
 @pytest.mark.parametrize("policy", ["auto", "skim"])
-def test_a_policy_applies_to_layers_that_share_a_cache(play, policy, monkeypatch):
-    monkeypatch.setitem(random_use.TOLERANCES, "skim", random_use.TOLERANCES["auto"])
+def test_a_policy_applies_to_layers_that_share_a_cache(play, policy):
     steps = [("prompt", 0, 4200), ("prompt", 1, 300), ("generate", 8), ("mix", 1, 40)]
-    with play("Library", "shared-layers", steps, (policy,), context=LONG) as programs:
+    with play(
+        "Library", "shared-layers", steps, (policy,), context=LONG, quantised=policy == "auto"
+    ) as programs:
         ours = programs.programs[-1]
         assert set(ours.stats["fallbacks"]) <= {"short", "flat"} and ours.stats["sparse_steps"]
         assert "ALiBi" not in ours.log.read_text()
@@ -125,6 +126,27 @@ def test_the_error_stays_bounded_through_shifts_and_restores(play):
 
     with play("Library", "plain", [("prompt", 0, 900)]) as programs:
         assert error_growth(programs, steps, 20) < 2.5  # a restored row's step may be twice as wide
+
+
+@pytest.mark.parametrize("unified", [True, False])
+@pytest.mark.parametrize("removal", [("roll_back", 1, 4000), ("keep", 0), ("clear", False)])
+def test_freed_cells_give_their_memory_back(random_model, unified, removal):
+    steps = [("prompt", 0, 300), ("prompt", 1, 4100)]
+    case = Case("Library", "plain", steps, (PACK,), unified, context=LONG)
+    with started(case, random_model) as both:
+        pack = both.programs[1]
+        held, taken = pack.stats["bytes_resident"], pack.anonymous_bytes()
+        both.play(*removal)
+        assert pack.stats["bytes_resident"] < 0.25 * held
+        assert taken - pack.anonymous_bytes() > 0.6 * held
+        for step in (("generate", 4), ("prompt", 1, 900), ("shift", 1, 0.5, 70), ("generate", 4)):
+            both.play(*step)
+
+
+def test_a_stream_that_is_still_to_be_copied_keeps_its_rows(random_model):
+    steps = [("prompt", 0, 900), ("copy", 0, 1, 0), ("roll_back", 0, 900), ("generate", 6)]
+    with started(Case("Library", "plain", steps, (PACK,), unified=False), random_model) as both:
+        assert both.ends[1] == 906
 
 
 def test_large_logits_stay_within_the_tolerance(play):

@@ -25,7 +25,9 @@ def stores_step():
     rows = np.random.default_rng(0).standard_normal((1, AUTO_TOKENS, 16), np.float32)
     store = kvskim.Store(layers=1)
     store.append(0, rows, -rows)
-    store.attend(0, 4 * rows[:, -1:])
+    for _ in range(2):  # a layer is packed after its first batch
+        store.attend(0, 4 * rows[:, -1:])
+        store.evict(0)
     return store.counters()
 
 
@@ -115,6 +117,6 @@ def test_a_long_prompt_is_rounded_under_auto_and_pack_alone(policy, chunk):
     if policy == "skim":
         assert_same(got, expected)
     else:
-        most = DEFAULT_PACKED_ERROR if policy == "pack" else PACKED_ERROR
+        most = DEFAULT_PACKED_ERROR if chunk == 100 else PACKED_ERROR  # one pass meets no codes
         assert 0 < relative_error(got[:, -200:], expected[:, -200:]) < most
     assert (kvskim.counters(model)["logits_rounded"] > 0) == (policy != "skim")

@@ -180,6 +180,7 @@ bool cache_note_tokens(cache_tensor *cache, const int64_t *slots, size_t count, 
         /* A copy, since the graph reuses the list's memory before its last attention. */
         plan->slots =
             memcpy(reallocate(plan->slots, count, sizeof *slots), slots, count * sizeof *slots);
+        buffer->copies_made = controls.copies_asked;
         plan->slot_count = count;
         plan->host_graph = graph;
         plan->mask = NULL;

@@ -24,6 +24,8 @@ typedef struct cache_tensor {
     int number;                      /* among its buffer's layers */
     uint64_t graph;                  /* that last wrote to it */
     int attentions, most_attentions; /* in that graph and in any: layers may share their rows */
+    bool *freed; /* by slot: its memory went back when no sequence had it. Or NULL */
+    int freed_count;
     kvs_view view; /* of its cells, as attention last saw it; no heads before that */
     bool rope_sought;
     rope rope; /* of its queries; all zero unless it was found */
@@ -72,10 +74,12 @@ typedef struct cache_buffer {
     tracker tracker;
     graph_plan plan;
     cache_archive archive;
+    uint64_t copies_made; /* controls.copies_asked at its last batch */
 
     const struct cache_mode *mode;
     uint64_t policy_version; /* that the mode was chosen for */
     kvs_pack *pack;          /* or NULL */
+    bool unpackable;         /* some of its rows are neither f16 nor bf16 */
     bool slides;             /* its layers have shown a sliding window, and are packed no more */
 
     bool changed; /* since its bytes were counted; it is then on its thread's list */

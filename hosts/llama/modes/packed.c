@@ -1,6 +1,6 @@
-/* pack, on top of a cache that llama.cpp owns. Exact rows stay in its cells. Aged ones go to the
- * buffer's kvs_pack, and the system takes back the memory under their cells, which then read as
- * zeros. */
+/* pack and auto, on top of a cache that llama.cpp owns. Exact rows stay in its cells. Aged ones go
+ * to the buffer's kvs_pack, and the system takes back the memory under their cells, which then read
+ * as zeros. */
 #include <string.h>
 
 #include "common/system.h"
@@ -22,6 +22,12 @@ static bool is_packed(const cache_tensor *cache, int slot) {
     return cache->keys && kvs_pack_holds(cache->buffer->pack, cache->keys->number, slot);
 }
 
+/* Whether its cell takes no memory. */
+static bool is_released(const cache_tensor *keys, int slot) {
+    return is_packed(keys, slot) ||
+           (keys->freed && slot >= 0 && slot < keys->cells * keys->streams && keys->freed[slot]);
+}
+
 static void open_mode(cache_buffer *buffer) {
     if (kvs_pack_create(buffer->context, settings_policy(), buffer->layer_count, &buffer->pack))
         refuse("%s", kvs_context_error(buffer->context));
@@ -32,14 +38,20 @@ static void open_mode(cache_buffer *buffer) {
 static void close_mode(cache_buffer *buffer) {
     kvs_pack_free(buffer->pack);
     buffer->pack = NULL;
-    for (int i = 0; i < buffer->layer_count; i++) buffer->layers[i]->view.pack = NULL;
+    for (int i = 0; i < buffer->layer_count; i++) {
+        cache_tensor *keys = buffer->layers[i];
+        free(keys->freed);
+        keys->freed = NULL;
+        keys->freed_count = 0;
+        keys->view.pack = NULL;
+    }
 }
 
 static void count_bytes(cache_buffer *buffer) {
     buffer->of_mode = (struct mode_bytes){0};
     for (const cache_tensor *cache = buffer->caches; cache; cache = cache->next) {
         const kvs_pack_info info = describe(cache);
-        buffer->of_mode.released += info.tokens * cache->cell_bytes;
+        buffer->of_mode.released += (info.tokens + (cache->keys ? cache->keys->freed_count : 0)) * cache->cell_bytes;
         if (cache->index) buffer->of_mode.resident += info.bytes_resident;
     }
 }
@@ -48,6 +60,10 @@ static void count_bytes(cache_buffer *buffer) {
 
 static bool before_write(cache_tensor *cache, slot_range slots, bool restored) {
     cache_buffer *buffer = cache->buffer;
+    for (int i = slots.first; cache->freed_count && i < slots.first + slots.count; i++) {
+        cache->freed_count -= cache->freed[i];
+        cache->freed[i] = false;
+    }
     /* llama.cpp writes a cell's key first, and its value before any attention. */
     if (cache->index && kvs_pack_forget(buffer->context, buffer->pack, cache->number, slots.first,
                                         slots.count, restored))
@@ -75,31 +91,43 @@ static void read_rows(cache_tensor *cache, slot_range slots, uint8_t *to) {
                       slots.count, cache->index ? to : NULL, cache->index ? NULL : to);
 }
 
-/* These slots are packed. Their neighbours may be all that kept a page at either end. */
+/* These slots are packed or freed. Their neighbours may be all that kept a page at either end. */
 static void release_cells(const cache_tensor *keys, int first, int end) {
     const cache_tensor *values = keys->values ? keys->values : keys;
     const size_t least =
         keys->cell_bytes < values->cell_bytes ? keys->cell_bytes : values->cell_bytes;
     const int reach = (int)(kvs_whole_pages(1) / least) + 1;
     for (int i = 0; i < reach; i++) {
-        first -= is_packed(keys, first - 1);
-        end += is_packed(keys, end);
+        first -= is_released(keys, first - 1);
+        end += is_released(keys, end);
     }
     for (const cache_tensor *cache = keys; cache; cache = cache->values)
         kvs_drop_within(cache->data + first * cache->cell_bytes, (end - first) * cache->cell_bytes);
 }
 
-/* Gives back the memory of those of these cells that are packed, and returns whether any is. */
+/* Gives back the memory of those of these cells that are packed or freed, and returns whether any is. */
 static bool release(const cache_tensor *keys, const int32_t *slots, int count) {
     bool any = false;
     for (int first = 0, end = 1; first < count; first = end++) {
-        if (!is_packed(keys, slots[first])) continue;
-        while (end < count && slots[end] == slots[end - 1] + 1 && is_packed(keys, slots[end]))
+        if (!is_released(keys, slots[first])) continue;
+        while (end < count && slots[end] == slots[end - 1] + 1 && is_released(keys, slots[end]))
             end++;
         release_cells(keys, slots[first], slots[end - 1] + 1);
         any = true;
     }
     return any;
+}
+
+static void free_cells(cache_tensor *keys, const int32_t *slots, int count) {
+    if (!keys->freed) keys->freed = calloc((size_t)keys->cells * keys->streams, sizeof(bool));
+    if (!keys->freed) return;
+    for (int first = 0, end = 1; first < count; first = end++) {
+        while (end < count && slots[end] == slots[end - 1] + 1) end++;
+        before_write(keys, (slot_range){slots[first], end - first}, false);
+    }
+    for (int i = 0; i < count; i++) keys->freed[slots[i]] = true;
+    keys->freed_count += count;
+    release(keys, slots, count);
 }
 
 /* ---- Saved state: for keys, the pack's export; then a record of their positions, for keys too,
@@ -158,7 +186,8 @@ static void before_attention(cache_tensor *keys, cache_tensor *values) {
     static atomic_flag said = ATOMIC_FLAG_INIT;
     kvs_view *view = &keys->view;
     const bool latent = values == keys && view->values == view->keys;
-    if (fills_cells(keys, view->keys, view->key_head_stride, view->key_token_stride,
+    if (kvs_pack_suits(settings_policy(), view) &&
+        fills_cells(keys, view->keys, view->key_head_stride, view->key_token_stride,
                     view->key_width, view->heads) &&
         (latent || (fills_cells(values, view->values, view->value_head_stride,
                                 view->value_token_stride, view->value_width, view->heads) &&
@@ -166,12 +195,14 @@ static void before_attention(cache_tensor *keys, cache_tensor *values) {
                     (!keys->values || keys->values == values)))) {
         keys->keys = values->keys = keys;
         if (!latent) keys->values = values;
-        view->pack = keys->buffer->pack;
+        /* Once a sliding window has left the packed rows behind, auto can skim the others. */
+        if (settings_info()->packs || !keys->buffer->slides || describe(keys).tokens)
+            view->pack = keys->buffer->pack;
         view->pack_layer = keys->number;
         return;
     }
     if (!atomic_flag_test_and_set(&said))
-        say("pack leaves some layers as they are, since this model reads their cache in other ways "
+        say("some layers are not packed, since this model reads their cache in other ways "
             "than plain attention");
     keys->has_other_reader = true;
     expose(keys);
@@ -179,7 +210,9 @@ static void before_attention(cache_tensor *keys, cache_tensor *values) {
 }
 
 static kvs_status attend(sequence_call call) {
-    if (!call.view->pack) return attend_all_cells(call, KVS_FALLBACK_NO_INDEX);
+    if (!call.view->pack)
+        return settings_info()->packs ? attend_all_cells(call, KVS_FALLBACK_NO_INDEX)
+                                      : plain_mode.attend(call);
     return call.run ? attend_cells(call, settings_policy())
                     : attend_all_cells(call, KVS_FALLBACK_NO_PAGES);
 }
@@ -212,6 +245,7 @@ const cache_mode packed_mode = {.open = open_mode,
                                 .expose = expose,
                                 .read = read_rows,
                                 .before_write = before_write,
+                                .free_cells = free_cells,
                                 .shift = shift_packed,
                                 .save = save,
                                 .restore = restore,

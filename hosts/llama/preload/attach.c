@@ -14,7 +14,7 @@
 #include <string.h>
 
 static void *llama = RTLD_NEXT;
-const plugin_controls *kvskim_plugin;
+plugin_controls *kvskim_plugin;
 
 /* Not as a tail call, since RTLD_NEXT goes by the address that dlsym returns to. */
 void *kvskim_hosts_call(const char *name) {

@@ -5,7 +5,7 @@
 #include "util/controls.h"
 
 /* NULL until libllama has started. */
-EXPORTED extern const plugin_controls *kvskim_plugin;
+EXPORTED extern plugin_controls *kvskim_plugin;
 /* The code that made the present call, if the cache folder's library is passing it on. */
 EXPORTED extern _Thread_local const void *kvskim_caller;
 

@@ -124,6 +124,10 @@ typedef struct plugin_controls {
      * With nowhere to save to, it gives the size. 0 is a failure. */
     size_t (*save)(const host_state *host, size_t hosts_size, uint8_t *to, size_t room);
     size_t (*restore)(const host_state *host, const uint8_t *from, size_t bytes);
+    /* Calls `remove`, and frees what that took out of the context. `whole` saves all of its state,
+     * and with no bytes gives the size. */
+    void (*run_removal)(const host_state *whole, void (*remove)(void *user), void *user);
+    _Atomic uint64_t copies_asked; /* of sequences, in any context */
     const struct transfer_calls *transfers;
     /* Returns the policy's text. */
     const char *(*describe)(kvs_policy_info *info);

@@ -1,0 +1,46 @@
+#include "state/removal.h"
+
+#include <string.h>
+
+#include "common/system.h"
+#include "modes/events.h"
+#include "settings/settings.h"
+#include "state/transfer.h"
+#include "util/util.h"
+
+static bool list_cells(const host_state *whole, transfer *own) {
+    const size_t bytes = whole->move(whole, NULL, 0);
+    *own = (transfer){kvs_map_memory(bytes, KVS_ACCESS_SMALL_PAGES), bytes, .rows_end = bytes,
+                      .saves = true};
+    return transfers.run(own, whole);
+}
+
+static void free_unlisted(const hole *before, const transfer *after) {
+    cache_tensor *keys = before->cache;
+    const size_t slots = (size_t)keys->cells * keys->streams;
+    bool *listed = memset(reallocate(NULL, slots, sizeof *listed), false, slots);
+    for (const hole *at = after->holes; at < after->holes + after->hole_count; at++) {
+        for (int i = 0; at->cache == keys && i < at->cells; i++) listed[at->slots[i]] = true;
+    }
+    int count = 0;
+    for (int i = 0; i < before->cells; i++) {
+        if (!listed[before->slots[i]]) before->slots[count++] = before->slots[i];
+    }
+    free(listed);
+    mode_of(keys->buffer)->free_cells(keys, before->slots, count);
+}
+
+void removal_run(const host_state *whole, void (*remove)(void *user), void *user) {
+    transfer before = {0}, after = {0};
+    const bool listed = mode_of_policy()->free_cells && list_cells(whole, &before);
+    remove(user);
+    for (size_t i = listed && list_cells(whole, &after) ? 0 : SIZE_MAX; i < before.hole_count; i++) {
+        const hole *at = &before.holes[i];
+        if (!at->packed || !at->cache->index) continue;
+        /* llama.cpp copies one stream to another only with its next batch. */
+        if (at->cache->streams == 1 || at->cache->buffer->copies_made == controls.copies_asked)
+            free_unlisted(at, &after);
+    }
+    transfers.close(&before);
+    transfers.close(&after);
+}
