@@ -161,8 +161,10 @@ void engine_feed(const engine *self, const llama_token *tokens, int count, int o
     *first_error = '\0';
     if (llama_process(self->context, LLAMA_PROCESS_TYPE_DECODE, self->batch))
         fail("llama.cpp could not run the model: %s", cause());
-    const plugin_stats *stats = plugin->stats;
-    if (self->kind == ENGINE_KVSKIM && !stats->attention_nodes)
+    const plugin_stats *stats =
+        plugin->stats; /* a cache folder may defer a batch with no outputs */
+    if (self->kind == ENGINE_KVSKIM && !stats->attention_nodes &&
+        (outputs || !getenv(DISK_FOLDER_VARIABLE)))
         fail("kvskim has no kernel for this model's attention, so there is nothing for it to speed "
              "up");
 }

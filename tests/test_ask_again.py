@@ -85,7 +85,7 @@ def test_the_folder_is_private_and_keyed_by_all_that_matters(ask, document, rand
     assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.rglob("*")))
     assert not reuses("-p", "auto") and not reuses("-p", "pack") and reuses("-p", "pack")
     assert not reuses("--cache-type", "q8_0") and not reuses("--cache-type", "f8_e4m3")
-    document.write_text(LETTERS[:1500].replace("Letter", "Better", 1))
+    document.write_text("x" + LETTERS[1:1500])
     assert not reuses()
     with open(model, "r+b") as weights:
         weights.seek(-4, os.SEEK_END)

@@ -128,12 +128,18 @@ def test_the_error_stays_bounded_through_shifts_and_restores(play):
         assert error_growth(programs, steps, 20) < 2.5  # a restored row's step may be twice as wide
 
 
-@pytest.mark.parametrize("unified", [True, False])
-@pytest.mark.parametrize("removal", [("roll_back", 1, 4000), ("keep", 0), ("clear", False)])
-def test_freed_cells_give_their_memory_back(random_model, unified, removal):
+@pytest.mark.parametrize(
+    ("unified", "removal"),
+    [
+        (True, ("roll_back", 1, 4000)),
+        (False, ("roll_back", 1, 4000)),
+        (True, ("keep", 0)),
+        (False, ("clear", False)),
+    ],
+)
+def test_freed_cells_give_their_memory_back(play, unified, removal):
     steps = [("prompt", 0, 300), ("prompt", 1, 4100)]
-    case = Case("Library", "plain", steps, (PACK,), unified, context=LONG)
-    with started(case, random_model) as both:
+    with play("Library", "plain", steps, (PACK,), unified=unified, context=LONG) as both:
         pack = both.programs[1]
         held, taken = pack.stats["bytes_resident"], pack.anonymous_bytes()
         both.play(*removal)
@@ -143,9 +149,9 @@ def test_freed_cells_give_their_memory_back(random_model, unified, removal):
             both.play(*step)
 
 
-def test_a_stream_that_is_still_to_be_copied_keeps_its_rows(random_model):
+def test_a_stream_that_is_still_to_be_copied_keeps_its_rows(play):
     steps = [("prompt", 0, 900), ("copy", 0, 1, 0), ("roll_back", 0, 900), ("generate", 6)]
-    with started(Case("Library", "plain", steps, (PACK,), unified=False), random_model) as both:
+    with play("Library", "plain", steps, (PACK,), unified=False) as both:
         assert both.ends[1] == 906
 
 

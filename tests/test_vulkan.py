@@ -74,7 +74,9 @@ def test_a_lossy_policy_applies_with_no_layer_on_the_gpu(vulkan, random_model, p
     assert json.loads((tmp_path / "stats").read_text())["sparse_steps"] == STEPS * LAYERS
 
 
-@pytest.mark.parametrize(("model", "options"), [("plain", "-ngl 99"), ("plain", "-ngl 2"), ("hybrid", "-ngl 99")])
+@pytest.mark.parametrize(
+    ("model", "options"), [("plain", "-ngl 99"), ("plain", "-ngl 2"), ("hybrid", "-ngl 99")]
+)
 def test_the_cache_folder_serves_a_cache_on_the_gpu(vulkan, folder, monkeypatch, model, options):
     monkeypatch.delenv("GGML_SCHED_DEBUG")
     folder.program, prompt = vulkan, LONG_PROMPT[:515]

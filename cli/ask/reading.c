@@ -2,26 +2,30 @@
 
 #include <stdlib.h>
 
-static void read_more(reading *self, const llama_token *tokens, int end) {
+/* Returns how many of them came from a cache folder. */
+static int read_more(reading *self, const llama_token *tokens, int end) {
     const int first = self->held.count, count = end - first;
     const char *what =
         self->engine_count > 1 ? "Reading, in turns with stock llama.cpp" : "Reading";
+    const engine *model = self->engines[0];
+    const uint64_t reused = model->stats->reused_tokens;
     engines_read(self->engines, self->engine_count, tokens + first, count,
                  count > BATCH_TOKENS ? what : NULL, self->seconds);
+    /* A folder defers what it has until an output is wanted, or the state. */
+    const double start = seconds_now();
+    if (getenv(DISK_FOLDER_VARIABLE)) llama_state_seq_get_size(model->context, 0);
+    *self->seconds += seconds_now() - start;
     tokens_append(&self->held, tokens + first, count);
+    return (int)(model->stats->reused_tokens - reused);
 }
 
 int reading_open(reading *self, token_list shared, bool goes_back) {
     const engine *model = self->engines[0];
     self->shared = shared.count;
     if (!shared.count) return 0;
-    read_more(self, shared.ids, shared.count);
-    /* What a cache folder has is loaded only once the state is asked about. */
-    const double start = seconds_now();
-    llama_state_seq_get_size(model->context, 0);
-    *self->seconds += seconds_now() - start;
+    const int reused = read_more(self, shared.ids, shared.count);
     if (goes_back && llama_model_is_hybrid(model->model)) self->checkpoint = engine_save(model);
-    return (int)model->stats->reused_tokens;
+    return reused;
 }
 
 /* Returns how many tokens are left, which may be fewer. */
@@ -44,9 +48,8 @@ int reading_prepare(reading *self, const token_list *prompt) {
     /* Always to the same place, so that a scorer sees its whole window of queries. */
     if (common < self->held.count)
         self->held.count = cut_back(self, common < self->shared ? common : self->shared);
-    const int reused = self->held.count;
-    read_more(self, prompt->ids, prompt->count - 1);
-    return reused;
+    const int kept = self->held.count;
+    return kept + read_more(self, prompt->ids, prompt->count - 1);
 }
 
 void reading_free(reading *self) {

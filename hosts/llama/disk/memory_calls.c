@@ -66,9 +66,11 @@ EXPORTED void llama_memory_seq_cp(llama_memory *memory, int32_t from, int32_t to
     if (end >= 0) follower_cut(self, to, end);
 }
 
-static void keep_only(follower *self, int id) {
+/* In a cache that is not unified, llama.cpp leaves the others as they are. */
+static void note_kept(follower *self, int id) {
     FOR_SEQUENCES(self, -1, i) {
-        if (i != id) follower_forget(self, i);
+        if (i != id && follower_tokens_in_memory(self, i) != self->sequences[i].held)
+            follower_forget(self, i);
     }
 }
 
@@ -81,7 +83,8 @@ static void before_shift(follower *self, int id, int first, int distance) {
     if (self) self->is_pending = self->is_shifting = true;
 }
 
-AFTER(llama_memory_seq_keep, keep_only(follower_of(first), a))
+STAND_IN(llama_memory_seq_keep, "llama_memory_seq_keep", follower_catch_up(follower_of(first), -1),
+         note_kept(follower_of(first), a))
 STAND_IN(llama_memory_clear, "llama_memory_clear",
          follower_store(follower_of(first), -1, AT_BOUNDARY),
          follower_forget(follower_of(first), -1))

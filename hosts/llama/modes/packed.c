@@ -51,7 +51,8 @@ static void count_bytes(cache_buffer *buffer) {
     buffer->of_mode = (struct mode_bytes){0};
     for (const cache_tensor *cache = buffer->caches; cache; cache = cache->next) {
         const kvs_pack_info info = describe(cache);
-        buffer->of_mode.released += (info.tokens + (cache->keys ? cache->keys->freed_count : 0)) * cache->cell_bytes;
+        buffer->of_mode.released +=
+            (info.tokens + (cache->keys ? cache->keys->freed_count : 0)) * cache->cell_bytes;
         if (cache->index) buffer->of_mode.resident += info.bytes_resident;
     }
 }
@@ -105,7 +106,8 @@ static void release_cells(const cache_tensor *keys, int first, int end) {
         kvs_drop_within(cache->data + first * cache->cell_bytes, (end - first) * cache->cell_bytes);
 }
 
-/* Gives back the memory of those of these cells that are packed or freed, and returns whether any is. */
+/* Gives back the memory of those of these cells that are packed or freed, and returns whether any
+ * is. */
 static bool release(const cache_tensor *keys, const int32_t *slots, int count) {
     bool any = false;
     for (int first = 0, end = 1; first < count; first = end++) {

@@ -7,9 +7,7 @@
 enum { LEAST_TOKENS = 512, MOST_CONTEXTS = 32 };
 
 /* A program gets a context's memory only from this call, so it tells whose each is. */
-static struct owner {
-    void *memory, *context;
-} owners[MOST_CONTEXTS];
+static struct owner { void *memory, *context; } owners[MOST_CONTEXTS];
 static pthread_mutex_t owners_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void *note_owner(void *memory, void *context) {
@@ -33,7 +31,8 @@ EXPORTED void *llama_get_memory(void *context) {
 }
 
 static size_t get_whole_state(const host_state *self, uint8_t *to, size_t room) {
-    return to ? HOSTS(size_t, llama_state_get_data, void *, uint8_t *, size_t)(self->context, to, room)
+    return to ? HOSTS(size_t, llama_state_get_data, void *, uint8_t *, size_t)(self->context, to,
+                                                                               room)
               : HOSTS(size_t, llama_state_get_size, void *)(self->context);
 }
 
@@ -59,7 +58,8 @@ static void remove_range(void *user) {
 }
 
 EXPORTED bool llama_memory_seq_rm(void *memory, int32_t id, int32_t first, int32_t end) {
-    int32_t last = id < 0 ? INT32_MAX : HOSTS(int32_t, llama_memory_seq_pos_max, void *, int32_t)(memory, id);
+    int32_t last =
+        id < 0 ? INT32_MAX : HOSTS(int32_t, llama_memory_seq_pos_max, void *, int32_t)(memory, id);
     if (end >= 0 && end < last) last = end;
     removal own = {memory, id, first, end, false};
     run_removal(remove_range, &own, last - (first > 0 ? first : 0) >= LEAST_TOKENS);
@@ -88,7 +88,9 @@ EXPORTED void llama_memory_clear(void *memory, bool data) {
     }
 }
 
-EXPORTED void llama_memory_seq_cp(void *memory, int32_t from, int32_t to, int32_t first, int32_t end) {
+EXPORTED void llama_memory_seq_cp(void *memory, int32_t from, int32_t to, int32_t first,
+                                  int32_t end) {
     if (kvskim_plugin) kvskim_plugin->copies_asked++;
-    HOSTS(void, llama_memory_seq_cp, void *, int32_t, int32_t, int32_t, int32_t)(memory, from, to, first, end);
+    HOSTS(void, llama_memory_seq_cp, void *, int32_t, int32_t, int32_t, int32_t)
+    (memory, from, to, first, end);
 }

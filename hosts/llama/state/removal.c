@@ -34,7 +34,8 @@ void removal_run(const host_state *whole, void (*remove)(void *user), void *user
     transfer before = {0}, after = {0};
     const bool listed = mode_of_policy()->free_cells && list_cells(whole, &before);
     remove(user);
-    for (size_t i = listed && list_cells(whole, &after) ? 0 : SIZE_MAX; i < before.hole_count; i++) {
+    for (size_t i = listed && list_cells(whole, &after) ? 0 : SIZE_MAX; i < before.hole_count;
+         i++) {
         const hole *at = &before.holes[i];
         if (!at->packed || !at->cache->index) continue;
         /* llama.cpp copies one stream to another only with its next batch. */
