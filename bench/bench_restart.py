@@ -1,7 +1,8 @@
 """Measures the cache folder in llama-server: a miss, a restart, a turn, and a large folder.
 
-A server with the folder and one without take turns at each batch of one long prompt. Then the first
-is restarted, with its files dropped from the page cache.
+One server reads a long prompt into the folder. At its first batches, where storing is the largest
+share, it takes turns with one that has no folder. Then it is restarted, with its files dropped from
+the page cache.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from typing import Any
 from loopback import Server, serve
 
 BUILD = Path(__file__).resolve().parent.parent / "build"
-BATCH, QUESTION, TURN, REPLY, MANY_BLOCKS = 512, 32, 500, 16, 100_000
+BATCH, IN_TURNS, QUESTION, TURN, REPLY, MANY_BLOCKS = 512, 3072, 32, 500, 16, 100_000
 
 
 def complete(server: Server, tokens: list[int], count: int = 1) -> tuple[float, Any]:
@@ -89,13 +90,13 @@ class Bench:
         with self.server() as storing, self.server(folder=False) as plain:
             text = plain.request("/tokenize", {"content": content})["tokens"]
             document, asked = text[: self.length], text[: self.length] + text[-QUESTION:]
-            miss = cold = 0.0
+            miss, usual = [], []
             for end in range(BATCH, self.length + 1, BATCH):
-                miss += complete(storing, document[:end])[0]
-                cold += complete(plain, document[:end])[0]
-            cold += complete(plain, asked)[0]
-            miss += complete(storing, document + text[-2 * QUESTION : -QUESTION])[0]
-            expected = complete(plain, asked, REPLY)[1]
+                miss.append(complete(storing, document[:end])[0])
+                if end <= IN_TURNS:
+                    usual.append(complete(plain, document[:end])[0])
+            miss.append(complete(storing, asked)[0])
+            expected = complete(storing, asked, REPLY)[1]
         stored, speed = bytes_in(self.folder), disk_speed(self.folder)
 
         drop_from_page_cache(self.folder)
@@ -108,14 +109,14 @@ class Bench:
             complete(server, asked + text[-TURN - 100 : -100])
         turn = bytes_in(self.folder) - before
 
-        usual = min(self.start_up_seconds(text[-300:]) for _ in range(3))
+        empty = min(self.start_up_seconds(text[-300:]) for _ in range(3))
         (own,) = self.folder.iterdir()
         for i in range(MANY_BLOCKS):
             (own / f"{i:032x}-64.kv").touch()
         crowded = min(self.start_up_seconds(text[-300:]) for _ in range(3))
         return {
-            "cold_seconds": cold,
-            "miss_seconds": miss,
+            "cold_seconds": sum(miss),
+            "miss_ratio": sum(miss[: len(usual)]) / sum(usual),
             "first_token_seconds": first_token,
             "loaded_tokens": int(tokens),
             "load_seconds": float(seconds),
@@ -123,7 +124,7 @@ class Bench:
             "stored_bytes": stored,
             "turn_bytes": turn,
             "same_tokens": same,
-            "start_up_seconds": [usual, crowded],
+            "start_up_seconds": [empty, crowded],
         }
 
 

@@ -29,6 +29,7 @@ def test_a_new_ending_after_a_restart_gets_stocks_answer(folder, model, options)
     assert least < folder.stats["reused_tokens"] <= len(PROMPT) + 1
     assert folder.stats["prompt_tokens"] < len(later) - least + 20
     assert f"{folder.stats['reused_tokens']} prompt tokens reused" in folder.log
+    assert "is not used" not in folder.log
 
 
 @pytest.mark.parametrize("model", ["plain", "hybrid", "sliding"])

@@ -60,7 +60,7 @@ static void append_run(follower *self, const batch *given, int id, const run *ne
     if (own->replying && next->quiet) { /* a new prompt */
         own->stored = 0;                /* its blocks may have been evicted since */
         if (own->stale &&
-            blocks_found(&own->chain, own->held) >= blocks_final(&self->blocks, own->held))
+            blocks_found(&own->chain, 0, own->held) >= blocks_final(&self->blocks, own->held))
             follower_unload(self, id);
     }
     own->replying = next->outputs;
@@ -73,7 +73,7 @@ static void append_run(follower *self, const batch *given, int id, const run *ne
 static int prepare_run(follower *self, const batch *given, int id, run *next) {
     followed *own = &self->sequences[id];
     append_run(self, given, id, next);
-    const int found = next->outputs ? 0 : blocks_found(&own->chain, own->chain.count);
+    const int found = next->outputs ? 0 : blocks_found(&own->chain, own->stored, own->chain.count);
     if (found > own->held && found >= blocks_final(&self->blocks, own->chain.count)) {
         next->skipped = own->chain.count;
         return 0;

@@ -67,17 +67,18 @@ int blocks_final(const blocks *self, int tokens) {
     return aged - aged % BLOCK_TOKENS;
 }
 
-static int find_from(const chain *tokens, int first, int most) {
+int blocks_found(const chain *tokens, int first, int most) {
     while (first + BLOCK_TOKENS <= most && folder_has(block_name(tokens, first)))
         first += BLOCK_TOKENS;
     return first;
 }
 
-int blocks_found(const chain *tokens, int most) { return find_from(tokens, 0, most); }
-
 int blocks_best_start(const blocks *self, const chain *tokens, int least, int most) {
-    if (most < least) return 0;
-    int best = blocks_found(tokens, most);
+    /* Most calls are misses, which one block shows. */
+    const int needed = blocks_final(self, least);
+    if (most < least || (needed && !folder_has(block_name(tokens, needed - BLOCK_TOKENS))))
+        return 0;
+    int best = blocks_found(tokens, 0, most);
     if (self->layout.has_snapshots) {
         best += self->exact_window + BLOCK_TOKENS - 1;
         if (best > most) best = most;
@@ -125,7 +126,7 @@ bool blocks_store(const blocks *self, int id, const chain *tokens, int count, bo
     if (final <= *stored && !snapshot) return true;
     int64_t room = (int64_t)folder_queue_room();
     if (!room) return false;
-    int done = *stored < final ? find_from(tokens, *stored, final) : final;
+    int done = *stored < final ? blocks_found(tokens, *stored, final) : final;
     folder_file *files = list_blocks(tokens, final), *last = &files[final / BLOCK_TOKENS];
     *last = (folder_file){.name = snapshot_name(tokens, count)};
     const bool copies_snapshot = snapshot && !folder_has(last->name);
@@ -151,7 +152,7 @@ bool blocks_store(const blocks *self, int id, const chain *tokens, int count, bo
 /* ---- Loading ---- */
 
 /* Files are read and checked by threads, some blocks ahead, which keeps the disk busy. */
-enum { READERS = 4 };
+enum { READERS = 8 };
 
 typedef struct reader {
     folder_file file;

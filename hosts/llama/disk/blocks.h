@@ -28,8 +28,8 @@ typedef struct blocks {
 
 /* Of so many tokens, those that lie in blocks whose rows no longer change. */
 int blocks_final(const blocks *self, int tokens);
-/* How many of its first tokens, up to `most`, are in the folder's blocks. */
-int blocks_found(const chain *tokens, int most);
+/* Where the folder's run of blocks from `first` ends, at `most` or before. */
+int blocks_found(const chain *tokens, int first, int most);
 /* The latest place from `least` to `most` that the folder can resume at, or 0. */
 int blocks_best_start(const blocks *self, const chain *tokens, int least, int most);
 

@@ -53,13 +53,23 @@ int32_t llama_set_adapters_lora(llama_context *context, void **list, size_t coun
     return NEXT(llama_set_adapters_lora)(context, list, count, scales);
 }
 
-/* A context that has used adapters might need this one for tokens that are deferred. */
-static void free_adapter(const void *adapter) {
+/* A context that is still followed, and has had this adapter. */
+static follower *user_of(const void *adapter) {
+    follower *found = NULL;
     pthread_mutex_lock(&followers_lock);
     for (follower *self = followers; self; self = self->next) {
-        if (self->adapter_sets->next) self->state = STOPPED;
+        for (const adapter_set *set = self->adapter_sets; set; set = set->next) {
+            for (size_t i = 0; i < set->count; i++)
+                found = set->list[i] == adapter && self->state != STOPPED ? self : found;
+        }
     }
     pthread_mutex_unlock(&followers_lock);
+    return found;
+}
+
+/* Deferred tokens may need it. */
+static void free_adapter(const void *adapter) {
+    for (follower *self; (self = user_of(adapter));) follower_stop(self, NULL);
     key_forget_weights(adapter);
 }
 

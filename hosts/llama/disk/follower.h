@@ -60,7 +60,7 @@ follower *follower_of(const void *handle);
 followed *follower_sequence(follower *self, int id);
 /* Says once for each cause that these tokens are computed as usual. */
 void follower_explain(const char *what, const char *cause);
-/* For good. Takes a NULL follower, as do all that take a negative id. */
+/* For good. The cause may be NULL. Takes a NULL follower, as do all that take a negative id. */
 void follower_stop(follower *self, const char *cause);
 
 /* Leaves nothing deferred. */

@@ -153,8 +153,10 @@ static digest process_key;
 static void add_library(const char *path, void *sum) {
     struct stat status;
     if (fnmatch("*/lib@(llama.|ggml|kvskim)*([!/])", path, FNM_EXTMATCH) == 0 &&
-        stat(path, &status) == 0)
+        stat(path, &status) == 0) {
+        status.st_ctim = (struct timespec){0}; /* conda and uv link to it from each environment */
         add_file(sum, &status);
+    }
 }
 
 /* Once, since an upgrade may replace the libraries' files under a running server. */

@@ -74,7 +74,8 @@ static bool redeem(follower *self, int id, kvs_reader in) {
     ticket given;
     kvs_take(&in, &given, sizeof given);
     adapter_set *adapters = adapters_for(self, given.key);
-    if (!adapters) return false;
+    /* A context is also stopped when one of its adapters is freed. */
+    if (!adapters || (adapters->count && self->state == STOPPED)) return false;
     follower_unload(self, id);
     follower_forget(self, id);
     own->adapters = adapters;
