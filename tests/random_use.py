@@ -399,9 +399,11 @@ class Server(Level):
         def digest(answer):
             replies = answer if isinstance(answer, list) else [answer]
             tokens = [token for reply in replies for token in reply["completion_probabilities"]]
+            # After a snapshot, the server goes back before the window by way of the folder.
+            counted = [] if self.case.disk and self.case.model == "sliding" else replies
             return {
                 "text": [reply["content"] for reply in replies],
-                "cached": [reply["timings"]["cache_n"] for reply in replies],
+                "cached": [reply["timings"]["cache_n"] for reply in counted],
             }, [{top["id"]: top["logprob"] for top in token["top_logprobs"]} for token in tokens]
 
         return self.request("/completion", body, digest)

@@ -50,9 +50,11 @@ typedef struct follower {
 } follower;
 
 /* The one with this id, or under 0 all of them. The follower may be NULL. */
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares i
 #define FOR_SEQUENCES(self, id, i)                                                                 \
     for (int i = (id) < 0 ? 0 : (id);                                                              \
          (self) && (i) < (self)->sequence_count && ((id) < 0 || (i) == (id)); (i)++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* By its context or its memory, or NULL. */
 follower *follower_of(const void *handle);
@@ -65,7 +67,7 @@ void follower_stop(follower *self, const char *cause);
 
 /* Leaves nothing deferred. */
 void follower_catch_up(follower *self, int id);
-/* The same before rows are moved, when any of them can come into a sliding window. */
+/* The same, and makes again the rows before a sliding window, which a snapshot lacks. */
 void follower_fill_in(follower *self, int id);
 /* Its tokens from `first` on are about to become unknown. The cause may be NULL. */
 void follower_lose(follower *self, int id, int first, const char *cause);

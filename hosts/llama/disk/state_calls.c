@@ -179,7 +179,8 @@ EXPORTED size_t llama_state_seq_load_file(llama_context *context, const char *pa
 
 /* ---- The whole context, also by older names ---- */
 
-#define SAVES(function) BEFORE(function, follower_catch_up(follower_of(first), -1))
+/* Unlike one sequence's, this state has the rows that have left a sliding window. */
+#define SAVES(function) BEFORE(function, follower_fill_in(follower_of(first), -1))
 #define RESTORES(function) BEFORE(function, follower_lose(follower_of(first), -1, 0, RESTORED))
 SAVES(llama_state_get_size)
 SAVES(llama_state_get_data)
