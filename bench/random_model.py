@@ -70,6 +70,7 @@ SHAPES |= {
     "hybrid": replace(MLA, architecture="kimi-linear", layers=3),
     "mla": MLA,
     "other-reader": replace(PLAIN, architecture="minimax-m3", experts=2),
+    "deep": replace(PLAIN, layers=16, kv_heads=4, embedding=32, feed_forward=32, sharpness=1),
     "large-logits": replace(PLAIN, layers=1, sharpness=30),
 }
 

@@ -112,12 +112,18 @@ class Program:
                 time.sleep(0.001)
         self.stats = json.loads(path.read_text())
 
-    def anonymous_bytes(self):
+    def proc(self):
+        """The folder of llama.cpp's own process."""
         own = self.process.pid
         if self.policy != STOCK:
             own = int(Path(f"/proc/{own}/task/{own}/children").read_text())
-        status = Path(f"/proc/{own}/status").read_text()
-        return int(status.split("RssAnon:")[1].split()[0]) * 1024
+        return Path(f"/proc/{own}")
+
+    def status_bytes(self, name):
+        return int((self.proc() / "status").read_text().split(f"{name}:")[1].split()[0]) * 1024
+
+    def anonymous_bytes(self):
+        return self.status_bytes("RssAnon")
 
 
 class Level:

@@ -157,12 +157,56 @@ static void mla_rows_are_not_packed_in_a_view(void **state) {
     scene_free(self);
 }
 
+/* Packs a scene's rows as restored ones, which may wait for their queries, and returns the bytes
+ * before those. */
+static size_t pack_restored(scene *self, bool waits) {
+    kvs_policy *policy;
+    kvs_view *view = &self->view;
+    kvs_pack_info info = {.size = sizeof info};
+    assert_ok(kvs_policy_parse(self->context, "auto", &policy));
+    assert_ok(kvs_pack_create(self->context, policy, 1, &view->pack));
+    kvs_policy_free(policy);
+    assert_ok(kvs_pack_forget(self->context, view->pack, 0, 0, ROWS, true));
+    if (waits) assert_ok(kvs_pack_restored(self->context, view, NULL, ROWS, NULL));
+    assert_ok(kvs_pack_describe(self->context, view->pack, 0, &info));
+    for (int token = 0; token < ROWS; token++) {
+        if (kvs_pack_holds(view->pack, 0, token)) scene_poison(self, 0, token);
+    }
+    assert_ok(kvs_pack_age_for(self->context, view, &self->batch, NULL, ROWS, NULL));
+    return info.bytes_resident;
+}
+
+static void restored_keys_wait_for_their_queries(void **state) {
+    (void)state;
+    enum { HEADS = 2, WIDTH = 64, NUMBERS = ROWS * HEADS * WIDTH };
+    static uint16_t keys[2][NUMBERS];
+    kvs_pack_info info[2] = {{.size = sizeof *info}, {.size = sizeof *info}};
+    for (int waits = 0; waits < 2; waits++) {
+        scene *self = scene_new((shape){KVS_F16, KVS_F16, .heads = HEADS, .lengths = {ROWS}});
+        for (int i = 0; i < WIDTH; i++) self->queries[i] *= 1000; /* no bits serve head 0 */
+        const double share = (double)pack_restored(self, waits) / (2.0 * sizeof *keys);
+        assert_true(waits ? share > 0.6 && share < 0.65 : share == 0);
+        kvs_pack *pack = self->view.pack;
+        assert_ok(kvs_pack_read(self->context, pack, 0, 0, ROWS, keys[waits], NULL));
+        assert_ok(kvs_pack_describe(self->context, pack, 0, &info[waits]));
+        int32_t first;
+        assert_ok(kvs_pack_age_for(self->context, &self->view, &self->batch, NULL, ROWS, &first));
+        assert_int_equal(first, ROWS);
+        kvs_pack_free(pack);
+        scene_free(self);
+    }
+    assert_memory_equal(keys[0], keys[1], sizeof *keys);
+    assert_true(info[1].tokens == info[0].tokens && info[0].tokens > ROWS - 5 * PAGE);
+    assert_true(info[1].bytes_resident < 1.01 * (double)info[0].bytes_resident);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_store_gives_packs_results_and_memory),
         cmocka_unit_test(a_view_that_has_a_pack_gives_packs_results),
         cmocka_unit_test(a_store_keeps_the_rows_that_pack_refuses_or_leaves),
         cmocka_unit_test(a_batch_that_pack_refuses_unpacks_the_layer),
-        cmocka_unit_test(mla_rows_are_not_packed_in_a_view)};
+        cmocka_unit_test(mla_rows_are_not_packed_in_a_view),
+        cmocka_unit_test(restored_keys_wait_for_their_queries)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -133,3 +133,32 @@ def test_large_logits_stay_within_the_tolerance(play):
     steps = [("prompt", 0, 900), ("generate", 60)]
     with play("Library", "large-logits", steps, ("pack",)) as programs:
         assert rms(programs.programs[-1].errors) < random_use.TOLERANCES[PACK]
+
+
+@pytest.mark.parametrize(("writer", "most_held"), [("own", 0.53), ("stock", 0.69)])
+def test_a_restore_never_holds_the_whole_cache(play, writer, most_held):
+    """All keys come before any value, so it holds half, or if they must wait for queries, the coded
+    values too. To that come the layer that is being packed, and llama.cpp's buffer of half a layer.
+    """
+    tokens = 3000
+    whole = tokens * 16 * 2 * 4 * 64 * 2
+    steps = [("prompt", 0, tokens), ("generate", 1), ("save", 0, True)]
+    with play("Library", "deep", steps, ("auto",), context=LONG) as programs:
+        ours = programs.programs[-1]
+        read_at_once = ours.anonymous_bytes()
+        programs.play("clear", True)
+        (ours.proc() / "clear_refs").write_text("5")  # which resets the peak
+        empty = ours.status_bytes("VmRSS")
+        programs.play("restore", 0, 0, writer)
+        peak = (ours.status_bytes("VmHWM") - empty) / whole
+        programs.play("prompt", 0, 32)
+        more = (ours.anonymous_bytes() - read_at_once) / whole
+    print(f"Of the f16 cache: {peak:.0%} at the peak, and then {more:+.1%} on one read at once")
+    assert 0.5 < peak < most_held + 1.5 / 16 and more < 0.04
+
+
+@pytest.mark.parametrize("writer", ["own", "stock"])
+def test_restored_keys_get_the_bits_that_large_logits_need(play, writer):
+    steps = [("prompt", 0, 900), ("save", 0, True), ("restore", 0, 0, writer), ("generate", 60)]
+    with play("Library", "large-logits", steps, ("auto",)) as programs:
+        assert rms(programs.programs[-1].errors) < random_use.TOLERANCES[PACK]

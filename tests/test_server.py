@@ -131,7 +131,7 @@ def test_pack_frees_memory_and_trades_slot_files_with_stock(start, model, tmp_pa
             ask_restored(stock, "packed")
             stock.request("/slots/0?action=save", {"filename": "stock"})
         server.request("/slots/0?action=restore", {"filename": "stock"})
-        assert server.memory().resident > packed + 0.5 * cache_bytes, "a restore brings f16 rows"
+        assert server.memory().resident < packed + 0.2 * cache_bytes, "they get their codes again"
         ask_restored(server, "stock")
         assert server.memory().resident < packed + 0.1 * cache_bytes
 

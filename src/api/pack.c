@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/policy.h"
+#include "base/phases.h"
 #include "pack/pack.h"
 
 /* A page of fewer rows would take more memory than they do in f16. */
@@ -54,33 +55,104 @@ static kvs_status open_batch(kvs_context *context, const kvs_view *view, const k
     return kvs_check_queries(context, view, batch);
 }
 
-kvs_status kvs_pack_age_for(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
-                            const int64_t *slots, int32_t count, int32_t *first) {
+static void write_back(const kvs_context *context, kvs_packed *layer, const kvs_view *view,
+                       int slot, int token) {
+    const kvs_place place = kvs_place_of(view, slot);
+    kvs_packed_read(context, layer, KVS_KEYS, token, 1,
+                    (uint8_t *)kvs_row_at(view, place, KVS_KEYS, 0), 0, view->key_head_stride);
+    kvs_packed_read(context, layer, KVS_VALUES, token, 1,
+                    (uint8_t *)kvs_row_at(view, place, KVS_VALUES, 0), 0, view->value_head_stride);
+}
+
+static bool lies_in_view(const kvs_source *source, int number) {
+    const int64_t room = (int64_t)source->view->blocks * source->view->block_tokens;
+    return (!source->slots || (source->slots[number] >= 0 && source->slots[number] < room)) &&
+           (unsigned)kvs_source_token(source, number) < KVS_MAX_LENGTH;
+}
+
+static bool is_provisional(const kvs_packed *layer, const kvs_source *source, int number) {
+    const int page = kvs_page_of_home(kvs_home_of(layer, kvs_source_token(source, number)));
+    return page >= 0 && kvs_page_is_provisional(layer, page);
+}
+
+typedef struct reopening {
+    const kvs_context *context;
+    kvs_packed *layer;
+    const kvs_source *source;
+    int first;
+} reopening;
+
+static int slot_in(const kvs_source *source, int number) {
+    return source->slots ? (int)source->slots[number] : number;
+}
+
+static void reopen_page(void *argument, int task, int worker) {
+    (void)worker;
+    const reopening *all = argument;
+    for (int i = all->first + task * KVS_PAGE; i < all->first + (task + 1) * KVS_PAGE; i++) {
+        if (is_provisional(all->layer, all->source, i))
+            write_back(all->context, all->layer, all->source->view, slot_in(all->source, i),
+                       kvs_source_token(all->source, i));
+    }
+}
+
+/* Gives the host the provisional rows from `first` up to `end`, to be packed again. */
+static void reopen(const kvs_context *context, kvs_packed *layer, const kvs_source *source,
+                   int first, int end) {
+    reopening all = {context, layer, source, first};
+    const int pages = (end - first) / KVS_PAGE;
+    for (int i = 0; layer->notes && i < pages; i++) reopen_page(&all, i, 0); /* they are shared */
+    if (!layer->notes) kvs_run_tasks(context, pages, reopen_page, &all);
+    for (int i = first; i < end; i++) {
+        if (is_provisional(layer, source, i))
+            kvs_packed_move(layer, kvs_source_token(source, i), 1, KVS_COPIED);
+    }
+}
+
+static kvs_status age(kvs_context *context, const kvs_view *view, kvs_source source, int count,
+                      int32_t *first) {
     kvs_view own;
     kvs_batch queries;
     kvs_status status = open_view(context, view, count, &own);
-    if (!status && batch) status = open_batch(context, &own, batch, &queries);
+    if (!status && source.batch) status = open_batch(context, &own, source.batch, &queries);
     if (status) return status;
     kvs_packed *layer = &own.pack->layers[own.pack_layer];
-    const kvs_source source = {&own, slots, .batch = batch ? &queries : NULL};
+    source.view = &own;
+    if (source.batch) source.batch = &queries;
     const int64_t room = (int64_t)own.blocks * own.block_tokens;
-    KVS_REQUIRE(slots || count <= room, "count is %d, and the view has %lld slots", count,
+    KVS_REQUIRE(source.slots || count <= room, "count is %d, and the view has %lld slots", count,
                 (long long)room);
     /* Pages start at the same tokens whenever the sequence is packed. The first stays exact. */
     const int end = kvs_max(count - (int)own.pack->settings.window, 0) / KVS_PAGE * KVS_PAGE;
+    const bool settles = layer->provisional_pages && source.batch &&
+                         (!queries.query_counts || *queries.query_counts);
+    int oldest = settles ? KVS_PAGE : end; /* of the pages whose keys now get their bits */
+    while (oldest < end && lies_in_view(&source, oldest) && !is_provisional(layer, &source, oldest))
+        oldest += KVS_PAGE;
     int start = end;
     for (uint64_t leftovers = 0; start > KVS_PAGE && !leftovers; start -= KVS_PAGE) {
         for (int i = start - KVS_PAGE - 1; i < start; i++)
-            KVS_REQUIRE((!slots || (slots[i] >= 0 && slots[i] < room)) &&
-                            (unsigned)kvs_source_token(&source, i) < KVS_MAX_LENGTH,
-                        "token %d of the sequence lies outside the view", i);
+            KVS_REQUIRE(lies_in_view(&source, i), "token %d of the sequence lies outside the view",
+                        i);
+        if (start > oldest) continue;
         const uint64_t rows = kvs_packable(layer, &source, start - KVS_PAGE, end);
         if (rows) leftovers = kvs_leftovers(layer, &source, start - KVS_PAGE, end);
         if (kvs_count_bits(rows | leftovers) < LEAST_PAGE_ROWS) break;
     }
+    if (oldest < end) reopen(context, layer, &source, oldest, end);
     status = kvs_packed_fill(context, layer, &source, start, end);
     if (!status && first) *first = start < end ? start : count;
     return status;
+}
+
+kvs_status kvs_pack_age_for(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
+                            const int64_t *slots, int32_t count, int32_t *first) {
+    return age(context, view, (kvs_source){.slots = slots, .batch = batch}, count, first);
+}
+
+kvs_status kvs_pack_restored(kvs_context *context, const kvs_view *view, const int64_t *slots,
+                             int32_t count, int32_t *first) {
+    return age(context, view, (kvs_source){.slots = slots, .waits = true}, count, first);
 }
 
 int32_t kvs_pack_holds(const kvs_pack *pack, int32_t layer, int32_t token) {
@@ -141,12 +213,8 @@ kvs_status kvs_pack_import(kvs_context *context, kvs_pack *pack, int32_t layer,
 
 static void give_back(const kvs_context *context, kvs_packed *layer, const kvs_view *view,
                       int token) {
-    const kvs_place place = kvs_place_of(view, token);
-    kvs_packed_read(context, layer, KVS_KEYS, token, 1, (uint8_t *)place.keys, 0,
-                    view->key_head_stride);
-    kvs_packed_read(context, layer, KVS_VALUES, token, 1, (uint8_t *)place.values, 0,
-                    view->value_head_stride);
-    kvs_note_frame(layer, place.keys, NULL);
+    write_back(context, layer, view, token, token);
+    kvs_note_frame(layer, kvs_place_of(view, token).keys, NULL);
     kvs_packed_move(layer, token, 1, KVS_COPIED);
 }
 

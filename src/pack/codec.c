@@ -216,6 +216,8 @@ kvs_form kvs_choose_form(const kvs_kernels *kernels, const kvs_codec *codec,
         }
         form = (kvs_form){codec->least_bits, .nested = true};
     }
+    if (rows->waits && codec->most_bits == KVS_EXACT_KEYS)
+        return (kvs_form){KVS_EXACT_KEYS, .nested = true};
     for (; form.key_bits < codec->most_bits && (squares || form.key_bits < SAFE_KEY_BITS);
          form.key_bits++) {
         if (!squares) continue;
@@ -224,6 +226,7 @@ kvs_form kvs_choose_form(const kvs_kernels *kernels, const kvs_codec *codec,
         for (int i = 0; i < grid.width; i++) variance += squares[i] * grid.steps[i] * grid.steps[i];
         if (variance / 12 <= most_logit_error * most_logit_error) break;
     }
+    form.nested &= form.key_bits != KVS_EXACT_KEYS;
     return form;
 }
 

@@ -27,14 +27,20 @@ typedef struct kvs_page_rows {
     kvs_rows keys, values;
     uint64_t wanted;
     bool again; /* some may have been packed before: coding them must add no error that grows */
+    bool waits; /* for queries: keys whose bits those would choose stay exact for now */
 } kvs_page_rows;
 
 /* How an entry is coded. */
 typedef struct kvs_form {
     uint8_t key_bits;
-    uint8_t nested;  /* its keys' steps are powers of two */
+    uint8_t nested;  /* its keys' steps are powers of two; exact keys are provisional */
     uint8_t centred; /* or else its mean is zeros, and cannot stand for its values */
 } kvs_form;
+
+/* Its keys are exact only until there are queries to choose their bits by. */
+static inline bool kvs_is_provisional(kvs_form form) {
+    return form.key_bits == KVS_EXACT_KEYS && form.nested;
+}
 
 /* Those of the wanted rows that can be coded together. */
 uint64_t kvs_codable(const kvs_kernels *kernels, const kvs_codec *codec, const kvs_page_rows *rows,

@@ -131,7 +131,8 @@ static kvs_page_rows rows_of(const job *all, int task, int worker, uint64_t want
         {at[KVS_KEYS], 0, KVS_PAGE, view->key_width, .type = view->key_type},
         {at[KVS_VALUES], 0, KVS_PAGE, view->value_width, .type = view->value_type},
         wanted,
-        own->again};
+        own->again,
+        all->source->waits};
     if (kvs_same_frame(own->frame, kvs_unshifted)) return rows;
     float *key = scratch_of(all, worker) + kvs_codec_floats(&all->layer->codec);
     kvs_rotor rotor = {0};

@@ -145,6 +145,13 @@ static size_t page_bytes(const kvs_packed *layer, int page) {
     return bytes;
 }
 
+bool kvs_page_is_provisional(const kvs_packed *layer, int page) {
+    bool any = false;
+    for (int head = 0; head < layer->rows.heads; head++)
+        any |= kvs_is_provisional(kvs_place_in(layer, page, head)->form);
+    return any;
+}
+
 int kvs_packed_add_page(kvs_packed *layer, kvs_packed_page page, const kvs_form *forms) {
     gap own = {.end = layer->lowest_free};
     for (bool fits = false; !fits;) {
@@ -161,6 +168,7 @@ int kvs_packed_add_page(kvs_packed *layer, kvs_packed_page page, const kvs_form 
     layer->lowest_free = own.first + 1;
     layer->page_count = kvs_max(layer->page_count, own.first + 1);
     layer->pages_held++;
+    layer->provisional_pages += kvs_page_is_provisional(layer, own.first);
     layer->tokens_held += kvs_count_bits(page.held);
     layer->entry_bytes += page_bytes(layer, own.first);
     return own.first;
@@ -210,6 +218,7 @@ void kvs_packed_move(kvs_packed *layer, int first, int count, kvs_home home) {
         layer->tokens_held--;
         if (page->held) continue;
         layer->pages_held--;
+        layer->provisional_pages -= kvs_page_is_provisional(layer, number);
         layer->entry_bytes -= page_bytes(layer, number);
         lowest = kvs_min(lowest, number);
         highest = kvs_max(highest, number);

@@ -59,6 +59,7 @@ typedef struct kvs_packed {
     int tokens, page_room, segment_count;
     int page_count; /* up to the last that is held */
     int pages_held, tokens_held;
+    int provisional_pages;
     int lowest_free; /* where the search for a free page starts */
     size_t entry_bytes;
     kvs_rotation rotation;        /* of its shifts */
@@ -108,6 +109,8 @@ kvs_status kvs_packed_reserve_pages(kvs_context *context, kvs_packed *layer, con
 /* Takes a reserved page for entries of these forms[heads], and returns its number. The caller
  * writes the entries and its tokens' homes. */
 int kvs_packed_add_page(kvs_packed *layer, kvs_packed_page page, const kvs_form *forms);
+/* Whether any of its entries is. */
+bool kvs_page_is_provisional(const kvs_packed *layer, int page);
 /* Scratch for a pass over some pages. It lasts until the context's next call on a pack. */
 typedef struct kvs_page_scratch {
     int32_t *numbers;
@@ -129,6 +132,7 @@ typedef struct kvs_source {
     const int32_t *lengths;
     int tokens;
     const kvs_batch *batch; /* its latest queries. NULL takes the layer's squares, if it has any */
+    bool waits;             /* as in kvs_page_rows */
 } kvs_source;
 
 /* For a store, which packs rows after their batch has gone. Room comes first. */

@@ -67,6 +67,7 @@ void buffer_free(cache_buffer *buffer) {
     }
     kvs_context_free(buffer->context);
     tracker_free(&buffer->tracker);
+    free(buffer->restoring.slots);
     free(buffer->plan.slots);
     free(buffer->plan.runs);
     free(buffer->plan.query_counts);

@@ -24,7 +24,9 @@ typedef struct cache_tensor {
     int number;                      /* among its buffer's layers */
     uint64_t graph;                  /* that last wrote to it */
     int attentions, most_attentions; /* in that graph and in any: layers may share their rows */
-    kvs_view view; /* of its cells, as attention last saw it; no heads before that */
+    kvs_view view;      /* of its cells, as attention last saw it; no heads before that */
+    bool ages;          /* its rows have been offered for packing */
+    int cells_restored; /* by the restore that is running, until its values have come too */
     bool rope_sought;
     rope rope; /* of its queries; all zero unless it was found */
 } cache_tensor;
@@ -78,6 +80,12 @@ typedef struct cache_buffer {
     kvs_pack *pack;          /* or NULL */
     bool unpackable;         /* some of its rows are neither f16 nor bf16 */
     bool slides;             /* its layers have shown a sliding window, and are packed no more */
+
+    struct restoring { /* the tensor that was restored last, and its cells so far */
+        const cache_tensor *cache;
+        int32_t *slots;
+        int count, room;
+    } restoring;
 
     bool changed; /* since its bytes were counted; it is then on its thread's list */
     struct cache_buffer *next_changed;

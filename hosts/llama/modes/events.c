@@ -84,7 +84,7 @@ void events_before_restore(cache_tensor *cache, slot_range slots) {
 
 void events_copy(uint8_t *to, const uint8_t *from, size_t bytes) {
     cache_tensor *source = cache_at(from), *target = cache_at(to);
-    slot_range read = {0}, written;
+    slot_range read = {0}, written = {0};
     const bool reads_cells = source && cache_slots(source, from, bytes, &read);
     const cache_mode *reader = reads_cells ? source->buffer->mode : NULL;
     const bool mode_reads = reader && reader->read;
@@ -93,8 +93,8 @@ void events_copy(uint8_t *to, const uint8_t *from, size_t bytes) {
         read.count = source->cells_used[read.first / source->cells];
         bytes = read.count * source->cell_bytes;
     }
+    const bool whole = target && cache_slots(target, to, bytes, &written) && from;
     if (target) {
-        const bool whole = cache_slots(target, to, bytes, &written) && from;
         if (!whole) expose(target);
         events_before_restore(target, written);
         cache_note_restored(target, written, whole ? from : NULL);
@@ -105,6 +105,8 @@ void events_copy(uint8_t *to, const uint8_t *from, size_t bytes) {
         if (source) expose(source);
         memcpy(to, from, bytes);
     }
+    if (whole && !source && target->buffer->mode->after_restore)
+        target->buffer->mode->after_restore(target, written);
     if (reads_cells && !target) cache_note_saved(source, read, to);
     events_count_bytes();
 }

@@ -18,6 +18,8 @@ typedef struct cache_mode {
     /* These two return false after a message. `restored` rows may have come from `read`. */
     bool (*before_tokens)(cache_buffer *buffer, size_t tokens);
     bool (*before_write)(cache_tensor *cache, slot_range slots, bool restored);
+    /* These cells now hold rows from llama.cpp's saved state. */
+    void (*after_restore)(cache_tensor *cache, slot_range slots);
     /* Runs a node that rewrites keys. If it returns false, they are exposed for the host to. */
     bool (*shift)(cache_tensor *keys, const ggml_tensor *node);
     /* Some slots' rows as they are held, in records. A layer's keys go before its values. */

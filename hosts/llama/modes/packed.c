@@ -189,19 +189,26 @@ static kvs_status attend(sequence_call call) {
                     : attend_all_cells(call, KVS_FALLBACK_NO_PAGES);
 }
 
+static kvs_view view_of_tokens(const cache_tensor *keys, const int32_t *slots, int count) {
+    kvs_view view = keys->view;
+    view.slot_map = slots;
+    view.blocks = 1;
+    view.block_tokens = count;
+    view.pack = keys->buffer->pack;
+    return view;
+}
+
 /* Before attention it packs what a restore has brought, or an earlier chunk has left. Afterwards it
  * waits for the last of the layers that share these rows. */
 static kvs_status age(const sequence_call *call, bool attended) {
-    const cache_tensor *keys = call->cache;
+    cache_tensor *keys = call->cache;
     const run *own = call->run;
+    keys->ages = true;
     keys->buffer->slides |= own->window != 0;
     const bool due = attended ? keys->attentions == keys->most_attentions
                               : keys->attentions == 1 && (own->went_back || own->prefill);
     if (!due || !keys->view.pack || keys->buffer->slides) return KVS_OK;
-    kvs_view view = keys->view;
-    view.slot_map = own->sequence->slots;
-    view.blocks = 1;
-    view.block_tokens = own->sequence->tokens;
+    const kvs_view view = view_of_tokens(keys, own->sequence->slots, own->sequence->tokens);
     const int tokens = own->first_token + (attended ? own->queries : 0);
     int32_t first;
     const kvs_status status =
@@ -211,12 +218,47 @@ static kvs_status age(const sequence_call *call, bool attended) {
     return status;
 }
 
+/* ---- llama.cpp's saved state: the keys of every layer, and then the values ---- */
+
+/* Returns false if they are of several sequences, whose rows must not share pages. */
+static bool sort_as_tokens(const cell_table *table, int32_t *slots, int count) {
+    cells_sort(table, slots, count);
+    for (int i = 1; i < count; i++) {
+        if (table->cells[slots[i]].stamp == table->cells[slots[i - 1]].stamp) return false;
+    }
+    return true;
+}
+
+/* Packs each layer as soon as its values are in. If that fails, its next batch does. */
+static void after_restore(cache_tensor *cache, slot_range slots) {
+    cache_buffer *buffer = cache->buffer;
+    struct restoring *own = &buffer->restoring;
+    if (own->cache != cache) own->cache = cache, own->count = 0;
+    cache_tensor *keys = cache->keys;
+    if (!keys || !keys->values || !keys->ages || buffer->slides) return;
+    if (own->count + slots.count > own->room)
+        own->slots =
+            reallocate(own->slots, own->room = 2 * (own->count + slots.count), sizeof *own->slots);
+    for (int i = 0; i < slots.count; i++) own->slots[own->count++] = slots.first + i;
+    if (cache == keys) keys->cells_restored = own->count;
+    if (cache == keys || own->count != keys->cells_restored) return;
+    keys->cells_restored = 0;
+    kvs_view view = view_of_tokens(keys, own->slots, own->count);
+    view.pack_layer = keys->number;
+    int32_t first;
+    if (!keys->has_other_reader && !cache->has_other_reader &&
+        sort_as_tokens(&buffer->tracker.table, own->slots, own->count) &&
+        kvs_pack_restored(buffer->context, &view, NULL, own->count, &first) == KVS_OK)
+        release(keys, own->slots + first, own->count - first);
+}
+
 const cache_mode packed_mode = {.open = open_mode,
                                 .close = close_mode,
                                 .count_bytes = count_bytes,
                                 .expose = expose,
                                 .read = read_rows,
                                 .before_write = before_write,
+                                .after_restore = after_restore,
                                 .shift = shift_packed,
                                 .save = save,
                                 .restore = restore,

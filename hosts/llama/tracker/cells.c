@@ -82,6 +82,16 @@ void cells_note_restored(cell_table *self, int slot, int source, const uint8_t *
     cells_note_placed(self, slot, known);
 }
 
+static int by_stamp(const void *a, const void *b, void *cells) {
+    const uint64_t first = ((const cell *)cells)[*(const int32_t *)a].stamp;
+    const uint64_t second = ((const cell *)cells)[*(const int32_t *)b].stamp;
+    return (first > second) - (first < second);
+}
+
+void cells_sort(const cell_table *self, int32_t *slots, int count) {
+    qsort_r(slots, count, sizeof *slots, by_stamp, self->cells);
+}
+
 static int32_t *slots_of(const cell_table *self, int number) {
     return self->slot_map + (size_t)number * PAGE_CELLS;
 }

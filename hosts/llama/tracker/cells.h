@@ -52,6 +52,8 @@ void cells_note_saved(cell_table *self, int slot, const uint8_t *row, size_t byt
 void cells_note_placed(cell_table *self, int slot, int32_t position);
 /* `source` is the slot that it is a copy of, or -1. The row may be NULL. */
 void cells_note_restored(cell_table *self, int slot, int source, const uint8_t *row, size_t bytes);
+/* Oldest first. */
+void cells_sort(const cell_table *self, int32_t *slots, int count);
 /* A page of these cells that lasts through this graph, or -1 if there is no room. *is_new tells
  * whether it is full, and its summaries are of other rows. */
 int cells_page(cell_table *self, const int32_t *slots, int count, bool *is_new);

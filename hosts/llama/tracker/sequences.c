@@ -103,12 +103,6 @@ static void reserve(sequence *self, int tokens) {
     self->slots = reallocate(self->slots, self->capacity, sizeof *self->slots);
 }
 
-static int by_stamp(const void *a, const void *b, void *cells) {
-    const uint64_t first = ((const cell *)cells)[*(const int32_t *)a].stamp;
-    const uint64_t second = ((const cell *)cells)[*(const int32_t *)b].stamp;
-    return (first > second) - (first < second);
-}
-
 static void number_cells(tracker *self, const sequence *own, int first) {
     for (int token = first; token < own->tokens; token++)
         self->table.cells[own->slots[token]].position = (own->forgotten + token) % KVS_MAX_LENGTH;
@@ -129,7 +123,7 @@ static sequence *start(tracker *self, const run *next, int older) {
     for (int i = 0; i < next->cells; i++) {
         if (next->mask[i] != MASK_HIDDEN) made->slots[made->tokens++] = next->first_slot + i;
     }
-    qsort_r(made->slots, made->tokens, sizeof *made->slots, by_stamp, self->table.cells);
+    cells_sort(&self->table, made->slots, made->tokens);
     made->tokens--; /* the query's own cell */
     renumber(self, made);
     return made;
