@@ -149,6 +149,7 @@ typedef struct kvs_policy_info {
     int32_t fits_queries;   /* nonzero: it scores by the queries' moments, and needs a rotation */
     int32_t replays;        /* nonzero: it scores by kvs_store_replay */
     int32_t may_pack;       /* nonzero: it packs, or as "auto" does so where it can */
+    int32_t packs_evicted;  /* nonzero: evicted rows are packed, and steps recall them */
 } kvs_policy_info;
 
 KVS_API kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,

@@ -78,6 +78,14 @@ KVS_API kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view,
 KVS_API kvs_status kvs_pack_scale(kvs_context *context, kvs_pack *pack, int32_t layer,
                                   float factor);
 
+/* Under recall=skim, for a host that keeps every row of a sequence, in its cache or its own pack.
+ * The store then packs none, in any layer, and this layer's steps recall their evicted rows from
+ * the view, whose slot t is token t. Call it for each layer before the store's first eviction, and
+ * again before a step if the view has changed. Such a store attends no prompts, and cannot be
+ * copied. */
+KVS_API kvs_status kvs_store_recall_from(kvs_context *context, kvs_store *store, int32_t layer,
+                                         const kvs_view *view);
+
 /* What one layer holds. */
 typedef struct kvs_pack_info {
     size_t size;

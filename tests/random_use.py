@@ -26,6 +26,7 @@ from conftest import BUILD, KVSKIM, LLAMA
 from loopback import serve
 
 STOCK, PACK = "stock", "pack,key_bits=6,value_bits=6"
+RECALL = "snapkv,budget=128,recall=skim,key_bits=6,value_bits=6"
 SHORT, LONG = 1024, 4608  # tokens of a sequence; `auto` skims a host's rows from 4,096
 SEQUENCES, SLOTS, WHOLE_STATE = 3, 2, -1
 SERVER = LLAMA / "llama-server"
@@ -42,6 +43,8 @@ TOLERANCES = {
     # Six bits hold a key to 2%, so a weight to 5%. A second layer may double that, and so may the
     # coarser grid of rows that were restored.
     PACK: 4 * 0.05,
+    # Those six bits, and skim's share of the mass is left to mean values.
+    RECALL: 4 * 0.05,
     # It holds a logit to 0.22 nats and a value to 11%, or twice that variance once restored. Two
     # layers' worth would not tell the wrong rows, so this is for a model of one.
     "pack": math.sqrt(0.22**2 + 2 * 0.11**2),
@@ -159,7 +162,7 @@ class Level:
                 raise Mismatch(f"{program.policy} differs from {self.case.policies[0]}")
             most = self.case.tolerance(program.policy)
             # A known fault: a shift that is not in place unpacks every row, and it is coded again.
-            if program.policy == PACK and self.case.model == "copied-shift":
+            if program.policy in (PACK, RECALL) and self.case.model == "copied-shift":
                 most *= math.sqrt(2)
             for ours, stocks in zip(got, expected, strict=True):
                 differences = [ours[token] - stocks[token] for token in stocks if token in ours]

@@ -204,6 +204,12 @@ def test_auto_gets_packs_verdict(tiny, tmp_path):
     assert auto["stats"]["sparse_steps"] and auto | {"policy": "pack"} == pack
 
 
+def test_packing_behind_a_keeper_leaves_the_next_policy_its_exact_rows(tiny, tmp_path):
+    policies = ["-p", "snapkv,budget=64,recall=skim", "-p", "dense"]
+    recalling, dense = evaluate(tiny, tmp_path, *policies, *TINY_PROSE)["policies"]
+    assert recalling["kl"]["mean"] > 0 == dense["kl"]["mean"]
+
+
 def test_the_ladders_share_a_rung(tiny, tmp_path):
     policies = [own["policy"] for own in evaluate(tiny, tmp_path, *TINY_PROSE)["policies"]]
     assert policies[0] == "auto" and len(set(policies)) == len(policies)

@@ -611,6 +611,45 @@ static void a_keeper_keeps_the_rows_that_cannot_be_packed(void **state) {
     stored_free(self);
 }
 
+static bool is_after_cut(const scene *self, int head, int position) {
+    (void)head;
+    return position >= *(const int *)self->user;
+}
+
+/* With gamma near 1, a step is attention over the kept rows and the others as they are coded. */
+static void a_store_recalls_each_row_once_from_a_hosts_pack(void **state) {
+    (void)state;
+    static const char policy[] = "knorm,budget=100,recall=skim,gamma=0.999999";
+    const shape rows = {KVS_F16, KVS_F16, .heads = 2, .group = 2, .lengths = {ROWS}};
+    for (int cut = 0; cut <= 70; cut += 70) { /* the host has lost that many, into a packed page */
+        scene *host = scene_new(rows), *coded = scene_new(rows);
+        stored *self = stored_new(rows, policy, 1);
+        scene_pack(host, policy);
+        scene_pack(coded, policy);
+        scene_unpack(coded);
+        int32_t slots[ROWS];
+        for (int i = cut; i < ROWS; i++) slots[i - cut] = i;
+        kvs_view view = host->view;
+        view.slot_map = slots;
+        view.block_tokens = ROWS - cut;
+        assert_ok(kvs_store_recall_from(self->context, self->store, 0, &view));
+        assert_ok(kvs_store_append(self->context, self->store, 0, &view, NULL, ROWS - cut));
+        assert_ok(kvs_store_evict(self->context, self->store, 0, NULL));
+        const kvs_store_info info = stored_info(self, 0);
+        assert_true(info.lengths[0] == 100 && !info.bytes_packed);
+        assert_ok(
+            kvs_store_attend(self->context, self->store, 0, &coded->batch, coded->out, coded->lse));
+        coded->user = &cut;
+        coded->reads = is_after_cut;
+        assert_matches_oracle(coded);
+        assert_int_equal(kvs_store_copy(self->context, self->store, &(kvs_store *){0}),
+                         KVS_ERR_UNSUPPORTED);
+        stored_free(self);
+        close_scene(host);
+        close_scene(coded);
+    }
+}
+
 static void assert_refused(kvs_context *context, kvs_status status, const char *words) {
     assert_int_not_equal(status, KVS_OK);
     assert_error_mentions(context, words);
@@ -686,6 +725,7 @@ int main(void) {
         cmocka_unit_test(shifts_between_restores_add_no_error_that_grows),
         cmocka_unit_test(a_sliding_window_is_not_packed),
         cmocka_unit_test(a_keeper_keeps_the_rows_that_cannot_be_packed),
+        cmocka_unit_test(a_store_recalls_each_row_once_from_a_hosts_pack),
         cmocka_unit_test(what_has_no_kernel_is_refused_by_name)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -11,6 +11,7 @@ from random_use import (
     LATEST,
     LONG,
     PACK,
+    RECALL,
     SHORT,
     Case,
     Mismatch,
@@ -69,6 +70,14 @@ def test_auto_gives_packs_logits_and_memory(random_model, model):
     context = LONG if model == "plain" else SHORT
     setup = {"policies": ("pack", "auto"), "twins": True, "context": context}
     assert check(random_model, model, "Library", model, **setup).programs[-1].stats["sparse_steps"]
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("level", STEPS)
+def test_recall_from_packed_cells_matches_stock(random_model, level, model):
+    setup = {"policies": (RECALL,), "context": SHORT, "drafts": "none"}
+    stats = check(random_model, model, level, model, **setup).programs[-1].stats
+    assert stats["rows_recalled"] or model == "other-reader"  # which gets no store
 
 
 @pytest.mark.parametrize("model", LATENT)

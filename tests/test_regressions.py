@@ -1,5 +1,6 @@
 """Fixed cases for random_use.py, each of which has shown a fault. Stock is compared throughout."""
 
+import math
 import random
 from contextlib import suppress
 
@@ -162,3 +163,20 @@ def test_restored_keys_get_the_bits_that_large_logits_need(play, writer):
     steps = [("prompt", 0, 900), ("save", 0, True), ("restore", 0, 0, writer), ("generate", 60)]
     with play("Library", "large-logits", steps, ("auto",)) as programs:
         assert rms(programs.programs[-1].errors) < random_use.TOLERANCES[PACK]
+
+
+@pytest.mark.parametrize("scorer", ["snapkv", "h2o", "expected", "streaming"])
+def test_recall_frees_memory_with_no_archive(play, scorer, monkeypatch):
+    policy = f"{scorer},budget=64,recall=skim"
+    monkeypatch.setitem(random_use.TOLERANCES, policy, math.inf)  # sixteen layers amplify any error
+    tokens = 2000
+    whole = tokens * 16 * 2 * 4 * 64 * 2
+    with play("Library", "deep", [("prompt", 0, tokens)], (policy,), context=LONG) as programs:
+        ours = programs.programs[-1]
+        with_every_row = ours.anonymous_bytes()
+        for _ in range(2):  # the second turn's prompt meets packed rows
+            programs.play("generate", 3)
+            freed = (with_every_row - ours.anonymous_bytes()) / whole
+            print(f"{scorer} frees {freed:.0%} of the f16 cache")
+            assert freed > 0.45
+            programs.play("prompt", 0, 40)

@@ -13,7 +13,8 @@ kvs_status kvs_pack_create(kvs_context *context, const kvs_policy *policy, int32
                            kvs_pack **pack) {
     if (!context) return KVS_ERR_ARGUMENT;
     KVS_REQUIRE(pack, "pack is NULL");
-    KVS_REQUIRE(policy && policy->may_pack, "%.80s is not the policy pack or auto",
+    KVS_REQUIRE(policy && (policy->may_pack || policy->packs_evicted),
+                "%.80s is not the policy pack or auto, and has no recall=skim",
                 kvs_policy_text(policy));
     KVS_REQUIRE_RANGE(layers, 1, KVS_MAX_LAYERS);
     const kvs_policy packed = kvs_as_pack(policy);

@@ -168,6 +168,7 @@ static kvs_pages take_packed(kvs_plan *plan, kvs_packed_items found) {
 /* Moves the packed rows out of the pinned ones. */
 static kvs_packed_items split_pinned(const kvs_plan *plan, kvs_pages *pinned) {
     kvs_packed_items found = no_packed_items(plan);
+    found.positioned = plan->layer != NULL;
     const kvs_pages all = *pinned;
     pinned->count = pinned->rows = 0;
     for (int i = 0; i < all.count; i++) {
@@ -246,15 +247,16 @@ static kvs_status list_layer(kvs_plan *plan, kvs_step *step, kvs_item **items) {
         step->pinned = kept;
     }
     step->fallback = layer->kept || plan->archived ? KVS_FALLBACK_FLAT : KVS_FALLBACK_SHORT;
-    if (!plan->selector && !plan->call->packed) return KVS_OK;
+    if (!plan->archived && !plan->call->packed) return KVS_OK;
     mark_held(plan, step);
-    if (plan->call->packed) {
+    if (!plan->archived) {
         step->candidates = take_packed(plan, list_packed_tokens(plan, 1));
         return KVS_OK;
     }
     step->strays =
         list_range(&plan->archive, layer->tokens - step->dense_rows, plan->archived, items);
-    return take_candidates(plan, step, &step->strays, items);
+    if (plan->call->packed) step->candidates = take_packed(plan, split_pinned(plan, &step->strays));
+    return plan->selector ? take_candidates(plan, step, &step->strays, items) : KVS_OK;
 }
 
 /* ---- Both ---- */

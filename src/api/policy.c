@@ -337,6 +337,7 @@ static kvs_status read_policy(kvs_context *context, char *text, kvs_policy *poli
     }
     policy->may_pack = policy->packs || policy->selector == &kvs_select_auto;
     policy->evicts = policy->keeper != &kvs_keep_all && !policy->packs;
+    policy->packs_evicted = policy->evicts && settings->skims;
     policy->rounds_prefill = given.named->keys & BIT(SKIP);
     policy->lossy = policy->selector || policy->keeper != &kvs_keep_all;
     spell(&given, policy);
@@ -389,10 +390,10 @@ kvs_policy kvs_as_pack(const kvs_policy *policy) {
 
 /* No MLA model has been through the quality gate, so auto leaves those rows exact. */
 int32_t kvs_pack_suits(const kvs_policy *policy, const kvs_view *rows) {
-    return policy && rows && policy->may_pack && rows->key_type <= KVS_BF16 &&
-           rows->value_type <= KVS_BF16 &&
+    return policy && rows && (policy->may_pack || policy->packs_evicted) &&
+           rows->key_type <= KVS_BF16 && rows->value_type <= KVS_BF16 &&
            kvs_max(rows->key_width, rows->value_width) <= KVS_MOST_PACKED_WIDTH &&
-           (policy->packs || !kvs_value_is_in_key(rows));
+           (policy->selector != &kvs_select_auto || !kvs_value_is_in_key(rows));
 }
 
 kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
@@ -409,9 +410,9 @@ kvs_status kvs_policy_describe(kvs_context *context, const kvs_policy *policy,
                              .rounds_prefill = policy->rounds_prefill,
                              .fits_queries = keeper->fits_queries,
                              .replays = keeper->replays,
-                             .may_pack = policy->may_pack};
-    if (policy->evicts && policy->settings.skims && !found.window_queries)
-        found.window_queries = PACKING_QUERIES;
+                             .may_pack = policy->may_pack,
+                             .packs_evicted = policy->packs_evicted};
+    if (policy->packs_evicted && !found.window_queries) found.window_queries = PACKING_QUERIES;
     if (keeper != &kvs_keep_all && *policy->archive) found.archive = policy->archive;
     const kvs_policy boldest = kvs_as_pack(policy);
     if (found.lossy)

@@ -11,7 +11,8 @@ struct kvs_policy {
     const kvs_keeper *keeper;
     const kvs_selector *selector; /* NULL reads the rows that the keeper keeps, and no others */
     kvs_settings settings;
-    bool lossy, evicts, packs, may_pack, rounds_prefill; /* as in kvs_policy_info */
+    /* As in kvs_policy_info. */
+    bool lossy, evicts, packs, may_pack, packs_evicted, rounds_prefill;
     kvs_allocator allocator;
     char archive[KVS_LONGEST_FOLDER + 1];
     char text[KVS_LONGEST_POLICY + 1];

@@ -11,7 +11,7 @@ typedef struct kvs_plan {
     const kvs_call *call;
     const kvs_policy *policy;
     kvs_index *index; /* of the view that candidates come from, or NULL */
-    /* If the policy evicts: the layer, and its rows that a selector may recall. */
+    /* If the policy evicts: the layer, and its rows that may be recalled from a file or a host. */
     kvs_layer *layer;
     kvs_view archive;
     int archived;

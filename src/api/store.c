@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "base/phases.h"
+
 kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int32_t layers,
                             kvs_store **store) {
     if (!context) return KVS_ERR_ARGUMENT;
@@ -20,7 +22,7 @@ kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int3
         made->layers[number] = (kvs_layer){.sequence = &made->sequence, .number = number};
     const kvs_policy *own = &made->packing;
     kvs_status status = kvs_archive_open(context, own->archive, layers, &made->sequence.archive);
-    if (!status && (own->packs || (own->evicts && own->settings.skims)))
+    if (!status && (own->packs || own->packs_evicted))
         status = kvs_pack_open(context, &own->settings, layers, &made->sequence.pack);
     if (status) {
         kvs_store_free(made);
@@ -58,6 +60,8 @@ kvs_status kvs_store_copy(kvs_context *context, const kvs_store *store, kvs_stor
     kvs_status status = kvs_check_layer(context, store, 0);
     if (status) return status;
     KVS_REQUIRE(copy, "copy is NULL");
+    KVS_REFUSE_IF(store->policy.packs_evicted && !store->sequence.pack,
+                  "a store that recalls from a host's view cannot be copied");
     kvs_store *made = NULL;
     status = kvs_store_create(context, &store->policy, store->sequence.layer_count, &made);
     if (!made) return status;
@@ -112,6 +116,45 @@ static kvs_status check_slots(kvs_context *context, const kvs_view *source, cons
     return KVS_OK;
 }
 
+static kvs_status check_pack(kvs_context *context, const kvs_view *view) {
+    if (!view->pack) return KVS_OK;
+    KVS_REQUIRE_RANGE(view->pack_layer, 0, view->pack->layer_count - 1);
+    return kvs_packed_check(context, &view->pack->layers[view->pack_layer], view);
+}
+
+typedef struct packed_job {
+    const kvs_kernels *kernels;
+    const kvs_resident *rows;
+    const kvs_source *source;
+    int count, added;
+} packed_job;
+
+static void read_packed_head(void *argument, int head, int worker) {
+    (void)worker;
+    const packed_job *job = argument;
+    const kvs_source *source = job->source;
+    const kvs_packed *packed = &source->view->pack->layers[source->view->pack_layer];
+    kvs_rotor rotor = {0};
+    for (int i = 0, row = job->rows->lengths[head] - job->added; i < job->count; i++) {
+        if (source->slots && source->slots[i] < 0) continue;
+        const int token = kvs_source_token(source, i);
+        kvs_packed_read_row(job->kernels, packed, KVS_KEYS, token, head, &rotor,
+                            kvs_resident_at(job->rows, KVS_PART_KEYS, head, row));
+        if (!packed->codec.latent)
+            kvs_packed_read_row(job->kernels, packed, KVS_VALUES, token, head, &rotor,
+                                kvs_resident_at(job->rows, KVS_PART_VALUES, head, row));
+        row++;
+    }
+}
+
+/* Dequantises those of the last `added` rows that their source holds packed. */
+static void read_packed(const kvs_context *context, const kvs_resident *rows, const kvs_view *view,
+                        const int64_t *slots, size_t count, int added) {
+    const kvs_source source = {.view = view, .slots = slots};
+    kvs_run_tasks(context, rows->view.heads, read_packed_head,
+                  &(packed_job){context->kernels, rows, &source, (int)count, added});
+}
+
 static void restore(kvs_layer *layer) {
     kvs_archive_restore(&layer->sequence->archive, layer->number, &layer->rows, layer->archived,
                         layer->tokens - layer->archived);
@@ -139,7 +182,8 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     KVS_REQUIRE(added <= (size_t)(KVS_MAX_LENGTH - own->tokens), "a store holds at most %d tokens",
                 KVS_MAX_LENGTH);
     KVS_REQUIRE(source.keys != resident->view.keys, "these rows are the layer's own");
-    KVS_REFUSE_IF(source.pack, "a store cannot take rows from a view that has a kvs_pack");
+    status = check_pack(context, &source);
+    if (status) return status;
     if (!added) return KVS_OK;
 
     /* With an archive there is always room for every token, so that a rollback cannot fail. */
@@ -154,9 +198,28 @@ kvs_status kvs_store_append(kvs_context *context, kvs_store *store, int32_t laye
     if (added > 1 && own->evicted_at && own->archived) restore(own);
     if (own->index) kvs_index_invalidate(context, own->index, resident->lengths[0], added);
     kvs_resident_append(context, resident, &source, slots, count, (int)added, own->tokens);
+    if (source.pack) read_packed(context, resident, &source, slots, count, (int)added);
     own->tokens += (int)added;
     own->generating &= added == 1;
     own->awaits_batch = true;
+    return KVS_OK;
+}
+
+kvs_status kvs_store_recall_from(kvs_context *context, kvs_store *store, int32_t layer,
+                                 const kvs_view *view) {
+    kvs_view host;
+    kvs_status status = kvs_check_layer(context, store, layer);
+    if (!status) status = kvs_copy_sized(context, "view", view, &host, sizeof host);
+    if (!status) status = kvs_check_view(context, &host);
+    if (!status) status = check_pack(context, &host);
+    if (status) return status;
+    KVS_REQUIRE(store->policy.packs_evicted && !*store->policy.archive,
+                "%.80s has no recall=skim, or has an archive", store->policy.text);
+    for (int i = 0; store->sequence.pack && i < store->sequence.layer_count; i++)
+        KVS_REQUIRE(!store->layers[i].packed, "layer %d has packed rows of its own already", i);
+    kvs_pack_free(store->sequence.pack);
+    store->sequence.pack = NULL;
+    store->layers[layer].host = host;
     return KVS_OK;
 }
 

@@ -64,6 +64,22 @@ static kvs_status attend_packed(kvs_call *call, kvs_plan *plan, const kvs_layer 
     return status ? status : kvs_run_steps(plan);
 }
 
+static kvs_status offer_hosts_rows(kvs_call *call, kvs_plan *plan, const kvs_layer *layer) {
+    kvs_context *context = call->context;
+    const kvs_view *host = &layer->host;
+    KVS_REQUIRE(host->heads && kvs_rows_join(&call->view, host) &&
+                    layer->evicted_at <= (int64_t)host->blocks * host->block_tokens,
+                "give kvs_store_recall_from a view of this layer's %d tokens", layer->evicted_at);
+    KVS_REFUSE_IF(kvs_query_count(call, 0) > 1,
+                  "a store that recalls from a host's view takes one query at a time");
+    plan->archive = *host;
+    plan->archived = layer->evicted_at;
+    if (host->pack && host->pack->layers[host->pack_layer].pages_held)
+        call->packed = &host->pack->layers[host->pack_layer];
+    call->tokens = layer->tokens;
+    return KVS_OK;
+}
+
 static kvs_status check_evicting(const kvs_call *call, const kvs_policy *policy,
                                  const kvs_layer *layer) {
     kvs_context *context = call->context;
@@ -105,6 +121,8 @@ static kvs_status attend_kept(kvs_call *call, kvs_plan *plan, kvs_layer *layer) 
     const bool fits = keeper->fits_queries && !(layer->generating && kvs_has_moments(layer));
     kvs_moments_job moments;
     kvs_status status = check_evicting(call, plan->policy, layer);
+    if (!status && layer->evicted_at && plan->policy->packs_evicted && !layer->sequence->pack)
+        status = offer_hosts_rows(call, plan, layer);
     if (!status && fits) status = kvs_moments_open_in(layer, call, &moments);
     if (!status && keeper->sums_attention) status = kvs_mass_open(&mass);
     if (!status && !call->lse)
@@ -191,7 +209,7 @@ static kvs_status check_scores(kvs_context *context, const kvs_resident *rows,
 /* Taking the same ones again changes nothing, so an eviction that fails can be repeated. */
 static kvs_status take_queries(kvs_context *context, kvs_layer *layer, const kvs_moments *moments,
                                const kvs_call *window) {
-    KVS_REQUIRE(!moments || !window || layer->sequence->pack,
+    KVS_REQUIRE(!moments || !window || layer->sequence->settings->skims,
                 "give ranking->moments or ranking->window, not both");
     if (moments || !window) return moments ? kvs_moments_take(context, layer, moments) : KVS_OK;
     kvs_moments_job job;

@@ -13,6 +13,7 @@ typedef struct kvs_layer {
         rows; /* its scores are h2o's sums or kvzip's, or else those of the latest eviction */
     kvs_index *index;   /* of the rows that a selector chooses among */
     kvs_window *window; /* or NULL */
+    kvs_view host;      /* that has all its tokens, for kvs_store_recall_from; or no heads */
     int tokens;
     int evicted_at;     /* every head has all the tokens from here on */
     int archived;       /* tokens in the archive */

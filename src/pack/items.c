@@ -12,7 +12,8 @@ KVS_INLINE void add_item(kvs_packed_items *to, kvs_item item) {
     const kvs_item last = to->last;
     to->rows += kvs_count_bits(item.rows);
     if (last.rows && last.slot == item.slot && last.plain == item.plain &&
-        (item.plain || last.position == item.position) && !(last.rows & item.rows)) {
+        ((item.plain && !to->positioned) || last.position == item.position) &&
+        !(last.rows & item.rows)) {
         to->last.rows |= item.rows;
     } else {
         to->last = item;

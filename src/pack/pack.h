@@ -158,6 +158,7 @@ typedef struct kvs_packed_items {
     int room, count; /* the count goes on past the room */
     int rows;
     kvs_item last;
+    bool positioned; /* even plain rows need their positions */
 } kvs_packed_items;
 
 /* Adds the packed rows of an item of the view, unless `to` is NULL, and returns them. */
@@ -197,6 +198,10 @@ bool kvs_find_frame(const kvs_packed *layer, const uint8_t *key, kvs_frame *fram
  */
 void kvs_packed_read(const kvs_context *context, const kvs_packed *layer, kvs_side side, int first,
                      int count, uint8_t *to, size_t token_stride, size_t head_stride);
+
+/* The same for one row. */
+void kvs_packed_read_row(const kvs_kernels *kernels, const kvs_packed *layer, kvs_side side,
+                         int token, int head, kvs_rotor *rotor, uint8_t *to);
 
 /* ---- export.c: the public calls of these names, on checked tokens ---- */
 

@@ -11,28 +11,30 @@ typedef struct job {
     size_t token_stride, head_stride;
 } job;
 
+void kvs_packed_read_row(const kvs_kernels *kernels, const kvs_packed *layer, kvs_side side,
+                         int token, int head, kvs_rotor *rotor, uint8_t *to) {
+    const kvs_home home = kvs_home_of(layer, token);
+    if (home < KVS_FIRST_HOME) return;
+    const kvs_view *rows = &layer->rows;
+    const bool keys = side == KVS_KEYS, in_key = keys || layer->codec.latent;
+    const int page = kvs_page_of_home(home), row = (int)(home % KVS_PAGE);
+    float numbers[KVS_MOST_PACKED_WIDTH];
+    (in_key ? kvs_decode_key : kvs_decode_value)(&layer->codec, kvs_entry_of(layer, page, head),
+                                                 row, numbers);
+    const kvs_frame frame = layer->pages[page].frame;
+    if (in_key) kvs_rotate(layer, rotor, frame.shift, frame.gain, numbers);
+    kvs_store_row(kernels, numbers, keys ? rows->key_type : rows->value_type,
+                  keys ? rows->key_width : rows->value_width, to);
+    if (keys && !head && layer->notes && row % KVS_RUN == 0) kvs_note_frame(layer, to, &frame);
+}
+
 static void read_head(void *argument, int head, int worker) {
     (void)worker;
     const job *all = argument;
-    const kvs_packed *layer = all->layer;
-    const kvs_view *rows = &layer->rows;
-    const bool keys = all->side == KVS_KEYS, in_key = keys || layer->codec.latent;
-    const kvs_type type = keys ? rows->key_type : rows->value_type;
-    const int width = keys ? rows->key_width : rows->value_width;
-    float numbers[KVS_MOST_PACKED_WIDTH] = {0};
     kvs_rotor rotor = {0};
-    for (int i = 0; i < all->count; i++) {
-        const kvs_home home = kvs_home_of(layer, all->first + i);
-        if (home < KVS_FIRST_HOME) continue;
-        const int page = kvs_page_of_home(home), row = (int)(home % KVS_PAGE);
-        (in_key ? kvs_decode_key : kvs_decode_value)(&layer->codec, kvs_entry_of(layer, page, head),
-                                                     row, numbers);
-        const kvs_frame frame = layer->pages[page].frame;
-        uint8_t *to = all->to + i * all->token_stride + head * all->head_stride;
-        if (in_key) kvs_rotate(layer, &rotor, frame.shift, frame.gain, numbers);
-        kvs_store_row(all->kernels, numbers, type, width, to);
-        if (keys && !head && layer->notes && row % KVS_RUN == 0) kvs_note_frame(layer, to, &frame);
-    }
+    for (int i = 0; i < all->count; i++)
+        kvs_packed_read_row(all->kernels, all->layer, all->side, all->first + i, head, &rotor,
+                            all->to + i * all->token_stride + head * all->head_stride);
 }
 
 void kvs_packed_read(const kvs_context *context, const kvs_packed *layer, kvs_side side, int first,

@@ -89,6 +89,7 @@ static inline uint64_t kvs_rows_on_offer(const kvs_step *step, const kvs_item *i
     if (!step->held) return item->rows;
     const uint64_t *words = step->held + head * step->held_words + item->position / KVS_PAGE;
     const int shift = item->position % KVS_PAGE;
+    if (shift < 0) return item->rows & ~(words[0] << -shift); /* its first rows are gone */
     return item->rows & ~(words[0] >> shift | (shift ? words[1] << (KVS_PAGE - shift) : 0));
 }
 

@@ -128,6 +128,7 @@ void session_use(session *self, const char *runner) {
 static void feed_steps(session *self, const llama_token *tokens, int count, int outputs) {
     self->audit.first_sample = (AUDIT_INTERVAL - self->steps % AUDIT_INTERVAL) % AUDIT_INTERVAL;
     self->steps += count;
+    self->aged |= self->policy_info.packs_evicted && !self->policy_info.archive;
     self->audit.stepwise = true;
     engine_feed(&self->model, tokens, count, outputs);
     self->audit.stepwise = false;

@@ -69,7 +69,7 @@ static void announce(const kvs_context *context) {
             : "");
     if (host_has_gpu())
         say("beside a GPU it serves only the layers whose cache is in RAM, as with -nkvo");
-    if (settings_info()->evicts && !settings_info()->archive)
+    if (settings_info()->evicts && !settings_info()->archive && !settings_info()->packs_evicted)
         say(settings_info()->recalls
                 ? "without archive=FOLDER, vestige in llama.cpp keeps a second copy of the cache"
                 : "without archive=FOLDER, eviction in llama.cpp saves reads but no memory");

@@ -10,22 +10,23 @@ static _Thread_local cache_buffer *changed;
 
 static atomic_bool has_packed; /* any buffer */
 
-static const cache_mode *mode_if(bool auto_packs) {
+static const cache_mode *mode_if(bool packable) {
     const kvs_policy_info *policy = settings_info();
-    if (policy->packs || (policy->may_pack && auto_packs)) return &packed_mode;
+    if (policy->packs || (policy->may_pack && packable)) return &packed_mode;
+    if (policy->packs_evicted && !policy->archive && packable) return &recalling_mode;
     return policy->evicts ? &evicting_mode : &plain_mode;
 }
 
 const cache_mode *mode_of_policy(void) { return mode_if(has_packed); }
 
-/* auto packs an f16 or bf16 cache. An MLA cache, which has no values, stays exact. Beside a GPU the
- * rows stay whole too, for it to read prompts far faster than we would. */
+/* auto and recall=skim pack an f16 or bf16 cache. An MLA cache, which has no values, stays whole.
+ * Beside a GPU the rows stay whole too, for it to read prompts far faster than we would. */
 static const cache_mode *choose_mode(const cache_buffer *buffer) {
     if (!buffer->layer_count) return &plain_mode;
     const cache_tensor *values = buffer->caches;
     while (values && values->index) values = values->next;
     const cache_mode *mode = mode_if(values && !buffer->unpackable && !host_has_gpu());
-    if (mode == &packed_mode) has_packed = true;
+    if (mode->save) has_packed = true;
     return mode;
 }
 

@@ -6,7 +6,7 @@
 #include "ggml/team.h"
 #include "modes/mode.h"
 
-/* For what is not one buffer's. Under auto it is the packed mode once any buffer has had that. */
+/* For what is not one buffer's. A policy that may pack does so here once any buffer has. */
 const cache_mode *mode_of_policy(void);
 /* If the policy has changed, the earlier one's rows go back to their cells first. */
 const cache_mode *mode_of(cache_buffer *buffer);

@@ -35,5 +35,7 @@ typedef struct cache_mode {
 } cache_mode;
 
 extern const cache_mode plain_mode, packed_mode, evicting_mode;
+/* Eviction on top of the packed mode, for recall=skim. */
+extern cache_mode recalling_mode;
 
 #endif

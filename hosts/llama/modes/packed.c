@@ -1,6 +1,8 @@
 /* pack and auto, on top of a cache that llama.cpp owns. Exact rows stay in its cells. Aged ones go
  * to the buffer's kvs_pack, and the system takes back the memory under their cells, which then read
  * as zeros. */
+#include "modes/packed.h"
+
 #include <string.h>
 
 #include "common/system.h"
@@ -198,6 +200,16 @@ static kvs_view view_of_tokens(const cache_tensor *keys, const int32_t *slots, i
     return view;
 }
 
+kvs_status pack_sequence(kvs_context *context, const cache_tensor *keys, const sequence *own,
+                         int tokens, const kvs_batch *queries, bool *any) {
+    if (!keys->view.pack || keys->buffer->slides) return KVS_OK;
+    const kvs_view view = view_of_tokens(keys, own->slots, own->tokens);
+    int32_t first;
+    const kvs_status status = kvs_pack_age_for(context, &view, queries, NULL, tokens, &first);
+    if (!status) *any |= release(keys, own->slots + first, tokens - first);
+    return status;
+}
+
 /* Before attention it packs what a restore has brought, or an earlier chunk has left. Afterwards it
  * waits for the last of the layers that share these rows. */
 static kvs_status age(const sequence_call *call, bool attended) {
@@ -207,14 +219,12 @@ static kvs_status age(const sequence_call *call, bool attended) {
     keys->buffer->slides |= own->window != 0;
     const bool due = attended ? keys->attentions == keys->most_attentions
                               : keys->attentions == 1 && (own->went_back || own->prefill);
-    if (!due || !keys->view.pack || keys->buffer->slides) return KVS_OK;
-    const kvs_view view = view_of_tokens(keys, own->sequence->slots, own->sequence->tokens);
     const int tokens = own->first_token + (attended ? own->queries : 0);
-    int32_t first;
+    bool any = false;
     const kvs_status status =
-        kvs_pack_age_for(call->context, &view, &call->batch, NULL, tokens, &first);
-    if (!status && release(keys, view.slot_map + first, tokens - first))
-        controls.stats->late_evictions += attended;
+        due ? pack_sequence(call->context, keys, own->sequence, tokens, &call->batch, &any)
+            : KVS_OK;
+    controls.stats->late_evictions += any && attended && !own->sequence->store;
     return status;
 }
 

@@ -106,16 +106,16 @@ bool observation_suffices(const observation *self, const kvs_policy_info *policy
                : self->moments_bytes && tokens - self->fitted_from >= SETTLING_TOKENS;
 }
 
-kvs_status observation_evict(kvs_context *context, const observation *self,
-                             const kvs_policy_info *policy, kvs_store *store, int layer) {
-    kvs_ranking ranking = {.size = sizeof ranking};
-    if (policy->fits_queries) ranking.moments = moments_of(self);
-    if (!policy->window_queries && !policy->sums_attention)
-        return kvs_store_evict(context, store, layer, &ranking);
+void observation_rank(const observation *self, const kvs_policy_info *policy,
+                      observed_ranking *to) {
+    *to = (observed_ranking){.ranking.size = sizeof to->ranking};
+    kvs_ranking *ranking = &to->ranking;
+    if (policy->fits_queries) ranking->moments = moments_of(self);
+    if (!policy->window_queries && !policy->sums_attention) return;
     const kvs_window *window = &self->window;
-    const int32_t held = window->end - window->first;
+    const int32_t held = to->queries = window->end - window->first;
     const size_t tokens = window->end, query_floats = (size_t)window->heads * window->dim;
-    float *queries = reallocate(
+    float *queries = to->memory = reallocate(
         NULL, held * kvs_window_entry_floats(window) + tokens * self->mass_heads, sizeof(float));
     float *lse = queries + held * query_floats, *scores = lse + (size_t)held * window->heads;
     for (size_t i = 0; i < (size_t)held; i++) {
@@ -124,20 +124,17 @@ kvs_status observation_evict(kvs_context *context, const observation *self,
                query_floats * sizeof *lse);
         memcpy(lse + i * window->heads, kvs_window_lse(window, token), window->heads * sizeof *lse);
     }
-    const kvs_batch batch = {.size = sizeof batch,
+    to->window = (kvs_batch){.size = sizeof to->window,
                              .queries = queries,
                              .query_stride = query_floats * sizeof(float),
                              .query_head_stride = window->dim * sizeof(float),
-                             .query_counts = &held,
+                             .query_counts = &to->queries,
                              .sequences = 1,
                              .query_heads = window->heads,
                              .scale = window->scale,
                              .softcap = window->softcap};
-    if (policy->window_queries) ranking.window = &batch, ranking.lse = lse;
-    if (policy->sums_attention) ranking.scores = scores, ranking.head_scores = tokens;
-    for (size_t i = 0; ranking.scores && i < tokens * self->mass_heads; i++)
+    if (policy->window_queries) ranking->window = &to->window, ranking->lse = lse;
+    if (policy->sums_attention) ranking->scores = scores, ranking->head_scores = tokens;
+    for (size_t i = 0; ranking->scores && i < tokens * self->mass_heads; i++)
         scores[i] = mass_of(self, (int)(i % tokens))[i / tokens];
-    const kvs_status status = kvs_store_evict(context, store, layer, &ranking);
-    free(queries);
-    return status;
 }

@@ -22,8 +22,14 @@ kvs_status observe(const sequence_call *call, observation **observed);
 /* In these two it may be NULL. */
 void observation_truncate(observation *self, int tokens);
 bool observation_suffices(const observation *self, const kvs_policy_info *policy, int tokens);
-/* kvs_store_evict, ranked by it. */
-kvs_status observation_evict(kvs_context *context, const observation *self,
-                             const kvs_policy_info *policy, kvs_store *store, int layer);
+/* What kvs_store_evict ranks a layer by. It points into itself, and the caller frees `memory`. */
+typedef struct observed_ranking {
+    kvs_ranking ranking;
+    kvs_batch window;
+    int32_t queries;
+    float *memory;
+} observed_ranking;
+
+void observation_rank(const observation *self, const kvs_policy_info *policy, observed_ranking *to);
 
 #endif
