@@ -40,9 +40,13 @@ KVS_API kvs_status kvs_pack_age(kvs_context *context, const kvs_view *view, cons
                                 int32_t count, int32_t *first);
 /* The same for rows from saved state, which have no queries yet. Keys that were packed before get
  * their codes again. Others stay exact in their pages until the sequence's next kvs_pack_age_for,
- * which writes those pages back to the view, and packs them for its queries. */
+ * which writes those pages back to the view, and packs them for its queries.
+ *
+ * Set `mixed` if the rows may be of several sequences. It then stops at the first page that was not
+ * one before. */
 KVS_API kvs_status kvs_pack_restored(kvs_context *context, const kvs_view *view,
-                                     const int64_t *slots, int32_t count, int32_t *first);
+                                     const int64_t *slots, int32_t count, int32_t mixed,
+                                     int32_t *first);
 /* Nonzero if the host's own rows of this token will not be read again. */
 KVS_API int32_t kvs_pack_holds(const kvs_pack *pack, int32_t layer, int32_t token);
 /* Call it for tokens that get other rows. Set `copied` if those may have come from kvs_pack_read,

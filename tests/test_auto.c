@@ -167,7 +167,7 @@ static size_t pack_restored(scene *self, bool waits) {
     assert_ok(kvs_pack_create(self->context, policy, 1, &view->pack));
     kvs_policy_free(policy);
     assert_ok(kvs_pack_forget(self->context, view->pack, 0, 0, ROWS, true));
-    if (waits) assert_ok(kvs_pack_restored(self->context, view, NULL, ROWS, NULL));
+    if (waits) assert_ok(kvs_pack_restored(self->context, view, NULL, ROWS, false, NULL));
     assert_ok(kvs_pack_describe(self->context, view->pack, 0, &info));
     for (int token = 0; token < ROWS; token++) {
         if (kvs_pack_holds(view->pack, 0, token)) scene_poison(self, 0, token);

@@ -65,7 +65,7 @@ def test_auto_follows_large_logits(random_model, level):
         check(random_model, i, level, "large-logits", policies=("dense", "auto"), context=SHORT)
 
 
-@pytest.mark.parametrize("model", [model for model in MODELS if model not in LATENT])
+@pytest.mark.parametrize("model", sorted(set(MODELS) - {*LATENT, "copied-shift"}))
 def test_auto_gives_packs_logits_and_memory(random_model, model):
     context = LONG if model == "plain" else SHORT
     setup = {"policies": ("pack", "auto"), "twins": True, "context": context}

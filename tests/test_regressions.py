@@ -82,6 +82,22 @@ def test_a_policy_applies_to_layers_that_share_a_cache(play, policy):
         assert "ALiBi" not in ours.log.read_text()
 
 
+def test_auto_skims_the_rows_that_a_shift_copies_so_that_no_error_grows(play, monkeypatch):
+    two_layers = math.sqrt(2) * random_use.TOLERANCES["pack"]
+    monkeypatch.setitem(random_use.TOLERANCES, "pack", two_layers)
+
+    def shift(_):
+        return [("shift", 0, 0.01, 3), ("prompt", 0, 3)]
+
+    steps = [("prompt", 0, 4200), *shift(0)]
+    with play("Library", "copied-shift", steps, ("auto",), context=LONG) as programs:
+        ours = programs.programs[-1]
+        assert error_growth(programs, shift, 10) < 1.25
+        programs.play("generate", 4)
+        assert ours.stats["sparse_steps"] and set(ours.stats["fallbacks"]) <= {"flat"}
+        assert ours.stats["bytes_resident"] > 4200 * 2 * 2 * 2 * 64 * 2
+
+
 def test_a_growing_prefix_costs_what_it_would_if_read_at_once(play):
     def costs(steps):
         with play("Library", "plain", [*steps, ("prompt", 0, 250)], (PACK,)) as programs:
@@ -148,6 +164,8 @@ def test_a_restore_never_holds_the_whole_cache(play, writer, most_held):
         ours = programs.programs[-1]
         read_at_once = ours.anonymous_bytes()
         programs.play("clear", True)
+        if writer == "stock":  # or it could be the whole state, with other sequences among its rows
+            programs.play("prompt", 1, 1)
         (ours.proc() / "clear_refs").write_text("5")  # which resets the peak
         empty = ours.status_bytes("VmRSS")
         programs.play("restore", 0, 0, writer)

@@ -152,8 +152,9 @@ kvs_status kvs_pack_age_for(kvs_context *context, const kvs_view *view, const kv
 }
 
 kvs_status kvs_pack_restored(kvs_context *context, const kvs_view *view, const int64_t *slots,
-                             int32_t count, int32_t *first) {
-    return age(context, view, (kvs_source){.slots = slots, .waits = true}, count, first);
+                             int32_t count, int32_t mixed, int32_t *first) {
+    const kvs_source source = {.slots = slots, .waits = true, .mixed = mixed};
+    return age(context, view, source, count, first);
 }
 
 int32_t kvs_pack_holds(const kvs_pack *pack, int32_t layer, int32_t token) {

@@ -177,11 +177,24 @@ static void choose_form(void *argument, int task, int worker) {
         kvs_choose_form(all->context->kernels, codec, &rows, squares, scratch_of(all, worker));
 }
 
+/* Whether some head's keys lie on a grid so coarse that it is no chance. */
+static bool was_page(const job *all, int number) {
+    enum { MOST_BITS = 6 };
+    const int heads = all->layer->rows.heads;
+    bool found = false;
+    for (int head = 0; coded_rows(all, number) && head < heads; head++) {
+        const kvs_form form = all->forms[number * heads + head];
+        found |= !form.nested && form.key_bits <= MOST_BITS;
+    }
+    return found;
+}
+
 static void move_in(void *argument, int task, int worker) {
     (void)task, (void)worker;
     const job *all = argument;
     kvs_packed *layer = all->layer;
     for (int number = 0; number < all->count; number++) {
+        if (all->source->mixed && !was_page(all, number)) break;
         group *own = &all->groups[number];
         const int start = all->first + number * KVS_PAGE;
         const int first = kvs_source_token(all->source, start);

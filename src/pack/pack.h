@@ -133,6 +133,7 @@ typedef struct kvs_source {
     int tokens;
     const kvs_batch *batch; /* its latest queries. NULL takes the layer's squares, if it has any */
     bool waits;             /* as in kvs_page_rows */
+    bool mixed;             /* as in kvs_pack_restored */
 } kvs_source;
 
 /* For a store, which packs rows after their batch has gone. Room comes first. */

@@ -97,6 +97,7 @@ void buffer_note_cleared(cache_buffer *buffer) {
         cache_note_moved(cache);
     }
     buffer->bytes_written = 0;
+    buffer->restoring.follows_clear = true;
     recount(buffer);
 }
 
@@ -184,6 +185,7 @@ bool cache_note_tokens(cache_tensor *cache, const int64_t *slots, size_t count, 
         plan->slot_count = count;
         plan->host_graph = graph;
         plan->mask = NULL;
+        buffer->restoring.follows_clear = false;
     }
     cache->graph = buffer->tracker.table.graph;
     cache->attentions = 0;

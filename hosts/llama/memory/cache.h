@@ -85,6 +85,7 @@ typedef struct cache_buffer {
         const cache_tensor *cache;
         int32_t *slots;
         int count, room;
+        bool follows_clear; /* with no graph since */
     } restoring;
 
     bool changed; /* since its bytes were counted; it is then on its thread's list */

@@ -154,8 +154,9 @@ static node_outcome before_rewrite(cache_tensor *cache, const ggml_tensor *node)
     const cache_mode *mode = mode_of(cache->buffer);
     cache_note_moved(cache);
     if (mode->shift && mode->shift(cache, node)) return NODE_DONE;
-    /* A shift that is not in place has just read them. A lasting reader will show itself again. */
-    cache->has_other_reader = false;
+    /* A shift that is not in place has just read them. A lasting reader will show itself again.
+     * auto packs them no more, since each such shift would add a rounding. */
+    cache->has_other_reader &= settings_info()->may_pack && !settings_info()->packs;
     expose(cache);
     slot_range slots;
     cache_slots(cache, node->data, ggml_nbytes(node), &slots);

@@ -230,15 +230,6 @@ static kvs_status age(const sequence_call *call, bool attended) {
 
 /* ---- llama.cpp's saved state: the keys of every layer, and then the values ---- */
 
-/* Returns false if they are of several sequences, whose rows must not share pages. */
-static bool sort_as_tokens(const cell_table *table, int32_t *slots, int count) {
-    cells_sort(table, slots, count);
-    for (int i = 1; i < count; i++) {
-        if (table->cells[slots[i]].stamp == table->cells[slots[i - 1]].stamp) return false;
-    }
-    return true;
-}
-
 /* Packs each layer as soon as its values are in. If that fails, its next batch does. */
 static void after_restore(cache_tensor *cache, slot_range slots) {
     cache_buffer *buffer = cache->buffer;
@@ -256,9 +247,12 @@ static void after_restore(cache_tensor *cache, slot_range slots) {
     kvs_view view = view_of_tokens(keys, own->slots, own->count);
     view.pack_layer = keys->number;
     int32_t first;
+    cells_sort(&buffer->tracker.table, own->slots, own->count);
+    /* llama.cpp clears a cache before it restores all of it, and only then may a stream get several
+     * sequences. */
+    const bool mixed = own->follows_clear && keys->streams == 1;
     if (!keys->has_other_reader && !cache->has_other_reader &&
-        sort_as_tokens(&buffer->tracker.table, own->slots, own->count) &&
-        kvs_pack_restored(buffer->context, &view, NULL, own->count, &first) == KVS_OK)
+        kvs_pack_restored(buffer->context, &view, NULL, own->count, mixed, &first) == KVS_OK)
         release(keys, own->slots + first, own->count - first);
 }
 
