@@ -38,6 +38,15 @@ KVS_API kvs_status kvs_pack_age_for(kvs_context *context, const kvs_view *view,
 /* The same with a NULL batch. */
 KVS_API kvs_status kvs_pack_age(kvs_context *context, const kvs_view *view, const int64_t *slots,
                                 int32_t count, int32_t *first);
+/* The same for rows from saved state, which have no queries yet. Keys that were packed before get
+ * their codes again. Others stay exact in their pages until the sequence's next kvs_pack_age_for,
+ * which writes those pages back to the view, and packs them for its queries.
+ *
+ * Set `mixed` if the rows may be of several sequences. It then stops at the first page that was not
+ * one before. */
+KVS_API kvs_status kvs_pack_restored(kvs_context *context, const kvs_view *view,
+                                     const int64_t *slots, int32_t count, int32_t mixed,
+                                     int32_t *first);
 /* Nonzero if the host's own rows of this token will not be read again. */
 KVS_API int32_t kvs_pack_holds(const kvs_pack *pack, int32_t layer, int32_t token);
 /* Call it for tokens that get other rows. Set `copied` if those may have come from kvs_pack_read,
@@ -72,6 +81,14 @@ KVS_API kvs_status kvs_pack_shift(kvs_context *context, const kvs_view *view,
  * kvs_pack_shift: it multiplies the rotated channels of all packed keys, with no loss. */
 KVS_API kvs_status kvs_pack_scale(kvs_context *context, kvs_pack *pack, int32_t layer,
                                   float factor);
+
+/* Under recall=skim, for a host that keeps every row of a sequence, in its cache or its own pack.
+ * The store then packs none, in any layer, and this layer's steps recall their evicted rows from
+ * the view, whose slot t is token t. Call it for each layer before the store's first eviction, and
+ * again before a step if the view has changed. Such a store attends no prompts, and cannot be
+ * copied. */
+KVS_API kvs_status kvs_store_recall_from(kvs_context *context, kvs_store *store, int32_t layer,
+                                         const kvs_view *view);
 
 /* What one layer holds. */
 typedef struct kvs_pack_info {

@@ -1,5 +1,6 @@
 """Fixed cases for random_use.py, each of which has shown a fault. Stock is compared throughout."""
 
+import math
 import random
 from contextlib import suppress
 
@@ -81,6 +82,22 @@ def test_a_policy_applies_to_layers_that_share_a_cache(play, policy):
         assert "ALiBi" not in ours.log.read_text()
 
 
+def test_auto_skims_the_rows_that_a_shift_copies_so_that_no_error_grows(play, monkeypatch):
+    two_layers = math.sqrt(2) * random_use.TOLERANCES["pack"]
+    monkeypatch.setitem(random_use.TOLERANCES, "pack", two_layers)
+
+    def shift(_):
+        return [("shift", 0, 0.01, 3), ("prompt", 0, 3)]
+
+    steps = [("prompt", 0, 4200), *shift(0)]
+    with play("Library", "copied-shift", steps, ("auto",), context=LONG) as programs:
+        ours = programs.programs[-1]
+        assert error_growth(programs, shift, 10) < 1.25
+        programs.play("generate", 4)
+        assert ours.stats["sparse_steps"] and set(ours.stats["fallbacks"]) <= {"flat"}
+        assert ours.stats["bytes_resident"] > 4200 * 2 * 2 * 2 * 64 * 2
+
+
 def test_a_growing_prefix_costs_what_it_would_if_read_at_once(play):
     def costs(steps):
         with play("Library", "plain", [*steps, ("prompt", 0, 250)], (PACK,)) as programs:
@@ -160,3 +177,51 @@ def test_large_logits_stay_within_the_tolerance(play):
     steps = [("prompt", 0, 900), ("generate", 60)]
     with play("Library", "large-logits", steps, ("pack",)) as programs:
         assert rms(programs.programs[-1].errors) < random_use.TOLERANCES[PACK]
+
+
+@pytest.mark.parametrize(("writer", "most_held"), [("own", 0.53), ("stock", 0.69)])
+def test_a_restore_never_holds_the_whole_cache(play, writer, most_held):
+    """All keys come before any value, so it holds half, or if they must wait for queries, the coded
+    values too. To that come the layer that is being packed, and llama.cpp's buffer of half a layer.
+    """
+    tokens = 3000
+    whole = tokens * 16 * 2 * 4 * 64 * 2
+    steps = [("prompt", 0, tokens), ("generate", 1), ("save", 0, True)]
+    with play("Library", "deep", steps, ("auto",), context=LONG) as programs:
+        ours = programs.programs[-1]
+        read_at_once = ours.anonymous_bytes()
+        programs.play("clear", True)
+        if writer == "stock":  # or it could be the whole state, with other sequences among its rows
+            programs.play("prompt", 1, 1)
+        (ours.proc() / "clear_refs").write_text("5")  # which resets the peak
+        empty = ours.status_bytes("VmRSS")
+        programs.play("restore", 0, 0, writer)
+        peak = (ours.status_bytes("VmHWM") - empty) / whole
+        programs.play("prompt", 0, 32)
+        more = (ours.anonymous_bytes() - read_at_once) / whole
+    print(f"Of the f16 cache: {peak:.0%} at the peak, and then {more:+.1%} on one read at once")
+    assert 0.5 < peak < most_held + 1.5 / 16 and more < 0.04
+
+
+@pytest.mark.parametrize("writer", ["own", "stock"])
+def test_restored_keys_get_the_bits_that_large_logits_need(play, writer):
+    steps = [("prompt", 0, 900), ("save", 0, True), ("restore", 0, 0, writer), ("generate", 60)]
+    with play("Library", "large-logits", steps, ("auto",)) as programs:
+        assert rms(programs.programs[-1].errors) < random_use.TOLERANCES[PACK]
+
+
+@pytest.mark.parametrize("scorer", ["snapkv", "h2o", "expected", "streaming"])
+def test_recall_frees_memory_with_no_archive(play, scorer, monkeypatch):
+    policy = f"{scorer},budget=64,recall=skim"
+    monkeypatch.setitem(random_use.TOLERANCES, policy, math.inf)  # sixteen layers amplify any error
+    tokens = 2000
+    whole = tokens * 16 * 2 * 4 * 64 * 2
+    with play("Library", "deep", [("prompt", 0, tokens)], (policy,), context=LONG) as programs:
+        ours = programs.programs[-1]
+        with_every_row = ours.anonymous_bytes()
+        for _ in range(2):  # the second turn's prompt meets packed rows
+            programs.play("generate", 3)
+            freed = (with_every_row - ours.anonymous_bytes()) / whole
+            print(f"{scorer} frees {freed:.0%} of the f16 cache")
+            assert freed > 0.45
+            programs.play("prompt", 0, 40)

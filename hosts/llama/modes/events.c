@@ -10,22 +10,23 @@ static _Thread_local cache_buffer *changed;
 
 static atomic_bool has_packed; /* any buffer */
 
-static const cache_mode *mode_if(bool auto_packs) {
+static const cache_mode *mode_if(bool packable) {
     const kvs_policy_info *policy = settings_info();
-    if (policy->packs || (policy->may_pack && auto_packs)) return &packed_mode;
+    if (policy->packs || (policy->may_pack && packable)) return &packed_mode;
+    if (policy->packs_evicted && !policy->archive && packable) return &recalling_mode;
     return policy->evicts ? &evicting_mode : &plain_mode;
 }
 
 const cache_mode *mode_of_policy(void) { return mode_if(has_packed); }
 
-/* auto packs an f16 or bf16 cache. An MLA cache, which has no values, stays exact. Beside a GPU the
- * rows stay whole too, for it to read prompts far faster than we would. */
+/* auto and recall=skim pack an f16 or bf16 cache. An MLA cache, which has no values, stays whole.
+ * Beside a GPU the rows stay whole too, for it to read prompts far faster than we would. */
 static const cache_mode *choose_mode(const cache_buffer *buffer) {
     if (!buffer->layer_count) return &plain_mode;
     const cache_tensor *values = buffer->caches;
     while (values && values->index) values = values->next;
     const cache_mode *mode = mode_if(values && !buffer->unpackable && !host_has_gpu());
-    if (mode == &packed_mode) has_packed = true;
+    if (mode->save) has_packed = true;
     return mode;
 }
 
@@ -84,7 +85,7 @@ void events_before_restore(cache_tensor *cache, slot_range slots) {
 
 void events_copy(uint8_t *to, const uint8_t *from, size_t bytes) {
     cache_tensor *source = cache_at(from), *target = cache_at(to);
-    slot_range read = {0}, written;
+    slot_range read = {0}, written = {0};
     const bool reads_cells = source && cache_slots(source, from, bytes, &read);
     const cache_mode *reader = reads_cells ? source->buffer->mode : NULL;
     const bool mode_reads = reader && reader->read;
@@ -93,8 +94,8 @@ void events_copy(uint8_t *to, const uint8_t *from, size_t bytes) {
         read.count = source->cells_used[read.first / source->cells];
         bytes = read.count * source->cell_bytes;
     }
+    const bool whole = target && cache_slots(target, to, bytes, &written) && from;
     if (target) {
-        const bool whole = cache_slots(target, to, bytes, &written) && from;
         if (!whole) expose(target);
         events_before_restore(target, written);
         cache_note_restored(target, written, whole ? from : NULL);
@@ -105,6 +106,8 @@ void events_copy(uint8_t *to, const uint8_t *from, size_t bytes) {
         if (source) expose(source);
         memcpy(to, from, bytes);
     }
+    if (whole && !source && target->buffer->mode->after_restore)
+        target->buffer->mode->after_restore(target, written);
     if (reads_cells && !target) cache_note_saved(source, read, to);
     events_count_bytes();
 }
@@ -151,8 +154,9 @@ static node_outcome before_rewrite(cache_tensor *cache, const ggml_tensor *node)
     const cache_mode *mode = mode_of(cache->buffer);
     cache_note_moved(cache);
     if (mode->shift && mode->shift(cache, node)) return NODE_DONE;
-    /* A shift that is not in place has just read them. A lasting reader will show itself again. */
-    cache->has_other_reader = false;
+    /* A shift that is not in place has just read them. A lasting reader will show itself again.
+     * auto packs them no more, since each such shift would add a rounding. */
+    cache->has_other_reader &= settings_info()->may_pack && !settings_info()->packs;
     expose(cache);
     slot_range slots;
     cache_slots(cache, node->data, ggml_nbytes(node), &slots);

@@ -18,6 +18,8 @@ typedef struct cache_mode {
     /* These two return false after a message. `restored` rows may have come from `read`. */
     bool (*before_tokens)(cache_buffer *buffer, size_t tokens);
     bool (*before_write)(cache_tensor *cache, slot_range slots, bool restored);
+    /* These cells now hold rows from llama.cpp's saved state. */
+    void (*after_restore)(cache_tensor *cache, slot_range slots);
     /* No sequence has these slots of a packed layer any more. */
     void (*free_cells)(cache_tensor *keys, const int32_t *slots, int count);
     /* Runs a node that rewrites keys. If it returns false, they are exposed for the host to. */
@@ -35,5 +37,7 @@ typedef struct cache_mode {
 } cache_mode;
 
 extern const cache_mode plain_mode, packed_mode, evicting_mode;
+/* Eviction on top of the packed mode, for recall=skim. */
+extern cache_mode recalling_mode;
 
 #endif

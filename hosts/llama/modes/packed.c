@@ -1,6 +1,8 @@
 /* pack and auto, on top of a cache that llama.cpp owns. Exact rows stay in its cells. Aged ones go
  * to the buffer's kvs_pack, and the system takes back the memory under their cells, which then read
  * as zeros. */
+#include "modes/packed.h"
+
 #include <string.h>
 
 #include "common/system.h"
@@ -219,26 +221,69 @@ static kvs_status attend(sequence_call call) {
                     : attend_all_cells(call, KVS_FALLBACK_NO_PAGES);
 }
 
+static kvs_view view_of_tokens(const cache_tensor *keys, const int32_t *slots, int count) {
+    kvs_view view = keys->view;
+    view.slot_map = slots;
+    view.blocks = 1;
+    view.block_tokens = count;
+    view.pack = keys->buffer->pack;
+    return view;
+}
+
+kvs_status pack_sequence(kvs_context *context, const cache_tensor *keys, const sequence *own,
+                         int tokens, const kvs_batch *queries, bool *any) {
+    if (!keys->view.pack || keys->buffer->slides) return KVS_OK;
+    const kvs_view view = view_of_tokens(keys, own->slots, own->tokens);
+    int32_t first;
+    const kvs_status status = kvs_pack_age_for(context, &view, queries, NULL, tokens, &first);
+    if (!status) *any |= release(keys, own->slots + first, tokens - first);
+    return status;
+}
+
 /* Before attention it packs what a restore has brought, or an earlier chunk has left. Afterwards it
  * waits for the last of the layers that share these rows. */
 static kvs_status age(const sequence_call *call, bool attended) {
-    const cache_tensor *keys = call->cache;
+    cache_tensor *keys = call->cache;
     const run *own = call->run;
+    keys->ages = true;
     keys->buffer->slides |= own->window != 0;
     const bool due = attended ? keys->attentions == keys->most_attentions
                               : keys->attentions == 1 && (own->went_back || own->prefill);
-    if (!due || !keys->view.pack || keys->buffer->slides) return KVS_OK;
-    kvs_view view = keys->view;
-    view.slot_map = own->sequence->slots;
-    view.blocks = 1;
-    view.block_tokens = own->sequence->tokens;
     const int tokens = own->first_token + (attended ? own->queries : 0);
-    int32_t first;
+    bool any = false;
     const kvs_status status =
-        kvs_pack_age_for(call->context, &view, &call->batch, NULL, tokens, &first);
-    if (!status && release(keys, view.slot_map + first, tokens - first))
-        controls.stats->late_evictions += attended;
+        due ? pack_sequence(call->context, keys, own->sequence, tokens, &call->batch, &any)
+            : KVS_OK;
+    controls.stats->late_evictions += any && attended && !own->sequence->store;
     return status;
+}
+
+/* ---- llama.cpp's saved state: the keys of every layer, and then the values ---- */
+
+/* Packs each layer as soon as its values are in. If that fails, its next batch does. */
+static void after_restore(cache_tensor *cache, slot_range slots) {
+    cache_buffer *buffer = cache->buffer;
+    struct restoring *own = &buffer->restoring;
+    if (own->cache != cache) own->cache = cache, own->count = 0;
+    cache_tensor *keys = cache->keys;
+    if (!keys || !keys->values || !keys->ages || buffer->slides) return;
+    if (own->count + slots.count > own->room)
+        own->slots =
+            reallocate(own->slots, own->room = 2 * (own->count + slots.count), sizeof *own->slots);
+    for (int i = 0; i < slots.count; i++) own->slots[own->count++] = slots.first + i;
+    if (cache == keys) keys->cells_restored = own->count;
+    if (cache == keys || own->count != keys->cells_restored) return;
+    keys->cells_restored = 0;
+    kvs_view view = view_of_tokens(keys, own->slots, own->count);
+    view.pack_layer = keys->number;
+    int32_t first;
+    cells_sort(&buffer->tracker.table, own->slots, own->count);
+    /* llama.cpp clears a cache before it restores all of it, and only then may a stream get several
+     * sequences. */
+    const bool mixed = own->follows_clear && keys->streams == 1;
+    if (!keys->has_other_reader && !cache->has_other_reader &&
+        kvs_pack_restored(buffer->context, &view, NULL, own->count, mixed, &first) == KVS_OK)
+        release(keys, own->slots + first, own->count - first);
 }
 
 const cache_mode packed_mode = {.open = open_mode,
@@ -247,6 +292,7 @@ const cache_mode packed_mode = {.open = open_mode,
                                 .expose = expose,
                                 .read = read_rows,
                                 .before_write = before_write,
+                                .after_restore = after_restore,
                                 .free_cells = free_cells,
                                 .shift = shift_packed,
                                 .save = save,
