@@ -295,6 +295,17 @@ KVS_API kvs_status kvs_store_create(kvs_context *context, const kvs_policy *poli
 KVS_API kvs_status kvs_store_copy(kvs_context *context, const kvs_store *store, kvs_store **copy);
 KVS_API void kvs_store_free(kvs_store *store);
 
+/* Writes one layer as it is held, with its archived rows. The bytes have a version and a checksum,
+ * suit any CPU, and can be imported by every later release. *size is their room, and gets their
+ * count; with NULL bytes that is all. */
+KVS_API kvs_status kvs_store_export(kvs_context *context, const kvs_store *store, int32_t layer,
+                                    void *bytes, size_t *size);
+/* Makes a store from the exports of all of one's layers, in order and end to end. Under the same
+ * policy it goes on as that one would have. Another policy must be able to hold the rows as they
+ * are: packed, evicted or archived. */
+KVS_API kvs_status kvs_store_import(kvs_context *context, const kvs_policy *policy, int32_t layers,
+                                    const void *bytes, size_t size, kvs_store **store);
+
 /* Copies in the tokens at `count` slots of a view, oldest first. Negative slots are padding, and
  * NULL slots are 0, 1, 2 and so on. A layer takes its heads, widths and types from its first rows.
  * More than one token is a prompt, and brings the layer's archived rows back. */

@@ -8,7 +8,8 @@ target_include_directories(test_scene PUBLIC ../cli)
 target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
 target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})
 
-foreach(name check_kernels check_weights fuzz_export fuzz_policy test_api test_certify test_faults
+foreach(name check_kernels check_weights fuzz_export fuzz_policy fuzz_store
+    test_api test_certify test_faults
     test_integer test_keep
     test_million test_model test_pack test_scaling test_selection test_skim test_slot_map
     test_store test_threads test_toy_selector test_vestige)

@@ -79,19 +79,6 @@ static void a_new_pack_takes_an_export_of_its_own_policy(void **state) {
     }
 }
 
-/* Most changes fall among the first bytes, which say what the others are. */
-static void damage(uint64_t *random, uint8_t *bytes, size_t size) {
-    static const int32_t numbers[] = {0, 1, -1, 3, 63, 64, 65, 1024, 4097, INT32_MAX, INT32_MIN};
-    const size_t reaches[] = {160, 160, 2400, size};
-    const size_t reach = reaches[random_below(random, 4)];
-    const size_t at = random_next(random) % (reach < size ? reach : size);
-    if (random_below(random, 2) && at + 4 <= size) {
-        memcpy(bytes + at / 4 * 4, &numbers[random_below(random, 11)], 4);
-    } else {
-        bytes[at] ^= 1 << random_below(random, 8);
-    }
-}
-
 static void damaged_exports_are_refused_or_harmless(void **state) {
     (void)state;
     const int cases = fuzz_cases(1500);
@@ -102,7 +89,7 @@ static void damaged_exports_are_refused_or_harmless(void **state) {
         for (int i = 0; i < cases; i++) {
             const size_t size = i % 8 ? self.size : 1 + random_next(&random) % self.size;
             uint8_t *bytes = memcpy(malloc(size), self.bytes, size);
-            for (int changes = 1 + i % 3; changes; changes--) damage(&random, bytes, size);
+            for (int changes = 1 + i % 3; changes; changes--) damage_record(&random, bytes, size);
             if (random_below(&random, 2)) renew_pack(&self, self.policy);
             if (size != self.size || memcmp(bytes, self.bytes, size) != 0)
                 assert_int_equal(import(&self, bytes, size), KVS_ERR_ARGUMENT);

@@ -37,3 +37,15 @@ size_t mutate(uint64_t *random, const char *text, const char *const *words, char
     }
     return length;
 }
+
+void damage_record(uint64_t *random, uint8_t *bytes, size_t size) {
+    static const int32_t numbers[] = {0, 1, -1, 3, 63, 64, 65, 1024, 4097, INT32_MAX, INT32_MIN};
+    const size_t reaches[] = {160, 160, 2400, size};
+    const size_t reach = reaches[random_below(random, 4)];
+    const size_t at = random_next(random) % (reach < size ? reach : size);
+    if (random_below(random, 2) && at + 4 <= size) {
+        memcpy(bytes + at / 4 * 4, &numbers[random_below(random, 11)], 4);
+    } else {
+        bytes[at] ^= 1 << random_below(random, 8);
+    }
+}

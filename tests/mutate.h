@@ -11,4 +11,7 @@ int fuzz_cases(int usual);
 size_t mutate(uint64_t *random, const char *text, const char *const *words, char *out,
               size_t capacity);
 
+/* One change. Most fall among the first bytes, which say what the others are. */
+void damage_record(uint64_t *random, uint8_t *bytes, size_t size);
+
 #endif

@@ -98,6 +98,34 @@ void stored_swap_for_copy(stored *self) {
     self->store = copy;
 }
 
+uint8_t *stored_export(stored *self, size_t *size) {
+    uint8_t *bytes = NULL;
+    *size = 0;
+    for (int layer = 0; layer < self->layers; layer++) {
+        size_t own = 0;
+        CALL(kvs_store_export(self->context, self->store, layer, NULL, &own));
+        uint8_t *grown = realloc(bytes, *size + own);
+        assert_non_null(grown);
+        bytes = grown;
+        CALL(kvs_store_export(self->context, self->store, layer, bytes + *size, &own));
+        *size += own;
+    }
+    return bytes;
+}
+
+void stored_swap_for_import(stored *self, const char *policy) {
+    kvs_policy *parsed;
+    kvs_store *made;
+    size_t size;
+    uint8_t *bytes = stored_export(self, &size);
+    CALL(kvs_policy_parse(self->context, policy, &parsed));
+    CALL(kvs_store_import(self->context, parsed, self->layers, bytes, size, &made));
+    kvs_store_free(self->store);
+    self->store = made;
+    kvs_policy_free(parsed);
+    free(bytes);
+}
+
 kvs_store_info stored_info(const stored *self, int layer) {
     kvs_store_info info = {.size = sizeof info};
     assert_ok(kvs_store_describe(self->context, self->store, layer, &info));

@@ -30,6 +30,10 @@ void stored_evict(stored *self, const kvs_ranking *ranking);
 void stored_truncate(stored *self, int tokens);
 /* Goes on with a copy of the store, and frees the store itself. */
 void stored_swap_for_copy(stored *self);
+/* All layers' exports, end to end. The caller frees them. */
+uint8_t *stored_export(stored *self, size_t *size);
+/* Goes on with what an export and an import make of the store. */
+void stored_swap_for_import(stored *self, const char *policy);
 
 kvs_store_info stored_info(const stored *self, int layer);
 bool stored_holds(const stored *self, int layer, int head, int position);

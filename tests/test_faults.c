@@ -160,6 +160,7 @@ static int converse_failing(stored *self, const char *policy, int failing, bool 
     stored_restart(self, policy);
     const uint64_t hash = converse(self, TURNS, NULL);
     stored_swap_for_copy(self);
+    stored_swap_for_import(self, policy);
     expect(&outputs, hash + converse(self, 2, NULL), policy);
     stored_append(self, PAST_FIRST_MAPPING - self->tokens);
     expect(&grown, state_of(self), policy);

@@ -13,7 +13,7 @@ from ._rotation import Rotation
 from ._rows import Rows
 from ._scorer import ScorerInput
 from ._store import Store
-from ._switch import counters, disable, enable, evaluate
+from ._switch import counters, disable, enable, evaluate, load, save
 
 __version__ = metadata.version("kvskim")
 __all__ = [
@@ -30,4 +30,6 @@ __all__ = [
     "disable",
     "enable",
     "evaluate",
+    "load",
+    "save",
 ]

@@ -152,6 +152,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kvs_attend": (_STATUS, _HANDLE, _HANDLE, _HANDLE, _VIEW, _BATCH, c_void_p, c_void_p),
     "kvs_store_create": (_STATUS, _HANDLE, _HANDLE, c_int32, _MADE),
     "kvs_store_copy": (_STATUS, _HANDLE, _HANDLE, _MADE),
+    "kvs_store_export": (_STATUS, *_LAYER, c_void_p, POINTER(c_size_t)),
+    "kvs_store_import": (_STATUS, *_LAYER, c_void_p, c_size_t, _MADE),
     "kvs_store_free": (None, _HANDLE),
     "kvs_store_append": (_STATUS, *_LAYER, _VIEW, c_void_p, c_size_t),
     "kvs_store_attend": (_STATUS, *_LAYER, _BATCH, c_void_p, c_void_p),

@@ -159,6 +159,23 @@ class Store:
         copy._own(made, self._layers, self._threads)
         return copy
 
+    def _export(self, layer: int, address: int | None = None, room: int = 0) -> int:
+        """Returns the size. With no address that is all."""
+        size = ctypes.c_size_t(room)
+        self._call(library().kvs_store_export, layer, address, size)
+        return size.value
+
+    def _export_sizes(self) -> list[int]:
+        return [self._export(layer) for layer in range(self._layers)]
+
+    def _import(self, policy: str, address: int, size: int) -> None:
+        """Takes all the layers' exports in place of its rows."""
+        arguments = (parse(policy), self._layers, address, size)
+        free = library().kvs_store_free
+        self._handle = context(self._threads).create(
+            library().kvs_store_import, *arguments, free=free
+        )
+
     def close(self) -> None:
         """Frees the rows now. Otherwise that happens when the last reference goes."""
         with self._lock:

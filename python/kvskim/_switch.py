@@ -12,7 +12,7 @@ from ._scorer import Scorer
 
 if TYPE_CHECKING:
     from torch.nn import Module
-    from transformers import PreTrainedTokenizerBase
+    from transformers import DynamicCache, PreTrainedTokenizerBase
 
 OLDEST, NEWEST = (5, 23), (5, 27)
 
@@ -61,6 +61,25 @@ def counters(model: "Module") -> Counters:
     from ._transformers.model import settings_of
 
     return settings_of(model).counters()
+
+
+def save(cache: "DynamicCache", path: str | PathLike[str]) -> None:
+    """Writes a cache that kvskim has filled to a safetensors file, as it is held.
+
+    The cache is unchanged, and if the call fails, so is an earlier file at the path.
+    """
+    _check_version()
+    from ._transformers.saved import save_cache
+
+    save_cache(cache, path)
+
+
+def load(path: str | PathLike[str], model: "Module") -> "DynamicCache":
+    """A saved cache, for the same model. Enable the policy that it was saved under first."""
+    _check_version()
+    from ._transformers.saved import load_cache
+
+    return load_cache(path, model)
 
 
 def evaluate(

@@ -7,16 +7,16 @@ from functools import partial
 import kvskim
 import pytest
 import torch
-from conftest import LETTERS, ROOT, tiny
+from conftest import LETTERS, ROOT, feed, tiny
 from transformers import ByT5Tokenizer, DynamicCache
 
 PAGE = (ROOT / "docs" / "transformers.md").read_text()
-FIRST, JUDGING, REUSING, SCORER = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+FIRST, JUDGING, REUSING, SAVING, SCORER = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 FACTS = {"vault's code": "7390214", "ship's name": "Petrel"}
 pytestmark = pytest.mark.once
 
 
-def test_each_question_on_a_reused_cache_is_answered(real_model, tokenizer):
+def test_each_question_on_a_reused_cache_is_answered(real_model, tokenizer, tmp_path, monkeypatch):
     facts = " ".join(f"The {name} is {value}." for name, value in FACTS.items())
     message = {
         "role": "user",
@@ -33,6 +33,13 @@ def test_each_question_on_a_reused_cache_is_answered(real_model, tokenizer):
     for answer, value in zip(names["answers"], FACTS.values(), strict=True):
         assert value in answer
     assert kvskim.counters(real_model)["sparse_steps"]
+    monkeypatch.chdir(tmp_path)
+    original = names["context"]
+    exec(SAVING, names)
+    assert names["context"] is not original
+    assert torch.equal(
+        *(feed(real_model, questions[0], own) for own in (original, names["context"]))
+    )
     exec(SCORER, names)
     real_model.generate(ids, max_new_tokens=2)
     assert kvskim.counters(real_model)["evictions"]

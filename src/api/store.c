@@ -29,47 +29,6 @@ kvs_status kvs_store_create(kvs_context *context, const kvs_policy *policy, int3
     return KVS_OK;
 }
 
-static kvs_status copy_layer(kvs_context *context, const kvs_store *store, int number,
-                             kvs_store *copy) {
-    const kvs_layer *from = &store->layers[number];
-    kvs_layer *to = &copy->layers[number];
-    *to = *from;
-    to->sequence = &copy->sequence;
-    to->rows = (kvs_resident){0};
-    to->index = NULL; /* the first step builds it again */
-    to->window = to->state = NULL;
-    if (from->window) {
-        to->window = kvs_allocate(context, &context->allocator, kvs_window_bytes(from->window));
-        if (!to->window) return KVS_ERR_MEMORY;
-        memcpy(to->window, from->window, kvs_window_bytes(from->window));
-    }
-    kvs_status status = kvs_resident_copy(context, &from->rows, &to->rows);
-    if (!status && from->state) status = store->policy.keeper->copy(context, from, to);
-    if (!status)
-        status = kvs_archive_copy(context, &store->sequence.archive, number, &from->rows,
-                                  from->archived, &copy->sequence.archive);
-    if (!status && store->sequence.pack)
-        status = kvs_packed_copy(context, kvs_packed_of(from), &from->rows.view, kvs_packed_of(to));
-    return status;
-}
-
-kvs_status kvs_store_copy(kvs_context *context, const kvs_store *store, kvs_store **copy) {
-    kvs_status status = kvs_check_layer(context, store, 0);
-    if (status) return status;
-    KVS_REQUIRE(copy, "copy is NULL");
-    kvs_store *made = NULL;
-    status = kvs_store_create(context, &store->policy, store->sequence.layer_count, &made);
-    if (!made) return status;
-    for (int number = 0; !status && number < store->sequence.layer_count; number++)
-        status = copy_layer(context, store, number, made);
-    if (status) {
-        kvs_store_free(made);
-        return status;
-    }
-    *copy = made;
-    return KVS_OK;
-}
-
 void kvs_store_free(kvs_store *store) {
     if (!store) return;
     for (kvs_layer *layer = store->layers; layer < store->layers + store->sequence.layer_count;

@@ -94,18 +94,19 @@ kvs_status kvs_archive_write(kvs_context *context, kvs_archive *archive, int lay
     return finish_write(context, archive, ready);
 }
 
-kvs_status kvs_archive_copy(kvs_context *context, const kvs_archive *archive, int layer,
-                            const kvs_resident *rows, int archived, kvs_archive *copy) {
-    if (!archived) return KVS_OK;
-    const int last = (archived - 1) / block_tokens(rows);
-    const bool ready = prepare_blocks(copy, layer, rows, 0, last);
-    for (int block = 0; ready && block <= last; block++) {
-        const size_t offset = block_offset(archive, layer, block);
-        memcpy(copy->memory + offset, archive->memory + offset,
-               block_tokens(rows) * token_bytes(rows));
-    }
-    if (ready) kvs_archive_release(archive);
-    return finish_write(context, copy, ready);
+kvs_status kvs_archive_transfer(kvs_stream *io, kvs_archive *archive, int layer,
+                                const kvs_resident *rows, int archived) {
+    uint8_t *bytes = kvs_transfer(io, NULL, archived * token_bytes(rows));
+    if (!bytes || !archived) return KVS_OK;
+    kvs_resident flat = *rows;
+    flat.view.block_tokens = archived;
+    flat.parts[KVS_PART_KEYS] = bytes;
+    flat.parts[KVS_PART_VALUES] = kvs_resident_at(&flat, KVS_PART_KEYS, rows->view.heads, 0);
+    for (int head = 0; head < rows->view.heads; head++) flat.lengths[head] = archived;
+    if (io->reads) return kvs_archive_write(io->context, archive, layer, &flat, 0, archived);
+    copy_tokens(archive, layer, &flat, 0, archived, archived, false);
+    kvs_archive_release(archive);
+    return KVS_OK;
 }
 
 void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_resident *rows, int archived,

@@ -19,9 +19,9 @@ void kvs_archive_close(kvs_archive *archive);
 /* Adds the tokens from `first` up to `end`, which are the last rows of every head. */
 kvs_status kvs_archive_write(kvs_context *context, kvs_archive *archive, int layer,
                              const kvs_resident *rows, int first, int end);
-/* Adds a layer's first `archived` tokens to another archive of as many layers. */
-kvs_status kvs_archive_copy(kvs_context *context, const kvs_archive *archive, int layer,
-                            const kvs_resident *rows, int archived, kvs_archive *copy);
+/* A layer's first `archived` tokens, as [keys, values][heads][archived] rows. */
+kvs_status kvs_archive_transfer(kvs_stream *io, kvs_archive *archive, int layer,
+                                const kvs_resident *rows, int archived);
 /* Makes the rows whole again: the first `archived` tokens from the file, then each head's last
  * `newer` rows. There is room for them. Rows that were held keep their scores. */
 void kvs_archive_restore(const kvs_archive *archive, int layer, kvs_resident *rows, int archived,

@@ -76,28 +76,26 @@ static void place_parts(kvs_resident *rows, uint8_t *memory) {
 }
 
 typedef struct copy_job {
-    const kvs_resident *from, *to;
+    const kvs_resident *rows;
+    const kvs_resident *from; /* or NULL, and the other side is a stream's bytes */
+    uint8_t *bytes;
+    bool fills; /* the rows */
 } copy_job;
 
 static void copy_head(void *argument, int head, int worker) {
     (void)worker;
     const copy_job *job = argument;
+    const kvs_resident *rows = job->rows;
+    size_t at = 0;
+    for (int i = 0; i < head; i++) at += rows->lengths[i] * row_bytes(rows);
     for (kvs_part part = 0; part < KVS_PARTS; part++) {
-        void *to = kvs_resident_at(job->to, part, head, 0);
-        const size_t bytes = job->from->lengths[head] * job->from->item_bytes[part];
-        kvs_populate(to, bytes);
-        memcpy(to, kvs_resident_at(job->from, part, head, 0), bytes);
+        void *own = kvs_resident_at(rows, part, head, 0);
+        void *other = job->from ? kvs_resident_at(job->from, part, head, 0) : job->bytes + at;
+        const size_t bytes = rows->lengths[head] * rows->item_bytes[part];
+        if (job->fills) kvs_populate(own, bytes);
+        memcpy(job->fills ? own : other, job->fills ? other : own, bytes);
+        at += bytes;
     }
-}
-
-/* Gives `to`, whose shape and capacity are set, a mapping of its own with a copy of the rows. */
-static kvs_status map_copy(kvs_context *context, const kvs_resident *from, kvs_resident *to) {
-    uint8_t *memory = kvs_map_memory(mapping_bytes(to), KVS_ACCESS_SMALL_PAGES);
-    if (!memory)
-        return kvs_fail(context, KVS_ERR_MEMORY, "could not map %zu bytes", mapping_bytes(to));
-    place_parts(to, memory);
-    kvs_run_tasks(context, from->view.heads, copy_head, &(copy_job){from, to});
-    return KVS_OK;
 }
 
 kvs_status kvs_resident_reserve(kvs_context *context, kvs_resident *rows, const kvs_view *source,
@@ -107,18 +105,34 @@ kvs_status kvs_resident_reserve(kvs_context *context, kvs_resident *rows, const 
     /* Unused room costs no memory. As many items as a page has bytes fill whole pages. */
     grown.view.block_tokens =
         (int)kvs_whole_pages(length > KVS_MAX_LENGTH / 2 ? KVS_MAX_LENGTH : 2 * length);
-    const kvs_status status = map_copy(context, rows, &grown);
-    if (status) return status;
+    uint8_t *memory = kvs_map_memory(mapping_bytes(&grown), KVS_ACCESS_SMALL_PAGES);
+    if (!memory)
+        return kvs_fail(context, KVS_ERR_MEMORY, "could not map %zu bytes", mapping_bytes(&grown));
+    place_parts(&grown, memory);
+    kvs_run_tasks(context, rows->view.heads, copy_head, &(copy_job){&grown, rows, .fills = true});
     kvs_resident_free(rows);
     *rows = grown;
     return KVS_OK;
 }
 
-kvs_status kvs_resident_copy(kvs_context *context, const kvs_resident *rows, kvs_resident *copy) {
-    kvs_resident made = *rows;
-    const kvs_status status = rows->view.heads ? map_copy(context, rows, &made) : KVS_OK;
-    if (!status) *copy = made;
-    return status;
+kvs_status kvs_resident_transfer(kvs_stream *io, kvs_resident *rows, const kvs_view *shape,
+                                 int least) {
+    kvs_context *context = io->context;
+    kvs_resident listed = shape_of(shape);
+    size_t count = 0;
+    for (int head = 0; head < shape->heads; head++)
+        count += listed.lengths[head] =
+            kvs_transfer_int(io, &(int){rows->lengths[head]}, KVS_MAX_LENGTH);
+    uint8_t *bytes = kvs_transfer(io, NULL, count * row_bytes(&listed));
+    KVS_REQUIRE_SOUND(kvs_stream_holds(io, 0));
+    if (io->reads) {
+        const int room = kvs_max(kvs_resident_longest(&listed), kvs_max(least, 1));
+        if (kvs_resident_reserve(context, rows, shape, room)) return KVS_ERR_MEMORY;
+        memcpy(rows->lengths, listed.lengths, sizeof rows->lengths);
+    }
+    if (bytes)
+        kvs_run_tasks(context, shape->heads, copy_head, &(copy_job){rows, NULL, bytes, io->reads});
+    return KVS_OK;
 }
 
 void kvs_resident_free(kvs_resident *rows) { kvs_unmap(rows->parts[0], mapping_bytes(rows)); }

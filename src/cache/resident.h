@@ -2,6 +2,7 @@
 #ifndef KVS_ROWS_H
 #define KVS_ROWS_H
 
+#include "cache/stream.h"
 #include "cache/view.h"
 
 /* Each part is [heads][capacity] items, and each head's run starts on a page. */
@@ -33,7 +34,10 @@ size_t kvs_resident_bytes(const kvs_resident *rows);
 /* Makes room for `length` rows in each head. The first call takes the shape from the source. */
 kvs_status kvs_resident_reserve(kvs_context *context, kvs_resident *rows, const kvs_view *source,
                                 int length);
-kvs_status kvs_resident_copy(kvs_context *context, const kvs_resident *rows, kvs_resident *copy);
+/* The heads' lengths, and then each head's parts. Rows that are read get this shape, and room for
+ * at least `least`. */
+kvs_status kvs_resident_transfer(kvs_stream *io, kvs_resident *rows, const kvs_view *shape,
+                                 int least);
 void kvs_resident_free(kvs_resident *rows);
 
 /* `count` of the `slot_count` slots are not padding, and there is room for them. */

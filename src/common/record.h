@@ -8,13 +8,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Raise it whenever the fields of any kind change, or the layout of a packed page. */
+/* Raise it whenever the fields of any kind change, or the layout of a packed page. Users' saved
+ * caches hold layers and pages of version 3, which every later one must go on reading. */
 enum { KVS_RECORD_VERSION = 3 };
 
 typedef enum kvs_record_kind {
     KVS_RECORD_PAGES = 1,       /* src/pack/export.c */
     KVS_RECORD_LLAMA_STATE = 2, /* hosts/llama/state/prompt_cache.c */
-    KVS_RECORD_LLAMA_CELLS = 3  /* hosts/llama/modes/packed.c */
+    KVS_RECORD_LLAMA_CELLS = 3, /* hosts/llama/modes/packed.c */
+    KVS_RECORD_LAYER = 16       /* src/api/transfer.c */
 } kvs_record_kind;
 
 typedef struct kvs_record_header {

@@ -103,5 +103,5 @@ static void expected(kvs_scoring *scoring) {
 
 const kvs_keeper kvs_keep_expected = {
     KVS_KEEPS_TOP(expected),          .fits_queries = true,
-    .check = kvs_moments_check,       .copy = kvs_moments_copy,
+    .check = kvs_moments_check,       .transfer = kvs_moments_transfer,
     .truncate = kvs_moments_truncate, .describe = kvs_moments_describe};

@@ -32,8 +32,8 @@ typedef struct kvs_keeper {
     /* NULL, or a refusal of rows or, unless it is NULL, of a batch. */
     kvs_status (*check)(kvs_context *context, const kvs_view *rows, const kvs_batch *batch);
     /* For a layer that has a state. */
-    kvs_status (*copy)(kvs_context *context, const kvs_layer *from, kvs_layer *to);
-    void (*truncate)(kvs_layer *layer, int tokens); /* to 0, it frees all */
+    kvs_status (*transfer)(kvs_stream *io, kvs_layer *layer); /* reading makes it */
+    void (*truncate)(kvs_layer *layer, int tokens);           /* to 0, it frees all */
     void (*describe)(const kvs_layer *layer, kvs_store_info *info);
 } kvs_keeper;
 

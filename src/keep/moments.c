@@ -174,7 +174,7 @@ void kvs_moments_run(kvs_moments_job *job) {
     moments->scale = job->call->batch.scale;
     moments->first_channel = rotation->first_channel;
     moments->pairs = rotation->pairs;
-    moments->interleaved = rotation->interleaved;
+    moments->interleaved = rotation->interleaved != 0;
     for (int i = 0; i < rotation->pairs; i++) moments->frequencies[i] = rotation->frequencies[i];
     const int added = job->tokens - first_new_token(job);
     if (added <= 0) return;
@@ -185,17 +185,21 @@ void kvs_moments_run(kvs_moments_job *job) {
 
 /* ---- In a store ---- */
 
+static kvs_status make_moments(kvs_context *context, kvs_layer *layer, int heads) {
+    if (layer->state) return KVS_OK;
+    const kvs_moments shape = {.heads = heads, .dim = layer->rows.view.key_width};
+    layer->state = kvs_allocate(context, &layer->sequence->allocator, bytes_of(&shape));
+    if (!layer->state) return KVS_ERR_MEMORY;
+    *(kvs_moments *)memset(layer->state, 0, bytes_of(&shape)) = shape;
+    return KVS_OK;
+}
+
 kvs_status kvs_moments_open_in(kvs_layer *layer, const kvs_call *call, kvs_moments_job *job) {
     *job = (kvs_moments_job){.call = call, .tokens = layer->tokens, .moments = layer->state};
-    const kvs_status status = kvs_moments_open(job);
-    if (status || layer->state) return status;
-    const kvs_moments shape = {.heads = call->batch.query_heads, .dim = call->view.key_width};
-    job->moments = kvs_allocate(call->context, &layer->sequence->allocator, bytes_of(&shape));
-    if (!job->moments) return KVS_ERR_MEMORY;
-    memset(job->moments, 0, bytes_of(&shape));
-    *job->moments = shape;
-    layer->state = job->moments;
-    return KVS_OK;
+    kvs_status status = kvs_moments_open(job);
+    if (!status) status = make_moments(call->context, layer, call->batch.query_heads);
+    job->moments = layer->state;
+    return status;
 }
 
 kvs_status kvs_moments_take(kvs_context *context, kvs_layer *layer, const kvs_moments *given) {
@@ -211,8 +215,26 @@ kvs_status kvs_moments_take(kvs_context *context, kvs_layer *layer, const kvs_mo
     return KVS_OK;
 }
 
-kvs_status kvs_moments_copy(kvs_context *context, const kvs_layer *from, kvs_layer *to) {
-    return kvs_moments_take(context, to, from->state);
+kvs_status kvs_moments_transfer(kvs_stream *io, kvs_layer *layer) {
+    kvs_context *context = io->context;
+    const kvs_moments *own = layer->state;
+    const int heads = kvs_transfer_int(io, &(int){own ? own->heads : 0}, KVS_MAX_QUERY_HEADS);
+    const int dim = layer->rows.view.key_width;
+    const size_t floats = (size_t)heads * dim * (dim + 1);
+    KVS_REQUIRE_SOUND(heads && heads % layer->rows.view.heads == 0 &&
+                      kvs_stream_holds(io, floats * sizeof(float)));
+    if (make_moments(context, layer, heads)) return KVS_ERR_MEMORY;
+    kvs_moments *moments = layer->state;
+    kvs_transfer_int(io, &moments->count, KVS_MAX_LENGTH);
+    kvs_transfer_int(io, &moments->end, KVS_MAX_LENGTH);
+    kvs_transfer_int(io, &moments->has_batch, 1);
+    KVS_TRANSFER(io, &moments->scale, 1);
+    kvs_transfer_int(io, &moments->first_channel, dim);
+    kvs_transfer_int(io, &moments->pairs, (dim - moments->first_channel) / 2);
+    kvs_transfer_int(io, &moments->interleaved, 1);
+    KVS_TRANSFER(io, moments->frequencies, moments->pairs);
+    KVS_TRANSFER(io, kvs_moments_mean(moments, 0), floats);
+    return KVS_OK;
 }
 
 /* The lost queries cannot be taken out again, and are as good a sample as any. */

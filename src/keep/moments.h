@@ -60,7 +60,7 @@ kvs_status kvs_moments_take(kvs_context *context, kvs_layer *layer, const kvs_mo
 
 /* A keeper's hooks. */
 kvs_status kvs_moments_check(kvs_context *context, const kvs_view *rows, const kvs_batch *batch);
-kvs_status kvs_moments_copy(kvs_context *context, const kvs_layer *from, kvs_layer *to);
+kvs_status kvs_moments_transfer(kvs_stream *io, kvs_layer *layer);
 void kvs_moments_truncate(kvs_layer *layer, int tokens);
 void kvs_moments_describe(const kvs_layer *layer, kvs_store_info *info);
 

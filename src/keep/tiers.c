@@ -36,26 +36,66 @@ static kvs_status make_state(kvs_context *context, kvs_layer *layer) {
     return layer->state ? KVS_OK : KVS_ERR_MEMORY;
 }
 
-static kvs_status copy_part(kvs_context *context, kvs_vestige_layout *lay_out,
-                            const kvs_mapping *from, kvs_vestige *copy, kvs_mapping *to) {
-    if (!from->memory) return KVS_OK;
-    const kvs_status status = kvs_vestige_map(context, lay_out, copy, to);
-    if (to->memory) memcpy(to->memory, from->memory, from->bytes);
-    return status;
+static kvs_status transfer_calibration(kvs_stream *io, kvs_vestige *state) {
+    enum { MOST_SLICES = 64, MOST_SAMPLES = 64 * KVS_MAX_QUERY_HEADS };
+    kvs_context *context = io->context;
+    const kvs_sketch *sketch = &state->sketch;
+    kvs_calibration *own = &state->calibration;
+    if (!kvs_transfer_flag(io, &(bool){state->calibration_memory.memory})) return KVS_OK;
+    KVS_TRANSFER(io, &own->coverage, 1);
+    kvs_transfer_int(io, &own->wanted, MOST_SAMPLES);
+    kvs_transfer_int(io, &own->count, own->wanted);
+    kvs_transfer_int(io, &own->slices, MOST_SLICES);
+    kvs_transfer_int(io, &own->stage, own->slices);
+    const size_t floats = (size_t)own->wanted * (sketch->content + sketch->branch);
+    KVS_REQUIRE_SOUND(own->coverage >= 0 && own->coverage <= 1 && own->wanted && own->slices &&
+                      kvs_stream_holds(io, floats * sizeof(float)));
+    if (io->reads && kvs_vestige_map(context, kvs_vestige_lay_out_calibration, state,
+                                     &state->calibration_memory))
+        return KVS_ERR_MEMORY;
+    KVS_TRANSFER(io, own->samples, floats);
+    KVS_TRANSFER(io, own->basis, (size_t)sketch->rank * sketch->content);
+    for (kvs_best_row *best = own->bests; best < own->bests + own->count; best++) {
+        KVS_TRANSFER(io, &best->logit, 1);
+        KVS_TRANSFER(io, &best->row, 1);
+        KVS_REQUIRE_SOUND(best->row < state->closed);
+    }
+    return KVS_OK;
 }
 
-static kvs_status copy_state(kvs_context *context, const kvs_layer *from, kvs_layer *to) {
-    const kvs_vestige *state = from->state;
-    kvs_status status = make_state(context, to);
-    kvs_vestige *copy = to->state;
-    if (!copy) return status;
-    *copy = *state;
-    copy->index_memory = copy->calibration_memory = (kvs_mapping){0};
-    status = copy_part(context, lay_out_index, &state->index_memory, copy, &copy->index_memory);
-    if (to->kept) to->kept = copy->kept;
-    return status ? status
-                  : copy_part(context, kvs_vestige_lay_out_calibration, &state->calibration_memory,
-                              copy, &copy->calibration_memory);
+static kvs_status transfer_state(kvs_stream *io, kvs_layer *layer) {
+    kvs_context *context = io->context;
+    const kvs_settings *settings = layer->sequence->settings;
+    const kvs_status status = make_state(context, layer);
+    kvs_vestige *state = layer->state;
+    if (!state) return status;
+    const size_t rows = kvs_transfer_int(io, &state->closed, layer->tokens);
+    if (!rows) return KVS_OK; /* its first eviction failed */
+    kvs_sketch *sketch = &state->sketch;
+    if (io->reads) *sketch = kvs_sketch_shape(settings, &layer->rows.view);
+    const int rank = kvs_transfer_int(io, &(int){sketch->rank}, KVS_MAX_WIDTH);
+    KVS_REQUIRE_SOUND(kvs_stream_holds(io, rows * sizeof *state->salience) &&
+                      (!kvs_has_archive(layer) || state->closed <= layer->archived));
+    KVS_REQUIRE(rank == sketch->rank && rows % (size_t)settings->block == 0,
+                "the export needs vestige with rank %d, and a block that divides %zu", rank, rows);
+    if (io->reads) {
+        if (kvs_vestige_map(context, lay_out_index, state, &state->index_memory))
+            return KVS_ERR_MEMORY;
+        layer->closed = state->closed;
+        /* Unless a prompt has brought the archived rows back. */
+        if (layer->evicted_at || !kvs_has_archive(layer)) layer->kept = state->kept;
+    }
+    KVS_TRANSFER(io, state->salience, rows);
+    KVS_TRANSFER(io, state->kept, rows / KVS_PAGE);
+    KVS_TRANSFER(io, state->recalled, rows / KVS_PAGE);
+    if (!rank) return KVS_OK;
+    kvs_transfer_flag(io, &state->calibrated);
+    KVS_TRANSFER(io, &sketch->longest, 1);
+    KVS_TRANSFER(io, &sketch->trust, 1);
+    KVS_TRANSFER(io, sketch->basis, (size_t)rank * sketch->content);
+    KVS_TRANSFER(io, sketch->codes, rows * kvs_code_dim(sketch));
+    KVS_TRANSFER(io, sketch->residuals, rows);
+    return transfer_calibration(io, state);
 }
 
 static void truncate_state(kvs_layer *layer, int tokens) {
@@ -206,6 +246,6 @@ const kvs_keeper kvs_keep_salient = {whole_tokens,
                                      evict,
                                      .recalls = true,
                                      .check = check,
-                                     .copy = copy_state,
+                                     .transfer = transfer_state,
                                      .truncate = truncate_state,
                                      .describe = describe};

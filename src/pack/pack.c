@@ -216,33 +216,3 @@ void kvs_packed_move(kvs_packed *layer, int first, int count, kvs_home home) {
     }
     trim(layer, lowest, highest);
 }
-
-kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *layer, const kvs_view *rows,
-                           kvs_packed *copy) {
-    if (layer->has_squares) {
-        if (kvs_packed_reserve_squares(context, copy, rows)) return KVS_ERR_MEMORY;
-        memcpy(copy->squares, layer->squares, sizeof(float) * rows->heads * rows->key_width);
-        copy->has_squares = true;
-    }
-    if (!layer->rows.heads) return KVS_OK;
-    int tokens = layer->tokens;
-    while (tokens && !layer->homes[tokens - 1]) tokens--;
-    kvs_status status = kvs_packed_reserve_tokens(context, copy, tokens);
-    if (!status) status = kvs_packed_reserve_pages(context, copy, &layer->rows, layer->page_count);
-    if (status) return status;
-    for (int i = 0; i < tokens; i++) copy->homes[i] = layer->homes[i];
-    for (int i = 0; i < layer->page_count; i++) {
-        copy->pages[i] = layer->pages[i];
-        for (int head = 0; layer->pages[i].held && head < layer->rows.heads; head++) {
-            *kvs_place_in(copy, i, head) = *kvs_place_in(layer, i, head);
-            const kvs_entry from = kvs_entry_of(layer, i, head), to = kvs_entry_of(copy, i, head);
-            memcpy(to.front, from.front, from.shape->front_bytes);
-            memcpy(to.values, from.values, kvs_value_bytes(&layer->codec));
-        }
-    }
-    copy->page_count = layer->page_count;
-    copy->pages_held = layer->pages_held;
-    copy->tokens_held = layer->tokens_held;
-    copy->entry_bytes = layer->entry_bytes;
-    return KVS_OK;
-}

@@ -94,9 +94,6 @@ static inline kvs_entry kvs_entry_of(const kvs_packed *layer, size_t page, int h
 
 kvs_status kvs_pack_open(kvs_context *context, const kvs_settings *settings, int layers,
                          kvs_pack **pack);
-/* `copy` is empty, and of the same settings. */
-kvs_status kvs_packed_copy(kvs_context *context, const kvs_packed *layer, const kvs_view *rows,
-                           kvs_packed *copy);
 size_t kvs_packed_bytes(const kvs_packed *layer);
 
 /* Refuses rows that cannot be packed, or that differ from the layer's. */

@@ -2,12 +2,13 @@
 
 import copy
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
-from transformers import PreTrainedConfig, cache_utils
+from transformers import PreTrainedConfig, PreTrainedModel, cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from .._errors import ArgumentError, UnsupportedError
@@ -38,6 +39,7 @@ def has_recurrent_layers(config: PreTrainedConfig) -> bool:
 class StoredCache(DynamicCache):
     batch: StoredBatch
     eviction: Eviction
+    decoder: "weakref.ref[PreTrainedModel]"  # of the latest pass; a cache keeps no weights alive
     in_pass = False
     awaits_prefill = False  # the next pass is prefill, however short
     pending: NewRows | None = None  # from `update`, until attention takes them
@@ -92,6 +94,10 @@ class StoredCache(DynamicCache):
         self.check_attended()
         self.pending = layer_idx, key_states, value_states
         return key_states, value_states
+
+    def check_idle(self) -> None:
+        if self.in_pass:
+            raise UnsupportedError("this cache is in use; give each thread a copy.deepcopy of it")
 
     def check_attended(self) -> None:
         if self.pending:

@@ -28,8 +28,7 @@ class ForwardPass:
     @contextmanager
     def guard(self, generating: bool) -> Iterator[None]:
         cache, eviction, replays = self._cache, self._eviction, self.settings.policy.replays
-        if cache.in_pass:
-            raise UnsupportedError("this cache is in use; give each thread a copy.deepcopy of it")
+        cache.check_idle()
         if eviction.speculating:
             eviction.run_if_due(cache)
         seen = self.batch.seen

@@ -66,7 +66,7 @@ class GpuSequence(Sequence):
     def _truncate(self, tokens: int) -> None:
         super()._truncate(tokens)
         if not tokens:
-            self._layers, self._windows = {}, {}
+            self._layers, self.windows = {}, {}
         for rows in self._layers.values():
             rows.truncate(max(tokens, rows.stored_tokens))
         self._follow_store()
@@ -110,7 +110,7 @@ class GpuSequence(Sequence):
                 self.store.evict(layer)
                 self._follow_store()
             return
-        window = self._windows.get(layer)
+        window = self.windows.get(layer)
         if not window or not window.has_prefill:
             return
         keys, values = self._show_rows(layer)

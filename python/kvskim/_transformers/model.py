@@ -50,7 +50,7 @@ class _Attachment:
         )
 
 
-def _unwrap(given: object) -> PreTrainedModel:
+def unwrap(given: object) -> PreTrainedModel:
     """PEFT, torch.compile and DistributedDataParallel each hold the model as a submodule."""
     for module in given.modules() if isinstance(given, Module) else ():
         if isinstance(module, PreTrainedModel):
@@ -109,7 +109,7 @@ def attach(
     scorer: Scorer | None,
     tokenizer: PreTrainedTokenizerBase | None,
 ) -> None:
-    model = _unwrap(given)
+    model = unwrap(given)
     decoder = decoder_of(model)
     policy = named_or_default(policy_text)
     if scorer is not None and not (callable(scorer) and policy.evicts and not policy.recalls):
@@ -123,6 +123,9 @@ def attach(
     if policy.fits_queries and latent_layers:
         raise UnsupportedError("expected takes no MLA cache, whose covariances would outweigh it")
     settings = Settings(policy, scorer, decoder.config)
+    settings.cache_is_whole = not any(
+        hasattr(own, name) for own in model.modules() for name in ("_setup_cache", "rope_deltas")
+    )
     if policy.fits_queries:
         with _not_training(decoder):
             settings.rotaries = find_rotaries(decoder)
@@ -151,7 +154,7 @@ def attach(
 
 
 def detach(given: Module) -> None:
-    model = _unwrap(given)
+    model = unwrap(given)
     attachment: _Attachment | None = vars(model).pop(_ATTRIBUTE, None)
     if not attachment:
         return
@@ -164,7 +167,7 @@ def detach(given: Module) -> None:
 
 
 def settings_of(model: Module) -> Settings:
-    attachment: _Attachment | None = getattr(_unwrap(model), _ATTRIBUTE, None)
+    attachment: _Attachment | None = getattr(unwrap(model), _ATTRIBUTE, None)
     if not attachment:
         raise ArgumentError("kvskim is not enabled for this model")
     return attachment.settings
@@ -173,7 +176,7 @@ def settings_of(model: Module) -> Settings:
 @contextmanager
 def borrowed(given: Module) -> Iterator[PreTrainedModel]:
     """Any policies may be attached meanwhile. Then it has its own again, with its counters."""
-    model = _unwrap(given)
+    model = unwrap(given)
     _check_model(model, decoder_of(model))
     own = settings_of(model) if hasattr(model, _ATTRIBUTE) else None
     try:

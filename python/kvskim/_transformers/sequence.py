@@ -74,7 +74,7 @@ class Sequence:
         self.prefill = False  # what the running pass is
         # The store has a query window of its own, so only a scorer in Python needs these.
         self._window_size = SCORER_QUERIES if settings.scorer else 0
-        self._windows: dict[int, QueryWindow] = {}
+        self.windows: dict[int, QueryWindow] = {}
 
     def tokens_before(self, position: int) -> int:
         return position - bisect.bisect_left(self.padding, position)
@@ -99,7 +99,7 @@ class Sequence:
             self._append(layer, keys, values, options["sliding_window"])
         result = self._attend(layer, queries, keys, values, options, rotary)
         if self._window_size and not shared:
-            self._windows.setdefault(layer, QueryWindow(self._window_size)).add(queries, options)
+            self.windows.setdefault(layer, QueryWindow(self._window_size)).add(queries, options)
         return result
 
     def replay(
@@ -119,7 +119,7 @@ class Sequence:
         if not settings.scorer:
             self.store.evict(layer)
             return
-        if not (window := self._windows[layer]):  # all were cropped; the next pass brings more
+        if not (window := self.windows[layer]):  # all were cropped; the next pass brings more
             return
         settings.take_counts()  # the scorer may use kvskim itself
         rows, queries = self.store.rows(layer), window.latest(SCORER_QUERIES).float().cpu()
@@ -134,7 +134,7 @@ class Sequence:
         tokens = self.tokens_before(position)
         excess = [layer.tokens - tokens for layer in self.describe()]
         self._truncate(tokens)
-        for layer, window in self._windows.items():
+        for layer, window in self.windows.items():
             window.drop_last(excess[layer])
         del self.padding[position - tokens :]
 

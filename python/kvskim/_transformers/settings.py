@@ -24,6 +24,7 @@ class Settings:
     config: PreTrainedConfig  # the decoder's
     rotaries: dict[int, Rotary] = field(default_factory=dict)  # by layer, under expected
     replay: Replay | None = None  # under kvzip, unless a scorer takes its place
+    cache_is_whole: bool = True  # the model keeps nothing of a sequence outside it
     tally: Tally = field(default_factory=Tally)
     memory: tuple[int, int] = (0, 0)
     warned_of_lost_rows: bool = False

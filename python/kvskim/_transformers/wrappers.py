@@ -1,6 +1,7 @@
 """What `enable` puts around a model's methods. Each gets the settings, the owner and its method."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
@@ -62,6 +63,7 @@ def _start_pass(
     ending, running = ExitStack(), None
     if cache is not None:
         stored = StoredCache.adopt(cache, settings)
+        stored.decoder = weakref.ref(decoder)
         if settings.replay and not stored.batch.has_evicted:
             stored.eviction.token_ids[stored.batch.seen :] = prompt_of(given, named)
         running = ForwardPass(stored)
