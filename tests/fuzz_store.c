@@ -131,6 +131,8 @@ static void another_policy_takes_the_rows_as_they_are_or_refuses_them(void **sta
             const kvs_status status = import(self, *other, bytes, size, &made);
             if (strcmp(*other, "dense") == 0)
                 assert_int_equal(!status, !own.evicted_at && !own.bytes_packed && !own.closed);
+            if (strcmp(*other, "auto") == 0 && own.bytes_packed)
+                assert_int_equal(!status, !own.evicted_at && !strstr(every_policy[kind], "bits"));
             if (status) continue;
             kvs_store_info info = {.size = sizeof info};
             assert_ok(kvs_store_describe(self->context, made, 0, &info));

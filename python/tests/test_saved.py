@@ -234,6 +234,13 @@ def test_a_policy_that_cannot_hold_the_rows_is_refused(saved, other, reason, pat
         kvskim.load(path, model)
 
 
+def test_auto_refuses_packed_rows_of_a_kind_that_it_would_not_pack(path):
+    kvskim.save(filled(model := enabled("pack", "deepseek_v3")), path)
+    kvskim.enable(model, "auto")
+    with pytest.raises(kvskim.ArgumentError, match="needs pack"):
+        kvskim.load(path, model)
+
+
 def test_one_that_can_takes_over_with_a_warning(path):
     kvskim.save(filled(model := enabled("dense"), 600), path)
     kvskim.enable(model, "quest,budget=128")

@@ -14,6 +14,7 @@ static kvs_status transfer_progress(kvs_stream *io, const kvs_policy *policy, kv
     kvs_transfer_int(io, &layer->replayed, tokens);
     kvs_transfer_int(io, &layer->sliding_window, KVS_MAX_LENGTH);
     kvs_transfer_flag(io, &layer->attended);
+    if (kvs_transfer_flag(io, &layer->unpacked) && policy->packs) layer->unpacked = false;
     kvs_transfer_flag(io, &layer->awaits_batch);
     kvs_transfer_flag(io, &layer->generating);
     KVS_TRANSFER(io, &layer->preference, 1);
@@ -37,7 +38,7 @@ static kvs_status transfer_progress(kvs_stream *io, const kvs_policy *policy, kv
     return KVS_OK;
 }
 
-static kvs_status transfer_rows(kvs_stream *io, const kvs_keeper *keeper, kvs_layer *layer) {
+static kvs_status transfer_rows(kvs_stream *io, const kvs_policy *policy, kvs_layer *layer) {
     static const uint8_t nowhere[2]; /* a view shows MLA rows by its pointers */
     kvs_context *context = io->context;
     const kvs_view *own = &layer->rows.view;
@@ -50,8 +51,8 @@ static kvs_status transfer_rows(kvs_stream *io, const kvs_keeper *keeper, kvs_la
     shape.value_width = kvs_transfer_int(io, &(int){own->value_width}, KVS_MAX_WIDTH);
     shape.values = nowhere + !kvs_transfer_flag(io, &(bool){kvs_value_is_in_key(own)});
     kvs_status status = kvs_check_view(context, &shape);
-    if (!status && keeper->check) status = keeper->check(context, &shape, NULL);
-    if (!status && layer->sequence->pack)
+    if (!status && policy->keeper->check) status = policy->keeper->check(context, &shape, NULL);
+    if (!status && layer->sequence->pack && (policy->packs || policy->evicts))
         status = kvs_packed_check(context, kvs_packed_of(layer), &shape);
     /* With an archive there is room for every token, as after an append. */
     if (!status)
@@ -157,8 +158,10 @@ static kvs_status transfer_layer(kvs_stream *io, const kvs_store *store, int num
     const kvs_keeper *keeper = policy->keeper;
     kvs_layer *layer = &store->sequence.layers[number];
     kvs_status status = transfer_progress(io, policy, layer);
-    if (!status) status = transfer_rows(io, keeper, layer);
+    if (!status) status = transfer_rows(io, policy, layer);
     if (status) return status;
+    KVS_REQUIRE(!layer->packed || policy->evicts || kvs_layer_policy(store, layer)->packs,
+                "the export needs pack, since auto does not pack such rows");
     if (layer->rows.view.heads) {
         status = transfer_window(io, keeper, layer);
         if (!status) status = transfer_packed(io, layer);
