@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/record.h"
+#include "common/system.h"
 #include "pack/pack.h"
 
 /* All zero if there are no pages. */
@@ -184,18 +185,41 @@ static kvs_status reserve_pages(kvs_context *context, kvs_packed *layer, const p
     return status ? status : kvs_packed_reserve_pages(context, layer, &rows, head->pages);
 }
 
+/* Takes the memory of neighbouring pages at once, which is much faster than a fault at a time. */
+static void populate_pages(const kvs_packed *layer, const kvs_page_scratch *pages) {
+    for (int first = 0, end = 1; first < pages->count; first = end++) {
+        while (end < pages->count && pages->numbers[end] == pages->numbers[end - 1] + 1 &&
+               pages->numbers[end] % KVS_SEGMENT_PAGES)
+            end++;
+        for (int head = 0; head < layer->rows.heads; head++) {
+            const kvs_entry from = kvs_entry_of(layer, pages->numbers[first], head);
+            const kvs_entry to = kvs_entry_of(layer, pages->numbers[end - 1], head);
+            kvs_populate(from.front, to.front - from.front);
+            kvs_populate(from.values, to.values - from.values);
+        }
+    }
+}
+
 static void place_pages(kvs_packed *layer, kvs_reader in, const kvs_page_scratch *pages) {
+    const size_t form_bytes = layer->rows.heads * sizeof(kvs_form);
+    kvs_reader entries = in;
     for (int i = 0; i < pages->count; i++) {
         page_header own;
         kvs_take(&in, &own, sizeof own);
         kvs_form forms[KVS_MAX_KV_HEADS];
-        kvs_take(&in, forms, layer->rows.heads * sizeof *forms);
+        kvs_take(&in, forms, form_bytes);
+        const size_t before = layer->entry_bytes;
         pages->numbers[i] = kvs_packed_add_page(
             layer, (kvs_packed_page){pages->rows[i], INT32_MIN, own.frame, own.intact}, forms);
+        kvs_take(&in, NULL, layer->entry_bytes - before);
+    }
+    populate_pages(layer, pages);
+    for (int i = 0; i < pages->count; i++) {
+        kvs_take(&entries, NULL, sizeof(page_header) + form_bytes);
         for (int j = 0; j < layer->rows.heads; j++) {
             const kvs_entry entry = kvs_entry_of(layer, pages->numbers[i], j);
-            kvs_take(&in, entry.front, entry.shape->front_bytes);
-            kvs_take(&in, entry.values, kvs_value_bytes(&layer->codec));
+            kvs_take(&entries, entry.front, entry.shape->front_bytes);
+            kvs_take(&entries, entry.values, kvs_value_bytes(&layer->codec));
         }
     }
 }

@@ -126,6 +126,8 @@ def _write(
             store._export(layer, buffer.data_ptr(), size)
             tensors.setdefault(f"store.{number}", buffer[:_STORE_FRONT].clone())
             file.write(bytes_of(buffer[:size]).data)
+            # This starts the disk's work, which goes on beside the next layer's.
+            os.posix_fadvise(file.fileno(), file.tell() - size, size, os.POSIX_FADV_DONTNEED)
     file.write(_checksum(description, tensors))
 
 
