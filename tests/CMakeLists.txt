@@ -19,6 +19,7 @@ endforeach()
 foreach(call close madvise mkostemp mmap msync munmap newlocale posix_fadvise posix_fallocate)
   target_link_options(test_faults PRIVATE LINKER:--wrap=${call})
 endforeach()
+target_link_options(fuzz_store PRIVATE LINKER:--wrap=msync,--wrap=posix_fadvise)
 find_package(Threads REQUIRED)
 target_link_libraries(test_threads PRIVATE Threads::Threads)
 

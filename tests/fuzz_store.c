@@ -10,6 +10,12 @@
 
 enum { MOST_TOKENS = 700 };
 
+/* The linker sends the library's calls here, or each archive would wait for the disk. */
+// NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp)
+int __wrap_msync(void) { return 0; }
+int __wrap_posix_fadvise(void) { return 0; }
+// NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp)
+
 static kvs_status import(stored *self, const char *policy, const uint8_t *bytes, size_t size,
                          kvs_store **made) {
     kvs_policy *parsed;
@@ -76,11 +82,28 @@ static void use(const stored *self, kvs_store *store, uint64_t *random) {
     kvs_store_free(store);
 }
 
-/* The fields that say what follows lie at both ends of a layer. */
+/* It aims at the fields between the arrays, where small numbers start after others. */
 static void damage(uint64_t *random, uint8_t *layer, size_t size) {
-    const size_t tail = size < 3000 ? size : 3000;
-    const size_t start = random_below(random, 3) ? 0 : (size - 1 - random_below(random, (int)tail));
-    damage_record(random, layer + start / 4 * 4, size - start / 4 * 4);
+    const uint32_t *words = (const uint32_t *)layer;
+    size_t start = 0;
+    for (int i = 1, found = 0; i < (int)(size / sizeof *words); i++) {
+        if (words[i] - 1 < 4096 && words[i - 1] - 1 >= 4096 && !random_below(random, ++found))
+            start = i * sizeof *words;
+    }
+    if (!random_below(random, 4)) start = 0;
+    damage_record(random, layer + start, start && size - start > 48 ? 48 : size - start);
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the writers change them
+static void seal(uint8_t *bytes, const uint8_t *sound, size_t size) {
+    const size_t header = sizeof(kvs_record_header);
+    const uint8_t *pages = memmem(sound + header, size - header, "KVSK", 4);
+    if (pages) {
+        const size_t start = pages - sound;
+        const size_t end = start + kvs_take_record(&(kvs_reader){pages, size - start}).left;
+        kvs_end_record(&(kvs_writer){bytes, end, end}, start + header, KVS_RECORD_PAGES);
+    }
+    kvs_end_record(&(kvs_writer){bytes, size, size}, header, KVS_RECORD_LAYER);
 }
 
 static void damaged_exports_are_refused_or_harmless(void **state) {
@@ -103,8 +126,7 @@ static void damaged_exports_are_refused_or_harmless(void **state) {
                 if (memcmp(bytes, sound, size) != 0)
                     assert_int_equal(import(self, policy, bytes, size, &made), KVS_ERR_ARGUMENT);
                 assert_null(made);
-                kvs_end_record(&(kvs_writer){bytes, first, first}, sizeof(kvs_record_header),
-                               KVS_RECORD_LAYER);
+                seal(bytes, sound, first);
                 accepted += import(self, policy, bytes, size, &made) == KVS_OK;
                 if (made) use(self, made, &random);
             }

@@ -314,6 +314,7 @@ def test_a_cut_or_flipped_file_is_refused(path):
     header = 8 + int.from_bytes(sound[:8], "little")
     places = [*range(0, header, 3), *range(header, len(sound), 199), len(sound) - 1]
     damaged = [sound + b"\0", *(sound[:end] for end in (0, 7, 8, header, *places[::40]))]
+    damaged += [sound.replace(b"\n", b"\r\n"), b"\xef\xbb\xbf" + sound]  # taken for text
     for at in places:
         damaged.append(sound[:at] + bytes([sound[at] ^ 1 << random.integers(8)]) + sound[at + 1 :])
     for content in damaged:
