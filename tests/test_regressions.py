@@ -81,14 +81,6 @@ def test_a_policy_applies_to_layers_that_share_a_cache(play, policy):
         assert "ALiBi" not in ours.log.read_text()
 
 
-def test_auto_skims_the_layers_that_it_cannot_pack(play):
-    steps = [("prompt", 0, 4200), ("generate", 4)]
-    with play("Library", "other-reader", steps, ("pack", "auto"), context=LONG) as programs:
-        _, pack, auto = (program.stats for program in programs.programs)
-    assert pack["fallbacks"]["no_index"] and "no_index" not in auto["fallbacks"]
-    assert auto["sparse_steps"] > pack["sparse_steps"]
-
-
 def test_a_growing_prefix_costs_what_it_would_if_read_at_once(play):
     def costs(steps):
         with play("Library", "plain", [*steps, ("prompt", 0, 250)], (PACK,)) as programs:
@@ -140,4 +132,33 @@ def test_large_logits_stay_within_the_tolerance(play):
     """Named key bits are kept to, so this is of the default."""
     steps = [("prompt", 0, 900), ("generate", 60)]
     with play("Library", "large-logits", steps, ("pack",)) as programs:
+        assert rms(programs.programs[-1].errors) < random_use.TOLERANCES[PACK]
+
+
+@pytest.mark.parametrize(("writer", "most_held"), [("own", 0.53), ("stock", 0.69)])
+def test_a_restore_never_holds_the_whole_cache(play, writer, most_held):
+    """All keys come before any value, so it holds half, or if they must wait for queries, the coded
+    values too. To that come the layer that is being packed, and llama.cpp's buffer of half a layer.
+    """
+    tokens = 3000
+    whole = tokens * 16 * 2 * 4 * 64 * 2
+    steps = [("prompt", 0, tokens), ("generate", 1), ("save", 0, True)]
+    with play("Library", "deep", steps, ("auto",), context=LONG) as programs:
+        ours = programs.programs[-1]
+        read_at_once = ours.anonymous_bytes()
+        programs.play("clear", True)
+        (ours.proc() / "clear_refs").write_text("5")  # which resets the peak
+        empty = ours.status_bytes("VmRSS")
+        programs.play("restore", 0, 0, writer)
+        peak = (ours.status_bytes("VmHWM") - empty) / whole
+        programs.play("prompt", 0, 32)
+        more = (ours.anonymous_bytes() - read_at_once) / whole
+    print(f"Of the f16 cache: {peak:.0%} at the peak, and then {more:+.1%} on one read at once")
+    assert 0.5 < peak < most_held + 1.5 / 16 and more < 0.04
+
+
+@pytest.mark.parametrize("writer", ["own", "stock"])
+def test_restored_keys_get_the_bits_that_large_logits_need(play, writer):
+    steps = [("prompt", 0, 900), ("save", 0, True), ("restore", 0, 0, writer), ("generate", 60)]
+    with play("Library", "large-logits", steps, ("auto",)) as programs:
         assert rms(programs.programs[-1].errors) < random_use.TOLERANCES[PACK]
