@@ -73,8 +73,10 @@ static void use(const stored *self, kvs_store *store, uint64_t *random) {
         if (!random_below(random, 4))
             kvs_store_truncate(self->context, store, random_below(random, self->tokens + 1));
         for (int layer = 0; layer < self->layers; layer++) {
-            kvs_store_append(self->context, store, layer, &source->view, NULL,
-                             count > 1 ? 130 : count);
+            /* Rows of another width would need another `out`. */
+            if (kvs_store_append(self->context, store, layer, &source->view, NULL,
+                                 count > 1 ? 130 : count))
+                continue;
             kvs_store_attend(self->context, store, layer, &source->batch, source->out, NULL);
             kvs_store_evict(self->context, store, layer, NULL);
         }
