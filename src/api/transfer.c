@@ -24,7 +24,6 @@ static kvs_status transfer_progress(kvs_stream *io, const kvs_policy *policy, kv
     KVS_REQUIRE_SOUND(kvs_stream_holds(io, 0) && number == layer->number && layer->share >= 0 &&
                       (!layer->expired || (layer->attended && layer->sliding_window)));
 
-    const bool recalls_packed = policy->evicts && layer->sequence->pack;
     KVS_REQUIRE(!layer->packed || (layer->sequence->pack && key_bits == settings->key_bits &&
                                    value_bits == settings->value_bits),
                 "the export needs a policy that packs, with value_bits=%d and %s%.0d", value_bits,
@@ -33,7 +32,7 @@ static kvs_status transfer_progress(kvs_stream *io, const kvs_policy *policy, kv
     KVS_REQUIRE(!layer->archived || kvs_has_archive(layer), "the export needs an archive");
     const int lost = kvs_max(layer->evicted_at, layer->expired);
     KVS_REQUIRE(!policy->evicts || ((!kvs_has_archive(layer) || lost <= layer->archived) &&
-                                    (!recalls_packed || lost <= layer->packed)),
+                                    (!policy->packs_evicted || lost <= layer->packed)),
                 "the export has lost rows that an archive or recall=skim would keep");
     return KVS_OK;
 }
@@ -157,6 +156,8 @@ static kvs_status transfer_layer(kvs_stream *io, const kvs_store *store, int num
     const kvs_policy *policy = &store->policy;
     const kvs_keeper *keeper = policy->keeper;
     kvs_layer *layer = &store->sequence.layers[number];
+    KVS_REFUSE_IF(policy->packs_evicted && !store->sequence.pack,
+                  "a store that recalls from a host's view cannot be copied or exported");
     kvs_status status = transfer_progress(io, policy, layer);
     if (!status) status = transfer_rows(io, policy, layer);
     if (status) return status;
@@ -234,7 +235,8 @@ kvs_status kvs_store_copy(kvs_context *context, const kvs_store *store, kvs_stor
         status = transfer_layer(&counter, store, number);
         if (counter.out.used > room) room = counter.out.used;
     }
-    uint8_t *buffer = status ? NULL : kvs_allocate(context, &context->allocator, room);
+    if (status) return status;
+    uint8_t *buffer = kvs_allocate(context, &context->allocator, room);
     if (!buffer) return KVS_ERR_MEMORY;
     kvs_store *made = NULL;
     status = kvs_store_create(context, &store->policy, layers, &made);
