@@ -2,7 +2,14 @@
 #ifndef KVS_MASS_H
 #define KVS_MASS_H
 
-#include "attend/flash.h"
+#include "attend/lanes.h"
+
+typedef struct kvs_mass_sums {
+    const float *lse;
+    size_t positions;
+    float *mass, *squares; /* [sequences][heads][positions]; squares may be NULL */
+    bool peaks;            /* mass gets the highest weight, in place of the sum */
+} kvs_mass_sums;
 
 typedef struct kvs_mass_job {
     const kvs_call *call;
