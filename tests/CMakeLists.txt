@@ -3,7 +3,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 add_library(test_scene STATIC
   conversation.c mutate.c numbers.c packed.c released_layout.c revealed.c scene.c scene_asserts.c
-  stored.c tiers.c weights.c)
+  stored.c tiers.c unrounded.c weights.c)
 target_include_directories(test_scene PUBLIC ../cli)
 target_compile_definitions(test_scene PUBLIC _GNU_SOURCE)
 target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})

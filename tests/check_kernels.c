@@ -12,6 +12,7 @@
 #include "packed.h"
 #include "random.h"
 #include "tiers.h"
+#include "unrounded.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 #define PICK(random, array) (array)[random_below(random, COUNT(array))]
@@ -413,7 +414,7 @@ static void packed_sums_are_exact(void **state) {
             queries[at] = largest || random_below(&random, 2) ? 1 : -1;
         const uint64_t rows = largest ? UINT64_MAX : random_next(&random);
         for (int j = 0; j < 2; j++) {
-            const kvs_kernels *own = j ? tier : &kvs_kernels_ref;
+            const kvs_kernels *own = j ? tier : unrounded_tier();
             kvs_page_lanes page = {.entry = {&form, bytes[0], bytes[1]},
                                    .queries = queries,
                                    .lanes = lanes,
@@ -514,5 +515,10 @@ int main(int argc, char **argv) {
         failed += cmocka_run_group_tests_name(tier->name, tests, NULL, NULL);
         if (!failed && tier->runs_here() && argc > 1 && strcmp(argv[1], "--time") == 0) time_tier();
     }
+    const struct CMUnitTest packed[] = {cmocka_unit_test(packed_bits_widths_and_groups),
+                                        cmocka_unit_test(packed_random_batches),
+                                        cmocka_unit_test(wide_and_exact_keys_keep_their_logits)};
+    tier = unrounded_tier();
+    if (!getenv("TIER")) failed += cmocka_run_group_tests_name(tier->name, packed, NULL, NULL);
     return failed != 0;
 }

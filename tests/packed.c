@@ -62,7 +62,7 @@ static void decode(scene *self, const kvs_packed *layer, int token, int sequence
  * by as much of the page's largest, on each of 64 values of up to 1. Each is allowed six
  * deviations. */
 static void allow_rounding(scene *self, peaks seen) {
-    const bool rounds = strcmp(kvs_context_kernels(self->context), "ref") != 0;
+    const bool rounds = strcmp(kvs_context_kernels(self->context), "unrounded") != 0;
     const double byte = rounds * 6 / (127 * sqrt(12)) / sqrt(3);
     const float query_peak = raise_peak(
         0, self->queries, self->total_queries * self->batch.query_heads * self->view.key_width);

@@ -9,6 +9,7 @@
 #include "packed.h"
 #include "random.h"
 #include "revealed.h"
+#include "unrounded.h"
 
 enum { ROWS = 2048 };
 
@@ -420,7 +421,7 @@ static void recall_brings_back_what_a_keeper_dropped(void **state) {
         wanted.queries[0] = 32;
         stored *self = stored_new(wanted, policies[i / 3], 2);
         self->scene->reads = NULL;
-        assert_ok(kvs_context_set_kernels(self->context, "ref")); /* which rounds no query */
+        self->context->kernels = unrounded_tier();
         scale_queries(self->scene, 3);
         stored_append(self, 1300);
         stored_feed(self, 32);

@@ -19,7 +19,7 @@ bool next_tier(void) {
 scene *open_scene(shape wanted, int threads) {
     if (!tier->runs_here()) skip();
     scene *self = scene_new(wanted);
-    assert_int_equal(kvs_context_set_kernels(self->context, tier->name), KVS_OK);
+    self->context->kernels = tier;
     assert_int_equal(kvs_context_set_threads(self->context, threads), KVS_OK);
     return self;
 }

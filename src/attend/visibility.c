@@ -3,7 +3,6 @@
 
 #include "attend/call.h"
 #include "cache/resident.h"
-#include "kernels/half.h"
 
 kvs_queries kvs_queries_of(const kvs_call *call, int sequence, int end, int later, int count,
                            int first_head, int heads) {
@@ -112,23 +111,13 @@ int kvs_list_items(const kvs_call *call, const kvs_queries *run, kvs_item *restr
     return count;
 }
 
-static float mask_value(const uint8_t *entries, kvs_type type, size_t position) {
-    if (type == KVS_F32) {
-        float value;
-        memcpy(&value, entries + position * sizeof value, sizeof value);
-        return value;
-    }
-    const uint16_t bits = kvs_load_u16(entries + position * sizeof bits);
-    return type == KVS_F16 ? kvs_from_half(bits) : kvs_from_bfloat(bits);
-}
-
 bool kvs_query_bias(const kvs_call *call, const kvs_queries *run, int query, const int *positions,
                     int count, float *bias) {
     const kvs_batch *batch = &call->batch;
     if (batch->mask) {
         const uint8_t *entries = mask_entry(batch, run->first + query, 0);
         for (int i = 0; i < count; i++)
-            bias[i] = mask_value(entries, batch->mask_type, positions[i]);
+            bias[i] = kvs_number_at(entries, batch->mask_type, positions[i]);
     } else {
         const int start = kvs_window_start(call, run, query);
         for (int i = 0; i < count; i++) {

@@ -229,25 +229,3 @@ void kvs_resident_truncate(kvs_resident *rows, int tokens) {
         shorten(rows, head, length);
     }
 }
-
-typedef struct drop_job {
-    kvs_resident *rows;
-    int token;
-} drop_job;
-
-static void drop_from_head(void *argument, int head, int worker) {
-    (void)worker;
-    const drop_job *job = argument;
-    kvs_resident *rows = job->rows;
-    const int dropped = kvs_tokens_before(kvs_resident_at(rows, KVS_PART_POSITIONS, head, 0),
-                                          rows->lengths[head], job->token);
-    const int kept = rows->lengths[head] - dropped;
-    for (kvs_part part = 0; dropped && part < KVS_PARTS; part++)
-        memmove(kvs_resident_at(rows, part, head, 0), kvs_resident_at(rows, part, head, dropped),
-                kept * rows->item_bytes[part]);
-    shorten(rows, head, kept);
-}
-
-void kvs_resident_drop_before(const kvs_context *context, kvs_resident *rows, int token) {
-    kvs_run_tasks(context, rows->view.heads, drop_from_head, &(drop_job){rows, token});
-}

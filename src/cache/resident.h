@@ -46,6 +46,5 @@ void kvs_resident_compact(const kvs_context *context, kvs_resident *rows, const 
 void kvs_resident_drop_tokens(const kvs_context *context, kvs_resident *rows,
                               bool (*goes)(const void *user, int token), const void *user);
 void kvs_resident_truncate(kvs_resident *rows, int tokens);
-void kvs_resident_drop_before(const kvs_context *context, kvs_resident *rows, int token);
 
 #endif

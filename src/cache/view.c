@@ -57,3 +57,24 @@ kvs_status kvs_read_rotation(kvs_context *context, const kvs_view *view, const k
         KVS_REQUIRE(isfinite(own.frequencies[i]), "frequency %d is not finite", i);
     return KVS_OK;
 }
+
+void kvs_set_rotor(const kvs_rotation *rotation, int64_t shift, kvs_rotor *rotor) {
+    for (int i = 0; i < rotation->pairs; i++) {
+        rotor->cosines[i] = (float)cos((double)shift * rotation->frequencies[i]);
+        rotor->sines[i] = (float)sin((double)shift * rotation->frequencies[i]);
+    }
+    rotor->shift = shift;
+}
+
+void kvs_apply_rotor(const kvs_rotation *rotation, const kvs_rotor *rotor, float gain,
+                     float *vector) {
+    const size_t stride = rotation->interleaved ? 2 : 1;
+    float *first = vector + rotation->first_channel;
+    float *second = first + (rotation->interleaved ? 1 : rotation->pairs);
+#pragma omp simd
+    for (size_t i = 0; i < (size_t)rotation->pairs; i++) {
+        const float x = gain * first[i * stride], y = gain * second[i * stride];
+        first[i * stride] = x * rotor->cosines[i] - y * rotor->sines[i];
+        second[i * stride] = x * rotor->sines[i] + y * rotor->cosines[i];
+    }
+}

@@ -67,6 +67,16 @@ static inline const uint8_t *kvs_row_at(const kvs_view *view, kvs_place place, k
 kvs_status kvs_read_rotation(kvs_context *context, const kvs_view *view, const kvs_rotation *given,
                              kvs_rotation *rotation);
 
+/* A complex factor for each pair of channels, in rows of up to KVS_MOST_PACKED_WIDTH. */
+typedef struct kvs_rotor {
+    int64_t shift; /* that kvs_set_rotor last gave it */
+    float cosines[KVS_MOST_PACKED_WIDTH / 2], sines[KVS_MOST_PACKED_WIDTH / 2];
+} kvs_rotor;
+
+void kvs_set_rotor(const kvs_rotation *rotation, int64_t shift, kvs_rotor *rotor);
+void kvs_apply_rotor(const kvs_rotation *rotation, const kvs_rotor *rotor, float gain,
+                     float *vector);
+
 /* One head's rows at up to KVS_PAGE slots of a block. They point into `at`. */
 kvs_rows kvs_rows_of_slots(const kvs_view *view, kvs_side side, int head, int first, int count,
                            const uint8_t *at[KVS_PAGE]);

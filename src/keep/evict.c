@@ -26,9 +26,11 @@ static int oldest_needed(const kvs_layer *layer) {
                : oldest_seen(layer) - ROLLBACK_TOKENS;
 }
 
+static bool is_before(const void *first, int token) { return token < *(const int *)first; }
+
 static void expire(const kvs_context *context, kvs_layer *layer, int token) {
     if (token <= layer->expired) return;
-    kvs_resident_drop_before(context, &layer->rows, token);
+    kvs_resident_drop_tokens(context, &layer->rows, is_before, &token);
     kvs_forget_index(layer);
     layer->expired = token;
 }

@@ -11,18 +11,18 @@ enum { FUTURE_TOKENS = 512 };
 typedef struct pass {
     kvs_scoring *scoring;
     int member; /* of each GQA group */
-    kvs_turn future;
+    kvs_rotor future;
 } pass;
 
-/* The mean of the next tokens' rotations, which is a geometric series. */
-static void set_future(const kvs_moments *moments, int tokens, kvs_turn *turn) {
+/* The conjugate of the mean of the next tokens' rotations, which is a geometric series. */
+static void set_future(const kvs_moments *moments, int tokens, kvs_rotor *turn) {
     for (int i = 0; i < moments->pairs; i++) {
         const double half = moments->frequencies[i] / 2.0;
         const double length =
             half != 0 ? sin(FUTURE_TOKENS * half) / (FUTURE_TOKENS * sin(half)) : 1;
-        const double angle = half * (2.0 * tokens + FUTURE_TOKENS - 1);
-        turn->cos[i] = (float)(length * cos(angle));
-        turn->sin[i] = (float)(length * sin(angle));
+        const double angle = -half * (2.0 * tokens + FUTURE_TOKENS - 1);
+        turn->cosines[i] = (float)(length * cos(angle));
+        turn->sines[i] = (float)(length * sin(angle));
     }
 }
 
@@ -38,6 +38,7 @@ static void find_logits(void *argument, int task, int worker) {
     const int query_head = head * (moments->heads / scoring->rows->heads) + job->member;
     const size_t stride = kvs_padded(dim);
     const kvs_panels panels = {scoring->context->kernels, scratch->panels, dim, dim};
+    const kvs_rotation rotation = kvs_moments_rotation(moments);
     if (start >= end) return;
     kvs_panels_fill(&panels, kvs_moments_scatter(moments, query_head), dim,
                     moments->scale * moments->scale / (2 * (float)kvs_max(moments->count, 1)));
@@ -46,7 +47,7 @@ static void find_logits(void *argument, int task, int worker) {
         float *logits = scoring->spare + head * scoring->stride + first;
         for (int row = 0; row < rows; row++) {
             float *key = scratch->keys + row * stride;
-            kvs_unrotate(moments, &job->future, key);
+            kvs_apply_rotor(&rotation, &job->future, 1, key);
             logits[row] = moments->scale * kvs_dot(key, kvs_moments_mean(moments, query_head), dim);
         }
         KVS_FOR_PANELS (panel, &panels) {

@@ -22,31 +22,12 @@ static size_t bytes_of(const kvs_moments *moments) {
     return kvs_moments_bytes(moments->heads, moments->dim);
 }
 
-void kvs_unrotate(const kvs_moments *moments, const kvs_turn *turn, float *vector) {
-    const size_t step = moments->interleaved ? 2 : 1;
-    float *x = vector + moments->first_channel,
-          *y = x + (moments->interleaved ? 1 : moments->pairs);
-#pragma omp simd
-    for (int i = 0; i < moments->pairs; i++) {
-        const float real = x[i * step], imaginary = y[i * step];
-        x[i * step] = real * turn->cos[i] + imaginary * turn->sin[i];
-        y[i * step] = imaginary * turn->cos[i] - real * turn->sin[i];
-    }
-}
-
-static void set_turn(const kvs_moments *moments, int token, kvs_turn *turn) {
-    for (int i = 0; i < moments->pairs; i++) {
-        turn->cos[i] = (float)cos((double)moments->frequencies[i] * token);
-        turn->sin[i] = (float)sin((double)moments->frequencies[i] * token);
-    }
-}
-
-static void advance(kvs_turn *turn, const kvs_turn *step, int pairs) {
+static void advance(kvs_rotor *turn, const kvs_rotor *step, int pairs) {
 #pragma omp simd
     for (int i = 0; i < pairs; i++) {
-        const float real = turn->cos[i];
-        turn->cos[i] = real * step->cos[i] - turn->sin[i] * step->sin[i];
-        turn->sin[i] = real * step->sin[i] + turn->sin[i] * step->cos[i];
+        const float real = turn->cosines[i];
+        turn->cosines[i] = real * step->cosines[i] - turn->sines[i] * step->sines[i];
+        turn->sines[i] = real * step->sines[i] + turn->sines[i] * step->cosines[i];
     }
 }
 
@@ -63,13 +44,13 @@ static void gather(const kvs_moments_job *job, int head, int first, int count, f
     const kvs_batch *batch = &job->call->batch;
     const uint8_t *from = (const uint8_t *)batch->queries + head * batch->query_head_stride +
                           (first - first_query_token(job)) * batch->query_stride;
-    kvs_turn turn, step;
-    set_turn(moments, first, &turn);
-    set_turn(moments, 1, &step);
+    kvs_rotor turn, step;
+    kvs_set_rotor(&job->rotation, -first, &turn);
+    kvs_set_rotor(&job->rotation, -1, &step);
     for (int token = 0; token < count; token++, from += batch->query_stride) {
         float query[KVS_MOST_FITTED_DIM];
         memcpy(query, from, moments->dim * sizeof *query);
-        kvs_unrotate(moments, &turn, query);
+        kvs_apply_rotor(&job->rotation, &turn, 1, query);
         advance(&turn, &step, moments->pairs);
         for (size_t i = 0; i < (size_t)moments->dim; i++) samples[i * KVS_PAGE + token] = query[i];
     }

@@ -32,13 +32,10 @@ static inline bool kvs_has_moments(const kvs_layer *layer) {
     return layer->state && ((const kvs_moments *)layer->state)->has_batch;
 }
 
-/* A complex factor for each pair of channels. */
-typedef struct kvs_turn {
-    float cos[KVS_MOST_PAIRS], sin[KVS_MOST_PAIRS];
-} kvs_turn;
-
-/* Multiplies the vector's pairs by the conjugates of the factors. */
-void kvs_unrotate(const kvs_moments *moments, const kvs_turn *turn, float *vector);
+static inline kvs_rotation kvs_moments_rotation(const kvs_moments *moments) {
+    return (kvs_rotation){sizeof(kvs_rotation), moments->frequencies, moments->first_channel,
+                          moments->pairs, moments->interleaved};
+}
 
 typedef struct kvs_moments_job {
     const kvs_call *call; /* of one sequence */

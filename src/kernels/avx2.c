@@ -2,7 +2,6 @@
  * each one means. */
 #include <immintrin.h>
 
-#include "kernels/half.h"
 #include "kernels/kernels.h"
 
 typedef __m256 vec;
@@ -25,15 +24,6 @@ KVS_INLINE vec keep_where(vec x, unsigned bits) {
 
 KVS_INLINE unsigned differs(vec a, vec b) {
     return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NEQ_UQ));
-}
-
-KVS_INLINE vec zero_where_below(vec x, vec test, float limit) {
-    return _mm256_and_ps(_mm256_cmp_ps(test, splat(limit), _CMP_NLT_UQ), x);
-}
-
-KVS_INLINE vec times_power_of_two(vec x, vec n, vec rounded) {
-    (void)n;
-    return x * _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(rounded), 23));
 }
 
 KVS_INLINE void store_halves(uint16_t *at, vec x) {
@@ -60,13 +50,6 @@ KVS_INLINE vec load_stored(kvs_type type, const uint8_t *chunk, size_t part) {
     const __m256i codes =
         part < 2 ? _mm256_and_si256(pairs, _mm256_set1_epi32(15)) : _mm256_srli_epi32(pairs, 4);
     return fused(_mm256_cvtepi32_ps(codes), scale, scale * splat(-8));
-}
-
-KVS_INLINE vec load_few(kvs_type type, const uint8_t *at, int count) {
-    if (count >= VECTOR) return load_stored(type, at, 0);
-    _Alignas(vec) uint8_t padded[sizeof(vec)] = {0};
-    memcpy(padded, at, kvs_row_bytes(type, count));
-    return load_stored(type, padded, 0);
 }
 
 KVS_INLINE vec splat_quad(const float *at) { return _mm256_loadu2_m128(at, at); }
@@ -122,10 +105,6 @@ KVS_INLINE integers pack_bytes(const vec x[4]) {
     return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
-KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
-    _mm256_storeu_si256((__m256i *)at, pack_bytes(x));
-}
-
 KVS_INLINE integers splat_shorts(const int16_t *at) {
     return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i_u *)at));
 }
@@ -138,11 +117,6 @@ KVS_INLINE integers load_quads(const uint8_t *const row[2], size_t byte) {
 KVS_INLINE vec halves_to_quads(uint64_t halves) {
     const __m128i spread = _mm_setr_epi8(0, 1, 0, 1, 0, 1, 0, 1, 2, 3, 2, 3, 2, 3, 2, 3);
     return _mm256_cvtph_ps(_mm_shuffle_epi8(_mm_cvtsi32_si128((int)halves), spread));
-}
-
-KVS_INLINE void load_quad_pairs(const uint8_t *const row[2], size_t byte, integers quads[2]) {
-    quads[0] = load_quads(row, byte);
-    quads[1] = load_quads(row, byte + sizeof(__m128i));
 }
 
 KVS_INLINE integers pair_up(vec first, vec second) {
@@ -194,6 +168,8 @@ KVS_INLINE vec low_halves(integers x) {
 KVS_INLINE integers look_up(const int8_t *table, integers bytes) {
     return _mm256_shuffle_epi8(splat_shorts((const int16_t *)table), bytes);
 }
+
+#include "kernels/unmasked.h"
 
 #include "kernels/vector_kernels.h"
 

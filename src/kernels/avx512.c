@@ -1,7 +1,6 @@
 /* The AVX-512 tier: the vector operations that vector_kernels.h is written in. */
 #include <immintrin.h>
 
-#include "kernels/half.h"
 #include "kernels/kernels.h"
 
 typedef __m512 vec;

@@ -3,7 +3,6 @@
 #ifndef KVS_CUT_H
 #define KVS_CUT_H
 
-#include "kernels/half.h"
 #include "kernels/kernels.h"
 
 /* Sort keys order as their floats do, with NaN lowest, and lie strictly between these two. */

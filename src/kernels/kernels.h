@@ -11,6 +11,7 @@
 
 #include "base/numbers.h"
 #include "kernels/byte_tile.h"
+#include "kernels/half.h"
 #include "kernels/packed.h"
 #include "kernels/weights.h"
 #include "kvskim.h"
@@ -189,6 +190,17 @@ static inline bool kvs_is_quantised(kvs_type type) { return type == KVS_Q8_0 || 
 
 static inline size_t kvs_row_bytes(kvs_type type, int dim) {
     return kvs_chunk_bytes(type) * (size_t)dim / KVS_CHUNK;
+}
+
+/* Of a type that is not quantised. */
+static inline float kvs_number_at(const uint8_t *numbers, kvs_type type, size_t i) {
+    float number;
+    if (type == KVS_F16) return kvs_from_half(kvs_load_u16(numbers + 2 * i));
+    if (type == KVS_BF16) return kvs_from_bfloat(kvs_load_u16(numbers + 2 * i));
+    if (type == KVS_F8_E4M3)
+        return kvs_from_half(KVS_F8_TO_HALVES((uint16_t)(int8_t)numbers[i])) * KVS_F8_FACTOR;
+    memcpy(&number, numbers + i * sizeof number, sizeof number);
+    return number;
 }
 
 static inline bool kvs_rows_fit(const kvs_rows *rows, kvs_type type, int most) {

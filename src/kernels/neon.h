@@ -4,45 +4,24 @@
 
 #include <arm_neon.h>
 
-#include "kernels/half.h"
-#include "kernels/kernels.h"
-
 typedef float32x4_t vec;
-enum { VECTOR = 4, QK_ROWS = 4, PV_VECTORS = 4, GEMM_ROWS = 8 };
+typedef int32x4_t integers;
 
-KVS_INLINE vec splat(float x) { return vdupq_n_f32(x); }
-KVS_INLINE vec load(const float *at) { return vld1q_f32(at); }
-KVS_INLINE void store(float *at, vec x) { vst1q_f32(at, x); }
+#include "kernels/quad.h"
+
+enum { QK_ROWS = 4, PV_VECTORS = 4, GEMM_ROWS = 8 };
+
 KVS_INLINE vec fused(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 KVS_INLINE vec square_root(vec x) { return vsqrtq_f32(x); }
 
-/* Neither of Arm's maximums gives the second argument for a NaN, as the kernels expect. */
-KVS_INLINE vec larger(vec a, vec b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
-KVS_INLINE vec smaller(vec a, vec b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
-
-KVS_INLINE uint32x4_t place_bits(void) { return (uint32x4_t){1, 2, 4, 8}; }
-
-KVS_INLINE vec keep_where(vec x, unsigned bits) {
-    return (vec)((uint32x4_t)x & vtstq_u32(vdupq_n_u32(bits), place_bits()));
-}
-
-KVS_INLINE unsigned differs(vec a, vec b) { return vaddvq_u32(place_bits() & ~vceqq_f32(a, b)); }
-
-KVS_INLINE vec zero_where_below(vec x, vec test, float limit) {
-    return (vec)((uint32x4_t)x & ~vcltq_f32(test, splat(limit)));
-}
-
-KVS_INLINE vec times_power_of_two(vec x, vec n, vec rounded) {
-    (void)n;
-    return x * (vec)((uint32x4_t)rounded << 23);
+KVS_INLINE unsigned differs(vec a, vec b) {
+    return vaddvq_u32((uint32x4_t){1, 2, 4, 8} & ~vceqq_f32(a, b));
 }
 
 KVS_INLINE void store_halves(uint16_t *at, vec x) { vst1_u16(at, (uint16x4_t)vcvt_f16_f32(x)); }
 KVS_INLINE vec halves_to_quads(uint64_t half) {
     return vcvt_f32_f16((float16x4_t)vdup_n_u16((uint16_t)half));
 }
-
-typedef int32x4_t integers;
 
 KVS_INLINE integers load_codes(kvs_type type, const uint8_t *chunk, size_t part) {
     if (type == KVS_Q8_0) return (integers)vmovl_s8((int8x8_t)vld1_u8(chunk + 2 + part * 8));
@@ -64,23 +43,6 @@ KVS_INLINE vec load_stored(kvs_type type, const uint8_t *chunk, size_t part) {
     const int16x8_t codes = (int16x8_t)load_codes(type, chunk, part / 2);
     return vcvtq_f32_s32(part % 2 ? vmovl_high_s16(codes) : vmovl_s16(vget_low_s16(codes))) *
            halves_to_quads(kvs_load_u16(chunk));
-}
-
-KVS_INLINE vec load_few(kvs_type type, const uint8_t *at, int count) {
-    if (count >= VECTOR) return load_stored(type, at, 0);
-    _Alignas(vec) uint8_t padded[sizeof(vec)] = {0};
-    memcpy(padded, at, kvs_row_bytes(type, count));
-    return load_stored(type, padded, 0);
-}
-
-/* A vector is one quad. */
-KVS_INLINE vec splat_quad(const float *at) { return load(at); }
-KVS_INLINE void store_quad(float *at, vec x) { store(at, x); }
-KVS_INLINE vec fold_quads(const vec x[1]) { return x[0]; }
-
-KVS_INLINE vec swap_quads(vec x, int distance) {
-    (void)distance;
-    return x;
 }
 
 KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
@@ -112,8 +74,6 @@ KVS_INLINE void interleave(integers a, integers b, integers pairs[2]) {
     pairs[1] = (integers)vzip2q_s64((int64x2_t)a, (int64x2_t)b);
 }
 
-KVS_INLINE integers in_column_order(const integers sums[2], int half) { return sums[half]; }
-
 KVS_INLINE integers pair_up(vec first, vec second) {
     return vsliq_n_s32(vcvtnq_s32_f32(first), vcvtnq_s32_f32(second), 16);
 }
@@ -124,22 +84,6 @@ KVS_INLINE integers pack_bytes(const vec x[4]) {
     return (integers)vqmovn_high_s16(vqmovn_s16(low), high);
 }
 
-KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
-    for (size_t i = 0; i < KVS_CHUNK / VECTOR; i += 4)
-        vst1q_s8(at + i * VECTOR, (int8x16_t)pack_bytes(x + i));
-}
-
-KVS_INLINE integers splat_shorts(const int16_t *at) {
-    return (integers)vld1q_u8((const uint8_t *)at);
-}
-
-KVS_INLINE integers load_quads(const uint8_t *const row[1], size_t byte) {
-    return (integers)vld1q_u8(row[0] + byte);
-}
-
-KVS_INLINE void load_quad_pairs(const uint8_t *const row[1], size_t byte, integers quads[2]) {
-    quads[0] = load_quads(row, byte);
-    quads[1] = load_quads(row, byte + sizeof(integers));
-}
+#include "kernels/unmasked.h"
 
 #endif

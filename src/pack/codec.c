@@ -4,8 +4,6 @@
 
 #include <float.h>
 
-#include "kernels/half.h"
-
 static const float largest_half = 65504, least_step = 0x1p-24F;
 /* Adding this rounds to a whole number, which it leaves in the low bits. */
 static const float rounder = 0x1.8p23F;
@@ -380,12 +378,6 @@ void kvs_encode(const kvs_kernels *kernels, const kvs_codec *codec, const kvs_pa
 
 /* ---- Decoding ---- */
 
-static float number_at(const uint8_t *numbers, kvs_type type, size_t i) {
-    if (type == KVS_F32) return ((const float *)numbers)[i];
-    const uint16_t bits = ((const uint16_t *)numbers)[i];
-    return type == KVS_F16 ? kvs_from_half(bits) : kvs_from_bfloat(bits);
-}
-
 kvs_rows kvs_exact_keys(const kvs_codec *codec, kvs_entry entry, const uint8_t *at[KVS_PAGE]) {
     for (int row = 0; row < KVS_PAGE; row++) at[row] = exact_key(codec, entry, row);
     return (kvs_rows){at, 0, KVS_PAGE, codec->key_width, codec->exact_type, .stream = entry.front};
@@ -397,12 +389,13 @@ void kvs_unpack_keys(const kvs_kernels *kernels, const kvs_codec *codec, kvs_ent
     const size_t dim = codes->depth;
     if (codes->bits == KVS_EXACT_KEYS) {
         for (size_t i = 0; i < dim * KVS_PAGE; i++)
-            keys[i] = number_at(entry.front, codec->exact_type, i % KVS_PAGE * dim + i / KVS_PAGE);
+            keys[i] =
+                kvs_number_at(entry.front, codec->exact_type, i % KVS_PAGE * dim + i / KVS_PAGE);
         return;
     }
     static const float zeros[KVS_PAGE];
     float grid[2 * KVS_MOST_PACKED_WIDTH];
-    for (size_t i = 0; i < 2 * dim; i++) grid[i] = number_at(entry.front, KVS_F16, i);
+    for (size_t i = 0; i < 2 * dim; i++) grid[i] = kvs_number_at(entry.front, KVS_F16, i);
     kernels->unpack(codes, entry.front + kvs_grid_bytes(codes), grid, grid + dim, zeros, keys);
 }
 
@@ -411,9 +404,9 @@ void kvs_unpack_values(const kvs_kernels *kernels, kvs_entry entry, float *value
     const size_t width = shape->values.outputs;
     float mean[KVS_MOST_PACKED_WIDTH], lows[KVS_PAGE], steps[KVS_PAGE];
     for (size_t i = 0; i < width; i++)
-        mean[i] = number_at(entry.front + shape->mean_at, KVS_BF16, i);
+        mean[i] = kvs_number_at(entry.front + shape->mean_at, KVS_BF16, i);
     for (size_t row = 0; row < KVS_PAGE; row++) {
-        steps[row] = number_at(entry.front + shape->scales_at, KVS_BF16, row);
+        steps[row] = kvs_number_at(entry.front + shape->scales_at, KVS_BF16, row);
         lows[row] = -kvs_middle_code(shape->values.bits) * steps[row];
     }
     for (size_t row = 0; row < KVS_PAGE; row += KVS_RUN)
@@ -425,24 +418,24 @@ void kvs_decode_key(const kvs_codec *codec, kvs_entry entry, int row, float *key
     const kvs_matrix *codes = &entry.shape->keys;
     if (codes->bits == KVS_EXACT_KEYS) {
         for (int i = 0; i < codec->key_width; i++)
-            key[i] = number_at(exact_key(codec, entry, row), codec->exact_type, i);
+            key[i] = kvs_number_at(exact_key(codec, entry, row), codec->exact_type, i);
         return;
     }
     for (int first = 0; first < codes->depth; first += KVS_CODE_WORD) {
         uint32_t word = kvs_word_at(codes, entry.front + kvs_grid_bytes(codes), first, row);
         for (int i = first; i < first + KVS_CODE_WORD; i++, word >>= 8)
-            key[i] = number_at(entry.front, KVS_F16, i) +
-                     number_at(entry.front, KVS_F16, codes->depth + i) * (float)(uint8_t)word;
+            key[i] = kvs_number_at(entry.front, KVS_F16, i) +
+                     kvs_number_at(entry.front, KVS_F16, codes->depth + i) * (float)(uint8_t)word;
     }
 }
 
 void kvs_decode_value(const kvs_codec *codec, kvs_entry entry, int row, float *value) {
     const kvs_packed_shape *shape = entry.shape;
     const uint8_t *run = entry.values + row / KVS_RUN * shape->run_bytes;
-    const float scale = number_at(entry.front + shape->scales_at, KVS_BF16, row);
+    const float scale = kvs_number_at(entry.front + shape->scales_at, KVS_BF16, row);
     const float middle = kvs_middle_code(shape->values.bits);
     for (int i = 0; i < codec->value_width; i++)
-        value[i] = number_at(entry.front + shape->mean_at, KVS_BF16, i) +
+        value[i] = kvs_number_at(entry.front + shape->mean_at, KVS_BF16, i) +
                    scale * (kvs_code_at(&shape->values, run, row % KVS_RUN, i) - middle);
     kvs_rotate_back(value, codec->value_width);
 }

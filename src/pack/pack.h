@@ -169,13 +169,8 @@ void kvs_list_packed_tokens(const kvs_packed *layer, int first, int plain, int e
 kvs_status kvs_packed_take_rotation(kvs_context *context, kvs_packed *layer, const kvs_view *view,
                                     const kvs_rotation *given);
 
-/* The angles of the last shift that it was used for. It starts with a shift of 0. */
-typedef struct kvs_rotor {
-    int64_t shift;
-    float cosines[KVS_MOST_PACKED_WIDTH / 2], sines[KVS_MOST_PACKED_WIDTH / 2];
-} kvs_rotor;
-
-/* Takes a coded key to where it is now. A query meets it once it is rotated the other way. */
+/* Takes a coded key to where it is now. A query meets it once it is rotated the other way.
+ * The rotor starts with a shift of 0, and saves finding the same angles again. */
 void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int64_t shift, float gain,
                 float *vector);
 

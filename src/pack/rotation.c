@@ -1,6 +1,5 @@
 /* A shift rotates each pair of a key's channels, which would take the key off its page's grid. So a
  * page only notes how far it has moved, and whatever meets it is rotated. */
-#include <math.h>
 #include <string.h>
 
 #include "pack/pack.h"
@@ -37,21 +36,9 @@ kvs_status kvs_packed_take_rotation(kvs_context *context, kvs_packed *layer, con
 
 void kvs_rotate(const kvs_packed *layer, kvs_rotor *rotor, int64_t shift, float gain,
                 float *vector) {
-    const kvs_rotation *rotation = &layer->rotation;
     if (!shift && gain == 1) return;
-    for (int i = 0; (rotor->shift != shift || !shift) && i < rotation->pairs; i++) {
-        rotor->cosines[i] = (float)cos((double)shift * rotation->frequencies[i]);
-        rotor->sines[i] = (float)sin((double)shift * rotation->frequencies[i]);
-    }
-    rotor->shift = shift;
-    const size_t stride = rotation->interleaved ? 2 : 1;
-    float *first = vector + rotation->first_channel;
-    float *second = first + (rotation->interleaved ? 1 : rotation->pairs);
-    for (size_t i = 0; i < (size_t)rotation->pairs; i++) {
-        const float x = gain * first[i * stride], y = gain * second[i * stride];
-        first[i * stride] = x * rotor->cosines[i] - y * rotor->sines[i];
-        second[i * stride] = x * rotor->sines[i] + y * rotor->cosines[i];
-    }
+    if (rotor->shift != shift || !shift) kvs_set_rotor(&layer->rotation, shift, rotor);
+    kvs_apply_rotor(&layer->rotation, rotor, gain, vector);
 }
 
 static uint32_t hash_of(const kvs_packed *layer, const uint8_t *key) {

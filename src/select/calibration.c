@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/half.h"
-
 enum {
     LEAST_STEPS = 8,
     MOST_STEPS = 64,

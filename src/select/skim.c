@@ -3,7 +3,6 @@
 
 #include <string.h>
 
-#include "kernels/half.h"
 #include "select/coarse.h"
 
 void kvs_skim_take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratch,
