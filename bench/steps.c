@@ -373,7 +373,7 @@ static void time_pack(bench *run, const char *path) {
         cache_free(&run->rows);
     }
     /* Beside this sink, a step reads about a third of the values, as it does in SmolLM3-3B. */
-    compare_pack(run, smollm3, (bench_case){"pack", 2, .sink = 14}, true);
+    compare_pack(run, smollm3, (bench_case){"pack", 2, .sink = 16}, true);
     compare_pack(run, smollm3, (bench_case){"pack", .spread = 0.5F}, true);
     for (int i = 0; i < COUNT(short_shapes); i++) {
         for (int queries = 1; queries <= 16; queries *= 4)

@@ -70,7 +70,7 @@ int kvs_qk_packed_panel(kvs_flash *flash, const kvs_tile *tile, const kvs_lanes 
 }
 
 /* A page's weights tell which values to fetch, so its PV runs this many turns later. */
-enum { WAITING = 16, RUNS_AHEAD = 12 };
+enum { WAITING = 16, RUNS_AHEAD = 12, TLB_ENTRIES = 64 };
 
 typedef struct ring {
     struct waiting {
@@ -157,7 +157,7 @@ static unsigned attend_packed_tile(kvs_flash *flash, ring *turns, const kvs_tile
     static const float no_limits[KVS_QUAD];
     const int head = tile->heads.numbers[0];
     unsigned runs = 0;
-    kvs_read_bias(flash, tile);
+    if (!tile->plain) kvs_read_bias(flash, tile);
     for (int first = 0; first < flash->lanes; first += KVS_QUAD) {
         const kvs_lanes part = kvs_lanes_at(flash, head - flash->run.first_head, first);
         if (!kvs_lanes_see(flash, tile, &part)) continue;
@@ -178,6 +178,16 @@ static unsigned attend_packed_tile(kvs_flash *flash, ring *turns, const kvs_tile
     return runs;
 }
 
+/* A prefetch that misses the TLB stalls the core, and many that miss together take little longer.
+ */
+KVS_INLINE void warm_tlb(kvs_entry from, size_t entries) {
+    enum { SMALL_PAGE = 4096 };
+    for (size_t at = SMALL_PAGE; at < entries * from.shape->front_bytes; at += SMALL_PAGE)
+        kvs_prefetch(from.front + at);
+    for (size_t at = 0; at < entries * KVS_RUNS * from.shape->run_bytes; at += SMALL_PAGE)
+        kvs_prefetch(from.values + at);
+}
+
 void kvs_attend_entries(kvs_flash *flash, kvs_cursor *cursor, kvs_list *list, int32_t *rows_read) {
     kvs_tile *tile = flash->tiles;
     ring turns;
@@ -185,15 +195,15 @@ void kvs_attend_entries(kvs_flash *flash, kvs_cursor *cursor, kvs_list *list, in
     turns.weighed = turns.finished = turns.listed = turns.fetched = turns.read = 0;
     size_t bytes = 0;
     do {
+        if (cursor->next % TLB_ENTRIES == 1)
+            warm_tlb(tile->entry, kvs_min(TLB_ENTRIES, list->count - cursor->next));
         const unsigned runs = attend_packed_tile(flash, &turns, tile);
-        bytes += tile->entry.shape->front_bytes;
-        for (int run = 0; run < KVS_RUNS; run++) {
-            const uint16_t rows = (uint16_t)(tile->item.rows >> run * KVS_RUN);
-            const int reads = (int)(runs >> run & 1);
-            rows_read[cursor->head] +=
-                reads * (rows == UINT16_MAX ? KVS_RUN : kvs_count_bits(rows));
-            bytes += reads * tile->entry.shape->run_bytes;
-        }
+        int count = 0, rows = 0;
+        for (int run = 0; run < KVS_RUNS; run++) count += (int)(runs >> run & 1);
+        for (uint64_t hidden = ~tile->item.rows; hidden; hidden &= hidden - 1)
+            rows -= (int)(runs >> __builtin_ctzll(hidden) / KVS_RUN & 1);
+        rows_read[cursor->head] += rows + count * KVS_RUN;
+        bytes += tile->entry.shape->front_bytes + count * tile->entry.shape->run_bytes;
     } while (kvs_next_packed_tile(cursor, tile));
     finish_turns(flash, &turns, 0);
     list->summary_bytes += bytes;

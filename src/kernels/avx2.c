@@ -98,11 +98,14 @@ KVS_INLINE integers finish_byte_products(integers sum) {
     return multiply_pairs(sum, _mm256_set1_epi16(1));
 }
 
+KVS_INLINE integers pack_quads(const vec x[4]) {
+    return _mm256_packs_epi16(
+        _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1])),
+        _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3])));
+}
+
 KVS_INLINE integers pack_bytes(const vec x[4]) {
-    const __m256i bytes =
-        _mm256_packs_epi16(_mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1])),
-                           _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3])));
-    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    return _mm256_permutevar8x32_epi32(pack_quads(x), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
 KVS_INLINE integers splat_shorts(const int16_t *at) {

@@ -131,13 +131,17 @@ KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
     _mm_storeu_si128((__m128i *)at + 1, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x[1])));
 }
 
-/* Rounds four vectors to one of signed bytes. */
+/* Rounds four vectors to one of signed bytes. Each of its quads has that quad of each in turn. */
+KVS_INLINE integers pack_quads(const vec x[4]) {
+    return _mm512_packs_epi16(
+        _mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1])),
+        _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3])));
+}
+
+/* The same, with one vector after another. */
 KVS_INLINE integers pack_bytes(const vec x[4]) {
-    const __m512i bytes =
-        _mm512_packs_epi16(_mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1])),
-                           _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3])));
     const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    return _mm512_permutexvar_epi32(order, bytes);
+    return _mm512_permutexvar_epi32(order, pack_quads(x));
 }
 
 /* The same eight shorts in every quad. */

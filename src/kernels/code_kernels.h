@@ -107,30 +107,20 @@ static void mix(const kvs_weights *weights, const float *factors, bool adds, flo
     WITH_LANES(adds, weights->lanes, mix_lanes, weights, factors, shares);
 }
 
-static float sum_below(const float *weights, size_t count, float limit) {
-    assert(count % KVS_CODE_STRIP == 0);
+static float unmark_heavy(const float *weights, int pages, int page_rows, float limit,
+                          uint64_t *rows) {
     vec sums[KVS_QUAD] = {0};
-    size_t done = 0;
-    for (; done + (size_t)KVS_QUAD * VECTOR <= count; done += (size_t)KVS_QUAD * VECTOR) {
-        FOR_UNROLLED (size_t i = 0; i < KVS_QUAD; i++) {
-            const vec weight = load(weights + done + i * VECTOR);
-            sums[i] += (vec)((ints)weight & (weight < splat(limit)));
-        }
-    }
-    for (; done < count; done += VECTOR)
-        sums[0] += (vec)((ints)load(weights + done) & (load(weights + done) < splat(limit)));
-    const vec folded = across_quads(fold_floats(sums));
-    return (folded[0] + folded[1]) + (folded[2] + folded[3]);
-}
-
-static void unmark_heavy(const float *weights, int pages, int page_rows, float limit,
-                         uint64_t *rows) {
     for (int page = 0; page < pages; page++) {
         uint64_t light = 0;
-        for (int row = 0; row < page_rows; row += VECTOR, weights += VECTOR)
+        vec sum = splat(0);
+        for (int row = 0; row < page_rows; row += VECTOR, weights += VECTOR) {
             light |= (uint64_t)differs(larger(load(weights), splat(limit)), load(weights)) << row;
+            sum += (vec)((ints)load(weights) & (load(weights) < splat(limit)));
+        }
         rows[page] &= light;
+        *sums += sum;
     }
+    return across_quads(fold_floats(sums))[0];
 }
 
 KVS_INLINE void sum_marked_lanes(const uint64_t *rows, int lanes, const kvs_weights *given,

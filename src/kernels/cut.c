@@ -68,8 +68,7 @@ void kvs_tally(const kvs_kernels *kernels, kvs_bins bins, const float *weights, 
         uint64_t light[KVS_PAGE];
         memset(light, 0xFF, sizeof light);
         histogram->masses[0] +=
-            kernels->sum_below(weights, (size_t)count * page_rows, kvs_float_from_bits(edge));
-        kernels->unmark_heavy(weights, count, page_rows, kvs_float_from_bits(edge), light);
+            kernels->unmark_heavy(weights, count, page_rows, kvs_float_from_bits(edge), light);
         for (int page = 0; page < count; page++, weights += page_rows) {
             for (uint64_t rows = ~light[page] & kvs_low_bits(page_rows); rows; rows &= rows - 1) {
                 const float weight = weights[__builtin_ctzll(rows)];

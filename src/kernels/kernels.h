@@ -121,11 +121,10 @@ typedef struct kvs_kernels {
     void (*scan_codes)(const kvs_scan *scan, const kvs_weights *weights, float *mass);
     /* Sets each row's share to its weights times factors[lane], or adds that to it. */
     void (*mix)(const kvs_weights *weights, const float *factors, bool adds, float *shares);
-    /* count is a multiple of KVS_CODE_STRIP. */
-    float (*sum_below)(const float *weights, size_t count, float limit);
-    /* Clears the bit in rows[page] of each weight that is not below the limit. */
-    void (*unmark_heavy)(const float *weights, int pages, int page_rows, float limit,
-                         uint64_t *rows);
+    /* Clears the bit in rows[page] of each weight that is not below the limit, and sums the rest.
+     */
+    float (*unmark_heavy)(const float *weights, int pages, int page_rows, float limit,
+                          uint64_t *rows);
     /* sums[page][KVS_QUAD] = the weights that have a bit in rows[page]; spare lanes get 0. */
     void (*sum_marked)(const kvs_weights *weights, const uint64_t *rows, float *sums);
 

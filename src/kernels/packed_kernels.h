@@ -60,12 +60,16 @@ typedef struct pass_sums {
     ints totals[KVS_QUAD][PASS_VECTORS];
 } pass_sums;
 
-/* Adds word number `word` of `count`. Factors are [depth / KVS_CHUNK][KVS_QUAD][KVS_CHUNK]. */
-KVS_INLINE void add_word(int bits, int lanes, int vectors, int word, int count, const words *codes,
+/* Factors are words, [depth / KVS_CODE_WORD][KVS_QUAD]. */
+enum { FACTOR_WORD = KVS_QUAD * KVS_CODE_WORD };
+
+/* How many words a 16-bit sum holds. */
+KVS_INLINE int narrow_words(int bits) { return BLOCK_WORDS >> kvs_max(bits - 4, 0); }
+
+KVS_INLINE void add_word(int lanes, int vectors, bool widens, const words *codes,
                          const int8_t *factors, pass_sums *sums) {
-    const bool widens = (word + 1) % kvs_min(BLOCK_WORDS >> kvs_max(bits - 4, 0), count) == 0;
     FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
-        const integers factor = splat_word(factors + lane * KVS_CHUNK + word * sizeof(int32_t));
+        const integers factor = splat_word(factors + lane * KVS_CODE_WORD);
         FOR_UNROLLED (int i = 0; i < vectors; i++) {
             integers *recent = &sums->recent[lane][i];
             *recent = add_byte_products(*recent, (integers)codes[i], factor);
@@ -82,9 +86,11 @@ typedef struct product {
     float units[KVS_QUAD], offsets[KVS_QUAD];
 } product;
 
-KVS_INLINE vec product_of(const product *terms, const pass_sums *sums, size_t lane, size_t i) {
-    return fused(to_floats(WIDE_BYTE_SUMS ? (ints)sums->recent[lane][i] : sums->totals[lane][i]),
-                 splat(terms->units[lane]), splat(terms->offsets[lane]));
+KVS_INLINE vec product_of(const product *terms, const pass_sums *sums, bool widened, size_t lane,
+                          size_t i) {
+    const ints sum = widened && !WIDE_BYTE_SUMS ? sums->totals[lane][i]
+                                                : (ints)finish_byte_products(sums->recent[lane][i]);
+    return fused(to_floats(sum), splat(terms->units[lane]), splat(terms->offsets[lane]));
 }
 
 KVS_INLINE vec across_quads(vec x) {
@@ -116,34 +122,30 @@ static const float second_rounding = 2 * INT8_MAX;
  * each lane's sum over the runs of depths that have a bit in `runs`. */
 KVS_INLINE vec round_factors(bool missed, int lanes, kvs_page_lanes *page, const float *numbers,
                              const uint8_t *steps, size_t depth, unsigned runs, int8_t *factors) {
-    enum { PACKED = 4 }; /* vectors that fill one with bytes */
     const vec rounder = splat(0x1.8p23F);
-    vec totals[KVS_QUAD] = {0}, inverses[KVS_QUAD];
+    vec inverses[KVS_QUAD], own[KVS_QUAD] = {0};
+    ints totals = {0};
     FOR_UNROLLED (int lane = 0; lane < lanes; lane++) inverses[lane] = splat(page->inverses[lane]);
     for (size_t first = 0; first < depth / VECTOR; first += CHUNK_VECTORS) {
         if (steps) fetch_lines(&page->next, 3);
-        vec whole[PACKED], step[CHUNK_VECTORS];
-        FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i++)
-            step[i] = steps ? load_stored(KVS_F16, steps, first + i)
-                            : keep_where(splat(1), -(runs >> (first + i) / RUN_VECTORS & 1));
-        FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
-            FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i++) {
-                const size_t place = (lane * CHUNK_VECTORS + i) % PACKED;
-                const vec number = load(numbers + lane * depth + (first + i) * VECTOR) * step[i];
-                whole[place] = fused(number, inverses[lane], rounder) - rounder;
+        integers sums = {0};
+        FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i++) {
+            const size_t at = first + i;
+            const vec step = steps ? load_stored(KVS_F16, steps, at) : splat(1);
+            FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
+                const vec number = load(numbers + lane * depth + at * VECTOR) * step;
+                own[lane] = number * inverses[lane];
                 if (missed)
-                    whole[place] = fused(fused(number, inverses[lane], -whole[place]),
-                                         splat(second_rounding), rounder) -
-                                   rounder;
-                totals[lane] += whole[place];
-                if (place + 1 < PACKED) continue;
-                store((float *)(factors + lane * KVS_CHUNK + (i + 1) * VECTOR) - VECTOR,
-                      (vec)pack_bytes(whole));
+                    own[lane] = (own[lane] - (own[lane] + rounder - rounder)) * second_rounding;
             }
+            const integers bytes = pack_quads(own);
+            store((float *)factors + at * VECTOR, (vec)bytes);
+            const int counts = steps || runs >> at / RUN_VECTORS & 1;
+            sums = add_byte_products(sums, (integers)((ints){0} + counts * 0x01010101), bytes);
         }
-        factors += (size_t)KVS_QUAD * KVS_CHUNK;
+        totals += (ints)finish_byte_products(sums);
     }
-    return across_quads(fold_floats(totals));
+    return across_quads(to_floats(totals));
 }
 
 /* Codes of `bits` are taken from their middle, which keeps the factors' rounding errors from adding
@@ -179,14 +181,15 @@ KVS_INLINE void multiply_keys(int bits, int lanes, size_t vectors, size_t rows,
                 }
                 const int lines = (bits - 2) * (int)vectors / STRIP_VECTORS; /* in a block */
                 fetch_lines(&next, (word + 1) * lines / BLOCK_WORDS - word * lines / BLOCK_WORDS);
-                add_word(bits, lanes, (int)vectors, word, BLOCK_WORDS, own,
-                         terms->factors + block * KVS_QUAD * KVS_CHUNK, &sums);
+                add_word(lanes, (int)vectors, (word + 1) % narrow_words(bits) == 0, own,
+                         terms->factors + (block * BLOCK_WORDS + word) * FACTOR_WORD, &sums);
             }
         }
         FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
             FOR_UNROLLED (size_t i = 0; i < vectors; i++) {
                 float *at = logits + lane * KVS_PAGE + row + i * VECTOR;
-                store(at, product_of(terms, &sums, lane, i) + (adds ? load(at) : splat(-0.0F)));
+                store(at,
+                      product_of(terms, &sums, true, lane, i) + (adds ? load(at) : splat(-0.0F)));
             }
         }
     }
@@ -194,6 +197,10 @@ KVS_INLINE void multiply_keys(int bits, int lanes, size_t vectors, size_t rows,
 }
 
 /* ---- PV ---- */
+
+/* Weights are not negative, so a whole page of narrow codes fits a 16-bit sum that starts from its
+ * lowest number. */
+KVS_INLINE bool fits_16_bits(int bits) { return !WIDE_BYTE_SUMS && bits <= 4; }
 
 /* A block of a run is two strips of channels. */
 KVS_INLINE void multiply_values(int bits, int lanes, const kvs_page_lanes *page,
@@ -203,13 +210,14 @@ KVS_INLINE void multiply_values(int bits, int lanes, const kvs_page_lanes *page,
     const uint8_t *codes = page->entry.values, *means = page->entry.front + shape.mean_at;
     const planes all = {codes, codes + kvs_plane_bytes(&shape.values, kvs_plane_bits(bits))};
     const unsigned runs = page->runs;
+    const int16_t start = fits_16_bits(bits) ? INT16_MIN : 0;
     for (size_t block = 0; block < width / KVS_CHUNK; block++) {
         FOR_UNROLLED (size_t first = 0; first < CHUNK_VECTORS; first += VALUE_VECTORS) {
             pass_sums sums = {0};
+            FOR_UNROLLED (int i = 0; i < KVS_QUAD * VALUE_VECTORS; i++)
+                sums.recent[i % KVS_QUAD][i / KVS_QUAD] = (integers)((shorts){0} + start);
             for (unsigned left = runs; left; left &= left - 1) {
                 const size_t run = (unsigned)__builtin_ctz(left);
-                const int8_t *factors =
-                    terms->factors + run / 2 * KVS_QUAD * KVS_CHUNK + run % 2 * KVS_RUN;
                 FOR_UNROLLED (int word = 0; word < RUN_WORDS; word++) {
                     words own[VALUE_VECTORS];
                     FOR_UNROLLED (size_t i = 0; i < VALUE_VECTORS; i++) {
@@ -223,7 +231,9 @@ KVS_INLINE void multiply_values(int bits, int lanes, const kvs_page_lanes *page,
                             kvs_prefetch(page->ahead[run] +
                                          (block * bits + line + i * RUN_WORDS) * KVS_CODE_LINE);
                     }
-                    add_word(bits, lanes, VALUE_VECTORS, word, RUN_WORDS, own, factors, &sums);
+                    const bool widens = (word + 1) % kvs_min(narrow_words(bits), RUN_WORDS) == 0;
+                    add_word(lanes, VALUE_VECTORS, widens && !fits_16_bits(bits), own,
+                             terms->factors + (run * RUN_WORDS + word) * FACTOR_WORD, &sums);
                 }
             }
             FOR_UNROLLED (size_t i = 0; i < VALUE_VECTORS; i++) {
@@ -232,7 +242,7 @@ KVS_INLINE void multiply_values(int bits, int lanes, const kvs_page_lanes *page,
                 FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
                     float *at = out + lane * width + vector * VECTOR;
                     store(at, fused(mean, splat(page->masses[lane]), load(at)) +
-                                  product_of(terms, &sums, lane, i));
+                                  product_of(terms, &sums, !fits_16_bits(bits), lane, i));
                 }
             }
         }
@@ -327,14 +337,24 @@ KVS_INLINE bool weigh_lanes(int lanes, kvs_page_lanes *page, const float *max,
         top = larger(highest - splat(max[lane]), top);
     }
     if (differs(top, splat(KVS_HEADROOM))) return false;
+    enum { EXP_ROWS = KVS_QUAD * VECTOR };
+    /* In a rolled loop of its own, or the registers spill. */
+    _Pragma("GCC unroll 1") for (size_t at = 0; at < (size_t)lanes * KVS_PAGE; at += EXP_ROWS) {
+        float *scores = (float *)page->scores + at;
+        vec own[KVS_QUAD];
+        if (ahead < page->end) fetch_lines(&ahead, VECTOR / lanes);
+        FOR_UNROLLED (size_t i = 0; i < KVS_QUAD; i++)
+            own[i] = load(scores + i * VECTOR) - splat(max[at / KVS_PAGE]);
+        exp_of_each(KVS_QUAD, own);
+        FOR_UNROLLED (size_t i = 0; i < KVS_QUAD; i++) store(scores + i * VECTOR, own[i]);
+    }
     FOR_UNROLLED (size_t run = 0; run < KVS_RUNS; run++) {
         vec added[KVS_QUAD] = {0};
         FOR_UNROLLED (size_t i = 0; i < RUN_VECTORS; i++) {
             const vec scale = load_stored(KVS_BF16, scales, run * RUN_VECTORS + i);
             FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
                 float *at = page->scores[lane] + run * KVS_RUN + i * VECTOR;
-                if (!i && ahead < page->end) fetch_lines(&ahead, 4 / lanes);
-                const vec weight = exp_negative(load(at) - splat(max[lane]));
+                const vec weight = load(at);
                 added[lane] = weight + (i ? added[lane] : splat(-0.0F));
                 peaks[lane] = larger(weight * scale, peaks[lane]);
                 store(at, weight * scale);
@@ -361,15 +381,29 @@ static bool weigh_packed(kvs_page_lanes *page, const float *max, const float *li
     return IN_PAIRS(page->lanes, weigh_lanes, page, max, limits);
 }
 
+KVS_INLINE void add_mean(int lanes, const kvs_page_lanes *page, float *restrict sums) {
+    const size_t width = page->entry.shape->values.outputs;
+    const uint8_t *means = page->entry.front + page->entry.shape->mean_at;
+    for (size_t i = 0; i < width / VECTOR; i++, sums += VECTOR) {
+        const vec mean = load_stored(KVS_BF16, means, i);
+        FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++)
+            store(sums + lane * width,
+                  fused(mean, splat(page->masses[lane]), load(sums + lane * width)));
+    }
+}
+
 KVS_INLINE void pv_lanes(int lanes, kvs_page_lanes *page, float *sums) {
+    if (!page->runs) {
+        add_mean(lanes, page, sums);
+        return;
+    }
     const int bits = page->entry.shape->values.bits;
     _Alignas(vec) int8_t factors[KVS_QUAD * KVS_PAGE];
     product terms = {.factors = factors};
-    if (page->runs)
-        set_terms(
-            page,
-            round_factors(false, lanes, page, *page->scores, NULL, KVS_PAGE, page->runs, factors),
-            bits, 1, splat(0), &terms);
+    const vec totals =
+        round_factors(false, lanes, page, *page->scores, NULL, KVS_PAGE, page->runs, factors);
+    const float start = fits_16_bits(bits) ? 2.0F * INT16_MIN : 0;
+    set_terms(page, totals + splat(start / kvs_middle_code(bits)), bits, 1, splat(0), &terms);
     multipliers[bits][lanes > 2].values(page, &terms, sums);
 }
 

@@ -42,4 +42,6 @@ KVS_INLINE integers load_quads(const uint8_t *const row[1], size_t byte) {
     return (integers)load(row[0] + byte);
 }
 
+#define pack_quads pack_bytes
+
 #endif

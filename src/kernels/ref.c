@@ -95,6 +95,7 @@ KVS_INLINE void interleave(integers first, integers second, integers both[2]) {
 
 #include "kernels/unmasked.h"
 
+#define FOR_UNROLLED for /* which compiles much sooner */
 #include "kernels/vector_kernels.h"
 
 const kvs_kernels kvs_kernels_ref = VECTOR_KERNELS("ref", kvs_any_cpu, NULL, NULL);

@@ -3,7 +3,9 @@
  * The inline bodies take the row type and lane count as constants, so that each combination
  * compiles to its own loop with its accumulators in registers. */
 
+#ifndef FOR_UNROLLED
 #define FOR_UNROLLED(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
+#endif
 
 enum { QUADS = VECTOR / KVS_QUAD, CHUNK_VECTORS = KVS_CHUNK / VECTOR };
 
@@ -196,20 +198,30 @@ static void gemm(const float *a, size_t a_row, size_t a_step, const float *b, in
 /* ---- softmax ---- */
 
 /* For x up to KVS_HEADROOM, within 3e-7 of exp(x) plus the rounding of x * log2(e). Below -80 it
- * gives 0, which keeps denormals out of the sums. NaN stays NaN. */
-KVS_INLINE vec exp_negative(vec x) {
+ * gives 0, which keeps denormals out of the sums. NaN stays NaN. Up to KVS_QUAD vectors take
+ * each step together, since a core cannot look far enough ahead to overlap whole chains. */
+KVS_INLINE void exp_of_each(int count, vec x[]) {
     /* Adding this leaves the nearest integer, plus the exponent's bias, in the low bits. */
-    const vec rounder = splat(0x1.8p23F + 127);
-    const vec log2_e = splat(1.44269504F);
-    const vec rounded = fused(x, log2_e, rounder), n = rounded - rounder;
-    const vec fraction = fused(x, log2_e, -n);
+    const vec rounder = splat(0x1.8p23F + 127), log2_e = splat(1.44269504F);
     /* A minimax fit of 2^f on [-1/2, 1/2]. */
-    vec power = fused(splat(0.00132647352F), fraction, splat(0.00967151753F));
-    power = fused(power, fraction, splat(0.0555073377F));
-    power = fused(power, fraction, splat(0.24022242F));
-    power = fused(power, fraction, splat(0.693146978F));
-    power = fused(power, fraction, splat(1));
-    return zero_where_below(times_power_of_two(power, n, rounded), x, -80);
+    static const float terms[] = {0.00132647352F, 0.00967151753F, 0.0555073377F,
+                                  0.24022242F,    0.693146978F,   1};
+    vec rounded[KVS_QUAD], fraction[KVS_QUAD], power[KVS_QUAD];
+    FOR_UNROLLED (int i = 0; i < count; i++) rounded[i] = fused(x[i], log2_e, rounder);
+    FOR_UNROLLED (int i = 0; i < count; i++)
+        fraction[i] = fused(x[i], log2_e, rounder - rounded[i]);
+    FOR_UNROLLED (int term = 0; term < 6; term++) {
+        FOR_UNROLLED (int i = 0; i < count; i++)
+            power[i] = term ? fused(power[i], fraction[i], splat(terms[term])) : splat(*terms);
+    }
+    FOR_UNROLLED (int i = 0; i < count; i++)
+        x[i] = zero_where_below(times_power_of_two(power[i], rounded[i] - rounder, rounded[i]),
+                                x[i], -80);
+}
+
+KVS_INLINE vec exp_negative(vec x) {
+    exp_of_each(1, &x);
+    return x;
 }
 
 /* The softmax of one vector of lanes, or of one quad repeated through the vector. */
@@ -392,8 +404,8 @@ static const kvs_row_kernels of_type[KVS_TYPES] = {FOR_TYPES(ROW_KERNELS)};
         .pairs = (pair_table), .weights = (weight_table), .gemm = gemm, .softmax = softmax,        \
         .softcap = softcap, .exceeds = exceeds, .to_f16 = to_f16, .scan_mask = scan_mask,          \
         .encode_codes = encode_codes, .scan_codes = scan_codes, .mix = mix,                        \
-        .sum_below = sum_below, .unmark_heavy = unmark_heavy, .sum_marked = sum_marked,            \
-        .qk_packed = qk_packed, .pv_packed = pv_packed, .fold_packed = fold_packed,                \
-        .weigh_packed = weigh_packed, .encode_keys = encode_keys, .unpack = unpack,                \
-        .round_tile = round_tile, .round_lanes = round_lanes, .attend_byte_tile = attend_byte_tile \
+        .unmark_heavy = unmark_heavy, .sum_marked = sum_marked, .qk_packed = qk_packed,            \
+        .pv_packed = pv_packed, .fold_packed = fold_packed, .weigh_packed = weigh_packed,          \
+        .encode_keys = encode_keys, .unpack = unpack, .round_tile = round_tile,                    \
+        .round_lanes = round_lanes, .attend_byte_tile = attend_byte_tile                           \
     }
