@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/context.h"
+
 const kvs_kernels *tier;
 
 bool next_tier(void) {

@@ -98,14 +98,14 @@ KVS_INLINE integers finish_byte_products(integers sum) {
     return multiply_pairs(sum, _mm256_set1_epi16(1));
 }
 
-KVS_INLINE integers pack_quads(const vec x[4]) {
-    return _mm256_packs_epi16(
-        _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1])),
-        _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3])));
+KVS_INLINE integers nearest(vec x) { return _mm256_cvtps_epi32(x); }
+
+KVS_INLINE integers pack_quads(const integers x[4]) {
+    return _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[1]), _mm256_packs_epi32(x[2], x[3]));
 }
 
-KVS_INLINE integers pack_bytes(const vec x[4]) {
-    return _mm256_permutevar8x32_epi32(pack_quads(x), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+KVS_INLINE integers quads_in_order(integers x) {
+    return _mm256_permutevar8x32_epi32(x, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
 KVS_INLINE integers splat_shorts(const int16_t *at) {
@@ -123,8 +123,7 @@ KVS_INLINE vec halves_to_quads(uint64_t halves) {
 }
 
 KVS_INLINE integers pair_up(vec first, vec second) {
-    return _mm256_blend_epi16(_mm256_cvtps_epi32(first),
-                              _mm256_slli_epi32(_mm256_cvtps_epi32(second), 16), 0xAA);
+    return _mm256_blend_epi16(nearest(first), _mm256_slli_epi32(nearest(second), 16), 0xAA);
 }
 
 KVS_INLINE integers load_codes(kvs_type type, const uint8_t *chunk, size_t part) {

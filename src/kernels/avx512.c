@@ -125,23 +125,17 @@ KVS_INLINE integers add_byte_products(integers sum, integers codes, integers fac
 
 KVS_INLINE integers finish_byte_products(integers sum) { return sum; }
 
-/* Rounds a chunk of numbers to signed bytes. */
-KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
-    _mm_storeu_si128((__m128i *)at, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x[0])));
-    _mm_storeu_si128((__m128i *)at + 1, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x[1])));
+KVS_INLINE integers nearest(vec x) { return _mm512_cvtps_epi32(x); }
+
+/* Narrows four vectors to one of signed bytes. Each of its quads has that quad of each in turn. */
+KVS_INLINE integers pack_quads(const integers x[4]) {
+    return _mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]), _mm512_packs_epi32(x[2], x[3]));
 }
 
-/* Rounds four vectors to one of signed bytes. Each of its quads has that quad of each in turn. */
-KVS_INLINE integers pack_quads(const vec x[4]) {
-    return _mm512_packs_epi16(
-        _mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1])),
-        _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3])));
-}
-
-/* The same, with one vector after another. */
-KVS_INLINE integers pack_bytes(const vec x[4]) {
+/* Puts those bytes one vector after another. */
+KVS_INLINE integers quads_in_order(integers x) {
     const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    return _mm512_permutexvar_epi32(order, pack_quads(x));
+    return _mm512_permutexvar_epi32(order, x);
 }
 
 /* The same eight shorts in every quad. */
@@ -177,8 +171,8 @@ KVS_INLINE void load_quad_pairs(const uint8_t *const row[4], size_t byte, intege
 
 /* Rounds both to shorts, and pairs them place by place. */
 KVS_INLINE integers pair_up(vec first, vec second) {
-    return _mm512_mask_blend_epi16(0xAAAAAAAA, _mm512_cvtps_epi32(first),
-                                   _mm512_slli_epi32(_mm512_cvtps_epi32(second), 16));
+    return _mm512_mask_blend_epi16(0xAAAAAAAA, nearest(first),
+                                   _mm512_slli_epi32(nearest(second), 16));
 }
 
 /* Vector `part` of a chunk's codes, as shorts. */

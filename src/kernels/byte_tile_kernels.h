@@ -16,7 +16,6 @@ static const float longest_key_half = 126, longest_query_half = 253;
 
 /* Byte i of each word is the nearest integer to numbers[i], plus `zero`. */
 KVS_INLINE vec round_to_words(const vec numbers[KVS_CODE_WORD], int zero) {
-    typedef uint32_t unsigned_ints __attribute__((vector_size(sizeof(vec))));
     unsigned_ints word = {0};
     FOR_UNROLLED (int i = 0; i < KVS_CODE_WORD; i++)
         word |= ((unsigned_ints)(numbers[i] + splat(0x1.8p23F + (float)zero)) & UINT8_MAX) << 8 * i;
@@ -291,7 +290,7 @@ __attribute__((noinline)) static void weigh_quad(quad_scores scores, lane_batch 
             const vec added = weights[0] + weights[1] + (weights[2] + weights[3]);
             sums[lane] = added + (vector ? sums[lane] : splat(-0.0F));
             store((float *)(batch->weights[first + lane] + vector * VECTOR),
-                  (vec)pack_bytes(weights));
+                  (vec)pack_bytes(weights[0], weights[1], weights[2], weights[3]));
         }
     }
     store_quad(batch->masses + first, across_quads(fold_floats(sums)));

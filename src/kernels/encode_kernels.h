@@ -1,10 +1,9 @@
-/* Codes a page's keys, for skim's index and for packed pages. Every tier compiles these loops to
- * its own vectors. */
+/* Codes a page's keys, for skim's index and for packed pages, over the vector operations of the
+ * including tier. */
 
 typedef struct chunk_coder {
     _Alignas(KVS_CACHE_LINE) float numbers[KVS_PAGE][KVS_CHUNK];
     float zero[KVS_CHUNK], scale[KVS_CHUNK];
-    bool finite; /* all that has been stored */
     int rows;
 } chunk_coder;
 
@@ -13,61 +12,49 @@ static void load_chunk(const kvs_rows *rows, int column, chunk_coder *chunk) {
     part.offset += kvs_row_bytes(rows->type, column);
     part.dim = kvs_min(KVS_CHUNK, rows->dim - column);
     of_type[rows->type].dequantise(&part, chunk->numbers[0]);
+    chunk->rows = rows->count;
 }
 
-static void store_chunk(const float *numbers, uint8_t *array, int column, chunk_coder *chunk) {
-    uint16_t *halves = (uint16_t *)array + column;
-    to_f16(numbers, KVS_CHUNK, halves);
-    for (int i = 0; i < KVS_CHUNK; i++)
-        chunk->finite &= (halves[i] & KVS_HALF_INFINITY) != KVS_HALF_INFINITY;
-}
-
-/* Each channel's range is cut into equal bins, and a code stands for its bin's middle. */
-static void fit_bins(int channels, chunk_coder *chunk) {
-    float low[KVS_CHUNK], high[KVS_CHUNK], not_finite[KVS_CHUNK] = {0};
-    memcpy(low, chunk->numbers[0], sizeof low);
-    memcpy(high, low, sizeof high);
+/* For the vector of channels at `column`. Each one's range is cut into equal bins, and a code
+ * stands for its bin's middle. Returns whether the grid fits f16. */
+static bool fit_bins(const chunk_coder *chunk, int column, int dim, uint16_t *zeros,
+                     uint16_t *scales) {
+    vec low = splat(INFINITY), high = -low, not_finite = splat(0);
     for (int row = 0; row < chunk->rows; row++) {
-#pragma omp simd
-        for (int i = 0; i < KVS_CHUNK; i++) {
-            const float key = chunk->numbers[row][i];
-            low[i] = key < low[i] ? key : low[i];
-            high[i] = key > high[i] ? key : high[i];
-            not_finite[i] += key * 0;
-        }
+        const vec key = load(chunk->numbers[row] + column % KVS_CHUNK);
+        low = smaller(key, low);
+        high = larger(key, high);
+        not_finite += key * splat(0);
     }
-#pragma omp simd
-    for (int i = 0; i < KVS_CHUNK; i++) {
-        const float bin = (high[i] - low[i]) / (KVS_MOST_CODE + 1);
-        /* A smaller scale would be lost in the rounding of the zero point. */
-        float least = (-low[i] > high[i] ? -low[i] : high[i]) * 0x1p-10F;
-        least = least > 0x1p-14F ? least : 0x1p-14F;
-        chunk->scale[i] = bin > least ? bin : least;
-        chunk->zero[i] = low[i] + bin / 2 + not_finite[i];
-    }
-    memset(chunk->scale + channels, 0, (KVS_CHUNK - channels) * sizeof *chunk->scale);
+    const vec bin = (high - low) / splat(KVS_MOST_CODE + 1);
+    /* A smaller scale would be lost in the rounding of the zero point. */
+    const vec least = larger(larger(-low, high) * splat(0x1p-10F), splat(0x1p-14F));
+    const int count = kvs_min(VECTOR, dim - column);
+    return store_summary(zeros + column, low + bin / splat(2) + not_finite, count) &&
+           store_summary(scales + column, larger(bin, least), count);
 }
 
-/* Leaves each number's distance from its code in its place. The clamp is on integers, since one on
- * floats may trap, which keeps a compiler from vectorising it. */
-static void round_chunk(chunk_coder *chunk, int bits, uint8_t *codes) {
-    /* Adding this leaves the nearest integer in a float's low bits. */
-    const float rounder = 0x1.8p23F;
-    float inverse[KVS_CHUNK];
-    int32_t whole[KVS_PAGE * KVS_CHUNK];
-    for (int i = 0; i < KVS_CHUNK; i++) inverse[i] = chunk->scale[i] ? 1 / chunk->scale[i] : 0;
-    for (int row = 0; row < chunk->rows; row++) {
-#pragma omp simd
-        for (int i = 0; i < KVS_CHUNK; i++) {
-            const float exact = (chunk->numbers[row][i] - chunk->zero[i]) * inverse[i];
-            const int nearest = (int)(kvs_float_bits(exact + rounder) - kvs_float_bits(rounder));
-            const int code = kvs_min(kvs_max(nearest, 0), (1 << bits) - 1);
-            whole[row * KVS_CHUNK + i] = code;
-            chunk->numbers[row][i] = exact - (float)code;
-        }
+/* On the grid at `zeros`. Leaves each number's distance from its code in its place. */
+static void round_chunk(chunk_coder *chunk, const kvs_matrix *keys, const uint8_t *zeros,
+                        uint8_t *codes) {
+    const vec rounder = splat(0x1.8p23F), top = splat(2 * kvs_middle_code(keys->bits));
+    vec inverses[CHUNK_VECTORS], whole[CHUNK_VECTORS];
+    for (size_t i = 0; i < CHUNK_VECTORS; i++) {
+        const vec scale = load_stored(KVS_F16, zeros + kvs_grid_bytes(keys) / 2, i);
+        store(chunk->zero + i * VECTOR, load_stored(KVS_F16, zeros, i));
+        store(chunk->scale + i * VECTOR, scale);
+        inverses[i] = zero_where_below(splat(1) / scale, scale, least_peak);
     }
-#pragma omp simd
-    for (int i = 0; i < chunk->rows * KVS_CHUNK; i++) codes[i] = (uint8_t)whole[i];
+    for (int row = 0; row < chunk->rows; row++, codes += KVS_CHUNK) {
+        FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i++) {
+            float *at = chunk->numbers[row] + i * VECTOR;
+            const vec exact = (load(at) - load(chunk->zero + i * VECTOR)) * inverses[i];
+            const vec code = smaller(larger(exact + rounder - rounder, splat(0)), top);
+            store(at, exact - code);
+            whole[i] = code - zero_where_below(splat(256), code, 128); /* as a signed byte */
+        }
+        store_bytes((int8_t *)codes, whole);
+    }
 }
 
 static void place_chunk(const kvs_matrix *keys, const uint8_t *codes, int column, uint8_t *entry) {
@@ -122,14 +109,9 @@ static void code_keys(const kvs_matrix *matrix, const kvs_rows *keys, uint8_t *e
                       code_errors *errors) {
     chunk_coder chunk;
     uint8_t codes[KVS_PAGE * KVS_CHUNK] = {0};
-    chunk.rows = keys->count;
     for (int column = 0; column < keys->dim; column += KVS_CHUNK) {
         load_chunk(keys, column, &chunk);
-        for (int i = 0; i < KVS_CHUNK; i++) {
-            chunk.zero[i] = kvs_from_half(((const uint16_t *)entry)[column + i]);
-            chunk.scale[i] = kvs_from_half(((const uint16_t *)entry)[matrix->depth + column + i]);
-        }
-        round_chunk(&chunk, matrix->bits, codes);
+        round_chunk(&chunk, matrix, entry + kvs_row_bytes(KVS_F16, column), codes);
         place_chunk(matrix, codes, column, entry);
         if (errors) add_errors(&chunk, codes, errors);
     }
@@ -139,36 +121,25 @@ static void encode_keys(const kvs_matrix *matrix, const kvs_rows *keys, uint8_t 
     code_keys(matrix, keys, entry, NULL);
 }
 
-static void store_mean(uint8_t *array, int column, chunk_coder *chunk) {
-    float mean[KVS_CHUNK] = {0};
-    const float share = 1 / (float)chunk->rows;
-    for (int row = 0; row < chunk->rows; row++) {
-#pragma omp simd
-        for (int i = 0; i < KVS_CHUNK; i++) mean[i] += share * chunk->numbers[row][i];
-    }
-    store_chunk(mean, array, column, chunk);
-}
-
 static bool encode_codes(const kvs_code_shape *shape, const kvs_rows *keys, const kvs_rows *values,
                          uint8_t *entry) {
     assert(keys->count <= shape->rows && keys->dim <= shape->dim);
     chunk_coder chunk;
     code_errors errors = {0};
     const kvs_matrix matrix = kvs_keys_of(shape);
-    chunk.rows = keys->count;
-    chunk.finite = true;
-    memset(entry, 0, shape->bytes);
-    for (int column = 0; column < keys->dim; column += KVS_CHUNK) {
-        load_chunk(keys, column, &chunk);
-        fit_bins(kvs_min(KVS_CHUNK, keys->dim - column), &chunk);
-        store_chunk(chunk.zero, entry, column, &chunk);
-        store_chunk(chunk.scale, entry + shape->codes_at / 2, column, &chunk);
+    uint16_t *grid = memset(entry, 0, shape->bytes), *means = grid + shape->rest_at / sizeof *grid;
+    for (int column = 0; column < keys->dim; column += VECTOR) {
+        if (column % KVS_CHUNK == 0) load_chunk(keys, column, &chunk);
+        if (!fit_bins(&chunk, column, keys->dim, grid, grid + shape->dim)) return false;
     }
     code_keys(&matrix, keys, entry, shape->certified ? &errors : NULL);
     if (shape->certified) store_errors(&errors, entry + shape->rest_at);
-    for (int column = 0; !shape->certified && column < values->dim; column += KVS_CHUNK) {
-        load_chunk(values, column, &chunk);
-        store_mean(entry + shape->rest_at, column, &chunk);
+    for (int column = 0; !shape->certified && column < values->dim; column += VECTOR) {
+        vec mean = splat(0);
+        if (column % KVS_CHUNK == 0) load_chunk(values, column, &chunk);
+        for (int row = 0; row < chunk.rows; row++)
+            mean += splat(1 / (float)chunk.rows) * load(chunk.numbers[row] + column % KVS_CHUNK);
+        if (!store_summary(means + column, mean, VECTOR)) return false;
     }
-    return chunk.finite;
+    return true;
 }

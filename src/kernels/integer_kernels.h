@@ -7,12 +7,27 @@
 typedef int16_t shorts __attribute__((vector_size(sizeof(vec))));
 typedef uint16_t words __attribute__((vector_size(sizeof(vec))));
 typedef int32_t ints __attribute__((vector_size(sizeof(vec))));
+typedef uint32_t unsigned_ints __attribute__((vector_size(sizeof(vec))));
 
 enum { CODES_AT = sizeof(uint16_t), QUAD_SHORTS = 8, CHUNK_PARTS = KVS_CHUNK / QUAD_SHORTS };
 static const float largest_short = INT16_MAX, least_peak = 1e-30F;
 
 KVS_INLINE vec to_floats(ints x) { return __builtin_convertvector(x, vec); }
 KVS_INLINE vec magnitude(vec x) { return (vec)((ints)x & INT32_MAX); }
+
+/* Rounds four vectors to one of signed bytes. */
+KVS_INLINE integers pack_bytes(vec a, vec b, vec c, vec d) {
+    return quads_in_order(pack_quads((integers[]){nearest(a), nearest(b), nearest(c), nearest(d)}));
+}
+
+/* The same for a chunk, which the widest vector holds twice. */
+KVS_INLINE void store_bytes(int8_t *at, const vec x[CHUNK_VECTORS]) {
+    FOR_UNROLLED (size_t i = 0; i < CHUNK_VECTORS; i += KVS_QUAD) {
+        const integers bytes =
+            pack_bytes(x[i], x[i + 1], x[(i + 2) % CHUNK_VECTORS], x[(i + 3) % CHUNK_VECTORS]);
+        memcpy(at + i * VECTOR, &bytes, sizeof bytes < KVS_CHUNK ? sizeof bytes : KVS_CHUNK);
+    }
+}
 
 /* Quad i is four copies of the scale of row[i]'s chunk. */
 KVS_INLINE vec row_scales(const uint8_t *const row[QUADS], size_t byte) {

@@ -74,14 +74,12 @@ KVS_INLINE void interleave(integers a, integers b, integers pairs[2]) {
     pairs[1] = (integers)vzip2q_s64((int64x2_t)a, (int64x2_t)b);
 }
 
-KVS_INLINE integers pair_up(vec first, vec second) {
-    return vsliq_n_s32(vcvtnq_s32_f32(first), vcvtnq_s32_f32(second), 16);
-}
+KVS_INLINE integers nearest(vec x) { return vcvtnq_s32_f32(x); }
+KVS_INLINE integers pair_up(vec a, vec b) { return vsliq_n_s32(nearest(a), nearest(b), 16); }
 
-KVS_INLINE integers pack_bytes(const vec x[4]) {
-    const int16x8_t low = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(x[0])), vcvtnq_s32_f32(x[1]));
-    const int16x8_t high = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(x[2])), vcvtnq_s32_f32(x[3]));
-    return (integers)vqmovn_high_s16(vqmovn_s16(low), high);
+KVS_INLINE integers pack_quads(const integers x[4]) {
+    return (integers)vqmovn_high_s16(vqmovn_s16(vqmovn_high_s32(vqmovn_s32(x[0]), x[1])),
+                                     vqmovn_high_s32(vqmovn_s32(x[2]), x[3]));
 }
 
 #include "kernels/unmasked.h"

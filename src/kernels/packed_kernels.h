@@ -86,10 +86,12 @@ typedef struct product {
     float units[KVS_QUAD], offsets[KVS_QUAD];
 } product;
 
-KVS_INLINE vec product_of(const product *terms, const pass_sums *sums, bool widened, size_t lane,
+/* Unless `start` is 0, the 16-bit sums started from it and have not been widened. */
+KVS_INLINE vec product_of(const product *terms, const pass_sums *sums, int start, size_t lane,
                           size_t i) {
-    const ints sum = widened && !WIDE_BYTE_SUMS ? sums->totals[lane][i]
-                                                : (ints)finish_byte_products(sums->recent[lane][i]);
+    const ints sum = WIDE_BYTE_SUMS || start
+                         ? (ints)finish_byte_products(sums->recent[lane][i]) - 2 * start
+                         : sums->totals[lane][i];
     return fused(to_floats(sum), splat(terms->units[lane]), splat(terms->offsets[lane]));
 }
 
@@ -123,7 +125,8 @@ static const float second_rounding = 2 * INT8_MAX;
 KVS_INLINE vec round_factors(bool missed, int lanes, kvs_page_lanes *page, const float *numbers,
                              const uint8_t *steps, size_t depth, unsigned runs, int8_t *factors) {
     const vec rounder = splat(0x1.8p23F);
-    vec inverses[KVS_QUAD], own[KVS_QUAD] = {0};
+    vec inverses[KVS_QUAD];
+    integers whole[KVS_QUAD] = {0};
     ints totals = {0};
     FOR_UNROLLED (int lane = 0; lane < lanes; lane++) inverses[lane] = splat(page->inverses[lane]);
     for (size_t first = 0; first < depth / VECTOR; first += CHUNK_VECTORS) {
@@ -134,11 +137,13 @@ KVS_INLINE vec round_factors(bool missed, int lanes, kvs_page_lanes *page, const
             const vec step = steps ? load_stored(KVS_F16, steps, at) : splat(1);
             FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
                 const vec number = load(numbers + lane * depth + at * VECTOR) * step;
-                own[lane] = number * inverses[lane];
+                vec own = fused(number, inverses[lane], rounder);
                 if (missed)
-                    own[lane] = (own[lane] - (own[lane] + rounder - rounder)) * second_rounding;
+                    own = fused(fused(number, inverses[lane], rounder - own),
+                                splat(second_rounding), rounder);
+                whole[lane] = (integers)((unsigned_ints)own - (unsigned_ints)rounder);
             }
-            const integers bytes = pack_quads(own);
+            const integers bytes = pack_quads(whole);
             store((float *)factors + at * VECTOR, (vec)bytes);
             const int counts = steps || runs >> at / RUN_VECTORS & 1;
             sums = add_byte_products(sums, (integers)((ints){0} + counts * 0x01010101), bytes);
@@ -188,8 +193,7 @@ KVS_INLINE void multiply_keys(int bits, int lanes, size_t vectors, size_t rows,
         FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
             FOR_UNROLLED (size_t i = 0; i < vectors; i++) {
                 float *at = logits + lane * KVS_PAGE + row + i * VECTOR;
-                store(at,
-                      product_of(terms, &sums, true, lane, i) + (adds ? load(at) : splat(-0.0F)));
+                store(at, product_of(terms, &sums, 0, lane, i) + (adds ? load(at) : splat(-0.0F)));
             }
         }
     }
@@ -197,10 +201,6 @@ KVS_INLINE void multiply_keys(int bits, int lanes, size_t vectors, size_t rows,
 }
 
 /* ---- PV ---- */
-
-/* Weights are not negative, so a whole page of narrow codes fits a 16-bit sum that starts from its
- * lowest number. */
-KVS_INLINE bool fits_16_bits(int bits) { return !WIDE_BYTE_SUMS && bits <= 4; }
 
 /* A block of a run is two strips of channels. */
 KVS_INLINE void multiply_values(int bits, int lanes, const kvs_page_lanes *page,
@@ -210,7 +210,8 @@ KVS_INLINE void multiply_values(int bits, int lanes, const kvs_page_lanes *page,
     const uint8_t *codes = page->entry.values, *means = page->entry.front + shape.mean_at;
     const planes all = {codes, codes + kvs_plane_bytes(&shape.values, kvs_plane_bits(bits))};
     const unsigned runs = page->runs;
-    const int16_t start = fits_16_bits(bits) ? INT16_MIN : 0;
+    /* Weights are not negative, so from here a 16-bit sum holds a whole page of narrow codes. */
+    const int16_t start = !WIDE_BYTE_SUMS && bits <= 4 ? INT16_MIN : 0;
     for (size_t block = 0; block < width / KVS_CHUNK; block++) {
         FOR_UNROLLED (size_t first = 0; first < CHUNK_VECTORS; first += VALUE_VECTORS) {
             pass_sums sums = {0};
@@ -232,7 +233,7 @@ KVS_INLINE void multiply_values(int bits, int lanes, const kvs_page_lanes *page,
                                          (block * bits + line + i * RUN_WORDS) * KVS_CODE_LINE);
                     }
                     const bool widens = (word + 1) % kvs_min(narrow_words(bits), RUN_WORDS) == 0;
-                    add_word(lanes, VALUE_VECTORS, widens && !fits_16_bits(bits), own,
+                    add_word(lanes, VALUE_VECTORS, widens && !start, own,
                              terms->factors + (run * RUN_WORDS + word) * FACTOR_WORD, &sums);
                 }
             }
@@ -242,7 +243,7 @@ KVS_INLINE void multiply_values(int bits, int lanes, const kvs_page_lanes *page,
                 FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
                     float *at = out + lane * width + vector * VECTOR;
                     store(at, fused(mean, splat(page->masses[lane]), load(at)) +
-                                  product_of(terms, &sums, !fits_16_bits(bits), lane, i));
+                                  product_of(terms, &sums, start, lane, i));
                 }
             }
         }
@@ -381,20 +382,11 @@ static bool weigh_packed(kvs_page_lanes *page, const float *max, const float *li
     return IN_PAIRS(page->lanes, weigh_lanes, page, max, limits);
 }
 
-KVS_INLINE void add_mean(int lanes, const kvs_page_lanes *page, float *restrict sums) {
-    const size_t width = page->entry.shape->values.outputs;
-    const uint8_t *means = page->entry.front + page->entry.shape->mean_at;
-    for (size_t i = 0; i < width / VECTOR; i++, sums += VECTOR) {
-        const vec mean = load_stored(KVS_BF16, means, i);
-        FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++)
-            store(sums + lane * width,
-                  fused(mean, splat(page->masses[lane]), load(sums + lane * width)));
-    }
-}
-
 KVS_INLINE void pv_lanes(int lanes, kvs_page_lanes *page, float *sums) {
-    if (!page->runs) {
-        add_mean(lanes, page, sums);
+    if (!page->runs) { /* the mean is then a row like any other, as in skim */
+        const uint8_t *mean = page->entry.front + page->entry.shape->mean_at;
+        const kvs_rows row = {&mean, 0, 1, page->entry.shape->values.outputs, .stream = mean};
+        pv_rows(KVS_BF16, lanes, &row, page->masses, (float[]){1, 1, 1, 1}, sums);
         return;
     }
     const int bits = page->entry.shape->values.bits;
@@ -402,8 +394,7 @@ KVS_INLINE void pv_lanes(int lanes, kvs_page_lanes *page, float *sums) {
     product terms = {.factors = factors};
     const vec totals =
         round_factors(false, lanes, page, *page->scores, NULL, KVS_PAGE, page->runs, factors);
-    const float start = fits_16_bits(bits) ? 2.0F * INT16_MIN : 0;
-    set_terms(page, totals + splat(start / kvs_middle_code(bits)), bits, 1, splat(0), &terms);
+    set_terms(page, totals, bits, 1, splat(0), &terms);
     multipliers[bits][lanes > 2].values(page, &terms, sums);
 }
 
@@ -413,7 +404,6 @@ static void pv_packed(kvs_page_lanes *page, float *sums) {
 
 static void unpack(const kvs_matrix *given, const uint8_t *from, const float *lows,
                    const float *steps, const float *means, float *out) {
-    typedef uint32_t unsigned_ints __attribute__((vector_size(sizeof(vec))));
     const kvs_matrix codes = *given;
     for (size_t depth = 0; depth < (size_t)codes.depth; depth += KVS_CODE_WORD) {
         for (size_t output = 0; output < (size_t)codes.outputs; output += VECTOR) {

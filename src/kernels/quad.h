@@ -35,13 +35,12 @@ KVS_INLINE vec swap_quads(vec x, int distance) {
     return x;
 }
 
+KVS_INLINE integers quads_in_order(integers x) { return x; }
 KVS_INLINE integers in_column_order(const integers sums[2], int half) { return sums[half]; }
 KVS_INLINE integers splat_shorts(const int16_t *at) { return (integers)load(at); }
 
 KVS_INLINE integers load_quads(const uint8_t *const row[1], size_t byte) {
     return (integers)load(row[0] + byte);
 }
-
-#define pack_quads pack_bytes
 
 #endif

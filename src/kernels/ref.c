@@ -67,17 +67,15 @@ KVS_INLINE integers add_byte_products(integers sum, integers codes, integers fac
 
 KVS_INLINE integers finish_byte_products(integers sum) { return sum; }
 
-/* The nearest integers are in the low bits. */
-KVS_INLINE quad_bits nearest(vec x) { return (quad_bits)(x + splat(0x1.8p23F)); }
+KVS_INLINE integers nearest(vec x) { return lower((integers)(x + splat(0x1.8p23F))); }
 
 KVS_INLINE integers pair_up(vec first, vec second) {
-    return (integers)((nearest(first) & UINT16_MAX) | nearest(second) << 16);
+    return (nearest(first) & UINT16_MAX) | (integers)((quad_bits)nearest(second) << 16);
 }
 
-static integers pack_bytes(const vec x[4]) {
+static integers pack_quads(const integers x[4]) {
     uint8_t bytes[sizeof(vec)];
-    for (size_t i = 0; i < sizeof bytes; i++)
-        bytes[i] = (uint8_t)nearest(x[i / VECTOR])[i % VECTOR];
+    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = (uint8_t)x[i / VECTOR][i % VECTOR];
     return (integers)load(bytes);
 }
 

@@ -21,8 +21,3 @@ KVS_INLINE void load_quad_pairs(const uint8_t *const *row, size_t byte, integers
     quads[0] = load_quads(row, byte);
     quads[1] = load_quads(row, byte + KVS_QUAD * sizeof(float));
 }
-
-KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
-    for (size_t i = 0; i < KVS_CHUNK / VECTOR; i += 4)
-        store((float *)(at + i * VECTOR), (vec)pack_bytes(x + i));
-}
