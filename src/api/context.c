@@ -78,9 +78,7 @@ const char *kvs_context_error(const kvs_context *context) {
 
 kvs_status kvs_context_set_threads(kvs_context *context, int32_t threads) {
     if (!context) return KVS_ERR_ARGUMENT;
-    if (threads < 1 || threads > KVS_MAX_THREADS)
-        return kvs_fail(context, KVS_ERR_ARGUMENT, "threads is %d; it must be from 1 to %d",
-                        threads, KVS_MAX_THREADS);
+    KVS_REQUIRE_RANGE(threads, 1, KVS_MAX_THREADS);
     context->threads = threads;
     return KVS_OK;
 }

@@ -157,7 +157,7 @@ static unsigned attend_packed_tile(kvs_flash *flash, ring *turns, const kvs_tile
     static const float no_limits[KVS_QUAD];
     const int head = tile->heads.numbers[0];
     unsigned runs = 0;
-    if (!tile->plain) kvs_read_bias(flash, tile);
+    kvs_read_bias(flash, tile);
     for (int first = 0; first < flash->lanes; first += KVS_QUAD) {
         const kvs_lanes part = kvs_lanes_at(flash, head - flash->run.first_head, first);
         if (!kvs_lanes_see(flash, tile, &part)) continue;

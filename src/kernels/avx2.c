@@ -60,17 +60,9 @@ KVS_INLINE vec swap_quads(vec x, int distance) {
     return _mm256_permute2f128_ps(x, x, 1);
 }
 
-KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
-    const vec low = _mm256_unpacklo_ps(x[0], x[1]) + _mm256_unpackhi_ps(x[0], x[1]);
-    const vec high = _mm256_unpacklo_ps(x[2], x[3]) + _mm256_unpackhi_ps(x[2], x[3]);
-    return _mm256_shuffle_ps(low, high, 0x44) + _mm256_shuffle_ps(low, high, 0xEE);
-}
-
-KVS_INLINE vec fold_largest(const vec x[KVS_QUAD]) {
-    const vec low = larger(_mm256_unpacklo_ps(x[0], x[1]), _mm256_unpackhi_ps(x[0], x[1]));
-    const vec high = larger(_mm256_unpacklo_ps(x[2], x[3]), _mm256_unpackhi_ps(x[2], x[3]));
-    return larger(_mm256_shuffle_ps(low, high, 0x44), _mm256_shuffle_ps(low, high, 0xEE));
-}
+KVS_INLINE vec evens(vec a, vec b) { return _mm256_shuffle_ps(a, b, 0x88); }
+KVS_INLINE vec odds(vec a, vec b) { return _mm256_shuffle_ps(a, b, 0xDD); }
+KVS_INLINE vec add_neighbours(vec a, vec b) { return evens(a, b) + odds(a, b); }
 
 KVS_INLINE vec fold_quads(const vec x[VECTOR / KVS_QUAD]) {
     return _mm256_blend_ps(x[0], x[1], 0xF0) + _mm256_permute2f128_ps(x[0], x[1], 0x21);
@@ -154,11 +146,6 @@ KVS_INLINE integers times_signs(integers bytes, integers signs) {
 KVS_INLINE integers in_register(integers x) {
     __asm__("" : "+x"(x));
     return x;
-}
-
-KVS_INLINE integers unzip(integers a, integers b, bool odd) {
-    return (integers)(odd ? _mm256_shuffle_ps((vec)a, (vec)b, 0xDD)
-                          : _mm256_shuffle_ps((vec)a, (vec)b, 0x88));
 }
 
 KVS_INLINE vec low_halves(integers x) {

@@ -79,19 +79,10 @@ KVS_INLINE vec swap_quads(vec x, int distance) {
     return distance == 1 ? _mm512_shuffle_f32x4(x, x, 0xB1) : _mm512_shuffle_f32x4(x, x, 0x4E);
 }
 
-/* In each quad, float i is the sum of that quad of x[i]. */
-KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
-    const vec low = _mm512_unpacklo_ps(x[0], x[1]) + _mm512_unpackhi_ps(x[0], x[1]);
-    const vec high = _mm512_unpacklo_ps(x[2], x[3]) + _mm512_unpackhi_ps(x[2], x[3]);
-    return _mm512_shuffle_ps(low, high, 0x44) + _mm512_shuffle_ps(low, high, 0xEE);
-}
-
-/* The same with the largest. */
-KVS_INLINE vec fold_largest(const vec x[KVS_QUAD]) {
-    const vec low = larger(_mm512_unpacklo_ps(x[0], x[1]), _mm512_unpackhi_ps(x[0], x[1]));
-    const vec high = larger(_mm512_unpacklo_ps(x[2], x[3]), _mm512_unpackhi_ps(x[2], x[3]));
-    return larger(_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xEE));
-}
+/* In each quad, the even or the odd floats of a, and then those of b. */
+KVS_INLINE vec evens(vec a, vec b) { return _mm512_shuffle_ps(a, b, 0x88); }
+KVS_INLINE vec odds(vec a, vec b) { return _mm512_shuffle_ps(a, b, 0xDD); }
+KVS_INLINE vec add_neighbours(vec a, vec b) { return evens(a, b) + odds(a, b); }
 
 /* Quad i is the sum of the quads of x[i]. */
 KVS_INLINE vec fold_quads(const vec x[VECTOR / KVS_QUAD]) {
@@ -213,12 +204,6 @@ KVS_INLINE integers times_signs(integers bytes, integers signs) {
 KVS_INLINE integers in_register(integers x) {
     __asm__("" : "+v"(x));
     return x;
-}
-
-/* In each quad, the even or the odd ints of a, and then those of b. */
-KVS_INLINE integers unzip(integers a, integers b, bool odd) {
-    return (integers)(odd ? _mm512_shuffle_ps((vec)a, (vec)b, 0xDD)
-                          : _mm512_shuffle_ps((vec)a, (vec)b, 0x88));
 }
 
 /* The f16 number at the bottom of each int. */

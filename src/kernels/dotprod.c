@@ -19,9 +19,6 @@ KVS_INLINE integers times_signs(integers bytes, integers signs) {
 
 KVS_INLINE integers in_register(integers x) { return x; }
 
-KVS_INLINE integers unzip(integers a, integers b, bool odd) {
-    return odd ? vuzp2q_s32(a, b) : vuzp1q_s32(a, b);
-}
 KVS_INLINE vec low_halves(integers x) { return vcvt_f32_f16((float16x4_t)vmovn_s32(x)); }
 
 KVS_INLINE integers look_up(const int8_t *table, integers bytes) {

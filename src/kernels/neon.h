@@ -45,13 +45,9 @@ KVS_INLINE vec load_stored(kvs_type type, const uint8_t *chunk, size_t part) {
            halves_to_quads(kvs_load_u16(chunk));
 }
 
-KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
-    return vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3]));
-}
-
-KVS_INLINE vec fold_largest(const vec x[KVS_QUAD]) {
-    return vpmaxnmq_f32(vpmaxnmq_f32(x[0], x[1]), vpmaxnmq_f32(x[2], x[3]));
-}
+KVS_INLINE vec evens(vec a, vec b) { return vuzp1q_f32(a, b); }
+KVS_INLINE vec odds(vec a, vec b) { return vuzp2q_f32(a, b); }
+KVS_INLINE vec add_neighbours(vec a, vec b) { return vpaddq_f32(a, b); }
 
 /* ---- Integers. In a register, a pair is short i of the low half and short i of the high. ---- */
 

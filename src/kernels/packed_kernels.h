@@ -100,14 +100,13 @@ KVS_INLINE vec across_quads(vec x) {
     return x;
 }
 
-KVS_INLINE vec largest_across_quads(vec x) {
-    FOR_UNROLLED (int distance = 1; distance < QUADS; distance *= 2)
-        x = larger(x, swap_quads(x, distance));
-    return x;
-}
+KVS_INLINE vec larger_neighbours(vec a, vec b) { return larger(evens(a, b), odds(a, b)); }
 
 KVS_INLINE vec largest_of_lanes(const vec x[KVS_QUAD]) {
-    return largest_across_quads(fold_largest(x));
+    vec top = larger_neighbours(larger_neighbours(x[0], x[1]), larger_neighbours(x[2], x[3]));
+    FOR_UNROLLED (int distance = 1; distance < QUADS; distance *= 2)
+        top = larger(top, swap_quads(top, distance));
+    return top;
 }
 
 KVS_INLINE void set_peaks(kvs_page_lanes *page, const vec peaks[KVS_QUAD]) {

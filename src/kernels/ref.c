@@ -39,10 +39,7 @@ __attribute__((noinline)) static vec load_stored(kvs_type type, const uint8_t *c
 
 KVS_INLINE vec evens(vec a, vec b) { return (vec){a[0], a[2], b[0], b[2]}; }
 KVS_INLINE vec odds(vec a, vec b) { return (vec){a[1], a[3], b[1], b[3]}; }
-KVS_INLINE vec add_up(vec a, vec b) { return evens(a, b) + odds(a, b); }
-KVS_INLINE vec top_of(vec a, vec b) { return larger(evens(a, b), odds(a, b)); }
-KVS_INLINE vec fold_floats(const vec *x) { return add_up(add_up(x[0], x[1]), add_up(x[2], x[3])); }
-KVS_INLINE vec fold_largest(const vec *x) { return top_of(top_of(x[0], x[1]), top_of(x[2], x[3])); }
+KVS_INLINE vec add_neighbours(vec a, vec b) { return evens(a, b) + odds(a, b); }
 
 /* The signed lower half of each int. */
 KVS_INLINE integers lower(integers x) { return (integers)((quad_bits)x << 16) >> 16; }

@@ -25,6 +25,11 @@ KVS_INLINE vec load_column(kvs_type type, const uint8_t *row, int column, int di
                        (size_t)column % KVS_CHUNK / VECTOR);
 }
 
+/* In each quad, float i is the sum of that quad of x[i]. */
+KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
+    return add_neighbours(add_neighbours(x[0], x[1]), add_neighbours(x[2], x[3]));
+}
+
 #include "kernels/integer_kernels.h"
 
 /* ---- QK ---- */

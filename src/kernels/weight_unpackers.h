@@ -14,6 +14,10 @@ KVS_INLINE bool moves_signs(kvs_weight_format format) {
     return !WIDE_BYTE_SUMS && format.bits == 8;
 }
 
+KVS_INLINE integers unzip(integers a, integers b, bool odd) {
+    return (integers)(odd ? odds((vec)a, (vec)b) : evens((vec)a, (vec)b));
+}
+
 typedef struct panel {
     lanes codes[KVS_STEP / KVS_CODE_WORD][WEIGHT_VECTORS];
     lanes signs[WIDE_BYTE_SUMS ? 1 : KVS_STEP / KVS_CODE_WORD][WEIGHT_VECTORS];
