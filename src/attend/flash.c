@@ -8,6 +8,7 @@ KVS_INLINE void prefetch_rows(const kvs_rows *rows, int first, int end) {
     if (rows->stream)
         kvs_prefetch_bytes(rows->stream + first * row_bytes, (end - first) * row_bytes);
     for (int i = first; !rows->stream && i < end; i++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): MLA's values are not prefetched
         const uint8_t *row = rows->ahead[i] + rows->ahead_offset;
         kvs_prefetch_bytes(row, row_bytes);
         kvs_prefetch(row + row_bytes - 1); /* rows may straddle lines */
@@ -162,8 +163,8 @@ static bool attend_packed_list(kvs_flash *flash, kvs_list *list, int32_t *rows_r
     do {
         kvs_read_bias(flash, tile);
         kvs_unpack_keys(flash->call->kernels, &flash->packed->codec, tile->entry, flash->keys);
-        attend_head(flash, tile, cursor.head, NULL,
-                    &(kvs_rows){.count = KVS_PAGE, .dim = flash->call->view.value_width});
+        const kvs_rows rows = {.count = KVS_PAGE, .dim = flash->call->view.value_width};
+        attend_head(flash, tile, cursor.head, &rows, &rows);
         rows_read[cursor.head] += kvs_count_bits(tile->item.rows);
         list->summary_bytes += tile->entry.shape->front_bytes;
     } while (kvs_next_packed_tile(&cursor, tile));
