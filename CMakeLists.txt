@@ -55,8 +55,8 @@ endif()
 # The address sanitizer watches these accesses anyway, and checking each twice more makes the
 # unrolled kernels very slow to compile and to run.
 if(KVSKIM_SANITIZE)
-  set_property(SOURCE src/kernels/avx2.c src/kernels/avx512.c APPEND PROPERTY COMPILE_OPTIONS
-    -fno-sanitize=alignment,null,object-size,pointer-overflow)
+  set_property(SOURCE src/kernels/ref.c src/kernels/avx2.c src/kernels/avx512.c
+    APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=alignment,null,object-size,pointer-overflow)
 endif()
 target_include_directories(kvskim_objects PUBLIC include src)
 target_compile_definitions(kvskim_objects PRIVATE _POSIX_C_SOURCE=200809L)
