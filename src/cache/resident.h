@@ -53,6 +53,5 @@ void kvs_resident_drop_tokens(const kvs_context *context, kvs_resident *rows,
  * is room for `tokens`. */
 void kvs_resident_spread(kvs_resident *rows, int tokens);
 void kvs_resident_truncate(kvs_resident *rows, int tokens);
-void kvs_resident_drop_before(const kvs_context *context, kvs_resident *rows, int token);
 
 #endif

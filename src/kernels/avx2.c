@@ -2,7 +2,6 @@
  * each one means. */
 #include <immintrin.h>
 
-#include "kernels/half.h"
 #include "kernels/kernels.h"
 
 typedef __m256 vec;
@@ -25,15 +24,6 @@ KVS_INLINE vec keep_where(vec x, unsigned bits) {
 
 KVS_INLINE unsigned differs(vec a, vec b) {
     return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NEQ_UQ));
-}
-
-KVS_INLINE vec zero_where_below(vec x, vec test, float limit) {
-    return _mm256_and_ps(_mm256_cmp_ps(test, splat(limit), _CMP_NLT_UQ), x);
-}
-
-KVS_INLINE vec times_power_of_two(vec x, vec n, vec rounded) {
-    (void)n;
-    return x * _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(rounded), 23));
 }
 
 KVS_INLINE void store_halves(uint16_t *at, vec x) {
@@ -62,13 +52,6 @@ KVS_INLINE vec load_stored(kvs_type type, const uint8_t *chunk, size_t part) {
     return fused(_mm256_cvtepi32_ps(codes), scale, scale * splat(-8));
 }
 
-KVS_INLINE vec load_few(kvs_type type, const uint8_t *at, int count) {
-    if (count >= VECTOR) return load_stored(type, at, 0);
-    _Alignas(vec) uint8_t padded[sizeof(vec)] = {0};
-    memcpy(padded, at, kvs_row_bytes(type, count));
-    return load_stored(type, padded, 0);
-}
-
 KVS_INLINE vec splat_quad(const float *at) { return _mm256_loadu2_m128(at, at); }
 KVS_INLINE void store_quad(float *at, vec x) { _mm_storeu_ps(at, _mm256_castps256_ps128(x)); }
 
@@ -77,17 +60,9 @@ KVS_INLINE vec swap_quads(vec x, int distance) {
     return _mm256_permute2f128_ps(x, x, 1);
 }
 
-KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
-    const vec low = _mm256_unpacklo_ps(x[0], x[1]) + _mm256_unpackhi_ps(x[0], x[1]);
-    const vec high = _mm256_unpacklo_ps(x[2], x[3]) + _mm256_unpackhi_ps(x[2], x[3]);
-    return _mm256_shuffle_ps(low, high, 0x44) + _mm256_shuffle_ps(low, high, 0xEE);
-}
-
-KVS_INLINE vec fold_largest(const vec x[KVS_QUAD]) {
-    const vec low = larger(_mm256_unpacklo_ps(x[0], x[1]), _mm256_unpackhi_ps(x[0], x[1]));
-    const vec high = larger(_mm256_unpacklo_ps(x[2], x[3]), _mm256_unpackhi_ps(x[2], x[3]));
-    return larger(_mm256_shuffle_ps(low, high, 0x44), _mm256_shuffle_ps(low, high, 0xEE));
-}
+KVS_INLINE vec evens(vec a, vec b) { return _mm256_shuffle_ps(a, b, 0x88); }
+KVS_INLINE vec odds(vec a, vec b) { return _mm256_shuffle_ps(a, b, 0xDD); }
+KVS_INLINE vec add_neighbours(vec a, vec b) { return evens(a, b) + odds(a, b); }
 
 KVS_INLINE vec fold_quads(const vec x[VECTOR / KVS_QUAD]) {
     return _mm256_blend_ps(x[0], x[1], 0xF0) + _mm256_permute2f128_ps(x[0], x[1], 0x21);
@@ -115,15 +90,14 @@ KVS_INLINE integers finish_byte_products(integers sum) {
     return multiply_pairs(sum, _mm256_set1_epi16(1));
 }
 
-KVS_INLINE integers pack_bytes(const vec x[4]) {
-    const __m256i bytes =
-        _mm256_packs_epi16(_mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1])),
-                           _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3])));
-    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+KVS_INLINE integers nearest(vec x) { return _mm256_cvtps_epi32(x); }
+
+KVS_INLINE integers pack_quads(const integers x[4]) {
+    return _mm256_packs_epi16(_mm256_packs_epi32(x[0], x[1]), _mm256_packs_epi32(x[2], x[3]));
 }
 
-KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
-    _mm256_storeu_si256((__m256i *)at, pack_bytes(x));
+KVS_INLINE integers quads_in_order(integers x) {
+    return _mm256_permutevar8x32_epi32(x, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
 KVS_INLINE integers splat_shorts(const int16_t *at) {
@@ -140,14 +114,8 @@ KVS_INLINE vec halves_to_quads(uint64_t halves) {
     return _mm256_cvtph_ps(_mm_shuffle_epi8(_mm_cvtsi32_si128((int)halves), spread));
 }
 
-KVS_INLINE void load_quad_pairs(const uint8_t *const row[2], size_t byte, integers quads[2]) {
-    quads[0] = load_quads(row, byte);
-    quads[1] = load_quads(row, byte + sizeof(__m128i));
-}
-
 KVS_INLINE integers pair_up(vec first, vec second) {
-    return _mm256_blend_epi16(_mm256_cvtps_epi32(first),
-                              _mm256_slli_epi32(_mm256_cvtps_epi32(second), 16), 0xAA);
+    return _mm256_blend_epi16(nearest(first), _mm256_slli_epi32(nearest(second), 16), 0xAA);
 }
 
 KVS_INLINE integers load_codes(kvs_type type, const uint8_t *chunk, size_t part) {
@@ -180,11 +148,6 @@ KVS_INLINE integers in_register(integers x) {
     return x;
 }
 
-KVS_INLINE integers unzip(integers a, integers b, bool odd) {
-    return (integers)(odd ? _mm256_shuffle_ps((vec)a, (vec)b, 0xDD)
-                          : _mm256_shuffle_ps((vec)a, (vec)b, 0x88));
-}
-
 KVS_INLINE vec low_halves(integers x) {
     x &= _mm256_set1_epi32(UINT16_MAX);
     return _mm256_cvtph_ps(
@@ -194,6 +157,8 @@ KVS_INLINE vec low_halves(integers x) {
 KVS_INLINE integers look_up(const int8_t *table, integers bytes) {
     return _mm256_shuffle_epi8(splat_shorts((const int16_t *)table), bytes);
 }
+
+#include "kernels/unmasked.h"
 
 #include "kernels/vector_kernels.h"
 

@@ -1,7 +1,6 @@
 /* The AVX-512 tier: the vector operations that vector_kernels.h is written in. */
 #include <immintrin.h>
 
-#include "kernels/half.h"
 #include "kernels/kernels.h"
 
 typedef __m512 vec;
@@ -80,19 +79,10 @@ KVS_INLINE vec swap_quads(vec x, int distance) {
     return distance == 1 ? _mm512_shuffle_f32x4(x, x, 0xB1) : _mm512_shuffle_f32x4(x, x, 0x4E);
 }
 
-/* In each quad, float i is the sum of that quad of x[i]. */
-KVS_INLINE vec fold_floats(const vec x[KVS_QUAD]) {
-    const vec low = _mm512_unpacklo_ps(x[0], x[1]) + _mm512_unpackhi_ps(x[0], x[1]);
-    const vec high = _mm512_unpacklo_ps(x[2], x[3]) + _mm512_unpackhi_ps(x[2], x[3]);
-    return _mm512_shuffle_ps(low, high, 0x44) + _mm512_shuffle_ps(low, high, 0xEE);
-}
-
-/* The same with the largest. */
-KVS_INLINE vec fold_largest(const vec x[KVS_QUAD]) {
-    const vec low = larger(_mm512_unpacklo_ps(x[0], x[1]), _mm512_unpackhi_ps(x[0], x[1]));
-    const vec high = larger(_mm512_unpacklo_ps(x[2], x[3]), _mm512_unpackhi_ps(x[2], x[3]));
-    return larger(_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xEE));
-}
+/* In each quad, the even or the odd floats of a, and then those of b. */
+KVS_INLINE vec evens(vec a, vec b) { return _mm512_shuffle_ps(a, b, 0x88); }
+KVS_INLINE vec odds(vec a, vec b) { return _mm512_shuffle_ps(a, b, 0xDD); }
+KVS_INLINE vec add_neighbours(vec a, vec b) { return evens(a, b) + odds(a, b); }
 
 /* Quad i is the sum of the quads of x[i]. */
 KVS_INLINE vec fold_quads(const vec x[VECTOR / KVS_QUAD]) {
@@ -126,19 +116,17 @@ KVS_INLINE integers add_byte_products(integers sum, integers codes, integers fac
 
 KVS_INLINE integers finish_byte_products(integers sum) { return sum; }
 
-/* Rounds a chunk of numbers to signed bytes. */
-KVS_INLINE void store_bytes(int8_t *at, const vec x[KVS_CHUNK / VECTOR]) {
-    _mm_storeu_si128((__m128i *)at, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x[0])));
-    _mm_storeu_si128((__m128i *)at + 1, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x[1])));
+KVS_INLINE integers nearest(vec x) { return _mm512_cvtps_epi32(x); }
+
+/* Narrows four vectors to one of signed bytes. Each of its quads has that quad of each in turn. */
+KVS_INLINE integers pack_quads(const integers x[4]) {
+    return _mm512_packs_epi16(_mm512_packs_epi32(x[0], x[1]), _mm512_packs_epi32(x[2], x[3]));
 }
 
-/* Rounds four vectors to one of signed bytes. */
-KVS_INLINE integers pack_bytes(const vec x[4]) {
-    const __m512i bytes =
-        _mm512_packs_epi16(_mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1])),
-                           _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3])));
+/* Puts those bytes one vector after another. */
+KVS_INLINE integers quads_in_order(integers x) {
     const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    return _mm512_permutexvar_epi32(order, bytes);
+    return _mm512_permutexvar_epi32(order, x);
 }
 
 /* The same eight shorts in every quad. */
@@ -174,8 +162,8 @@ KVS_INLINE void load_quad_pairs(const uint8_t *const row[4], size_t byte, intege
 
 /* Rounds both to shorts, and pairs them place by place. */
 KVS_INLINE integers pair_up(vec first, vec second) {
-    return _mm512_mask_blend_epi16(0xAAAAAAAA, _mm512_cvtps_epi32(first),
-                                   _mm512_slli_epi32(_mm512_cvtps_epi32(second), 16));
+    return _mm512_mask_blend_epi16(0xAAAAAAAA, nearest(first),
+                                   _mm512_slli_epi32(nearest(second), 16));
 }
 
 /* Vector `part` of a chunk's codes, as shorts. */
@@ -216,12 +204,6 @@ KVS_INLINE integers times_signs(integers bytes, integers signs) {
 KVS_INLINE integers in_register(integers x) {
     __asm__("" : "+v"(x));
     return x;
-}
-
-/* In each quad, the even or the odd ints of a, and then those of b. */
-KVS_INLINE integers unzip(integers a, integers b, bool odd) {
-    return (integers)(odd ? _mm512_shuffle_ps((vec)a, (vec)b, 0xDD)
-                          : _mm512_shuffle_ps((vec)a, (vec)b, 0x88));
 }
 
 /* The f16 number at the bottom of each int. */
