@@ -226,7 +226,7 @@ class Library(Level):
             )
         stack.callback(program.process.communicate)
         assert program.process.stdout.readline() == b"ready\n"
-        self.ends, self.copying = [0] * SEQUENCES, False
+        self.ends, self.copying, self.has_shared = [0] * SEQUENCES, False, False
 
     def call(self, *words):
         """A word may be a function of the program."""
@@ -314,7 +314,8 @@ class Library(Level):
         self.add(sequence, int(share * self.ends[sequence]), tokens)
 
     def add(self, sequence, first, shift):
-        if self.call("can_shift"):
+        # Stock moves shared cells for all their sequences, and a folder's copies may share none.
+        if self.call("can_shift") and not (self.case.disk and self.has_shared):
             self.call("seq_add", sequence, first, -1, shift)
 
     def copy(self, sequence, other, tokens):
@@ -323,7 +324,7 @@ class Library(Level):
             end = max(self.ends[sequence] - tokens, 0) if self.case.unified else -1
             self.call("seq_rm", other, -1, -1)
             self.call("seq_cp", sequence, other, -1, end)
-            self.copying = not self.case.unified
+            self.copying, self.has_shared = not self.case.unified, self.case.unified
 
     def finish_copies(self):
         """Stock copies a stream at the next batch, and until then saves and restores stale rows."""

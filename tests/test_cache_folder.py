@@ -91,6 +91,32 @@ def test_a_load_that_has_no_room_makes_the_server_free_its_idle_slots(folder):
     assert folder.stats["reused_tokens"] > len(PROMPT) - 64
 
 
+def test_a_cancelled_prompt_that_has_no_room_is_not_saved_as_empty(random_model):
+    steps = [("read", 0, 1000), ("restart",), ("read", 0, 1000)]
+    case = Case("Library", "plain", steps, ("dense",), context=1024, disk=True)
+    with started(case, random_model) as both:
+        ours, path = both.programs[1], both.folder / "state"
+        both.programs = [ours]  # stock has had room for those rows, and so has none for these
+        words = [f"1 {position} 7 0" for position in range(2500)]
+        both.call("decode", *words)
+        assert not both.call("get_data", 0, path) and not both.call("save_file", 0, path)
+        both.call("seq_rm", 1, -1, -1)
+        assert both.call("get_data", 0, path) > 1000 * TOKEN_BYTES and both.ends[0] == 1000
+
+
+def test_drafts_do_not_multiply_snapshots_and_a_plain_draft_follows_a_checkpoint(
+    folder, random_model
+):
+    options = (
+        f"-np 1 --spec-type draft-simple --spec-draft-p-min 0 -td 1 -md {random_model('plain')}"
+    )
+    with folder.serve("sliding", options=options) as server:
+        server.ask(PROMPT[:500], text(650, "reply"))
+        server.ask(PROMPT[:400] + text(300, "edit"))
+    snapshots = [path for path in folder.blocks() if int(path.stem.split("-")[1]) % 64]
+    assert 3 <= len(snapshots) <= 8 and "is not used" not in folder.log
+
+
 def test_a_draft_model_has_a_chain_of_its_own(folder, random_model):
     options = f"-np 1 --spec-type draft-simple -td 1 -md {random_model('mla')}"
     expected = folder.ask("plain", PROMPT, options=options)

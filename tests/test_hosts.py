@@ -91,6 +91,26 @@ def test_llama_cpp_python_loads_a_prompt_from_the_cache_folder_at_once(
     assert warm.stderr.count("from the cache folder") == warm.stderr.count("loaded 768 tokens") == 1
 
 
+SAVES_BEFORE_SAMPLING = """
+import sys
+from llama_cpp import Llama
+model = Llama(sys.argv[1], n_ctx=1024, verbose=False)
+model.eval([10 + i * i % 199 for i in range(900)])
+state, first = model.save_state(), model.sample(temp=0)
+model.load_state(state)
+model.n_tokens = 500
+model.eval([20, 21])
+print(first, model.sample(temp=0))
+"""
+
+
+def test_a_sliding_models_whole_state_is_whole_after_a_load(python, folder, random_model):
+    app = [python, "-c", SAVES_BEFORE_SAMPLING, random_model("sliding")]
+    stock = run(*app).stdout
+    cold, warm = (run(*folder.exec(), *app) for _ in range(2))
+    assert cold.stdout == warm.stdout == stock and "loaded 896 tokens" in warm.stderr
+
+
 STATES = """
 import ctypes, json, pickle, sys
 import llama_cpp as low

@@ -123,3 +123,14 @@ ours = [name for name in set(sys.modules) - before if "kvskim" in name]
 print(ours, {str(PYTHON_FOLDER)!r} in sys.path)
 """
     assert run(sys.executable, "-S", "-c", script).stdout == "[] False\n"
+
+
+def test_a_private_library_with_its_own_llama_cpp_runs_as_it_would_alone(tmp_path):
+    source = """
+    void *llama_get_memory(void *context) { return context; }
+    _Bool llama_memory_seq_rm(void *memory, int id, int first, int end) { return first == 5; }
+    int call(void) { return 7 * llama_memory_seq_rm(llama_get_memory(0), 0, 5, -1); }
+    """
+    run("cc", "-xc", "-", "-shared", "-fPIC", "-o", tmp_path / "binding.so", input=source)
+    script = f"import ctypes; print(ctypes.CDLL('{tmp_path}/binding.so').call())"
+    assert run(KVSKIM, "exec", "--", sys.executable, "-c", script).stdout == "7\n"

@@ -65,6 +65,8 @@ def test_random_use_matches_stock(random_model, level, model, layout):
 def test_restarts_with_a_cache_folder_match_stock(random_model, level, model, layout):
     deadline = time.monotonic() + SECONDS / (len(STEPS) * len(FOLDER_MODELS) * 2)
     setup = {"unified": layout == "unified", "context": SHORT, "disk": True}
+    if level == "Library":  # or else stock goes back past its window, and attends too few rows
+        setup["swa_full"] = True
     assert check(random_model, f"{level} {model} {layout}", level, model, **setup).has_reused
     while time.monotonic() < deadline:
         with suppress(StockFailed):

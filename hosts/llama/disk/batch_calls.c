@@ -57,8 +57,9 @@ static void append_run(follower *self, const batch *given, int id, const run *ne
         own->adapters = self->adapters;
         chain_set(&own->chain, follower_key(self, own->adapters), NULL, 0);
     }
-    if (own->replying && next->quiet) { /* a new prompt */
-        own->stored = 0;                /* its blocks may have been evicted since */
+    if (own->replying) follower_store(self, id, IN_REPLY); /* less the drafts that were rejected */
+    if (own->replying && next->quiet >= BLOCK_TOKENS) {    /* a new prompt */
+        own->stored = 0; /* its blocks may have been evicted since */
         if (own->stale &&
             blocks_found(&own->chain, 0, own->held) >= blocks_final(&self->blocks, own->held))
             follower_unload(self, id);
@@ -78,7 +79,14 @@ static int prepare_run(follower *self, const batch *given, int id, run *next) {
         next->skipped = own->chain.count;
         return 0;
     }
-    const int result = follower_settle(self, id, next->start + next->quiet, next->start);
+    /* A snapshot after an output could never give that output again. So, as llama-server does, the
+     * last few tokens get a batch of their own. */
+    enum { QUIET_WITH_OUTPUT = 3 };
+    const int most = next->start + next->quiet;
+    const bool splits =
+        self->blocks.layout.has_snapshots && next->outputs && next->quiet >= BLOCK_TOKENS;
+    const int result =
+        follower_settle(self, id, most, splits ? most - QUIET_WITH_OUTPUT : next->start);
     next->skipped = own->held;
     return result;
 }
@@ -123,7 +131,7 @@ static void finish_run(follower *self, int id, const run *last, bool is_full) {
     if (own->held < last->skipped) return;
     own->held = own->chain.count;
     /* llama-server ends a batch early where a user's message starts, and near the prompt's end. */
-    follower_store(self, id, !last->quiet ? IN_REPLY : is_full ? IN_PROMPT : AT_BOUNDARY);
+    if (last->quiet) follower_store(self, id, is_full ? IN_PROMPT : AT_BOUNDARY);
 }
 
 /* Sets aside the sequences that cannot be followed. Returns a batch's result. */
@@ -147,12 +155,24 @@ static int check_runs(follower *self, const batch *given, run *runs) {
     return 0;
 }
 
+static void note_outputs(follower *self, const batch *given) {
+    int outputs = 0;
+    for (const entry *at = given->entries; at < given->entries + given->count; at++) {
+        if (!at->is_output) continue;
+        self->sole_output.id = at->id;
+        self->sole_output.position = at->position;
+        outputs++;
+    }
+    if (outputs != 1) self->sole_output.id = -1;
+}
+
 /* `run_whole` makes the host's own call. */
 static int process(follower *self, const batch *given, int (*run_whole)(const follower *, void *),
                    void *hosts) {
     run *runs = calloc(self->sequence_count + 1, sizeof *runs);
     if (!runs) refuse("out of memory");
     self->index_count = 0;
+    note_outputs(self, given);
     find_runs(self, given, runs);
     int result = check_runs(self, given, runs), prepared = 0;
     bool skips = false;
@@ -331,6 +351,7 @@ static _Thread_local bool sampling; /* which may call the others, with the index
 
 static int32_t index_in_rest(const llama_context *context, int32_t index) {
     const follower *self = sampling ? NULL : follower_of(context);
+    if (self && self->index_count == ALL_INDEXES_FIRST) return 0;
     return self && index >= 0 && index < self->index_count ? self->indexes[index] : index;
 }
 

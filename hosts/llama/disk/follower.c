@@ -43,15 +43,16 @@ void follower_note_batch_run(follower *self) {
     self->is_pending = self->is_shifting = false;
 }
 
-/* One batch with no outputs. */
-static int compute(follower *self, int32_t id, const int32_t *tokens, int first, int count) {
+/* One batch, in which all the tokens are outputs or none is. */
+static int compute(follower *self, int32_t id, const int32_t *tokens, int first, int count,
+                   bool outputs) {
     int32_t *numbers = reallocate(NULL, count, 2 * sizeof *numbers);
     const llama_batch batch = {count,
                                (int32_t *)tokens + first,
                                .positions = numbers,
                                .sequence_counts = numbers + count,
                                .sequences = reallocate(NULL, count, sizeof(int32_t *)),
-                               .outputs = memset(reallocate(NULL, count, 1), 0, count)};
+                               .outputs = memset(reallocate(NULL, count, 1), outputs, count)};
     for (int i = 0; i < count; i++) {
         batch.positions[i] = first + i;
         batch.sequence_counts[i] = 1;
@@ -72,7 +73,7 @@ static int compute_until(follower *self, int id, int end) {
     if (own->adapters != self->adapters) use_adapters(self, own->adapters);
     while (!result && own->held < end) {
         const int count = end - own->held < most ? end - own->held : most;
-        result = compute(self, id, own->chain.tokens, own->held, count);
+        result = compute(self, id, own->chain.tokens, own->held, count, false);
         if (result) break;
         own->held += count;
         follower_note_batch_run(self);
@@ -93,7 +94,7 @@ void follower_begin(follower *self, int id) {
     }
     self->key = digest_of(self->key, text, strlen(text));
     const bool known = NEXT(llama_n_batch)(self->context) >= SAMPLE_TOKENS &&
-                       !compute(self, id, sample, 0, SAMPLE_TOKENS) &&
+                       !compute(self, id, sample, 0, SAMPLE_TOKENS, false) &&
                        layout_learn(&self->blocks.layout, id, sample, &self->key);
     NEXT(llama_memory_seq_rm)(self->memory, id, -1, -1);
     follower_note_batch_run(self);
@@ -185,24 +186,37 @@ void follower_forget(follower *self, int id) {
     }
 }
 
-static void catch_up(follower *self, int id, int most_loaded) {
-    followed *own = &self->sequences[id];
-    if (!defers(own) || !follower_settle(self, id, most_loaded, own->chain.count)) return;
+static bool catch_up(follower *self, int id, int most_loaded) {
+    const followed *own = &self->sequences[id];
+    return !defers(own) || !follower_settle(self, id, most_loaded, own->chain.count);
+}
+
+bool follower_can_save(follower *self, int id) {
+    bool whole = true;
+    FOR_SEQUENCES(self, id, i) {
+        whole &= catch_up(self, i, self->sequences[i].chain.count) && !self->sequences[i].broken;
+    }
+    return whole;
+}
+
+/* For a call that has no way to fail. */
+static void catch_up_or_break(follower *self, int id, int most_loaded) {
+    if (catch_up(self, id, most_loaded)) return;
     say("llama.cpp could not compute a sequence's tokens, and its batches fail until it is "
         "removed");
     follower_forget(self, id);
-    own->lost = own->broken = true;
+    self->sequences[id].lost = self->sequences[id].broken = true;
 }
 
 void follower_catch_up(follower *self, int id) {
-    FOR_SEQUENCES(self, id, i) catch_up(self, i, self->sequences[i].chain.count);
+    FOR_SEQUENCES(self, id, i) catch_up_or_break(self, i, self->sequences[i].chain.count);
 }
 
 static void shorten(followed *own, int count) {
     own->chain.count = count;
     if (own->held > count) own->held = count;
     if (own->stored > count) own->stored = count - count % BLOCK_TOKENS;
-    if (own->snapshot_at > count) own->snapshot_at = 0;
+    if (own->snapshot_at > count) own->snapshot_at = count;
 }
 
 /* A snapshot has only the last window's rows of the layers that slide. */
@@ -212,8 +226,24 @@ void follower_fill_in(follower *self, int id) {
     FOR_SEQUENCES(self, id, i) {
         const followed *own = &self->sequences[i];
         if (slides(self) && own->loaded && !own->lost) follower_unload(self, i);
-        catch_up(self, i, slides(self) ? 0 : own->chain.count);
+        catch_up_or_break(self, i, slides(self) ? 0 : own->chain.count);
     }
+}
+
+bool follower_can_save_all(follower *self) {
+    bool computes = false;
+    FOR_SEQUENCES(self, -1, i) computes |= slides(self) && self->sequences[i].loaded;
+    if (!computes) return follower_can_save(self, -1);
+    follower_fill_in(self, -1);
+    /* That has cost the last batch's logits, which the host may not have read yet. */
+    const int id = self->sole_output.id, last = self->sole_output.position;
+    const followed *own = follower_sequence(self, id);
+    if (own && !own->lost && own->held == last + 1 && own->adapters == self->adapters &&
+        NEXT(llama_memory_seq_rm)(self->memory, id, last, -1)) {
+        self->index_count = ALL_INDEXES_FIRST;
+        if (compute(self, id, own->chain.tokens, last, 1, true)) self->sequences[id].held--;
+    }
+    return follower_can_save(self, -1);
 }
 
 void follower_lose(follower *self, int id, int first, const char *cause) {

@@ -28,6 +28,8 @@ typedef struct followed {
     bool replying; /* its last batch had outputs */
 } followed;
 
+enum { ALL_INDEXES_FIRST = -1 }; /* as an index_count */
+
 typedef struct follower {
     struct follower *next;
     llama_context *context;
@@ -46,6 +48,9 @@ typedef struct follower {
 
     int32_t *indexes; /* of the last batch's tokens, in what was left of it */
     int index_count;
+    struct {
+        int id, position;
+    } sole_output; /* of the last batch; no id if it had none or several */
     struct remembered *remembered;
 } follower;
 
@@ -65,6 +70,11 @@ void follower_explain(const char *what, const char *cause);
 /* For good. The cause may be NULL. Takes a NULL follower, as do all that take a negative id. */
 void follower_stop(follower *self, const char *cause);
 
+/* Tries to leave nothing deferred. If that fails, nothing is lost, and the state must not be saved.
+ */
+bool follower_can_save(follower *self, int id);
+/* The same for a context's whole state, which has the rows before a sliding window too. */
+bool follower_can_save_all(follower *self);
 /* Leaves nothing deferred. */
 void follower_catch_up(follower *self, int id);
 /* The same, and makes again the rows before a sliding window, which a snapshot lacks. */

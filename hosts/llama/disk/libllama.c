@@ -12,11 +12,9 @@ static void *library_of(const void *code) {
     return dladdr(code, &found) ? dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
 }
 
-/* The caller's own libraries come last: a program may have opened a ggml privately. */
 void *libllama_find(const char *symbol, const void *caller) {
     void *found = dlsym(library_of((void *)kvskim_hosts_call), symbol);
-    if (!found) found = kvskim_hosts_call(symbol);
-    if (!found) found = dlsym(library_of(caller), symbol);
+    if (!found) found = kvskim_hosts_call(symbol, caller);
     if (!found || library_of(found) == library_of((void *)libllama_find))
         refuse("--cache-dir cannot run in this llama.cpp, which has no %s", symbol);
     return found;

@@ -28,7 +28,7 @@ bool llama_memory_seq_rm(llama_memory *memory, int32_t id, int32_t first, int32_
         const bool cuts_known = first < own->chain.count && (end < 0 || end > first);
         if (cuts_known && !first) follower_store(self, i, AT_BOUNDARY);
         /* Only llama.cpp can tell whether a recurrent state goes back that far. */
-        if (cuts_known && first && self->is_hybrid) follower_catch_up(self, i);
+        if (cuts_known && first && self->is_hybrid && !follower_can_save(self, i)) return false;
         if (cuts_known && end >= 0 && (end < own->chain.count || own->lost))
             rearrange(self, i, first);
     }

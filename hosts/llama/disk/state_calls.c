@@ -89,10 +89,8 @@ static bool redeem(follower *self, int id, kvs_reader in) {
 /* With nowhere to write, it gives the size. 0 if no ticket is called for. */
 static size_t write_ticket(follower *self, int id, uint32_t flags, kvs_writer out) {
     const followed *own = follower_sequence(self, id);
-    if (!defers(own) || !(flags & LLAMA_PARTIAL_ONLY) || !self->blocks.layout.has_snapshots) {
-        follower_catch_up(self, id);
+    if (!defers(own) || !(flags & LLAMA_PARTIAL_ONLY) || !self->blocks.layout.has_snapshots)
         return 0;
-    }
     kvs_put(&out, ticket_magic, sizeof ticket_magic);
     kvs_put(&out, own->chain.names, sizeof(digest));
     kvs_put(&out, own->chain.tokens, own->chain.count * sizeof *own->chain.tokens);
@@ -109,8 +107,11 @@ static size_t write_ticket(follower *self, int id, uint32_t flags, kvs_writer ou
     })
 
 size_t llama_state_seq_get_size_ext(llama_context *context, int32_t id, uint32_t flags) {
-    const size_t bytes = write_ticket(follower_of(context), id, flags, (kvs_writer){0});
-    return bytes ? bytes : FOR_CALLER(NEXT(llama_state_seq_get_size_ext)(context, id, flags));
+    follower *self = follower_of(context);
+    const size_t bytes = write_ticket(self, id, flags, (kvs_writer){0});
+    if (bytes) return bytes;
+    follower_can_save(self, id); /* only the data can fail: llama-server would keep 0 bytes */
+    return FOR_CALLER(NEXT(llama_state_seq_get_size_ext)(context, id, flags));
 }
 
 size_t llama_state_seq_get_data_ext(llama_context *context, uint8_t *to, size_t room, int32_t id,
@@ -118,6 +119,7 @@ size_t llama_state_seq_get_data_ext(llama_context *context, uint8_t *to, size_t 
     follower *self = follower_of(context);
     size_t bytes = write_ticket(self, id, flags, (kvs_writer){to, room, 0});
     if (bytes) return bytes <= room ? bytes : 0;
+    if (!follower_can_save(self, id)) return 0;
     bytes = FOR_CALLER(NEXT(llama_state_seq_get_data_ext)(context, to, room, id, flags));
     const followed *own = follower_sequence(self, id);
     if (bytes && own && own->chain.count && !flags && self->state == FOLLOWING)
@@ -146,6 +148,8 @@ size_t llama_state_seq_set_data_ext(llama_context *context, const uint8_t *from,
     if (!flags) follower_store(self, id, AT_BOUNDARY);
     const size_t read =
         FOR_CALLER(NEXT(llama_state_seq_set_data_ext)(context, from, bytes, id, flags));
+    if (flags & LLAMA_PARTIAL_ONLY && read == STATE_HEADER_BYTES)
+        return read; /* of a plain cache */
     if (own && read && flags & LLAMA_PARTIAL_ONLY && self->blocks.layout.has_snapshots) {
         note_checkpoint(self, id);
     } else if (!own || !read || flags || !recall(self, own, from, read)) {
@@ -169,8 +173,9 @@ EXPORTED size_t llama_state_seq_set_data(llama_context *context, const uint8_t *
     return llama_state_seq_set_data_ext(context, from, bytes, id, 0);
 }
 
+BEFORE(llama_state_seq_save_file, if (!follower_can_save(follower_of(first), b)) return 0)
+
 /* A file may have been saved under other settings, so its rows never reach the folder. */
-BEFORE(llama_state_seq_save_file, follower_catch_up(follower_of(first), b))
 EXPORTED size_t llama_state_seq_load_file(llama_context *context, const char *path, int32_t id,
                                           int32_t *tokens, size_t room, size_t *count) {
     follower_lose(follower_of(context), id, 0, RESTORED);
@@ -179,8 +184,7 @@ EXPORTED size_t llama_state_seq_load_file(llama_context *context, const char *pa
 
 /* ---- The whole context, also by older names ---- */
 
-/* Unlike one sequence's, this state has the rows that have left a sliding window. */
-#define SAVES(function) BEFORE(function, follower_fill_in(follower_of(first), -1))
+#define SAVES(function) BEFORE(function, if (!follower_can_save_all(follower_of(first))) return 0)
 #define RESTORES(function) BEFORE(function, follower_lose(follower_of(first), -1, 0, RESTORED))
 SAVES(llama_state_get_size)
 SAVES(llama_state_get_data)

@@ -280,7 +280,7 @@ static void after_restore(cache_tensor *cache, slot_range slots) {
     cells_sort(&buffer->tracker.table, own->slots, own->count);
     /* llama.cpp clears a cache before it restores all of it, and only then may a stream get several
      * sequences. */
-    const bool mixed = own->follows_clear && keys->streams == 1;
+    const bool mixed = own->follows_clear && keys->streams == 1 && !controls.sequence_restores;
     if (!keys->has_other_reader && !cache->has_other_reader &&
         kvs_pack_restored(buffer->context, &view, NULL, own->count, mixed, &first) == KVS_OK)
         release(keys, own->slots + first, own->count - first);

@@ -16,10 +16,13 @@
 static void *llama = RTLD_NEXT;
 plugin_controls *kvskim_plugin;
 
-/* Not as a tail call, since RTLD_NEXT goes by the address that dlsym returns to. */
-void *kvskim_hosts_call(const char *name) {
-    void *volatile found = dlsym(llama, name);
-    return found;
+/* The caller's own library comes last. It may hold a llama.cpp, and have been opened privately. */
+void *kvskim_hosts_call(const char *name, const void *caller) {
+    void *found = dlsym(llama, name);
+    Dl_info own;
+    void *library =
+        !found && dladdr(caller, &own) ? dlopen(own.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    return library ? dlsym(library, name) : found;
 }
 
 /* A program built with ASan would end, since a preloaded library comes before its runtime. */

@@ -10,7 +10,8 @@ EXPORTED extern plugin_controls *kvskim_plugin;
 EXPORTED extern _Thread_local const void *kvskim_caller;
 
 /* The host's function of this name, never ours. */
-EXPORTED void *kvskim_hosts_call(const char *name);
-#define HOSTS(result, name, ...) ((result(*)(__VA_ARGS__))kvskim_hosts_call(#name))
+EXPORTED void *kvskim_hosts_call(const char *name, const void *caller);
+#define HOSTS(result, name, ...)                                                                   \
+    ((result(*)(__VA_ARGS__))kvskim_hosts_call(#name, __builtin_return_address(0)))
 
 #endif

@@ -37,55 +37,47 @@ static size_t get_whole_state(const host_state *self, uint8_t *to, size_t room) 
 }
 
 typedef struct removal {
+    /* Any of the three calls, which ignore the arguments that they lack. */
+    bool (*call)(void *memory, int32_t id, int32_t first, int32_t end);
     void *memory;
     int32_t id, first, end;
     bool result;
 } removal;
 
-static void run_removal(void (*remove)(void *user), removal *own, bool is_large) {
-    void *context = is_large && kvskim_plugin && own->memory ? note_owner(own->memory, NULL) : NULL;
-    if (context) {
-        kvskim_plugin->run_removal(&(host_state){get_whole_state, context, -1}, remove, own);
-    } else {
-        remove(own);
-    }
-}
+#define REMOVAL(name) HOSTS(bool, name, void *, int32_t, int32_t, int32_t)
 
-static void remove_range(void *user) {
+static void remove_tokens(void *user) {
     removal *own = user;
-    own->result = HOSTS(bool, llama_memory_seq_rm, void *, int32_t, int32_t,
-                        int32_t)(own->memory, own->id, own->first, own->end);
+    own->result = own->call(own->memory, own->id, own->first, own->end);
 }
 
-EXPORTED bool llama_memory_seq_rm(void *memory, int32_t id, int32_t first, int32_t end) {
-    int32_t last =
-        id < 0 ? INT32_MAX : HOSTS(int32_t, llama_memory_seq_pos_max, void *, int32_t)(memory, id);
-    if (end >= 0 && end < last) last = end;
-    removal own = {memory, id, first, end, false};
-    run_removal(remove_range, &own, last - (first > 0 ? first : 0) >= LEAST_TOKENS);
+static bool run_removal(removal own, bool is_large) {
+    void *context = is_large && kvskim_plugin && own.memory ? note_owner(own.memory, NULL) : NULL;
+    if (context) {
+        kvskim_plugin->run_removal(&(host_state){get_whole_state, context, -1}, remove_tokens,
+                                   &own);
+    } else {
+        remove_tokens(&own);
+    }
     return own.result;
 }
 
-static void keep_one(void *user) {
-    const removal *own = user;
-    HOSTS(void, llama_memory_seq_keep, void *, int32_t)(own->memory, own->id);
+EXPORTED bool llama_memory_seq_rm(void *memory, int32_t id, int32_t first, int32_t end) {
+    int32_t last = id < 0 || !kvskim_plugin
+                       ? INT32_MAX
+                       : HOSTS(int32_t, llama_memory_seq_pos_max, void *, int32_t)(memory, id);
+    if (end >= 0 && end < last) last = end;
+    return run_removal((removal){REMOVAL(llama_memory_seq_rm), memory, id, first, end, false},
+                       last - (first > 0 ? first : 0) >= LEAST_TOKENS);
 }
 
 EXPORTED void llama_memory_seq_keep(void *memory, int32_t id) {
-    run_removal(keep_one, &(removal){memory, .id = id}, true);
-}
-
-static void clear_cells(void *user) {
-    HOSTS(void, llama_memory_clear, void *, bool)(((removal *)user)->memory, false);
+    run_removal((removal){REMOVAL(llama_memory_seq_keep), memory, .id = id}, true);
 }
 
 /* With their data, the plug-in hears of it anyway. */
 EXPORTED void llama_memory_clear(void *memory, bool data) {
-    if (data) {
-        HOSTS(void, llama_memory_clear, void *, bool)(memory, true);
-    } else {
-        run_removal(clear_cells, &(removal){.memory = memory}, true);
-    }
+    run_removal((removal){REMOVAL(llama_memory_clear), memory, .id = data}, !data);
 }
 
 EXPORTED void llama_memory_seq_cp(void *memory, int32_t from, int32_t to, int32_t first,

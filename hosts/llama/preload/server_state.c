@@ -1,5 +1,5 @@
-/* Stands before the calls by which llama-server fills its prompt cache, so that rows stay packed.
- */
+/* Stands before the calls by which llama-server saves and restores a slot, so that rows stay
+ * packed. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <link.h>
@@ -46,6 +46,17 @@ EXPORTED size_t llama_state_seq_save_file(void *context, const char *path, int32
     filed = context;
     return HOSTS(size_t, llama_state_seq_save_file, void *, const char *, int32_t, const int32_t *,
                  size_t)(context, path, sequence, tokens, count);
+}
+
+EXPORTED size_t llama_state_seq_load_file(void *context, const char *path, int32_t sequence,
+                                          int32_t *tokens, size_t room, size_t *count) {
+    plugin_controls *plugin = kvskim_plugin;
+    if (plugin) plugin->sequence_restores++;
+    const size_t read =
+        HOSTS(size_t, llama_state_seq_load_file, void *, const char *, int32_t, int32_t *, size_t,
+              size_t *)(context, path, sequence, tokens, room, count);
+    if (plugin) plugin->sequence_restores--;
+    return read;
 }
 
 #define HOSTS_MOVE(name) HOSTS(size_t, name, void *, const uint8_t *, size_t, int32_t, uint32_t)

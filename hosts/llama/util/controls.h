@@ -127,6 +127,7 @@ typedef struct plugin_controls {
     /* Calls `remove`, and frees what that took out of the context. `whole` saves all of its state,
      * and with no bytes gives the size. */
     void (*run_removal)(const host_state *whole, void (*remove)(void *user), void *user);
+    _Atomic int sequence_restores; /* that are running, each of one sequence */
     _Atomic uint64_t copies_asked; /* of sequences, in any context */
     const struct transfer_calls *transfers;
     /* Returns the policy's text. */
