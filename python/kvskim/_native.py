@@ -53,7 +53,7 @@ class PolicyInfo(Sized):
         (c_char_p, "archive"),
         (c_int32, "lossy evicts window_queries sums_attention recalls"),
         (c_int64, "whole_tokens"),
-        (c_int32, "packs rounds_prefill fits_queries replays may_pack packs_evicted"),
+        (c_int32, "packs rounds_prefill fits_queries replays may_pack packs_evicted exact_window"),
     )
 
 
