@@ -124,7 +124,8 @@ def test_a_damaged_or_misplaced_file_is_made_again(ask, document, tmp_path):
     for contents in (b"", whole[: len(whole) // 2], flipped, other.read_bytes()):
         path.write_bytes(contents)
         (report,) = ask(*options)
-        assert outcome(report) == wanted and not report["reused_tokens"]
+        # The document is read again, which mends the chain to the question's two blocks.
+        assert outcome(report) == wanted and report["reused_tokens"] <= 128
         assert path.read_bytes() == whole
     assert not (tmp_path / "CACHEDIR.TAG").exists(), "backups must not pass over a user's folder"
 

@@ -27,7 +27,7 @@ typedef struct cache_tensor {
     kvs_view view;      /* of its cells, as attention last saw it; no heads before that */
     bool ages;          /* its rows have been offered for packing */
     int cells_restored; /* by the restore that is running, until its values have come too */
-    bool *freed; /* by slot: its memory went back when no sequence had it. Or NULL */
+    bool *freed;        /* by slot: its memory went back when no sequence had it. Or NULL */
     int freed_count;
     bool rope_sought;
     rope rope; /* of its queries; all zero unless it was found */
