@@ -3,11 +3,14 @@ target_include_directories(plugin_headers INTERFACE .)
 target_compile_definitions(plugin_headers INTERFACE _GNU_SOURCE)
 target_link_libraries(plugin_headers INTERFACE kvskim)
 
-# Neither is built with llama.cpp: they bind to their host when it loads them.
+add_library(plugin_util OBJECT util/util.c)
+target_link_libraries(plugin_util PRIVATE plugin_headers)
+
+# None is built with llama.cpp: they bind to their host when it loads them.
 file(GLOB sources CONFIGURE_DEPENDS */*.c)
-list(FILTER sources EXCLUDE REGEX "/(preload|disk)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/((preload|disk)/[^/]*|util/util\\.c)$")
 add_library(ggml-kvskim MODULE ${sources})
-target_link_libraries(ggml-kvskim PRIVATE plugin_headers kvskim_common ${CMAKE_DL_LIBS} m)
+target_link_libraries(ggml-kvskim PRIVATE plugin_headers plugin_util kvskim_common ${CMAKE_DL_LIBS} m)
 # Each call between modules goes through a header, where the linter can see it.
 target_compile_options(ggml-kvskim PRIVATE -Wmissing-prototypes)
 # The host's buffers go on calling it, even if the host unloads it.
@@ -18,9 +21,9 @@ file(GLOB sources CONFIGURE_DEPENDS preload/*.c)
 add_library(kvskim-attach SHARED ${sources})
 # Preloaded before that one, and only with a cache folder.
 file(GLOB sources CONFIGURE_DEPENDS disk/*.c)
-add_library(kvskim-disk MODULE ${sources} util/util.c)
+add_library(kvskim-disk MODULE ${sources})
 find_package(Threads REQUIRED)
-target_link_libraries(kvskim-disk PRIVATE kvskim-attach kvskim_common)
+target_link_libraries(kvskim-disk PRIVATE kvskim-attach plugin_util kvskim_common)
 foreach(library kvskim-attach kvskim-disk)
   target_link_libraries(${library} PRIVATE plugin_headers Threads::Threads ${CMAKE_DL_LIBS})
   target_link_options(${library} PRIVATE LINKER:--as-needed)

@@ -188,7 +188,8 @@ void follower_forget(follower *self, int id) {
 
 static bool catch_up(follower *self, int id, int most_loaded) {
     const followed *own = &self->sequences[id];
-    return !defers(own) || !follower_settle(self, id, most_loaded, own->chain.count);
+    const int count = own->chain.count;
+    return own->held == count || !follower_settle(self, id, most_loaded, count);
 }
 
 bool follower_can_save(follower *self, int id) {
