@@ -29,7 +29,7 @@ def main() -> None:
     bars = {
         "stock llama.cpp, f16": (100, STOCK),
         "ik_llama.cpp, q8_0": (100 * Q8_0_SHARE, PEER),
-        "kvskim auto": (packed["`pack`"], OURS),
+        "kvskim auto": (packed["`auto`"], OURS),
     }
     shares, colours = zip(*bars.values(), strict=True)
     memory.bar_label(memory.barh(list(bars), shares, color=colours), fmt="%.0f%%", padding=3)
