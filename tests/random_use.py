@@ -236,6 +236,8 @@ class Library(Level):
             program.process.stdin.write(f"{line}\n".encode())
             program.process.stdin.flush()
             answer = json.loads(program.process.stdout.readline())
+            if self.case.disk and self.case.model == "sliding" and words[1:2] == (WHOLE_STATE,):
+                answer["result"] = bool(answer["result"])  # other cells have left the window
             rows = [np.array(row.split(), float) for row in answer.pop("logits")]
             return answer, [dict(enumerate(row - np.logaddexp.reduce(row))) for row in rows]
 
@@ -333,7 +335,9 @@ class Library(Level):
             self.prompt(0, 1)
 
     def keep(self, sequence):
-        self.call("seq_keep", sequence)
+        # In a split hybrid, stock leaves the others' rows without their state. A load clears them.
+        if not (self.case.disk and self.case.model == "hybrid" and not self.case.unified):
+            self.call("seq_keep", sequence)
 
     def clear(self, flag):
         self.call("clear", int(flag))
@@ -409,8 +413,8 @@ class Server(Level):
         def digest(answer):
             replies = answer if isinstance(answer, list) else [answer]
             tokens = [token for reply in replies for token in reply["completion_probabilities"]]
-            # After a snapshot, the server goes back before the window by way of the folder.
-            counted = [] if self.case.disk and self.case.model == "sliding" else replies
+            # The server then goes back by way of the folder, or of checkpoints that stock skips.
+            counted = [] if self.case.disk and self.case.model in ("sliding", "hybrid") else replies
             return {
                 "text": [reply["content"] for reply in replies],
                 "cached": [reply["timings"]["cache_n"] for reply in counted],
