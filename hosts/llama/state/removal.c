@@ -32,10 +32,10 @@ static void free_unlisted(const hole *before, const transfer *after) {
 
 void removal_run(const host_state *whole, void (*remove)(void *user), void *user) {
     transfer before = {0}, after = {0};
-    const bool listed = mode_of_policy()->free_cells && list_cells(whole, &before);
+    bool known = mode_of_policy()->free_cells && list_cells(whole, &before);
     remove(user);
-    for (size_t i = listed && list_cells(whole, &after) ? 0 : SIZE_MAX; i < before.hole_count;
-         i++) {
+    known = known && list_cells(whole, &after);
+    for (size_t i = 0; known && i < before.hole_count; i++) {
         const hole *at = &before.holes[i];
         if (!at->packed || !at->cache->index) continue;
         /* llama.cpp copies one stream to another only with its next batch. */
