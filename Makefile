@@ -38,7 +38,7 @@ endef
 # Records a model's attention calls at DEPTHS, once, and names the file in $rows.
 define record-rows
 rows="build/rows/$$MODEL-$$(echo $(DEPTHS) | tr ' ' -)" && mkdir -p "$${rows%/*}" && \
-	{ [ -f "$$rows" ] || build/bin/record_rows "$$(scripts/model.sh "$$MODEL")" \
+	{ [ -f "$$rows" ] || build/bin/kvskim exec -p dense -- build/bin/record_rows "$$(scripts/model.sh "$$MODEL")" \
 		cli/eval/tasks/frankenstein.txt "$$rows" $(DEPTHS); }
 endef
 

@@ -4,8 +4,9 @@
 #include <string.h>
 
 #include "bench/machine.h"
+#include "cli.h"
 #include "common/system.h"
-#include "engine.h"
+#include "ggml.h"
 #include "recorded.h"
 
 static const char help[] =
@@ -87,7 +88,6 @@ static void free_layer(layer *self) {
 static kvs_view view_of(const layer *source, enum ggml_type type) {
     const recorded_call *call = &source->call;
     const size_t row = ggml_row_size(type, call->width), rows = (size_t)call->tokens * call->heads;
-    if (type == GGML_TYPE_BF16) fail_usage("the rows are f16, q8_0 or q4_0");
     uint8_t *memory;
     if (posix_memalign((void **)&memory, HUGE_PAGE, 2 * rows * row)) fail("out of memory");
     kvs_expect(memory, 2 * rows * row, KVS_ACCESS_HUGE_PAGES);
@@ -133,13 +133,16 @@ static kvs_batch batch_of(const layer *source, const int32_t *queries) {
 
 static void open_setting(const bench *run, setting *self) {
     const char *colon = strchr(self->name, ':'), *policy = colon ? colon + 1 : self->name;
-    char *type = colon ? format_text("%.*s", (int)(colon - self->name), self->name) : NULL;
+    const enum ggml_type type = strncmp(self->name, "q8_0:", 5) == 0   ? GGML_TYPE_Q8_0
+                                : strncmp(self->name, "q4_0:", 5) == 0 ? GGML_TYPE_Q4_0
+                                                                       : GGML_TYPE_F16;
+    if (colon && type == GGML_TYPE_F16) fail_usage("a policy may follow only q8_0: or q4_0:");
     check(run, kvs_policy_parse(run->context, policy, &self->policy));
     self->caches = allocate(run->layer_count, sizeof *self->caches);
     for (int i = 0; i < run->layer_count; i++) {
         cache *own = &self->caches[i];
         const int tokens = run->layers[i].call.tokens;
-        own->view = view_of(&run->layers[i], type ? parse_cache_type(type) : GGML_TYPE_F16);
+        own->view = view_of(&run->layers[i], type);
         check(run, kvs_index_create(run->context, 1, tokens, &own->index));
         if (!describe_policy(policy).packs) continue;
         check(run, kvs_store_create(run->context, self->policy, 1, &own->store));
@@ -151,7 +154,6 @@ static void open_setting(const bench *run, setting *self) {
               kvs_store_attend(run->context, own->store, 0, &step, run->layers[i].reference, NULL));
         check(run, kvs_store_evict(run->context, own->store, 0, NULL));
     }
-    free(type);
 }
 
 static void close_setting(const bench *run, setting *self) {

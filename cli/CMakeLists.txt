@@ -4,8 +4,9 @@ add_library(kvskim_exec STATIC
 target_include_directories(kvskim_exec PUBLIC .)
 target_link_libraries(kvskim_exec PUBLIC kvskim_common plugin_headers m ${CMAKE_DL_LIBS})
 
+add_subdirectory(bench)
 add_executable(kvskim_program main.c)
-target_link_libraries(kvskim_program PRIVATE kvskim_exec)
+target_link_libraries(kvskim_program PRIVATE kvskim_exec kvskim_bench)
 add_dependencies(kvskim_program ggml-kvskim kvskim-attach kvskim-disk)
 set_target_properties(kvskim_program PROPERTIES
   OUTPUT_NAME kvskim INSTALL_RPATH "$ORIGIN/../lib/kvskim/llama;$ORIGIN/../lib")
@@ -52,7 +53,7 @@ target_link_libraries(llama_libraries INTERFACE plugin_headers
   ${KVSKIM_LLAMA_LIBRARIES}/libggml-base.so)
 
 # The other commands. They are a library so that tests can link them.
-file(GLOB sources CONFIGURE_DEPENDS ask/*.c bench/*.c eval/llama/*.c)
+file(GLOB sources CONFIGURE_DEPENDS ask/*.c eval/llama/*.c)
 add_library(kvskim_commands STATIC
   chat.c engine.c fingerprint.c state_file.c template.cpp ../hosts/llama/preload/transpose.c ${sources})
 target_include_directories(kvskim_commands PUBLIC eval/llama)
@@ -61,8 +62,6 @@ target_include_directories(kvskim_commands SYSTEM PRIVATE
 set_target_properties(kvskim_commands PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
 target_link_libraries(kvskim_commands PUBLIC
   kvskim_eval llama_libraries ${KVSKIM_LLAMA_LIBRARIES}/libllama-common.so OpenMP::OpenMP_C)
-# The peak is of fused multiply-adds, which ISO C mode would split in two.
-set_source_files_properties(bench/machine.c PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=fast")
 target_link_libraries(kvskim_program PRIVATE kvskim_commands)
 
 # The installed program gets its own copy of llama.cpp, so it needs no cache folder. A backend that

@@ -33,7 +33,7 @@ int main(int argc, char **argv) {
     } commands[] = {{"ask", IF_BUILT(ask_main)},
                     {"exec", exec_main},
                     {"eval", IF_BUILT(eval_main)},
-                    {"bench", IF_BUILT(bench_main)}};
+                    {"bench", bench_main}};
 
     if (argc < 2) {
         fputs(help, stderr);
