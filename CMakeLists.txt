@@ -3,7 +3,7 @@ file(STRINGS include/kvskim.h version_line REGEX "#define KVS_VERSION ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(kvskim VERSION ${version} DESCRIPTION "Attention that reads less of the KV cache" LANGUAGES C)
 
-set(KVSKIM_LLAMA_SOURCE "" CACHE PATH "A llama.cpp tree; without one the program has only exec")
+set(KVSKIM_LLAMA_SOURCE "" CACHE PATH "A llama.cpp tree, for the tests and the installed server")
 set(KVSKIM_LLAMA_LIBRARIES "" CACHE PATH "The folder with that tree's shared libraries")
 option(KVSKIM_CUDA "Build the GPU kernels, if nvcc 12 or later is found" ON)
 option(KVSKIM_GPU_TESTS "Build only the GPU's tests, which need nothing else" OFF)
@@ -70,9 +70,6 @@ target_link_libraries(kvskim PRIVATE kvskim_objects kvskim_gpu_calls kvskim_gpu_
 target_include_directories(kvskim INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 add_subdirectory(hosts/llama)
-if(KVSKIM_LLAMA_SOURCE)
-  enable_language(CXX) # for llama.cpp's chat templates alone
-endif()
 add_subdirectory(cli)
 if(SKBUILD) # a wheel needs no headers, and can hold no links
   install(TARGETS kvskim DESTINATION lib)
@@ -97,6 +94,12 @@ if(KVSKIM_TESTS)
   target_compile_definitions(bench_steps PRIVATE _GNU_SOURCE)
   target_link_libraries(bench_steps PRIVATE ${CMAKE_DL_LIBS} m $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_C>)
   if(KVSKIM_LLAMA_SOURCE)
+    add_library(llama_libraries INTERFACE)
+    target_include_directories(llama_libraries SYSTEM INTERFACE
+      ${KVSKIM_LLAMA_SOURCE}/include ${KVSKIM_LLAMA_SOURCE}/ggml/include)
+    target_link_libraries(llama_libraries INTERFACE plugin_headers
+      ${KVSKIM_LLAMA_LIBRARIES}/libllama.so ${KVSKIM_LLAMA_LIBRARIES}/libggml.so
+      ${KVSKIM_LLAMA_LIBRARIES}/libggml-base.so)
     add_executable(record_rows bench/record_rows.c)
     add_executable(bench_prefill bench/prefill.c)
     target_link_libraries(record_rows PRIVATE kvskim_exec llama_libraries)

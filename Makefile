@@ -4,6 +4,7 @@
 DEFAULT_MODEL := ibm-granite/granite-4.0-350m
 MODEL ?= $(DEFAULT_MODEL)
 PREFIX ?= /usr/local
+NOVEL := python/kvskim/_eval/tasks/frankenstein.txt
 LLAMA_PROGRAMS := llama-server llama-bench llama-perplexity llama-imatrix test-backend-ops \
 	test-llama-archs ggml-rpc-server
 QUESTION := What is the first name of the sister that these letters are written to? Answer in one sentence.
@@ -39,7 +40,7 @@ endef
 define record-rows
 rows="build/rows/$$MODEL-$$(echo $(DEPTHS) | tr ' ' -)" && mkdir -p "$${rows%/*}" && \
 	{ [ -f "$$rows" ] || build/bin/kvskim exec -p dense -- build/bin/record_rows "$$(scripts/model.sh "$$MODEL")" \
-		cli/eval/tasks/frankenstein.txt "$$rows" $(DEPTHS); }
+		$(NOVEL) "$$rows" $(DEPTHS); }
 endef
 
 # `ask` takes only chat templates from llama.cpp's common library, so that need not be optimised.
@@ -143,27 +144,27 @@ bench-builds: build
 
 bench-eviction: build
 	"$$(scripts/python.sh dev)/python" bench/bench_eviction.py "$$(scripts/model.sh "$$MODEL")" \
-		cli/eval/tasks/frankenstein.txt $(OPTIONS)
+		$(NOVEL) $(OPTIONS)
 
 bench-pack: build
 	"$$(scripts/python.sh dev)/python" bench/bench_pack.py "$$(scripts/model.sh "$$MODEL")" \
-		cli/eval/tasks/frankenstein.txt $(OPTIONS)
+		$(NOVEL) $(OPTIONS)
 
 bench-restart: build
 	"$$(scripts/python.sh dev)/python" bench/bench_restart.py "$$(scripts/model.sh "$$MODEL")" \
-		cli/eval/tasks/frankenstein.txt $(OPTIONS)
+		$(NOVEL) $(OPTIONS)
 
 study-packing:
-	"$$(scripts/python.sh transformers)/python" bench/study_packing.py cli/eval/tasks/frankenstein.txt \
+	"$$(scripts/python.sh transformers)/python" bench/study_packing.py $(NOVEL) \
 		$(DEFAULT_MODEL) HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM3-3B
 
 bench-transformers: package
 	"$$(scripts/python.sh transformers)/python" bench/bench_transformers.py \
-		cli/eval/tasks/frankenstein.txt --kvpress "$$(scripts/python.sh kvpress)/python" $(OPTIONS)
+		$(NOVEL) --kvpress "$$(scripts/python.sh kvpress)/python" $(OPTIONS)
 
 bench-vllm: package build
 	"$$(scripts/vllm.sh)/python" bench/bench_vllm.py "$$MODEL" "$$(scripts/model.sh "$$MODEL")" \
-		cli/eval/tasks/frankenstein.txt $(OPTIONS)
+		$(NOVEL) $(OPTIONS)
 
 bench-vestige: package
 	"$$(scripts/python.sh transformers)/python" bench/bench_vestige.py $(OPTIONS)

@@ -10,10 +10,8 @@
 
 #include "common/system.h"
 #include "kvskim.h"
-#include "progress.h"
 
 static _Noreturn void exit_with(int status, const char *format, va_list arguments) {
-    progress_end();
     fputs("kvskim: ", stderr);
     vfprintf(stderr, format, arguments);
     fputc('\n', stderr);

@@ -14,9 +14,7 @@
 enum { EXIT_USAGE = 2 };
 #define CACHE_TYPES "f16, bf16, f8_e4m3, q8_0 or q4_0"
 
-int ask_main(int argc, char **argv);
 int bench_main(int argc, char **argv);
-int eval_main(int argc, char **argv);
 int exec_main(int argc, char **argv);
 
 /* Both print "kvskim: message" and exit, with status 1 and 2. */

@@ -1,77 +1,11 @@
 #include "files.h"
 
 #include <errno.h>
-#include <iconv.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-const char *name_of_input(const char *path) {
-    return strcmp(path, STANDARD_INPUT) == 0 ? "standard input" : path;
-}
-
-static char *read_bytes(const char *path, size_t *length) {
-    const size_t limit = (size_t)MOST_TEXT_MEGABYTES << 20;
-    FILE *file = strcmp(path, STANDARD_INPUT) == 0 ? stdin : fopen(path, "rbe");
-    path = name_of_input(path);
-    if (!file) fail("cannot read %s: %s", path, strerror(errno));
-    char *bytes = allocate(limit + 2, 1); /* only the pages that get filled take memory */
-    *length = fread(bytes, 1, limit + 1, file);
-    if (ferror(file)) fail("cannot read %s: %s", path, strerror(errno));
-    if (*length > limit) fail("%s is larger than the limit of %d MiB", path, MOST_TEXT_MEGABYTES);
-    if (file != stdin) fclose(file);
-    return reallocate(bytes, *length + 1, 1);
-}
-
-const char *find_invalid_utf8(const char *text) {
-    iconv_t converter = iconv_open("UTF-32", "UTF-8");
-    if ((intptr_t)converter == -1) fail("cannot check UTF-8: %s", strerror(errno));
-    char *rest = (char *)text, wide[4096];
-    size_t left = strlen(text);
-    do {
-        errno = 0;
-        iconv(converter, &rest, &left, &(char *){wide}, &(size_t){sizeof wide});
-    } while (errno == E2BIG);
-    iconv_close(converter);
-    return left ? rest : NULL;
-}
-
-void drop_broken_characters(char *text) {
-    for (char *bad = text; (bad = (char *)find_invalid_utf8(bad));)
-        memmove(bad, bad + 1, strlen(bad));
-}
-
-char *read_text(const char *path) {
-    static const char byte_order_mark[] = "\xEF\xBB\xBF";
-    size_t length;
-    char *text = read_bytes(path, &length);
-    path = name_of_input(path);
-    if (strncmp(text, "%PDF-", strlen("%PDF-")) == 0)
-        fail("%s is a PDF. Convert it to text first: pdftotext -layout FILE.pdf FILE.txt", path);
-    const char *bad = find_invalid_utf8(text);
-    if (!bad && strlen(text) < length) bad = text + strlen(text);
-    if (bad) {
-        int line = 1;
-        for (const char *at = text; at < bad; at++) line += *at == '\n';
-        fail("%s, line %d: this is not UTF-8 text; save the file as UTF-8", path, line);
-    }
-    const char *from = text + (strncmp(text, byte_order_mark, 3) == 0 ? 3 : 0);
-    char *to = text;
-    for (; *from; from++) {
-        if (*from != '\r') {
-            *to++ = *from;
-        } else if (from[1] != '\n') {
-            *to++ = '\n';
-        }
-    }
-    while (to > text && strchr(" \t\n", to[-1])) to--;
-    *to = '\0';
-    if (!*text) fail("%s is empty", path);
-    return text;
-}
 
 bool is_replaceable(const char *path) {
     struct stat status;

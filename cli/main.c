@@ -1,6 +1,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli.h"
 #include "kvskim.h"
@@ -14,26 +15,27 @@ static const char help[] = "kvskim makes llama.cpp read less of its KV cache.\n"
                            "\n"
                            "Each takes --help. kvskim --version prints the version.\n";
 
-#ifdef KVSKIM_ONLY_EXEC
-static int not_installed(int argc, char **argv) {
-    (void)argc;
-    fail("%s is not installed, since this kvskim was built without llama.cpp, as pip builds it. To "
-         "get it, run `make install PREFIX=DIR` in kvskim's source, or unpack its `make dist`.",
-         argv[0]);
+/* Those that drive a server are in Python. pip's own `kvskim` runs them, and never comes here. */
+static int python_main(int argc, char **argv) {
+    char *folder = library_path("kvskim/commands");
+    char *python = format_text("%s/venv/bin/python", folder);
+    char **words = allocate((size_t)argc + 4, sizeof *words);
+    words[0] = python;
+    words[1] = "-I"; /* no module of the user's may stand in for one of ours */
+    words[2] = folder;
+    memcpy(words + 3, argv, argc * sizeof *argv);
+    execv(python, words);
+    fail("%s needs Python 3.10 or later and some packages. To install them, run: cd '%s' && "
+         "python3 -m venv venv && venv/bin/pip install -r requirements.txt",
+         argv[0], folder);
 }
-#define IF_BUILT(command) not_installed
-#else
-#define IF_BUILT(command) command
-#endif
 
 int main(int argc, char **argv) {
     static const struct {
         const char *name;
         int (*run)(int argc, char **argv);
-    } commands[] = {{"ask", IF_BUILT(ask_main)},
-                    {"exec", exec_main},
-                    {"eval", IF_BUILT(eval_main)},
-                    {"bench", bench_main}};
+    } commands[] = {
+        {"ask", python_main}, {"exec", exec_main}, {"eval", python_main}, {"bench", bench_main}};
 
     if (argc < 2) {
         fputs(help, stderr);

@@ -12,6 +12,7 @@ char *stats_json(const plugin_stats *stats, const cache_bytes *bytes) {
 #define ADD(field) ADD_AS(#field, stats->field)
     ADD(bytes_read);
     ADD(bytes_dense);
+    ADD(bytes_summarized);
     ADD_AS("bytes_resident", bytes->resident);
     ADD_AS("bytes_archived", bytes->archived);
     ADD_AS("bytes_index", bytes->index);

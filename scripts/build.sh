@@ -5,13 +5,14 @@ source "$(dirname "$0")/common.sh"
 folder=$1
 shift
 source=$("$scripts/llama.sh" source)
-libraries=$("$scripts/llama.sh" build llama-common)
-# The program must be compiled again for another llama.cpp, even if its headers are older.
+libraries=$("$scripts/llama.sh" build llama)
+# The tests must be compiled again for another llama.cpp, even if its headers are older.
 if [[ -f $folder/CMakeCache.txt ]] &&
     ! grep -qxF "KVSKIM_LLAMA_LIBRARIES:PATH=$libraries" "$folder/CMakeCache.txt"; then
     find "$folder/bin" -type l -delete
-    rm -rf "$folder/cli"
+    rm -rf "$folder/tests"
 fi
 cmake -S "$scripts/.." -B "$folder" -G Ninja --log-level=WARNING \
     -DKVSKIM_LLAMA_SOURCE="$source" -DKVSKIM_LLAMA_LIBRARIES="$libraries" "$@" >&2
 cmake --build "$folder" >&2
+ln -sfn "$("$scripts/python.sh" commands)/.." "$folder/lib/kvskim/commands/venv"

@@ -44,14 +44,7 @@ set_tests_properties(evicting_store PROPERTIES PASS_REGULAR_EXPRESSION
   "read +4000 tokens: found 7.0, 2048 kB.*evicted +4000 tokens: found 7.0, 131 kB.*generated +9000 tokens: found 7.0, 1.. kB")
 
 if(KVSKIM_LLAMA_SOURCE)
-  add_executable(test_scoring test_scoring.c)
-  target_link_libraries(test_scoring PRIVATE test_scene kvskim_commands)
-  add_test(NAME test_scoring COMMAND test_scoring)
-
   # These need models, so pytest runs them.
-  add_executable(fuzz_files fuzz_files.c)
-  target_link_libraries(fuzz_files PRIVATE test_scene kvskim_commands)
-  target_link_options(fuzz_files PRIVATE LINKER:--wrap=exit)
   foreach(name compare_with_stock memory_calls test_cache_events test_products)
     add_executable(${name} ${name}.c)
     target_include_directories(${name} PRIVATE ../cli)

@@ -22,7 +22,7 @@ static const char help[] =
     "the plug-in stops it because its attention cannot pass through.\n"
     "\n"
     "  -p, --policy POLICY     such as skim,gamma=0.99 (default: KVSKIM_POLICY, or dense)\n"
-    "      --stats FILE        write the counters there as JSON, every second and at exit\n"
+    "      --stats FILE        write the counters there as JSON, every second, on SIGUSR1 and at exit\n"
     "      --cache-dir FOLDER  keep what is read there, so that no prompt is read twice, even\n"
     "                          after a restart\n"
     "      --cache-size GB     the most that it holds (default: 10)\n";
@@ -54,9 +54,9 @@ static bool write_stats(const watch *self, const cache_bytes *bytes) {
     return written;
 }
 
-/* A pipe or a link is written only at exit. */
-static bool write_current_stats(const watch *self) {
-    if (!self->stats_path || !is_replaceable(self->stats_path)) return true;
+/* A pipe or a link is written only when that is asked for, and at exit. */
+static bool write_current_stats(const watch *self, bool asked) {
+    if (!self->stats_path || !(asked || is_replaceable(self->stats_path))) return true;
     cache_bytes held;
     stats_forget_ended(self->stats);
     stats_sum_held(self->stats, &held);
@@ -88,7 +88,7 @@ static pid_t start(char **command) {
 
 /* Returns the program's wait status. */
 static int run(char **command, watch *watcher) {
-    static const int watched[] = {SIGCHLD, PLUGIN_SIGNALS};
+    static const int watched[] = {SIGCHLD, SIGUSR1, PLUGIN_SIGNALS};
     sigset_t signals;
     sigemptyset(&signals);
     for (size_t i = 0; i < sizeof watched / sizeof *watched; i++) sigaddset(&signals, watched[i]);
@@ -104,9 +104,9 @@ static int run(char **command, watch *watcher) {
         const int received = sigtimedwait(&signals, &sent, &(struct timespec){.tv_sec = 1});
         /* Only what a process sent: the terminal signals the whole group, and a second Ctrl-C
          * makes llama-server quit hard. */
-        if (received > 0 && received != SIGCHLD && sent.si_code <= 0)
+        if (received > 0 && received != SIGCHLD && received != SIGUSR1 && sent.si_code <= 0)
             sigqueue(child, received, (union sigval){.sival_int = PLUGIN_SIGNAL_MARK});
-        write_current_stats(watcher);
+        write_current_stats(watcher, received == SIGUSR1);
         if (received < 0 && ++seconds == PATIENCE_SECONDS && !watcher->stats->loads)
             fprintf(stderr,
                     "kvskim: %s has not loaded the plug-in so far, and can only if it uses "
@@ -152,7 +152,7 @@ int exec_main(int argc, char **argv) {
     const char *fault = stats_log_open(&watcher.log);
     if (fault) fail_usage("%s", fault);
     if (stats_path) check_stats_path(stats_path);
-    if (!write_current_stats(&watcher)) fail("cannot write %s: %s", stats_path, strerror(errno));
+    if (!write_current_stats(&watcher, false)) fail("cannot write %s: %s", stats_path, strerror(errno));
     if (folder) environment_name_cache(folder, gigabytes > 0 ? gigabytes : USUAL_GIGABYTES);
     environment_attach(policy);
 
