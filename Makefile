@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check gpu-kit lint build model install dist test-hosts portable \
 	bench-steps bench-prefill bench-builds bench-vllm bench-eviction bench-pack bench-restart study-packing \
 	bench-transformers bench-vestige eval-vestige measurements \
-	clean package packages shimmed-library program llama-programs tested-programs test-models \
+	clean package packages shimmed-library program plain-program llama-programs tested-programs test-models \
 	environments
 
 define needs
@@ -43,14 +43,16 @@ rows="build/rows/$$MODEL-$$(echo $(DEPTHS) | tr ' ' -)" && mkdir -p "$${rows%/*}
 		$(NOVEL) "$$rows" $(DEPTHS); }
 endef
 
-# `ask` takes only chat templates from llama.cpp's common library, so that need not be optimised.
-run: export KVSKIM_QUICK_LLAMA := 1
+# A llama-server in PATH is used if it can answer under kvskim. Otherwise the pinned one is built.
 run:
 	$(call needs,13 minutes,7 GB)
-	$(MAKE) --no-print-directory $(SIDE_BY_SIDE) program model >/dev/null
-	echo "Asking about examples/letters.txt: $(QUESTION)" >&2
-	build/bin/kvskim ask -m "$$(scripts/model.sh "$$MODEL")" -f examples/letters.txt -p auto --compare \
-		"$(QUESTION)"
+	$(MAKE) --no-print-directory $(SIDE_BY_SIDE) plain-program model >/dev/null
+	model=$$(scripts/model.sh "$$MODEL") && kept=$$(mktemp -d) && trap 'rm -rf "$$kept"' EXIT && \
+	if ! build/plain/bin/kvskim ask -m "$$model" -f LICENSE -n 1 "What is this?" >/dev/null 2>&1; then \
+		PATH=$$(scripts/llama.sh build llama-server):$$PATH; fi && \
+	echo "Asking $$(command -v llama-server) about examples/letters.txt: $(QUESTION)" >&2 && \
+	build/plain/bin/kvskim ask -m "$$model" -f examples/letters.txt -p auto --compare \
+		--cache-dir "$$kept" "$(QUESTION)"
 
 test:
 	$(call needs,25 minutes,8 GB)
@@ -60,7 +62,7 @@ test:
 	$(PYTEST)
 
 # Whole evaluations: exact attention must pass the quality gate, and what does harm must fail it.
-test-gate: program test-models
+test-gate: build test-models
 	$(PYTEST) -m gate
 
 # The tests of other people's builds, with a real pip install of llama-cpp-python, which compiles.
@@ -121,6 +123,8 @@ model: packages
 
 install: portable
 	cmake --install build/portable --prefix "$$PREFIX"
+	cd "$$PREFIX/lib/kvskim/commands" && python3 -m venv venv && \
+		venv/bin/pip install -q --disable-pip-version-check -r requirements.txt
 
 dist: portable
 	name=$$(build/portable/bin/kvskim --version | tr ' ' -)-linux-$$(uname -m) && \
@@ -176,7 +180,7 @@ eval-vestige: package
 
 # The docs' tables and the README's picture, from bench/results.
 measurements:
-	python="$$(scripts/python.sh plot)/python" && "$$python" bench/write_tables.py && \
+	python="$$(scripts/python.sh commands)/python" && "$$python" bench/write_tables.py && \
 		"$$python" bench/plot_wait.py >docs/wait.svg
 
 clean:
@@ -205,6 +209,10 @@ portable: packages
 
 program: packages
 	scripts/build.sh build
+
+# With no llama.cpp.
+plain-program: packages
+	KVSKIM_NO_LLAMA=1 scripts/build.sh build/plain
 
 tested-programs:
 	scripts/build.sh build -DKVSKIM_TESTS=ON

@@ -41,6 +41,17 @@ def page_cache_bytes(file: Path) -> int:
     return sum(flags & 1 for flags in present.raw) * mmap.PAGESIZE
 
 
+def is_running(process: int) -> bool:
+    """Whether its main thread, or a descendant's, has work to do."""
+    own = Path(f"/proc/{process}/task/{process}")
+    try:
+        state, children = (own / "stat").read_text(), (own / "children").read_text()
+    except OSError:  # it has ended
+        return False
+    busy = state.rpartition(")")[2].split()[0] in "RD"
+    return busy or any(is_running(int(child)) for child in children.split())
+
+
 @dataclass
 class Server:
     port: int
@@ -79,6 +90,15 @@ class Server:
     def chat(self, messages: list[dict[str, str]], **options: Any) -> Any:
         body = {"messages": messages, "temperature": 0, **options}
         return self.request("/v1/chat/completions", body)
+
+    def stop(self) -> int:
+        """llama-server's signal handler takes a lock that its main thread holds just after a
+        request, and would wait for itself. So the signal comes once that thread sleeps."""
+        deadline = time.monotonic() + STOP_SECONDS
+        while is_running(self.process.pid) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self.process.terminate()
+        return self.process.wait(STOP_SECONDS)
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_SECONDS

@@ -1,11 +1,15 @@
 #!/usr/bin/env bash
 # build.sh FOLDER [CMAKE_OPTION...]: builds the library, the plug-in and the program there.
+# With KVSKIM_NO_LLAMA set it leaves out llama.cpp, which only the tests and installing need.
 source "$(dirname "$0")/common.sh"
 
 folder=$1
 shift
-source=$("$scripts/llama.sh" source)
-libraries=$("$scripts/llama.sh" build llama)
+source= libraries=
+if [[ -z ${KVSKIM_NO_LLAMA:-} ]]; then
+    source=$("$scripts/llama.sh" source)
+    libraries=$("$scripts/llama.sh" build llama)
+fi
 # The tests must be compiled again for another llama.cpp, even if its headers are older.
 if [[ -f $folder/CMakeCache.txt ]] &&
     ! grep -qxF "KVSKIM_LLAMA_LIBRARIES:PATH=$libraries" "$folder/CMakeCache.txt"; then

@@ -64,8 +64,7 @@ class Folder:
         with serve([*command, "-c", "9216", "-ub", "384", *options.split()]) as server:
             server.ask = partial(ask, server)
             yield server
-            server.process.terminate()
-            self.status = server.process.wait(60)
+            self.status = server.stop()
             if not stock:
                 self.stats = json.loads(stats.read_text())
                 self.log = server.log.read_text(errors="replace")

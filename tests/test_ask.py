@@ -48,14 +48,12 @@ def test_a_fact_is_found_after_integer_prefill(model, tmp_path):
     assert "Ottoline" in result.stdout and "read the prompt in integers" in result.stderr
 
 
-@pytest.mark.sanitize
 def test_the_answer_alone_goes_to_stdout(model, short):
     result = run(*ask(model, short, "--compare"))
     assert "Ottoline" in result.stdout and "ms" not in result.stdout
     assert "stock -fa off" in result.stderr and "lossy" not in result.stderr
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("policy", ["skim", "graphkv,budget=64", "knorm,keep=0.5", "auto"])
 def test_taking_turns_changes_no_answer_and_no_count(random_model, tmp_path, policy):
     path = tmp_path / "letters.txt"
@@ -101,7 +99,6 @@ def test_control_tokens_in_a_document_stay_text(model, tmp_path):
     assert counts[1] - counts[0] > 2
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("contents", "words"),
     [

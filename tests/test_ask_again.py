@@ -45,7 +45,7 @@ def outcome(report):
 
 
 @pytest.mark.parametrize(
-    "policy", [pytest.param("dense", marks=pytest.mark.sanitize), "auto", "snapkv,budget=128"]
+    "policy", ["dense", "auto", "snapkv,budget=128"]
 )
 def test_each_question_gets_the_answer_that_it_would_alone(ask, document, tmp_path, policy):
     options = ["-f", document, "-p", policy]
@@ -114,7 +114,6 @@ def test_a_limit_on_a_files_size_gets_a_message_and_leaves_no_part(
     assert {path.name for path in tmp_path.glob("kept/*/*")} == {"CACHEDIR.TAG", "total"}
 
 
-@pytest.mark.sanitize
 def test_a_damaged_or_misplaced_file_is_made_again(ask, document, tmp_path):
     options = ["-f", document, "--cache-dir", tmp_path, FIRST]
     wanted = outcome(*ask(*options))

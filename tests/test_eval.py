@@ -237,7 +237,6 @@ def test_an_oracle_with_no_samples_has_no_figures(tiny, tmp_path):
     assert "0.0%" not in run(*options).stdout
 
 
-@pytest.mark.sanitize
 def test_times_and_memory_are_reported_unless_left_out(tiny, tmp_path):
     cases = own_cases(tmp_path, json.dumps({**CASE, "context": LETTERS[:700]}))
     options = [tiny, tmp_path, "-p", "moira", "-t", "1", *cases]
@@ -421,7 +420,6 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.sanitize
 def test_the_page_needs_nothing_else_and_text_stays_text(model, folder, tmp_path):
     markup = "</td><script>alert(1)</script><img src=x onerror=alert(1)>&amp;"
     case = json.dumps({**CASE, "question": markup, "answers": [markup[::-1], markup]})
@@ -452,7 +450,6 @@ def test_own_prose_and_squad_questions_are_used(model, folder, tmp_path):
     assert report["dense"]["perplexity"] < 1.5
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -514,7 +511,6 @@ def test_eviction_finds_a_fact_only_when_it_knows_the_question(model, folder, tm
         assert policy["share_read"] < 0.15
 
 
-@pytest.mark.sanitize
 def test_damaged_files_and_replies_are_read_or_refused_in_one_line(model, tmp_path):
     no_leak_check = {"ASAN_OPTIONS": "detect_leaks=0"}
     result = run(BUILD / "tests" / "fuzz_files", model, cwd=tmp_path, env=no_leak_check)

@@ -52,7 +52,6 @@ def test_the_prompt_is_as_long_as_llama_servers(with_template, name):
     assert prompt_tokens(model) == len(tokens)
 
 
-@pytest.mark.sanitize
 def test_only_the_template_can_write_control_tokens(with_template):
     model = with_template("<|turn|>{{ messages[0].content }}<|turn|>")
     text = f"a\n\n{QUESTION}".replace(" ", "\N{LOWER ONE EIGHTH BLOCK}").encode()
@@ -66,7 +65,6 @@ def test_a_space_may_take_three_tokens(with_template):
     assert prompt_tokens(model, "a" + " " * 100 + "b") == prompt_tokens(model, "ab") + 300
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("template", "words"),
     [

@@ -1,4 +1,5 @@
-from typing import TYPE_CHECKING, TypedDict
+from collections import Counter
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 
@@ -27,6 +28,21 @@ class Counters(TypedDict):
     rows_recalled: int
     certified_bound: float
     fallbacks: dict[str, int]
+
+
+Counted = dict[str, Any]  # Counters, or those of `kvskim exec`
+_LEVELS = ("bytes_resident", "bytes_archived", "bytes_index", "certified_bound")
+
+
+def since(before: Counted, now: Counted) -> Counted:
+    """What was counted in between. Memory is as it is now."""
+    grown = dict(now)
+    for name, value in now.items():
+        if name == "fallbacks":
+            grown[name] = dict(Counter(value) - Counter(before[name]))
+        elif name not in _LEVELS:
+            grown[name] = value - before[name]
+    return grown
 
 
 class Tally:

@@ -18,6 +18,10 @@ from ctypes import (
 from pathlib import Path
 from typing import Any
 
+_PACKAGE = Path(__file__).parent
+# Has bin and lib. pip puts them in the package, and CMake puts the package in lib/kvskim/commands.
+PREFIX = _PACKAGE.parents[3] if _PACKAGE.match("lib/kvskim/commands/kvskim") else _PACKAGE
+
 F32, F16, BF16 = range(3)
 FALLBACK_SLOTS = 16
 _SET = ctypes.c_uint8(1)
@@ -134,6 +138,7 @@ _LAYER = (_HANDLE, _HANDLE, c_int32)
 _ON_GPU, _BUFFERS = (_HANDLE, _HANDLE, _VIEW), POINTER(CudaBuffers)
 # The result, then the arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "kvs_version": (c_char_p,),
     "kvs_context_create": (_STATUS, POINTER(ContextOptions), _MADE),
     "kvs_context_free": (None, _HANDLE),
     "kvs_context_error": (c_char_p, _HANDLE),
@@ -180,7 +185,7 @@ def load(path: Path) -> ctypes.CDLL:
 @functools.cache
 def library() -> ctypes.CDLL:
     """Loaded at first use, so that it joins the OpenMP runtime that PyTorch has brought by then."""
-    return load(Path(__file__).with_name("lib") / "libkvskim.so")
+    return load(PREFIX / "lib" / "libkvskim.so")
 
 
 def _load_before_fork() -> None:

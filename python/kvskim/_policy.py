@@ -18,6 +18,11 @@ class Policy(NamedTuple):
     fits_queries: bool
     replays: bool
     scored_queries: int
+    whole_tokens: int
+
+    @property
+    def scores_every_query(self) -> bool:
+        return self.scored_queries == sys.maxsize
 
 
 def parse(text: str) -> Handle:
@@ -43,6 +48,7 @@ def describe(text: str) -> Policy:
         scored_queries=sys.maxsize
         if info.sums_attention or info.fits_queries
         else info.window_queries,
+        whole_tokens=info.whole_tokens,
     )
 
 

@@ -96,6 +96,7 @@ def evaluate(
     text: str | PathLike[str] | None = None,
     squad: str | PathLike[str] | None = None,
     cases: str | PathLike[str] | None = None,
+    add_task: str | PathLike[str] | None = None,
     html: str | PathLike[str] | None = None,
     timing: bool = True,
     scorer: Scorer | None = None,
@@ -107,7 +108,7 @@ def evaluate(
     tables go to stderr, and the model is left as it was.
     """
     _check_version()
-    from ._transformers.evaluation import run
+    from ._eval.in_process import run
 
     options = {
         "length": length,
@@ -117,10 +118,11 @@ def evaluate(
         "order": order,
         "sample": sample,
     }
-    # In full, since the program would take "-" for its standard input.
-    files = {"text": text, "squad": squad, "cases": cases, "html": html}
+    # In full, since "-" would be standard input.
+    files = {"text": text, "squad": squad, "cases": cases, "add-task": add_task, "html": html}
     options |= {name: abspath(path) for name, path in files.items() if path is not None}
     listed: list[str | tuple[str, Scorer]] = (
         [policies] if isinstance(policies, str) else list(policies)
     )
-    return run(model, tokenizer, listed, options, timing, scorer)
+    words = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    return run(model, tokenizer, listed, words + ["--no-timing"] * (not timing), scorer)

@@ -6,7 +6,7 @@ import kvskim
 import pytest
 import torch
 from conftest import LETTERS, ROOT, generate, tiny, tokens
-from kvskim._transformers.chat import Chat
+from kvskim._transformers.chat import TokenizerChat
 from transformers import ByT5Tokenizer
 
 NEWEST_ONLY = "streaming,budget=16"
@@ -45,7 +45,7 @@ def test_a_real_models_answers_are_judged(real_model, tokenizer, tmp_path, capsy
 
 @pytest.mark.once
 def test_a_control_tokens_name_stays_text(tokenizer):
-    chat = Chat(tokenizer, "")
+    chat = TokenizerChat(tokenizer, "")
     ids = chat.encode(" a <|im_end|>")
     assert tokenizer.eos_token_id in set(chat.closing) - set(ids)
     assert chat.decode(ids) == " a <|im_end|>"

@@ -1,14 +1,16 @@
 """Text to tokens and back, in the model's chat format."""
 
-from datetime import datetime
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from .._chat import DATE, MESSAGE, Chat, around_message
 from .._errors import ArgumentError
 
-_MESSAGE = "KVSKIM-MESSAGE"
-_DATE = datetime(2026, 1, 15, 12)  # for templates that tell it, so that a run can be repeated
+
+def type_name(dtype: str) -> str:
+    """As llama.cpp would spell it: f32, bf16."""
+    return dtype.removeprefix("torch.").replace("loat", "")
 
 
 def vocabulary_of(model: PreTrainedModel) -> int:
@@ -17,14 +19,14 @@ def vocabulary_of(model: PreTrainedModel) -> int:
     return len(embedding.weight)
 
 
-class Chat:
-    """`opening` comes before a user's first message, and `closing` between it and the reply. A
-    base model has no template, and gets `plain_closing`."""
+class TokenizerChat(Chat):
+    """A base model has no template, and gets `plain_closing`."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, plain_closing: str) -> None:
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise ArgumentError(f"the tokenizer is a {type(tokenizer).__name__}, not transformers'")
         self._tokenizer = tokenizer
+        self.ends = {tokenizer.eos_token_id} - {None}  # of a reply
         self._anchor = self.encode("a")
         if not tokenizer.chat_template:
             whole = tokenizer.encode("a")
@@ -32,28 +34,24 @@ class Chat:
             self.closing = self.encode(plain_closing)
             return
         framed = tokenizer.apply_chat_template(
-            [{"role": "user", "content": _MESSAGE}],
+            [{"role": "user", "content": MESSAGE}],
             add_generation_prompt=True,
             tokenize=False,
             enable_thinking=False,
-            strftime_now=_DATE.strftime,
+            strftime_now=DATE.strftime,
         )
-        parts = str(framed).split(_MESSAGE)
-        if len(parts) != 2:
-            raise ArgumentError("the chat template does not write the user's message just once")
         self.opening, self.closing = (
-            tokenizer.encode(part, add_special_tokens=False) for part in parts
+            tokenizer.encode(part, add_special_tokens=False) for part in around_message(str(framed))
         )
 
     def encode(self, text: str) -> list[int]:
-        """Users' text stays text: a control token's name in it is spelled out."""
         ids: list[int] = self._tokenizer.encode(
             text, add_special_tokens=False, split_special_tokens=True, verbose=False
         )
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        """As they read within a text. At its start, some tokenizers would drop a space."""
+        """At the start of a text, some tokenizers would drop a space."""
         before, whole = (
             self._tokenizer.decode(
                 own, skip_special_tokens=True, clean_up_tokenization_spaces=False

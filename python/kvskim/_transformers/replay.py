@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, cache_utils
 
 from .._errors import ArgumentError, UnsupportedError
-from .chat import Chat
+from .chat import TokenizerChat
 
 # These are the paper's.
 CHUNK_TOKENS, CUE_TOKENS = 2048, 8
@@ -48,7 +48,7 @@ class Replay:
             raise UnsupportedError("kvzip takes no sliding window, which would hide the prompt")
         self.tokenizer = _tokenizer_of(model) if tokenizer is None else tokenizer
         self._decoder, self._cache_argument = decoder, cache_argument
-        self._chat = Chat(self.tokenizer, "\n")
+        self._chat = TokenizerChat(self.tokenizer, "\n")
 
     def _chunk_tokens(self, prompt_tokens: int) -> int:
         """A replay follows the prompt, and must end within the model's context."""

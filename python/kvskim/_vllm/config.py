@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 from .._errors import UnsupportedError
 from .._policy import named_or_default
 from .._progress import log_interval
+from .policies import check_policy
 
 TESTED_VERSIONS = ("0.32", "0.33", "0.34", "0.35", "0.36")
 PAGE_TOKENS = 64
@@ -32,16 +33,7 @@ def _check_host() -> None:
 
 def _policy_text() -> str:
     policy = named_or_default(None)
-    if policy.evicts:
-        raise UnsupportedError(
-            f"KVSKIM_POLICY: {policy.text} chooses rows once for each sequence, and vLLM tells "
-            "attention nothing of sequences. Use dense, auto, skim, moira or quest"
-        )
-    if policy.packs:
-        raise UnsupportedError(
-            "KVSKIM_POLICY: pack cannot shrink vLLM's blocks, which all have one size. "
-            "Use auto, which has pack's integer prefill, or dense, skim, moira or quest"
-        )
+    check_policy(policy, "KVSKIM_POLICY")
     return policy.text
 
 
