@@ -253,6 +253,39 @@ static void protected_rows_stay_whatever_the_scores(void **state) {
     stored_free(self);
 }
 
+static int count_shared(const stored *a, int layer, int head, const stored *b, int first, int end) {
+    int count = 0;
+    for (int i = first; i < end; i++)
+        count += stored_holds(a, layer, head, i) && stored_holds(b, 0, 0, i);
+    return count;
+}
+
+/* Two uniform samples of 400 in 2,000 share 80 rows, give or take 7. So does one with a fifth. */
+static void random_keeps_a_uniform_sample_that_follows_its_seed(void **state) {
+    (void)state;
+    enum { ROWS = 2000, KEPT = 400, FIFTH = ROWS / 5, LEAST = 52, MOST = 108 };
+    const shape wanted = {.heads = 2, .lengths = {ROWS}};
+    stored *once = stored_new(wanted, "random,budget=400", 2),
+           *often = stored_new(wanted, "random,budget=400,seed=0", 2),
+           *other = stored_new(wanted, "random,budget=400,seed=1", 2);
+    stored_append(once, ROWS);
+    stored_evict(once, NULL);
+    stored_append(other, ROWS);
+    stored_evict(other, NULL);
+    for (int first = 0; first < ROWS; first += FIFTH) {
+        stored_append(often, FIFTH);
+        stored_evict(often, NULL);
+        assert_in_range(count_shared(once, 0, 0, once, first, first + FIFTH), LEAST, MOST);
+    }
+    assert_int_equal(count_shared(often, 0, 0, once, 0, ROWS), KEPT);
+    assert_in_range(count_shared(other, 0, 0, once, 0, ROWS), LEAST, MOST);
+    assert_in_range(count_shared(once, 1, 0, once, 0, ROWS), LEAST, MOST);
+    assert_in_range(count_shared(once, 0, 1, once, 0, ROWS), LEAST, MOST);
+    stored_free(once);
+    stored_free(often);
+    stored_free(other);
+}
+
 static void budgets_give_the_rows_that_they_say(void **state) {
     (void)state;
     static const struct {
@@ -351,6 +384,7 @@ int main(void) {
         cmocka_unit_test(the_papers_worked_example),
         cmocka_unit_test(the_graph_keeps_more_distinct_passages_than_its_base),
         cmocka_unit_test(protected_rows_stay_whatever_the_scores),
+        cmocka_unit_test(random_keeps_a_uniform_sample_that_follows_its_seed),
         cmocka_unit_test(budgets_give_the_rows_that_they_say),
         cmocka_unit_test(a_pyramid_falls_evenly_and_keeps_the_mean),
         cmocka_unit_test(cake_splits_the_budget_by_each_layers_preference),

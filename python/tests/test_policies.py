@@ -16,6 +16,7 @@ from conftest import ROOT, assert_same, feed, generate, tiny, tokens, with_cache
 from transformers import DynamicCache
 
 EVICTING = ["graphkv", "snapkv", "pyramidkv", "cake", "h2o", "knorm", "keydiff", "streaming"]
+EVICTING += ["random"]
 UNTIED = "gpt2"  # with rotary positions, all keys of one token in layer 0 have the same norm
 
 

@@ -18,6 +18,7 @@ typedef struct kvs_settings {
     double window, sinks; /* newest and oldest rows, which are never evicted or packed */
     double pool;          /* span of the average over neighbouring scores */
     double adaptive;      /* 1 if a layer's heads share its budget by their scores */
+    double seed;          /* of random scores */
 
     double sources; /* share of the budget whose rows decay their neighbours */
     double neighbours, rounds;

@@ -60,6 +60,27 @@ static void streaming(kvs_scoring *job) {
     for (size_t i = 0; i < job->rows->heads * job->stride; i++) job->scores[i] = 1;
 }
 
+/* SplitMix64's step. */
+static uint64_t mix(uint64_t bits) {
+    bits += UINT64_C(0x9E3779B97F4A7C15);
+    bits = (bits ^ bits >> 30) * UINT64_C(0xBF58476D1CE4E5B9);
+    bits = (bits ^ bits >> 27) * UINT64_C(0x94D049BB133111EB);
+    return bits ^ bits >> 31;
+}
+
+/* A token's score never changes, so after any number of evictions the kept rows are a uniform
+ * sample. Scores drawn afresh would wear the oldest away. */
+static void by_chance(kvs_scoring *job) {
+    const uint64_t of_layer = mix(mix((uint64_t)job->settings->seed) + job->layer->number);
+    for (int head = 0; head < job->rows->heads; head++) {
+        const int32_t *tokens = kvs_resident_at(&job->layer->rows, KVS_PART_POSITIONS, head, 0);
+        const uint64_t of_head = mix(of_layer + head);
+        float *scores = job->scores + head * job->stride;
+        for (int row = 0; row < job->lengths[head]; row++)
+            scores[row] = (float)(mix(of_head + tokens[row]) >> 40) * 0x1p-24F;
+    }
+}
+
 void kvs_saved_scores(kvs_scoring *job) {
     for (int head = 0; head < job->rows->heads; head++)
         memcpy(job->scores + head * job->stride,
@@ -70,4 +91,5 @@ void kvs_saved_scores(kvs_scoring *job) {
 const kvs_keeper kvs_keep_knorm = {KVS_KEEPS_TOP(knorm), .key_passes = 1};
 const kvs_keeper kvs_keep_keydiff = {KVS_KEEPS_TOP(keydiff), .key_passes = 2};
 const kvs_keeper kvs_keep_streaming = {KVS_KEEPS_TOP(streaming)};
+const kvs_keeper kvs_keep_random = {KVS_KEEPS_TOP(by_chance)};
 const kvs_keeper kvs_keep_h2o = {KVS_KEEPS_TOP(kvs_saved_scores), .sums_attention = true};

@@ -38,6 +38,7 @@ void kvs_save_scores(const float *scores, size_t stride, kvs_resident *rows) {
 
 kvs_scoring kvs_scoring_of(kvs_context *context, const kvs_layer *layer) {
     return (kvs_scoring){.context = context,
+                         .layer = layer,
                          .settings = layer->sequence->settings,
                          .rows = &layer->rows.view,
                          .lengths = layer->rows.lengths,

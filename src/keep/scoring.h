@@ -23,6 +23,7 @@ typedef struct kvs_edge {
 /* One layer's choice. A head's candidates are its rows that are not protected. */
 typedef struct kvs_scoring {
     kvs_context *context;
+    const kvs_layer *layer;
     const kvs_settings *settings;
     const kvs_view *rows; /* oldest first */
     const int32_t *lengths;
