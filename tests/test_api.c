@@ -47,7 +47,13 @@ static void wrong_policies_name_the_choices(void **state) {
     memset(endless, 'a', sizeof endless - 1);
     static const char *const cases[][2] = {
         {"", "auto, dense, moira, quest"},
-        {"moria", "auto, dense, moira, quest"},
+        {"moria", "unknown policy 'moria' (did you mean moira?); choose from auto, dense, moira"},
+        {"ATUO", "did you mean auto?"},
+        {"snap,budget=64", "did you mean snapkv?"},
+        {"StreamingLLM", "did you mean streaming?"},
+        {"best", "unknown policy 'best'; choose from"},
+        {"best", "random, vestige"},
+        {"graphkv,base=knrom", "unknown base 'knrom' (did you mean knorm?)"},
         {"moira,budget=5", "it takes gamma"},
         {"moira,", "it takes gamma"},
         {"dense,gamma=0.9", "it takes none"},

@@ -119,6 +119,12 @@ def test_wrong_settings_stop_before_the_program_runs(bench, tmp_path):
     assert "choose from ref" in refusal(*bench, env={**by_hand, "KVSKIM_KERNELS": "mmx"})
 
 
+def test_help_names_the_usual_policies_and_a_typo_gets_the_nearest():
+    lines = run(KVSKIM, "exec", "--help").stdout.splitlines()
+    assert {"dense", "auto"} <= {line.split()[0] for line in lines if line}
+    assert "did you mean auto?" in refusal(KVSKIM, "exec", "-p", "atuo", "--", "true", status=2)
+
+
 def test_each_signal_reaches_the_program():
     script = """trap 'trap "exit 9" TERM; echo again' TERM; echo ready
         for i in $(seq 200); do sleep 0.1; done"""

@@ -21,8 +21,13 @@ static const char help[] =
     "Runs a llama.cpp program with the plug-in active. The exit status is the program's, or 1 if\n"
     "the plug-in stops it because its attention cannot pass through.\n"
     "\n"
-    "  -p, --policy POLICY     such as skim,gamma=0.99 (default: KVSKIM_POLICY, or dense)\n"
-    "      --stats FILE        write the counters there as JSON, every second, on SIGUSR1 and at exit\n"
+    "  -p, --policy POLICY     most people need one of two (default: KVSKIM_POLICY, or dense):\n"
+    "                            dense  exact attention, with faster kernels\n"
+    "                            auto   faster still, in about a third of the cache's memory.\n"
+    "                                   Lossy: check it on your model with kvskim eval\n"
+    "                          docs/policies.md has the others, such as skim,gamma=0.99\n"
+    "      --stats FILE        write the counters there as JSON: every second, on SIGUSR1 and\n"
+    "                          at exit\n"
     "      --cache-dir FOLDER  keep what is read there, so that no prompt is read twice, even\n"
     "                          after a restart\n"
     "      --cache-size GB     the most that it holds (default: 10)\n";
@@ -152,7 +157,8 @@ int exec_main(int argc, char **argv) {
     const char *fault = stats_log_open(&watcher.log);
     if (fault) fail_usage("%s", fault);
     if (stats_path) check_stats_path(stats_path);
-    if (!write_current_stats(&watcher, false)) fail("cannot write %s: %s", stats_path, strerror(errno));
+    if (!write_current_stats(&watcher, false))
+        fail("cannot write %s: %s", stats_path, strerror(errno));
     if (folder) environment_name_cache(folder, gigabytes > 0 ? gigabytes : USUAL_GIGABYTES);
     environment_attach(policy);
 

@@ -155,8 +155,32 @@ static char *cut(char **rest, char separator) {
     return part;
 }
 
+enum { SHOWN_LETTERS = 40 };
+
+/* How many letters must be added, dropped, changed or swapped with the next. */
+static int edit_distance(const char *typed, const char *name) {
+    const int rows = (int)strnlen(typed, SHOWN_LETTERS),
+              columns = (int)strnlen(name, SHOWN_LETTERS);
+    int edits[SHOWN_LETTERS + 1][SHOWN_LETTERS + 1] = {{0}};
+    for (int i = 0; i <= rows; i++) {
+        for (int j = 0; j <= columns; j++) {
+            int *least = &edits[i][j];
+            *least = i + j;
+            if (!i || !j) continue;
+            const int letter = tolower((unsigned char)typed[i - 1]);
+            *least = kvs_min(kvs_min(edits[i - 1][j], edits[i][j - 1]) + 1,
+                             edits[i - 1][j - 1] + (letter != name[j - 1]));
+            if (i > 1 && j > 1 && letter == name[j - 2] &&
+                tolower((unsigned char)typed[i - 2]) == name[j - 1])
+                *least = kvs_min(*least, edits[i - 2][j - 2] + 1);
+        }
+    }
+    return edits[rows][columns];
+}
+
 static const preset *find_preset(kvs_context *context, const char *name, bool as_base) {
-    char choices[160] = "";
+    char choices[160] = "", hint[64] = "";
+    int nearest = SHOWN_LETTERS;
     /* The papers' names, where they differ by more than their capitals. */
     if (!as_base && strcasecmp(name, "VestigeKV") == 0) name = "vestige";
     if (strcasecmp(name, "ExpectedAttention") == 0) name = "expected";
@@ -164,9 +188,14 @@ static const preset *find_preset(kvs_context *context, const char *name, bool as
         if (as_base && !(found->keeper && found->keeper->score)) continue;
         if (strcasecmp(name, found->name) == 0) return found;
         kvs_list_append(choices, sizeof choices, found->name);
+        /* With more than a third of the letters wrong, a guess would mislead. */
+        const int distance = edit_distance(name, found->name);
+        if (distance >= nearest || 3 * distance > (int)strlen(found->name)) continue;
+        nearest = distance;
+        snprintf(hint, sizeof hint, " (did you mean %s?)", found->name);
     }
-    kvs_fail(context, KVS_ERR_ARGUMENT, "unknown %s '%.40s'; choose from %s",
-             as_base ? "base" : "policy", name, choices);
+    kvs_fail(context, KVS_ERR_ARGUMENT, "unknown %s '%.*s'%s; choose from %s",
+             as_base ? "base" : "policy", SHOWN_LETTERS, name, hint, choices);
     return NULL;
 }
 
