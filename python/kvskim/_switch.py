@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from os import PathLike
 from os.path import abspath
 from typing import TYPE_CHECKING, Any
@@ -34,8 +35,10 @@ def enable(
     *,
     scorer: Scorer | None = None,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
-) -> None:
+) -> AbstractContextManager[object]:
     """Makes a loaded model attend through kvskim, in place of any earlier policy.
+
+    In a `with` statement, the model gets back what it had before at the end of the block.
 
     With no policy, it is that in KVSKIM_POLICY, or else dense. Under a policy that evicts, `scorer`
     can rank the rows: it returns scores[KV heads, rows], and the highest are kept. Only `kvzip`
@@ -44,7 +47,7 @@ def enable(
     _check_version()
     from ._transformers.model import attach
 
-    attach(model, policy, scorer, tokenizer)
+    return attach(model, policy, scorer, tokenizer)
 
 
 def disable(model: "Module") -> None:

@@ -175,6 +175,23 @@ def test_states_outside_the_cache_start_afresh_with_each_new_cache():
     assert_same(generate(ours, tokens(30)), generate(stock, tokens(30)))
 
 
+def test_a_with_block_gives_back_what_the_model_had():
+    model, ids = tiny(), tokens(100)
+    _, stock = generate(model, ids)
+    with kvskim.enable(model, "knorm,budget=20", scorer=lambda layer: layer.keys[..., 0]):
+        _, scored = generate(model, ids)
+        counted = kvskim.counters(model)
+        with pytest.raises(KeyError), kvskim.enable(model, "dense"):
+            assert_same(generate(model, ids)[1], stock)
+            kvskim.disable(model)
+            raise KeyError
+        assert kvskim.counters(model) == counted and counted["evictions"] == 2
+        assert torch.equal(generate(model, ids)[1], scored)
+    assert torch.equal(generate(model, ids)[1], stock) and not torch.equal(scored, stock)
+    with pytest.raises(kvskim.ArgumentError, match="not enabled"):
+        kvskim.counters(model)
+
+
 def test_disable_restores_the_model_and_a_copy_is_its_own():
     model = tiny()
     names, expected = set(vars(model)) | set(vars(model.model)), generate(model, tokens(60))

@@ -1,8 +1,9 @@
 """Puts kvskim's attention and cache into one model, and takes them out again."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from typing import Any
@@ -108,7 +109,8 @@ def attach(
     policy_text: str | None,
     scorer: Scorer | None,
     tokenizer: PreTrainedTokenizerBase | None,
-) -> None:
+) -> AbstractContextManager[object]:
+    """Leaving the result, if it is ever entered, gives the model what it had before."""
     model = unwrap(given)
     decoder = decoder_of(model)
     policy = named_or_default(policy_text)
@@ -131,6 +133,30 @@ def attach(
             settings.rotaries = find_rotaries(decoder)
     if policy.replays and scorer is None:
         settings.replay = Replay(model, decoder, wrappers.cache_argument(decoder), tokenizer)
+    undo = _restorer(model)
+    _install(model, settings)
+    if policy.lossy:
+        log.lossy(policy)
+    if policy.recalls and hasattr(decoder, "rotary_emb"):
+        log.rotary_vestige()
+    return undo
+
+
+def _restorer(model: PreTrainedModel) -> ExitStack:
+    earlier = settings_of(model) if hasattr(model, _ATTRIBUTE) else None
+    reference = weakref.ref(model)  # a notebook keeps each cell's result
+
+    def restore() -> None:
+        if (alive := reference()) is not None:
+            _install(alive, earlier) if earlier else detach(alive)
+
+    stack = ExitStack()
+    stack.callback(restore)
+    return stack
+
+
+def _install(model: PreTrainedModel, settings: Settings) -> None:
+    decoder = decoder_of(model)
     detach(model)
     _copy_configs(model)
     settings.config = decoder.config
@@ -144,13 +170,9 @@ def attach(
     attachment.wrap(model, "_prepare_cache_for_generation", wrappers.prepare_cache)
     attachment.wrap(model, "_prefill", wrappers.prefill)
     attachment.wrap(model, "init_continuous_batching", wrappers.continuous_batching)
-    for module in latent_layers:
+    for module in filter(is_latent, decoder.modules()):
         attachment.wrap(module, "expand_kv", wrappers.expand_kv)
     setattr(model, _ATTRIBUTE, attachment)
-    if policy.lossy:
-        log.lossy(policy)
-    if policy.recalls and hasattr(decoder, "rotary_emb"):
-        log.rotary_vestige()
 
 
 def detach(given: Module) -> None:
@@ -178,12 +200,5 @@ def borrowed(given: Module) -> Iterator[PreTrainedModel]:
     """Any policies may be attached meanwhile. Then it has its own again, with its counters."""
     model = unwrap(given)
     _check_model(model, decoder_of(model))
-    own = settings_of(model) if hasattr(model, _ATTRIBUTE) else None
-    try:
-        with _not_training(model):
-            yield model
-    finally:
-        detach(model)
-        if own:
-            attach(model, own.policy.text, own.scorer, own.replay.tokenizer if own.replay else None)
-            settings_of(model).tally, settings_of(model).memory = own.tally, own.memory
+    with _restorer(model), _not_training(model):
+        yield model
