@@ -36,12 +36,6 @@ void *allocate(size_t count, size_t size) {
     return memory;
 }
 
-void *reallocate(void *memory, size_t count, size_t size) {
-    memory = reallocarray(memory, count ? count : 1, size);
-    if (!memory) fail("out of memory");
-    return memory;
-}
-
 char *format_text(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
@@ -50,16 +44,6 @@ char *format_text(const char *format, ...) {
     va_end(arguments);
     if (length < 0) fail("out of memory");
     return text;
-}
-
-FILE *open_text(char **text, size_t *bytes) {
-    FILE *stream = open_memstream(text, bytes);
-    if (!stream) fail("out of memory");
-    return stream;
-}
-
-void close_text(FILE *stream) {
-    if (ferror(stream) || fclose(stream)) fail("out of memory");
 }
 
 int next_option(int argc, char **argv, const char *letters, const struct option *options,
@@ -118,14 +102,9 @@ int default_threads(void) {
     return cores < KVS_MAX_THREADS ? cores : KVS_MAX_THREADS;
 }
 
-char *program_path(void) {
-    char *path = kvs_program_path();
-    if (!path) fail("cannot find this program's own path: %s", strerror(errno));
-    return path;
-}
-
 char *library_path(const char *name) {
-    char *program = program_path();
+    char *program = kvs_program_path();
+    if (!program) fail("cannot find this program's own path: %s", strerror(errno));
     char *path = format_text("%s/lib/%s", dirname(dirname(program)), name);
     free(program);
     if (access(path, R_OK)) fail("cannot read %s: %s; run make build", path, strerror(errno));
@@ -137,12 +116,8 @@ static int compare_doubles(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
-void sort_numbers(double *values, int count) {
-    qsort(values, count, sizeof *values, compare_doubles);
-}
-
 double median(double *values, int count) {
     if (!count) return 0;
-    sort_numbers(values, count);
+    qsort(values, count, sizeof *values, compare_doubles);
     return (values[count / 2] + values[(count - 1) / 2]) / 2;
 }

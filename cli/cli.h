@@ -12,7 +12,6 @@
 #include "util/clock.h"
 
 enum { EXIT_USAGE = 2 };
-#define CACHE_TYPES "f16, bf16, f8_e4m3, q8_0 or q4_0"
 
 int bench_main(int argc, char **argv);
 int exec_main(int argc, char **argv);
@@ -23,11 +22,7 @@ _Noreturn void fail_usage(const char *format, ...) __attribute__((format(printf,
 
 /* These exit when memory runs out. */
 void *allocate(size_t count, size_t size);
-void *reallocate(void *memory, size_t count, size_t size);
 char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2)));
-/* A stream that writes to memory. The text is whole, and the caller's, once it is closed. */
-FILE *open_text(char **text, size_t *bytes);
-void close_text(FILE *stream);
 
 /* getopt_long that also answers -h and --help, and exits on a wrong option. `letters` starts with
  * ":h", or "+:h" to stop at the first operand. */
@@ -41,10 +36,8 @@ kvs_policy_info describe_policy(const char *text);
 /* One for each physical core that this process may use. */
 int default_threads(void);
 
-char *program_path(void);
 /* The path of a file in the lib folder that this program was installed with. */
 char *library_path(const char *name);
-void sort_numbers(double *values, int count);
 /* Sorts them. */
 double median(double *values, int count);
 

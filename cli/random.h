@@ -15,15 +15,6 @@ static inline int random_below(uint64_t *state, int limit) {
     return (int)(random_next(state) % (uint64_t)limit);
 }
 
-static inline void random_shuffle(uint64_t *state, const void **items, int count) {
-    for (int left = count; left > 1; left--) {
-        const int pick = random_below(state, left);
-        const void *item = items[pick];
-        items[pick] = items[left - 1];
-        items[left - 1] = item;
-    }
-}
-
 /* From -1 up to 1. */
 static inline float random_signed(uint64_t *state) {
     return (float)(random_next(state) >> 40) * 0x1p-23F - 1;

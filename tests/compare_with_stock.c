@@ -11,7 +11,11 @@
 
 enum { PROMPT = 100, STEPS = 3 };
 
-static plugin_controls *plugin;
+typedef struct outcome {
+    float *logits; /* NULL for a model that does not generate */
+    int vocabulary, disabled;
+} outcome;
+
 static int disabled;
 
 static void count_disabled(enum ggml_log_level level, const char *text, void *user) {
@@ -21,12 +25,11 @@ static void count_disabled(enum ggml_log_level level, const char *text, void *us
 }
 
 /* The caller frees them. */
-static float *last_logits(struct llama_model *model, bool stock) {
+static float *last_logits(struct llama_model *model) {
     struct llama_context_params parameters = llama_context_default_params();
     parameters.n_ctx = 256;
     parameters.n_threads = parameters.n_threads_batch = 1;
     parameters.kv_unified = true;
-    plugin->bypassed = stock;
     struct llama_context *context = llama_init_from_model(model, parameters);
     if (!context) exit(EXIT_FAILURE);
     struct llama_batch_ext *batch = llama_batch_ext_init(context);
@@ -47,38 +50,44 @@ static float *last_logits(struct llama_model *model, bool stock) {
     return logits;
 }
 
-static void compare(const char *path, struct llama_model *model) {
-    const uint64_t nodes = plugin->stats->attention_nodes;
+static outcome run_model(const char *path) {
+    struct llama_model *model = llama_model_load_from_file(path, llama_model_default_params());
+    if (!model) exit(EXIT_FAILURE);
+    outcome own = {.vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model))};
     disabled = 0;
-    float *stock = last_logits(model, true);
-    if (plugin->stats->attention_nodes != nodes) exit(EXIT_FAILURE);
-    disabled = -disabled;
-    float *ours = last_logits(model, false);
+    if (!llama_model_has_encoder(model) && !llama_model_is_diffusion(model))
+        own.logits = last_logits(model);
+    own.disabled = disabled;
+    llama_model_free(model);
+    return own;
+}
+
+static void compare(const char *path, outcome stock, const plugin_stats *stats) {
+    const uint64_t nodes = stats->attention_nodes;
+    const outcome ours = run_model(path);
+    if (!ours.logits) exit(EXIT_FAILURE);
     double error = 0, size = 0;
-    for (int i = 0; i < llama_vocab_n_tokens(llama_model_get_vocab(model)); i++) {
-        error += pow(ours[i] - stock[i], 2);
-        size += pow(stock[i], 2);
+    for (int i = 0; i < stock.vocabulary; i++) {
+        error += pow(ours.logits[i] - stock.logits[i], 2);
+        size += pow(stock.logits[i], 2);
     }
     printf("%s %g %d %d\n", strrchr(path, '/') + 1, error / size,
-           (int)(plugin->stats->attention_nodes - nodes), disabled);
-    free(stock);
-    free(ours);
+           (int)(stats->attention_nodes - nodes), ours.disabled - stock.disabled);
+    free(stock.logits);
+    free(ours.logits);
 }
 
 int main(int argc, char **argv) {
+    if (argc < 3) return fputs("usage: compare_with_stock PLUG-IN GGUF...\n", stderr), EXIT_FAILURE;
     llama_log_set(count_disabled, NULL);
     llama_backend_init();
-    ggml_backend_reg_t registry = argc > 2 ? ggml_backend_load(argv[1]) : NULL;
-    if (!registry)
-        return fputs("usage: compare_with_stock PLUG-IN GGUF...\n", stderr), EXIT_FAILURE;
-    plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);
+    outcome stock[argc]; /* from before the plug-in is loaded */
+    for (int i = 2; i < argc; i++) stock[i] = run_model(argv[i]);
+    ggml_backend_reg_t registry = ggml_backend_load(argv[1]);
+    if (!registry) exit(EXIT_FAILURE);
+    const plugin_controls *plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);
     for (int i = 2; i < argc; i++) {
-        struct llama_model *model =
-            llama_model_load_from_file(argv[i], llama_model_default_params());
-        if (!model) return EXIT_FAILURE;
-        if (!llama_model_has_encoder(model) && !llama_model_is_diffusion(model))
-            compare(argv[i], model);
-        llama_model_free(model);
+        if (stock[i].logits) compare(argv[i], stock[i], plugin->stats);
     }
     return EXIT_SUCCESS;
 }

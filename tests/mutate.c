@@ -27,7 +27,7 @@ size_t mutate(uint64_t *random, const char *text, const char *const *words, char
         const int copies = random_below(random, 40) ? 1 : random_below(random, 2000);
         size_t at =
             random_below(random, 4) ? (size_t)random_below(random, (int)length + 1) : length;
-        if (random_below(random, 2)) at += strcspn(out + at, ",=:\"[{");
+        if (random_below(random, 2)) at += strcspn(out + at, ",=");
         const size_t wanted_cut = random_below(random, 2) ? 0 : random_below(random, 12);
         const size_t cut = wanted_cut < length - at ? wanted_cut : length - at;
         if (length + bytes * copies >= capacity) continue;

@@ -5,6 +5,7 @@
  * KVSKIM_CHECK_INDEX is on, so a write that the plug-in missed makes the batch fail.
  * The last scenarios place one request alone, shifted and interleaved, and its logits must agree.
  */
+#include <dlfcn.h>
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -25,6 +26,7 @@ static const char *const sparse_policies[] = {"quest,keep=0.6", "graphkv,base=ca
                                               "vestige,block=128,recall=none"};
 static bool is_latent;
 static plugin_controls *plugin;
+static void *plugin_library;
 static struct llama_model *model;
 
 typedef struct setup {
@@ -89,8 +91,7 @@ static void step(session *run) {
     decode(run);
 }
 
-static session run_scenario(bool stock, setup chosen, void (*scenario)(session *),
-                            uint64_t others_seed) {
+static session run_scenario(setup chosen, void (*scenario)(session *), uint64_t others_seed) {
     struct llama_context_params parameters = llama_context_default_params();
     parameters.n_ctx = chosen.separate_streams ? 2 * CONTEXT : CONTEXT;
     parameters.n_seq_max = SEQUENCES;
@@ -98,7 +99,6 @@ static session run_scenario(bool stock, setup chosen, void (*scenario)(session *
     parameters.n_threads = parameters.n_threads_batch = 2;
     parameters.type_k = parameters.type_v = chosen.cache_type;
     parameters.swa_full = chosen.shifts;
-    plugin->bypassed = stock;
     session run = {.context = llama_init_from_model(model, parameters),
                    .vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model)),
                    .others_seed = others_seed};
@@ -131,8 +131,8 @@ static double difference(session a, session b) {
 
 static session run_under(const char *policy, setup chosen, void (*scenario)(session *),
                          uint64_t others_seed) {
-    assert_true(plugin->set_policy(policy));
-    return run_scenario(false, chosen, scenario, others_seed);
+    plugin->set_policy(policy);
+    return run_scenario(chosen, scenario, others_seed);
 }
 
 /* Six bits hold a row to 2%, so a row that was lost or not shifted stands far out. */
@@ -149,11 +149,19 @@ static void check_packing(setup chosen, void (*scenario)(session *)) {
     }
 }
 
-static void check_scenario(setup chosen, void (*scenario)(session *)) {
-    /* llama.cpp aborts, with or without the plug-in, if it must shift a quantised MLA cache. */
-    if (is_latent && chosen.shifts && chosen.cache_type == GGML_TYPE_Q8_0) skip();
-    const double from_stock = difference(run_scenario(true, chosen, scenario, 1),
-                                         run_under("dense", chosen, scenario, 1));
+typedef struct comparison {
+    const char *name;
+    void (*scenario)(session *);
+    setup chosen;
+    session stock; /* from before the plug-in was loaded */
+} comparison;
+
+static void check_scenario(void **state) {
+    const comparison *own = *state;
+    const setup chosen = own->chosen;
+    void (*scenario)(session *) = own->scenario;
+    if (!own->stock.logits) skip();
+    const double from_stock = difference(own->stock, run_under("dense", chosen, scenario, 1));
     /* Stock rounds queries to the cache's type, and sums f16 values in f16. */
     if (!(from_stock < 1e-3)) fail_msg("logits differ from stock's by %g", from_stock);
 
@@ -319,29 +327,30 @@ static void a_restored_cache_is_evicted_once_there_are_queries(void **state) {
             .logits);
 }
 
-static kvs_status check_rotation(void *calls, sequence_call call, sequence_server *serve) {
-    const kvs_rotation *found = call.batch.rotation;
-    const int dim = call.view->key_width;
+static int rotations_checked;
+
+/* This program's definition stands before the library's, and so sees what the plug-in found. */
+EXPORTED kvs_status kvs_moments_add(kvs_context *context, const kvs_view *view,
+                                    const kvs_batch *batch, void *moments) {
+    const kvs_rotation *found = batch->rotation;
+    const int dim = view->key_width;
     assert_int_equal(found->pairs, dim / 2);
     assert_int_equal(found->first_channel, 0);
     assert_int_equal(found->interleaved, llama_model_rope_type(model) == LLAMA_ROPE_TYPE_NORM);
     for (int i = 0; i < found->pairs; i++)
         assert_float_equal(found->frequencies[i] * pow(1e4, 2.0 * i / dim), 1, 1e-4);
-    ++*(int *)calls;
-    return serve(call);
+    rotations_checked++;
+    __typeof__(kvs_moments_add) *add_moments = dlsym(plugin_library, "kvs_moments_add");
+    return add_moments(context, view, batch, moments);
 }
 
 static void expected_attention_gets_the_models_own_rotation(void **state) {
     (void)state;
     if (is_latent) skip();
-    int calls = 0;
-    plugin->hook = check_rotation;
-    plugin->user = &calls;
     free(run_under("expected,budget=64", (setup){.cache_type = GGML_TYPE_F16},
                    restored_then_generated, 1)
              .logits);
-    plugin->hook = NULL;
-    assert_true(calls > 0);
+    assert_true(rotations_checked > 0);
 }
 
 /* With others_seed 2, the state goes through a save and a restore after each detour. */
@@ -572,23 +581,19 @@ static void a_request_gets_the_same_wherever_its_cells_lie(void **state) {
     }
 }
 
-#define SCENARIO(name, scenario, ...)                                                              \
-    static void name(void **state) {                                                               \
-        (void)state;                                                                               \
-        check_scenario((setup){__VA_ARGS__}, scenario);                                            \
-    }
-
-SCENARIO(rollback_and_clear, rollback, GGML_TYPE_F16, false, false)
-SCENARIO(shared_prefix, prefix_reuse, GGML_TYPE_F16, false, false)
-SCENARIO(copied_stream, prefix_reuse, GGML_TYPE_F16, true, false)
-SCENARIO(shift, context_shift, GGML_TYPE_F16, false, true)
-SCENARIO(shift_quantised, context_shift, GGML_TYPE_Q8_0, false, true)
-SCENARIO(shift_streams, context_shift, GGML_TYPE_F16, true, true)
-SCENARIO(restore, save_and_restore, GGML_TYPE_F16, false, false)
-SCENARIO(restore_streams, save_and_restore, GGML_TYPE_Q8_0, true, false)
-SCENARIO(many_turns, long_conversation, GGML_TYPE_F16, false, false)
-SCENARIO(mixed, mixed_batches, GGML_TYPE_F16, false, false)
-SCENARIO(mixed_streams, mixed_batches, GGML_TYPE_BF16, true, false)
+static comparison comparisons[] = {
+    {"rollback_and_clear", rollback, .chosen = {GGML_TYPE_F16, false, false}},
+    {"shared_prefix", prefix_reuse, .chosen = {GGML_TYPE_F16, false, false}},
+    {"copied_stream", prefix_reuse, .chosen = {GGML_TYPE_F16, true, false}},
+    {"shift", context_shift, .chosen = {GGML_TYPE_F16, false, true}},
+    {"shift_quantised", context_shift, .chosen = {GGML_TYPE_Q8_0, false, true}},
+    {"shift_streams", context_shift, .chosen = {GGML_TYPE_F16, true, true}},
+    {"restore", save_and_restore, .chosen = {GGML_TYPE_F16, false, false}},
+    {"restore_streams", save_and_restore, .chosen = {GGML_TYPE_Q8_0, true, false}},
+    {"many_turns", long_conversation, .chosen = {GGML_TYPE_F16, false, false}},
+    {"mixed", mixed_batches, .chosen = {GGML_TYPE_F16, false, false}},
+    {"mixed_streams", mixed_batches, .chosen = {GGML_TYPE_BF16, true, false}},
+};
 
 static void each_row_of_a_mixed_batch_is_classified(void **state) {
     (void)state;
@@ -613,25 +618,23 @@ int main(int argc, char **argv) {
     setenv("KVSKIM_CHECK_INDEX", "1", 1);
     llama_log_set(log_errors, NULL);
     llama_backend_init();
-    ggml_backend_reg_t registry = ggml_backend_load(argv[1]);
-    if (!registry) return EXIT_FAILURE;
-    plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);
     model = llama_model_load_from_file(argv[2], llama_model_default_params());
     if (!model) return EXIT_FAILURE;
     is_latent = llama_model_n_head_kv(model) == 1;
+    struct CMUnitTest against_stock[sizeof comparisons / sizeof *comparisons];
+    for (size_t i = 0; i < sizeof comparisons / sizeof *comparisons; i++) {
+        comparison *own = &comparisons[i];
+        against_stock[i] = (struct CMUnitTest){own->name, check_scenario, .initial_state = own};
+        /* llama.cpp aborts, with or without the plug-in, if it must shift a quantised MLA cache. */
+        if (!is_latent || !own->chosen.shifts || own->chosen.cache_type != GGML_TYPE_Q8_0)
+            own->stock = run_scenario(own->chosen, own->scenario, 1);
+    }
+    ggml_backend_reg_t registry = ggml_backend_load(argv[1]);
+    if (!registry) return EXIT_FAILURE;
+    plugin = ggml_backend_reg_get_proc_address(registry, PLUGIN_CONTROLS);
+    plugin_library = dlopen(argv[1], RTLD_LAZY | RTLD_NOLOAD);
 
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(rollback_and_clear),
-        cmocka_unit_test(shared_prefix),
-        cmocka_unit_test(copied_stream),
-        cmocka_unit_test(shift),
-        cmocka_unit_test(shift_quantised),
-        cmocka_unit_test(shift_streams),
-        cmocka_unit_test(restore),
-        cmocka_unit_test(restore_streams),
-        cmocka_unit_test(many_turns),
-        cmocka_unit_test(mixed),
-        cmocka_unit_test(mixed_streams),
         cmocka_unit_test(a_request_gets_the_same_wherever_its_cells_lie),
         cmocka_unit_test(rollbacks_and_new_prompts_choose_as_if_nothing_had_been_evicted),
         cmocka_unit_test(a_restored_cache_is_evicted_once_there_are_queries),
@@ -640,7 +643,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(the_prompt_cache_keeps_packed_rows_as_they_are),
         cmocka_unit_test(damaged_packed_state_is_refused_or_harmless),
         cmocka_unit_test(each_row_of_a_mixed_batch_is_classified)};
-    const int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    const int failed = cmocka_run_group_tests(against_stock, NULL, NULL) +
+                       cmocka_run_group_tests(tests, NULL, NULL);
     llama_model_free(model);
     return failed;
 }

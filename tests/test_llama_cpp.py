@@ -43,7 +43,8 @@ def test_every_architecture_matches_stock_and_keeps_its_fused_operations(tmp_pat
 )
 def test_the_index_follows_every_cache_operation(random_model, shape):
     result = run(BUILD / "tests" / "test_cache_events", PLUGIN, random_model(shape))
-    assert f"[  PASSED  ] {19 - 2 * (shape == 'tiny-deepseek')} test(s)" in result.stderr
+    passed = re.findall(r"\[  PASSED  \] (\d+) test", result.stderr)
+    assert sum(map(int, passed)) == 19 - 2 * (shape == "tiny-deepseek")
 
 
 def bench_under(policy, path, stats, **options):

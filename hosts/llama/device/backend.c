@@ -18,7 +18,7 @@ typedef struct backend_state {
     weights weights;
     uint64_t number;
     struct context_setup seen; /* all zero unless a scheduler has used it */
-    bool started, bypassed;
+    bool started;
 } backend_state;
 
 /* llama.cpp makes a context's CPU backend just after ours, and before it gives ours any threads. */
@@ -60,7 +60,7 @@ static void synchronize(ggml_backend *backend) {
 
 static void announce(const kvs_context *context) {
     static atomic_flag announced = ATOMIC_FLAG_INIT;
-    if (controls.quiet || atomic_flag_test_and_set(&announced)) return;
+    if (!settings_are_loaded() || atomic_flag_test_and_set(&announced)) return;
     const kvs_policy *policy = settings_policy();
     say("active, with policy %s and %s kernels%s", kvs_policy_text(policy),
         kvs_context_kernels(context),
@@ -94,7 +94,7 @@ static void start(backend_state *state) {
     /* A later model, such as one that drafts, may do without us. */
     say("attention %s pass through the plug-in: %s", served ? "of one model does not" : "cannot",
         bypass_cause(&state->seen));
-    if (!served && controls.required) _Exit(EXIT_FAILURE);
+    if (!served && settings_require_attention()) _Exit(EXIT_FAILURE);
 }
 
 /* llama.cpp calls this before each graph, whether or not any of the graph is ours. */
@@ -107,7 +107,6 @@ void backend_set_threads(ggml_backend *backend, int threads) {
     kvs_context_set_threads(state->attention.context, threads);
     state->attention.graph = ++graphs;
     state->attention.new_graph = true;
-    if (state->bypassed) return;
     if (!state->started) start(state);
     settings_begin_graph();
 }
@@ -149,9 +148,7 @@ ggml_backend *backend_create(ggml_device *device, const char *options) {
     }
     state->weights = weights_open(state->attention.context);
     state->number = ++backends;
-    state->bypassed = controls.bypassed;
-    if (state->bypassed) state->device.supports_op = claims_nothing;
-    awaiting_cpu = state->bypassed ? NULL : state;
+    awaiting_cpu = state;
     setup = (struct context_setup){state->number, .probing = true};
     return &state->backend;
 }

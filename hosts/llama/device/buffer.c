@@ -10,7 +10,6 @@
 #include "state/transfer.h"
 #include "util/util.h"
 
-static ggml_allocate *hosts_allocate;
 /* For a packed cache beside a GPU. ggml takes it for memory that it cannot address, so it asks us
  * for any rows that it uploads, and gets the packed ones too. */
 static ggml_buffer_type packed_type;
@@ -82,7 +81,6 @@ static ggml_buffer *allocate(ggml_buffer_type *type, size_t bytes) {
                                             .copy = copy_tensor,
                                             .clear = clear,
                                             .reset = reset};
-    if (controls.bypassed) return hosts_allocate(type, bytes);
     cache_buffer *own = buffer_create(bytes);
     return own ? ggml_backend_buffer_init(type, calls, own, bytes) : NULL;
 }
@@ -95,7 +93,6 @@ static size_t alignment(ggml_buffer_type *type UNUSED) {
 
 void buffer_take_over(ggml_device *device) {
     ggml_buffer_type *cpu = ggml_backend_cpu_buffer_type();
-    hosts_allocate = cpu->any.allocate;
     cpu->any.allocate = packed_type.any.allocate = allocate;
     packed_type.any.name = type_name;
     *(host.interface == 2 ? &packed_type.v2.alignment : &packed_type.v3.alignment) = alignment;

@@ -78,8 +78,6 @@ bool claims_beside_cpu(ggml_device *device, const ggml_tensor *node) {
     return policy->lossy || place != GGML_DEVICE_CPU;
 }
 
-bool claims_nothing(ggml_device *device UNUSED, const ggml_tensor *node UNUSED) { return false; }
-
 /* Beside a GPU, the scheduler may give attention to the CPU and never ask us. */
 bool claims_of_cpu(ggml_device *cpu, const ggml_tensor *node) {
     is_attention_in_ram(node);

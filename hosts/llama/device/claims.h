@@ -16,7 +16,6 @@ extern _Thread_local struct context_setup {
 
 bool claims_alone(ggml_device *device, const ggml_tensor *node); /* all that it can run */
 bool claims_beside_cpu(ggml_device *device, const ggml_tensor *node);
-bool claims_nothing(ggml_device *device, const ggml_tensor *node);
 bool claims_of_cpu(ggml_device *cpu, const ggml_tensor *node);
 
 #endif

@@ -23,6 +23,11 @@
 #define NAME_FORMAT "%016" PRIx64 "%016" PRIx64 "-%" PRId32 ".kv"
 #define TOTAL_FILE "total" /* of the files' sizes. Writers take turns by its lock */
 #define PART_FILE "part"   /* being written */
+/* Backup programs pass over a folder with this file. */
+#define CACHE_TAG_FILE "CACHEDIR.TAG"
+#define CACHE_TAG                                                                                  \
+    "Signature: 8a477f597d28d172789f06886806bc55\n"                                                \
+    "# kvskim's cache. Any file here can be deleted, and is made again.\n"
 enum { NAME_BYTES = 64, DISK_BLOCK = 4096, MOST_QUEUED_BYTES = 512 << 20, RETRY_SECONDS = 60 };
 enum { OPEN_FLAGS = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, PRIVATE = S_IRUSR | S_IWUSR };
 

@@ -160,8 +160,7 @@ static int load(follower *self, int id, int most) {
         own->held = own->loaded = own->snapshot_at = best;
         own->stored = self->blocks.layout.has_snapshots ? blocks_final(&self->blocks, best) : best;
         if (best > held) kvskim_plugin->stats->reused_tokens += best - held;
-        if (!kvskim_plugin->quiet)
-            say("loaded %d tokens from the cache folder in %.3f s", best, seconds_now() - start);
+        say("loaded %d tokens from the cache folder in %.3f s", best, seconds_now() - start);
         break;
     }
     return 0;

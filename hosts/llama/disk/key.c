@@ -1,5 +1,6 @@
 #include "disk/key.h"
 
+#include <fnmatch.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -157,6 +158,14 @@ static void add_library(const char *path, void *sum) {
         status.st_ctim = (struct timespec){0}; /* conda and uv link to it from each environment */
         add_file(sum, &status);
     }
+}
+
+/* For an entry of the environment. Those left out are paths, or programs' options. */
+static bool may_change_arithmetic(const char *entry) {
+    static const char read[] = "@(GGML_*|LLAMA_*|KVSKIM_KERNELS=*|KVSKIM_WEIGHTS=*)";
+    static const char left_out[] =
+        "@(GGML_BACKEND_PATH=|LLAMA_@(DIR=|CACHE=|API_KEY=|ARG_|APP_|CPP_|LOG_|SERVER_))*";
+    return fnmatch(read, entry, FNM_EXTMATCH) == 0 && fnmatch(left_out, entry, FNM_EXTMATCH) != 0;
 }
 
 /* Once, since an upgrade may replace the libraries' files under a running server. */

@@ -30,8 +30,7 @@ static void begin_cache(cache_buffer *buffer) {
     if (buffer->bytes > kvs_physical_memory())
         say("a full cache takes %zu MiB and this machine has %zu MiB; pass a smaller -c",
             buffer->bytes >> 20, kvs_physical_memory() >> 20);
-    buffer->stats = controls.stats;
-    buffer->process_bytes = stats_own_bytes(buffer->stats);
+    buffer->process_bytes = stats_own_bytes(controls.stats);
     if (!buffer->process_bytes) refuse("at most %d processes can hold a cache", STATS_PROCESSES);
     buffer->context = settings_new_context();
     pthread_mutex_lock(&buffers_lock);
@@ -88,7 +87,7 @@ cache_buffer *buffer_of(const ggml_tensor *tensor) {
 
 void buffer_count_bytes(cache_buffer *buffer) {
     recount(buffer);
-    stats_sum_held(buffer->stats, &buffer->stats->latest);
+    stats_sum_held(controls.stats, &controls.stats->latest);
 }
 
 void buffer_note_cleared(cache_buffer *buffer) {

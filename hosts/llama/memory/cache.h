@@ -79,10 +79,9 @@ typedef struct cache_buffer {
     uint64_t copies_made; /* controls.copies_asked at its last batch */
 
     const struct cache_mode *mode;
-    uint64_t policy_version; /* that the mode was chosen for */
-    kvs_pack *pack;          /* or NULL */
-    bool unpackable;         /* some of its rows are neither f16 nor bf16 */
-    bool slides;             /* its layers have shown a sliding window, and are packed no more */
+    kvs_pack *pack;  /* or NULL */
+    bool unpackable; /* some of its rows are neither f16 nor bf16 */
+    bool slides;     /* its layers have shown a sliding window, and are packed no more */
 
     struct restoring { /* the tensor that was restored last, and its cells so far */
         const cache_tensor *cache;
@@ -98,7 +97,6 @@ typedef struct cache_buffer {
         size_t resident, archived;
         size_t released; /* of the written cells, whose memory has gone back */
     } of_mode;
-    plugin_stats *stats;
     cache_bytes *process_bytes, counted; /* its process's sum, and its own part of that */
 } cache_buffer;
 

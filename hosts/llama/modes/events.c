@@ -44,10 +44,7 @@ void events_close(cache_buffer *buffer) {
 const cache_mode *mode_of(cache_buffer *buffer) {
     if (!buffer->changed) buffer->next_changed = changed, changed = buffer;
     buffer->changed = true;
-    if (buffer->mode && buffer->policy_version == settings_version()) return buffer->mode;
-    for (cache_tensor *cache = buffer->caches; cache; cache = cache->next) expose(cache);
-    events_close(buffer);
-    buffer->policy_version = settings_version();
+    if (buffer->mode) return buffer->mode;
     buffer->mode = choose_mode(buffer);
     if (buffer->mode->open) buffer->mode->open(buffer);
     return buffer->mode;

@@ -8,7 +8,7 @@
 
 /* For what is not one buffer's. A policy that may pack does so here once any buffer has. */
 const cache_mode *mode_of_policy(void);
-/* If the policy has changed, the earlier one's rows go back to their cells first. */
+/* Chosen at the buffer's first use, and again after it is cleared. */
 const cache_mode *mode_of(cache_buffer *buffer);
 /* Counts the bytes of the buffers that this thread has changed. */
 void events_count_bytes(void);

@@ -88,35 +88,22 @@ static kvs_status begin_run(const sequence_call *call) {
     const bool steps = is_decode(call);
     call->run->fallback = KVS_FALLBACK_NO_STORE;
     if (!steps) sequence_drop_store(own);
-    if (own->store) return kvs_store_truncate(call->context, own->store, call->first_token);
+    if (own->store) return kvs_store_truncate(call->context, own->store, call->run->first_token);
     return steps ? choose_rows(call->context, call->cache->buffer, call->run) : KVS_OK;
 }
 
 /* ---- For each layer ---- */
 
+/* One decode step: any other run has ended the store. */
 static kvs_status attend_store(sequence_call call) {
     sequence *own = call.run->sequence;
-    kvs_batch *batch = &call.batch;
-    const int layer = call.cache->number;
-    batch->sequences = 1;
-    batch->query_counts = NULL;
-    kvs_status status = KVS_OK;
-    for (int token = call.first_token; !status && token < call.first_token + call.queries;
-         token++) {
-        status = append(call.context, call.cache, own, token, 1);
-        if (!status)
-            status = kvs_store_attend(call.context, own->store, layer, batch, call.out, call.lse);
-        if (!status && describe(call.cache->buffer, own->store, layer).eviction_due) {
-            if (own->least_tokens <= token) own->least_tokens = token + 1;
-            controls.stats->late_evictions++;
-            status = kvs_store_evict(call.context, own->store, layer, NULL);
-        }
-        batch->queries += batch->query_stride / sizeof(float);
-        call.out += (size_t)batch->query_heads * call.view->value_width;
-        if (call.lse) call.lse += batch->query_heads;
-        if (batch->rows_read) batch->rows_read += call.view->heads;
-    }
-    return status;
+    const int layer = call.cache->number, token = call.run->first_token;
+    kvs_status status = append(call.context, call.cache, own, token, 1);
+    if (!status)
+        status = kvs_store_attend(call.context, own->store, layer, &call.batch, call.out, NULL);
+    if (status || !describe(call.cache->buffer, own->store, layer).eviction_due) return status;
+    if (own->least_tokens <= token) own->least_tokens = token + 1;
+    return kvs_store_evict(call.context, own->store, layer, NULL);
 }
 
 static kvs_status attend_cache(sequence_call call, kvs_fallback reason) {
@@ -125,7 +112,7 @@ static kvs_status attend_cache(sequence_call call, kvs_fallback reason) {
         archive_wake(call.cache->buffer);
     }
     /* Sums of attention are taken over the cells. */
-    if (call.observes && call.observes->sums_attention && call.view->pack) {
+    if (call.observes && settings_info()->sums_attention && call.view->pack) {
         packed_mode.expose(call.cache);
     }
     return attend_all_cells(call, reason);
@@ -137,9 +124,9 @@ static kvs_status attend(sequence_call call) {
     const kvs_store *store = call.run->sequence->store;
     if (status) return status;
     if (!store) return attend_cache(call, call.run->fallback);
-    call.observes = NULL;
+    call.observes = false;
     /* The store has moved on if this layer reads an earlier layer's cache. */
-    return describe(call.cache->buffer, store, call.cache->number).tokens == call.first_token
+    return describe(call.cache->buffer, store, call.cache->number).tokens == call.run->first_token
                ? attend_store(call)
                : attend_cache(call, KVS_FALLBACK_NO_STORE);
 }

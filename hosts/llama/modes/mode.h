@@ -6,6 +6,18 @@
 #include "common/record.h"
 #include "memory/cache.h"
 
+/* A run's queries in one layer. Unless the mode attends one run at a time, the batch holds the
+ * following runs too. */
+typedef struct sequence_call {
+    kvs_context *context;
+    const kvs_view *view;
+    kvs_batch batch; /* causal over the sequence's pages, or with a mask over the cache's cells */
+    float *out;
+    cache_tensor *cache; /* NULL for rows that are in no cache */
+    run *run;            /* NULL under a mask */
+    bool observes;       /* a scorer needs these queries */
+} sequence_call;
+
 typedef struct cache_mode {
     void (*open)(cache_buffer *buffer);
     void (*close)(cache_buffer *buffer); /* rows that are not in their cells are lost */
@@ -30,8 +42,8 @@ typedef struct cache_mode {
 
     /* Once for each node, when keys->view is set. `values` may be NULL. */
     void (*before_attention)(cache_tensor *keys, cache_tensor *values);
-    sequence_server *attend; /* also gets rows that are in no cache */
-    bool attends_one_run;    /* or else a call may hold several */
+    kvs_status (*attend)(sequence_call call);
+    bool attends_one_run; /* or else a call may hold several */
     /* For each run that has a sequence: before the node's first call, and after its last. */
     kvs_status (*age)(const sequence_call *call, bool attended);
 } cache_mode;

@@ -254,7 +254,7 @@ static kvs_status age(const sequence_call *call, bool attended) {
     const kvs_status status =
         due ? pack_sequence(call->context, keys, own->sequence, tokens, &call->batch, &any)
             : KVS_OK;
-    controls.stats->late_evictions += any && attended && !own->sequence->store;
+    if (any && attended && !own->sequence->store) controls.stats->has_packed = true;
     return status;
 }
 

@@ -5,24 +5,24 @@
 #include "util/util.h"
 
 bool is_decode(const sequence_call *call) {
-    return !call->batch.query_counts || (call->queries == 1 && !*call->batch.prefill);
+    return *call->batch.query_counts == 1 && !*call->batch.prefill;
 }
 
 kvs_status attend_cells(sequence_call call, const kvs_policy *policy) {
-    const bool observes = call.observes && !call.run->sequence->hidden;
-    float *own_lse = NULL;
-    if (observes && !call.lse)
-        call.lse = own_lse =
-            reallocate(NULL, (size_t)call.queries * call.batch.query_heads, sizeof *own_lse);
+    float *lse = NULL;
+    if (call.observes && !call.run->sequence->hidden)
+        lse = reallocate(NULL, (size_t)call.run->queries * call.batch.query_heads, sizeof *lse);
     kvs_status status = kvs_attend(call.context, policy, call.run ? call.cache->index : NULL,
-                                   call.view, &call.batch, call.out, call.lse);
-    if (!status && observes) status = observe(&call, &call.observed[call.layer]);
-    free(own_lse);
+                                   call.view, &call.batch, call.out, lse);
+    if (!status && lse)
+        status = observe(call.context, call.view, &call.batch, lse,
+                         &call.run->sequence->observed[call.cache->layer]);
+    free(lse);
     return status;
 }
 
 kvs_status attend_all_cells(sequence_call call, kvs_fallback reason) {
-    if (is_decode(&call)) settings_count_fallbacks(reason, call.queries);
+    settings_count_fallbacks(reason, is_decode(&call));
     return attend_cells(call, NULL);
 }
 

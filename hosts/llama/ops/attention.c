@@ -36,20 +36,14 @@ typedef struct node_call {
     bool by_mask; /* some queries in a cache had no pages */
 } node_call;
 
-static sequence_call call_from(const node_call *all, int query, int32_t queries) {
+static sequence_call call_from(const node_call *all, int query) {
     const ggml_tensor *q = all->node->src[QUERIES];
     sequence_call call = all->common;
     call.batch.queries =
         (const float *)((const uint8_t *)q->data + query / q->ne[TOKENS] * q->nb[STREAMS] +
                         query % q->ne[TOKENS] * q->nb[TOKENS]);
     call.out += (size_t)query * call.batch.query_heads * call.view->value_width;
-    call.queries = queries;
     return call;
-}
-
-static kvs_status serve(const node_call *all, sequence_call call) {
-    return controls.hook && call.cache ? controls.hook(controls.user, call, all->mode->attend)
-                                       : all->mode->attend(call);
 }
 
 /* Exactly, for queries of one stream that we cannot follow. */
@@ -57,7 +51,7 @@ static kvs_status attend_by_mask(node_call *all, int query, int32_t queries, uin
     const ggml_tensor *mask = all->queries.mask;
     const int per_stream = all->queries.queries, stream = query / per_stream;
     const int32_t block = all->queries.first_stream + stream;
-    sequence_call call = call_from(all, query, queries);
+    sequence_call call = call_from(all, query);
     kvs_batch *batch = &call.batch;
     batch->query_counts = &queries;
     batch->lengths = &all->queries.cells;
@@ -70,14 +64,14 @@ static kvs_status attend_by_mask(node_call *all, int query, int32_t queries, uin
                       query % per_stream * mask->nb[TOKENS];
     }
     all->by_mask |= call.cache != NULL;
-    return serve(all, call);
+    return all->mode->attend(call);
 }
 
 /* How many runs from `first` can share a batch, and so a fork. They have one sliding window. */
 static int count_batchable(const node_call *all, const graph_plan *plan, int first,
                            int32_t *window) {
     const ggml_tensor *q = all->node->src[QUERIES];
-    const bool alone = all->mode->attends_one_run || controls.hook ||
+    const bool alone = all->mode->attends_one_run ||
                        (q->ne[STREAMS] > 1 && q->nb[STREAMS] != q->ne[TOKENS] * q->nb[TOKENS]);
     int end = first, longest = 0;
     for (*window = 0; end < (alone ? first + 1 : plan->run_count) && plan->runs[end].sequence;
@@ -94,7 +88,7 @@ static int count_batchable(const node_call *all, const graph_plan *plan, int fir
 static sequence_call call_of_run(const node_call *all, const graph_plan *plan, int i,
                                  const kvs_view *pages) {
     run *own = &plan->runs[i];
-    sequence_call call = call_from(all, own->first_query, own->queries);
+    sequence_call call = call_from(all, own->first_query);
     call.batch.query_counts = plan->query_counts + i;
     call.batch.lengths = plan->lengths + i;
     call.batch.block_table = own->pages;
@@ -102,11 +96,9 @@ static sequence_call call_of_run(const node_call *all, const graph_plan *plan, i
     call.batch.prefill = plan->prefill + i;
     call.view = pages;
     call.run = own;
-    call.first_token = own->first_token;
-    call.went_back = own->went_back && !own->begun;
-    if (call.cache->attentions == 1) call.observed = own->sequence->observed;
-    if (call.observed && observation_is_wanted(settings_info(), plan->lengths[i]))
-        call.observes = settings_info();
+    /* Of layers that share their rows, only the first. */
+    call.observes =
+        call.cache->attentions == 1 && observation_is_wanted(settings_info(), plan->lengths[i]);
     return call;
 }
 
@@ -138,7 +130,7 @@ static kvs_status attend_runs(node_call *all, graph_plan *plan) {
         }
         sequence_call call = call_of_run(all, plan, i, &pages);
         call.batch.sequences = count_batchable(all, plan, i, &call.batch.sliding_window);
-        status = serve(all, call);
+        status = all->mode->attend(call);
         own->begun = true;
         i += call.batch.sequences;
     }
@@ -164,14 +156,12 @@ static void join_cache(node_call *all, cache_tensor *keys) {
     keys->view = *all->common.view;
     if (all->mode->before_attention)
         all->mode->before_attention(keys, cache_of(all->node->src[VALUES]));
-    /* An evaluation may observe for a policy that is not yet set. */
-    if (!keys->rope_sought && (settings_info()->fits_queries || controls.hook)) {
+    if (!keys->rope_sought && settings_info()->fits_queries) {
         keys->rope_sought = true;
         rope_of_queries(all->node->src[QUERIES], &keys->rope);
     }
     all->common.view = &keys->view;
     all->common.cache = keys;
-    all->common.layer = keys->layer;
     if (keys->rope.rotation.size) all->common.batch.rotation = &keys->rope.rotation;
 }
 

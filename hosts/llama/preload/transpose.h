@@ -1,7 +1,5 @@
 /* Without flash attention llama.cpp stores V transposed, and a context refuses saved state in the
- * other layout. The preloaded library exports this for Python, and the kvskim program builds it
- * too.
- */
+ * other layout. The preloaded library exports this for Python. */
 #ifndef KVSKIM_TRANSPOSE_H
 #define KVSKIM_TRANSPOSE_H
 

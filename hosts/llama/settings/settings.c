@@ -9,8 +9,9 @@
 static plugin_stats own_stats;
 static kvs_policy *policy, *store_policy;
 static kvs_policy_info info = {.size = sizeof info};
-static uint64_t version;
 static stats_log usage_log;
+static bool loaded, required;
+static bool logs; /* the counters' line, unless `kvskim exec` does */
 
 kvs_context *settings_new_context(void) {
     const char *check = getenv("KVSKIM_CHECK_INDEX"), *kernels = getenv("KVSKIM_KERNELS");
@@ -24,32 +25,22 @@ kvs_context *settings_new_context(void) {
     return context;
 }
 
-static void adopt(kvs_context *context, kvs_policy *parsed) {
-    const char *text = kvs_policy_text(parsed), *archive = strstr(text, ",archive=");
-    version = fnv_hash(text, strlen(text));
+static void set_policy(const char *text) {
+    kvs_context *context = settings_new_context();
+    if (!context) refuse("out of memory");
     kvs_policy_free(policy);
     kvs_policy_free(store_policy);
-    policy = parsed;
-    kvs_policy_describe(context, policy, &info);
+    if (kvs_policy_parse(context, text, &policy) || kvs_policy_describe(context, policy, &info))
+        refuse("%s", kvs_context_error(context));
+    if (info.replays)
+        refuse("kvzip has the model repeat its prompt, which a llama.cpp plug-in cannot ask for; "
+               "use it in transformers, or use expected or pack");
+    text = kvs_policy_text(policy);
+    const char *archive = strstr(text, ",archive=");
     char *rest = strndup(text, archive && !info.recalls ? (size_t)(archive - text) : strlen(text));
     if (kvs_policy_parse(context, rest, &store_policy)) refuse("out of memory");
     free(rest);
-}
-
-static bool set_policy(const char *text) {
-    kvs_context *context = settings_new_context();
-    kvs_policy *parsed = NULL;
-    kvs_policy_info facts = {.size = sizeof facts};
-    const bool valid = kvs_policy_parse(context, text, &parsed) == KVS_OK &&
-                       kvs_policy_describe(context, parsed, &facts) == KVS_OK && !facts.replays;
-    if (valid) {
-        adopt(context, parsed);
-    } else {
-        say("%s", facts.replays ? PLUGIN_CANNOT_REPLAY : kvs_context_error(context));
-        kvs_policy_free(parsed);
-    }
     kvs_context_free(context);
-    return valid;
 }
 
 static const char *describe(kvs_policy_info *to) {
@@ -72,40 +63,38 @@ static bool join_exec(void) {
     return shared;
 }
 
-void settings_begin_test(void) {
-    controls.quiet = true;
-    if (!set_policy("dense")) _Exit(EXIT_FAILURE);
-}
+void settings_begin_test(void) { set_policy("dense"); }
 
 void settings_load(void) {
     memset(&own_stats, 0, sizeof own_stats);
-    controls.quiet = false;
     const char *text = getenv("KVSKIM_POLICY");
-    if (!set_policy(text && *text ? text : "dense")) _Exit(EXIT_FAILURE);
+    set_policy(text && *text ? text : "dense");
     const char *fault = stats_log_open(&usage_log);
     if (fault) refuse("%s", fault);
-    controls.logs = !join_exec();
+    logs = !join_exec();
     /* The cache folder is of use even where the attention is not ours. */
-    controls.required = is_run_by_exec() && !getenv(DISK_FOLDER_VARIABLE);
+    required = is_run_by_exec() && !getenv(DISK_FOLDER_VARIABLE);
+    loaded = true;
     controls.stats->loads++;
 }
 
 void settings_begin_graph(void) {
     static atomic_flag logging = ATOMIC_FLAG_INIT;
     stats_forget_ended(controls.stats);
-    if (!controls.logs || atomic_flag_test_and_set(&logging)) return;
+    if (!logs || atomic_flag_test_and_set(&logging)) return;
     stats_log_tick(&usage_log, kvs_policy_text(policy), controls.stats);
     atomic_flag_clear(&logging);
 }
 
 __attribute__((destructor)) static void log_at_exit(void) {
-    if (controls.logs) stats_log_end(kvs_policy_text(policy), info.lossy, controls.stats);
+    if (logs) stats_log_end(kvs_policy_text(policy), info.lossy, controls.stats);
 }
 
 const kvs_policy *settings_policy(void) { return policy; }
 const kvs_policy_info *settings_info(void) { return &info; }
 const kvs_policy *settings_store_policy(void) { return store_policy; }
-uint64_t settings_version(void) { return version; }
+bool settings_are_loaded(void) { return loaded; }
+bool settings_require_attention(void) { return required; }
 
 /* The other reasons come and go with the tokens. These mean that the policy cannot apply. */
 void settings_count_fallbacks(kvs_fallback reason, uint64_t steps) {

@@ -6,15 +6,16 @@
 
 extern plugin_controls controls;
 
-/* dense, unannounced, until settings_load. */
+/* dense, until settings_load. */
 void settings_begin_test(void);
 void settings_load(void);
+bool settings_are_loaded(void);
+/* Whether the process must end if its attention cannot reach us. */
+bool settings_require_attention(void);
 const kvs_policy *settings_policy(void);
 const kvs_policy_info *settings_info(void);
 /* The policy less its archive, which here is the cache itself, unless its store recalls rows. */
 const kvs_policy *settings_store_policy(void);
-/* The same for the same policy, so that caches under different ones can take turns. */
-uint64_t settings_version(void);
 /* A context with the environment's settings, or NULL. */
 kvs_context *settings_new_context(void);
 void settings_count_fallbacks(kvs_fallback reason, uint64_t steps);

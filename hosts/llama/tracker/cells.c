@@ -46,8 +46,10 @@ void cells_begin_graph(cell_table *self, const int64_t *slots, size_t count) {
 static struct saved_mark *mark_of(cell_table *self, const uint8_t *row, size_t bytes,
                                   uint32_t *hash) {
     enum { ENOUGH_BYTES = 64 };
-    *hash =
-        (uint32_t)(fnv_hash(row, bytes < ENOUGH_BYTES ? bytes : ENOUGH_BYTES) >> 32) | SAVED_MARKS;
+    uint64_t fnv = UINT64_C(0xCBF29CE484222325);
+    for (size_t i = 0; i < bytes && i < ENOUGH_BYTES; i++)
+        fnv = (fnv ^ row[i]) * UINT64_C(0x100000001B3);
+    *hash = (uint32_t)(fnv >> 32) | SAVED_MARKS;
     return &self->marks[*hash % SAVED_MARKS];
 }
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/window.h"
+#include "settings/settings.h"
 #include "util/util.h"
 
 struct observation {
@@ -28,6 +29,8 @@ bool observation_is_wanted(const kvs_policy_info *policy, int end) {
             end + 2L * policy->window_queries > tokens_without_store(policy));
 }
 
+size_t observation_bytes(const observation *self) { return self ? self->bytes : 0; }
+
 void observation_truncate(observation *self, int tokens) {
     if (!self) return;
     /* The lost queries' part of the sums cannot be taken out, and would pile up on a prefix that is
@@ -46,34 +49,34 @@ void observation_truncate(observation *self, int tokens) {
     kvs_window_truncate(&self->window, tokens);
 }
 
-static kvs_status add_mass(const sequence_call *call, const kvs_batch *whole, observation *self) {
-    const size_t tokens = *whole->lengths, floats = tokens * self->mass_heads;
+static kvs_status add_mass(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
+                           const float *lse, observation *self) {
+    const size_t tokens = *batch->lengths, floats = tokens * self->mass_heads;
     float *mass = memset(reallocate(NULL, floats, sizeof *mass), 0, floats * sizeof *mass);
-    const kvs_status status = kvs_attention_mass(call->context, call->view, whole, call->lse,
-                                                 *whole->lengths, mass, NULL);
+    const kvs_status status =
+        kvs_attention_mass(context, view, batch, lse, *batch->lengths, mass, NULL);
     for (size_t i = 0; i < floats; i++) mass_of(self, (int)(i % tokens))[i / tokens] += mass[i];
     free(mass);
     return status;
 }
 
-kvs_status observe(const sequence_call *call, observation **observed) {
-    const int32_t tokens = call->first_token + call->queries;
+kvs_status observe(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
+                   const float *lse, observation **observed) {
+    const kvs_policy_info *policy = settings_info();
+    const int32_t tokens = *batch->lengths, first = tokens - *batch->query_counts;
     /* Twice the window, so that a short rollback leaves a whole one. */
-    observation shape = {.mass_heads = call->observes->sums_attention ? call->view->heads : 0,
-                         .window = {.capacity = 2 * call->observes->window_queries,
-                                    .heads = call->batch.query_heads,
-                                    .dim = call->view->key_width}};
-    if (call->observes->fits_queries)
+    observation shape = {.mass_heads = policy->sums_attention ? view->heads : 0,
+                         .window = {.capacity = 2 * policy->window_queries,
+                                    .heads = batch->query_heads,
+                                    .dim = view->key_width}};
+    if (policy->fits_queries)
         shape.moments_bytes = kvs_moments_bytes(shape.window.heads, shape.window.dim);
     const observation *old = *observed;
-    observation_truncate(*observed, call->first_token);
+    observation_truncate(*observed, first);
     const bool goes_on =
-        old && old->mass_heads == shape.mass_heads && old->moments_bytes == shape.moments_bytes &&
-        old->window.capacity == shape.window.capacity && old->window.heads == shape.window.heads &&
-        old->window.dim == shape.window.dim;
+        old && old->window.heads == shape.window.heads && old->window.dim == shape.window.dim;
     if (goes_on) shape = *old;
-    if (shape.window.end != call->first_token)
-        shape.summed_from = shape.fitted_from = call->first_token;
+    if (shape.window.end != first) shape.summed_from = shape.fitted_from = first;
     shape.bytes = offsetof(observation, window) + kvs_window_bytes(&shape.window) +
                   shape.moments_bytes + sizeof(float) * tokens * shape.mass_heads;
     observation *self = *observed = reallocate(*observed, shape.bytes, 1);
@@ -82,21 +85,17 @@ kvs_status observe(const sequence_call *call, observation **observed) {
     memset(mass_of(self, self->window.end), 0,
            sizeof(float) * (tokens - self->window.end) * self->mass_heads);
 
-    kvs_batch whole = call->batch;
-    whole.sequences = 1;
-    whole.query_counts = &call->queries;
-    whole.lengths = &tokens;
-    kvs_window_add(&self->window, &whole, call->queries, call->lse, tokens);
-    const kvs_status status = self->mass_heads ? add_mass(call, &whole, self) : KVS_OK;
+    kvs_window_add(&self->window, batch, *batch->query_counts, lse, tokens);
+    const kvs_status status = self->mass_heads ? add_mass(context, view, batch, lse, self) : KVS_OK;
     if (status || !self->moments_bytes) return status;
-    if (!whole.rotation)
+    if (!batch->rotation)
         refuse("expected cannot tell how this model's queries are rotated. It needs the weights on "
                "the CPU, a cache that is f16 or bf16, and no MLA");
-    return kvs_moments_add(call->context, call->view, &whole, moments_of(self));
+    return kvs_moments_add(context, view, batch, moments_of(self));
 }
 
 bool observation_suffices(const observation *self, const kvs_policy_info *policy, int tokens) {
-    if (!needs_observation(policy)) return true;
+    if (!policy->window_queries && !needs_every_query(policy)) return true;
     if (!self || self->window.end != tokens) return false;
     const int held = tokens - self->window.first;
     if (!needs_every_query(policy))

@@ -5,6 +5,8 @@
 
 #include "util/controls.h"
 
+typedef struct observation observation; /* one block from malloc */
+
 /* Dense steps before rows are chosen without a prompt: they give the scorer some queries, and keep
  * a sliding window from being chosen from anew at each token. */
 enum { SETTLING_TOKENS = 8 };
@@ -17,9 +19,11 @@ static inline int64_t tokens_without_store(const kvs_policy_info *policy) {
 
 /* Whether the policy scores by queries that end at this token. */
 bool observation_is_wanted(const kvs_policy_info *policy, int end);
-/* Takes a call that has been attended, with its lse. Makes or moves *observed, as realloc does. */
-kvs_status observe(const sequence_call *call, observation **observed);
-/* In these two it may be NULL. */
+/* Takes one sequence's batch once it is attended. Makes or moves *observed, as realloc does. */
+kvs_status observe(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
+                   const float *lse, observation **observed);
+/* In these three it may be NULL. */
+size_t observation_bytes(const observation *self);
 void observation_truncate(observation *self, int tokens);
 bool observation_suffices(const observation *self, const kvs_policy_info *policy, int tokens);
 /* What kvs_store_evict ranks a layer by. It points into itself, and the caller frees `memory`. */

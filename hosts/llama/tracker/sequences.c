@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "ggml/host.h"
-#include "observed.h"
 #include "util/util.h"
 
 /* A sequence that has stood still this long has ended, or will next get a prompt. Only a sliding

@@ -4,7 +4,7 @@
 #define KVSKIM_SEQUENCES_H
 
 #include "cells.h"
-#include "util/controls.h"
+#include "observed.h"
 
 typedef struct sequence {
     struct sequence *next;

@@ -6,7 +6,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "clock.h"
@@ -54,11 +53,6 @@ void stats_sum_held(const plugin_stats *stats, cache_bytes *sum) {
     sum->archived = archived;
     sum->index = index;
     sum->written = written;
-}
-
-void stats_restart(plugin_stats *stats) {
-    const size_t first = offsetof(plugin_stats, attention_nodes);
-    memset((uint8_t *)stats + first, 0, offsetof(plugin_stats, latest) - first);
 }
 
 const char *stats_log_open(stats_log *log) {
@@ -136,7 +130,7 @@ void stats_log_end(const char *policy, bool lossy, const plugin_stats *stats) {
         "kvskim: %s %s. To measure it, run `kvskim eval`, or give llama-perplexity `-ub 1` and a "
         "long enough -c\n",
         policy,
-        stats->logits_rounded || stats->late_evictions
+        stats->logits_rounded || stats->has_packed
             ? "acted on prompts alone, so these results show nothing of its decode steps"
             : "never acted, so these results are dense's");
 }

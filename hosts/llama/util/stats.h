@@ -25,7 +25,7 @@ typedef struct plugin_stats {
     _Atomic uint64_t weights_nodes, weights_nanoseconds; /* products that our kernels ran */
     _Atomic uint64_t prompt_tokens, decode_tokens;
     _Atomic uint64_t reused_tokens, bytes_stored; /* from the cache folder, and to it */
-    _Atomic uint64_t late_evictions; /* or packings, which taking steps back may not undo */
+    atomic_bool has_packed;
 
     _Atomic uint64_t bytes_read, bytes_dense, bytes_summarized;
     _Atomic uint64_t decode_steps, sparse_steps, prompt_queries, evictions, rows_recalled;
@@ -47,8 +47,6 @@ cache_bytes *stats_own_bytes(plugin_stats *stats);
 /* A process that was killed cannot take its bytes off itself. */
 void stats_forget_ended(plugin_stats *stats);
 void stats_sum_held(const plugin_stats *stats, cache_bytes *sum);
-/* Zeroes the counts of work, which lie between `loads` and `latest`. Nothing may be counting. */
-void stats_restart(plugin_stats *stats);
 
 typedef struct stats_log {
     double interval, logged_at; /* in seconds */

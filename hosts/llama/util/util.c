@@ -30,10 +30,3 @@ void *reallocate(void *memory, size_t count, size_t size) {
     if (!moved) refuse("out of memory");
     return moved;
 }
-
-uint64_t fnv_hash(const void *bytes, size_t count) {
-    uint64_t hash = UINT64_C(0xCBF29CE484222325);
-    for (size_t i = 0; i < count; i++)
-        hash = (hash ^ ((const uint8_t *)bytes)[i]) * UINT64_C(0x100000001B3);
-    return hash;
-}

@@ -3,12 +3,10 @@
 #define KVSKIM_UTIL_H
 
 #include <stddef.h>
-#include <stdint.h>
 
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Says it and ends the process, since llama.cpp would otherwise carry on without kvskim. */
 _Noreturn void refuse(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
-uint64_t fnv_hash(const void *bytes, size_t count);
 
 #endif

@@ -6,7 +6,8 @@
 char *stats_json(const plugin_stats *stats, const cache_bytes *bytes) {
     char *text;
     size_t length;
-    FILE *json = open_text(&text, &length);
+    FILE *json = open_memstream(&text, &length);
+    if (!json) fail("out of memory");
     fputs("{\n", json);
 #define ADD_AS(name, count) fprintf(json, "\t\"" name "\": %" PRIu64 ",\n", (uint64_t)(count))
 #define ADD(field) ADD_AS(#field, stats->field)
@@ -40,7 +41,7 @@ char *stats_json(const plugin_stats *stats, const cache_bytes *bytes) {
                     (uint64_t)stats->fallbacks[i]);
     }
     fputs("}\n}\n", json);
-    close_text(json);
+    if (ferror(json) || fclose(json)) fail("out of memory");
     return text;
 }
 
