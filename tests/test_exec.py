@@ -1,6 +1,8 @@
 import json
+import os
 import signal
 import subprocess
+from itertools import takewhile
 
 import pytest
 from conftest import KVSKIM, LLAMA, PLUGIN, ROOT, refusal, run
@@ -94,6 +96,28 @@ def test_stats_replace_only_stats(bench, tmp_path, random_model):
     for _ in range(2):
         run(KVSKIM, "exec", "--stats", path, "--", *bench)
     assert '"bytes_read"' in run(KVSKIM, "exec", "--stats", "/dev/stdout", "--", *bench).stdout
+
+
+def test_sigusr1_writes_the_counters_to_a_pipe_and_spares_the_program(bench):
+    def next_report():
+        lines = iter(pipe.readline, "}\n")
+        return json.loads("".join(takewhile(bool, lines)) + "}")
+
+    reading, writing = os.pipe()
+    script = 'for turn in 1 2; do "$@" >/dev/null; echo done; read line; done'
+    command = [KVSKIM, "exec", "-p", "quest,keep=0.5", "--stats", f"/dev/fd/{writing}", "--"]
+    command += ["sh", "-c", script, "sh", *bench, "-d", "600"]
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(command, pass_fds=[writing], **streams) as running, open(reading) as pipe:
+        os.close(writing)
+        for turn in (1, 2):
+            assert running.stdout.readline() == b"done\n"
+            running.send_signal(signal.SIGUSR1)
+            stats = next_report()
+            assert stats["prompt_tokens"] == 600 * turn and stats["bytes_summarized"] > 0
+            running.stdin.write(b"\n")
+        assert next_report()["prompt_tokens"] == 1200 and not pipe.read()
+    assert running.returncode == 0
 
 
 def test_a_last_write_that_fails_keeps_the_programs_status(tmp_path):
