@@ -72,7 +72,14 @@ target_include_directories(kvskim INTERFACE
 add_subdirectory(hosts/llama)
 add_subdirectory(cli)
 if(SKBUILD) # a wheel needs no headers, and can hold no links
+  set_target_properties(kvskim PROPERTIES INSTALL_RPATH $ORIGIN)
   install(TARGETS kvskim DESTINATION lib)
+  # A system with no compiler may have no libgomp. The copy keeps its name, where auditwheel would
+  # change it, so that the loader takes the one that PyTorch or llama.cpp has already brought.
+  if(OpenMP_gomp_LIBRARY MATCHES "\\.so$")
+    get_filename_component(gomp ${OpenMP_gomp_LIBRARY} REALPATH)
+    install(FILES ${gomp} DESTINATION lib RENAME libgomp.so.1)
+  endif()
   return()
 endif()
 set_target_properties(kvskim PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -3,12 +3,12 @@ add_library(kvskim_exec STATIC
   cli.c exec/environment.c exec/exec.c exec/files.c exec/stats_json.c
   ../hosts/llama/util/stats.c)
 target_include_directories(kvskim_exec PUBLIC .)
-target_link_libraries(kvskim_exec PUBLIC kvskim_common plugin_headers m ${CMAKE_DL_LIBS})
+target_link_libraries(kvskim_exec PUBLIC kvskim_common plugin_headers m)
 
 add_subdirectory(bench)
 add_executable(kvskim_program main.c)
 target_link_libraries(kvskim_program PRIVATE kvskim_exec kvskim_bench)
-add_dependencies(kvskim_program ggml-kvskim kvskim-attach kvskim-disk)
+add_dependencies(kvskim_program ggml-kvskim ${kvskim_preloads})
 set_target_properties(kvskim_program PROPERTIES OUTPUT_NAME kvskim INSTALL_RPATH $ORIGIN/../lib)
 install(TARGETS kvskim_program DESTINATION bin)
 if(SKBUILD)

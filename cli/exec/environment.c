@@ -1,6 +1,5 @@
 #include "environment.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -39,7 +38,10 @@ static const char *plain_path(const char *folder) {
 }
 
 void environment_name_cache(const char *folder, double gigabytes) {
-    if (!dlopen(DISK_HASH_LIBRARY, RTLD_LAZY)) fail(DISK_NEEDS_HASH_LIBRARY);
+#ifdef KVSKIM_NO_XXHASH
+    fail("this build has no --cache-dir, since it found no xxhash.h: install libxxhash-dev or "
+         "xxhash-devel and build again, or install kvskim with pip");
+#endif
     make_folder(folder);
     char *whole = realpath(folder, NULL), *bytes = format_text("%.0f", gigabytes * 1e9);
     if (!whole) fail("cannot use the folder %s: %s", folder, strerror(errno));

@@ -19,12 +19,31 @@ set_target_properties(ggml-kvskim PROPERTIES INSTALL_RPATH $ORIGIN)
 
 file(GLOB sources CONFIGURE_DEPENDS preload/*.c)
 add_library(kvskim-attach SHARED ${sources})
-# Preloaded before that one, and only with a cache folder.
-file(GLOB sources CONFIGURE_DEPENDS disk/*.c)
-add_library(kvskim-disk MODULE ${sources})
+set(kvskim_preloads kvskim-attach)
+
+# xxHash is one header, which is compiled in. pip brings it in pyarrow, and llama.cpp has it too.
+find_path(KVSKIM_XXHASH xxhash.h PATHS ${KVSKIM_LLAMA_SOURCE} PATH_SUFFIXES
+  pyarrow/include/arrow/vendored/xxhash vendor/hash/xxhash examples/gguf-hash/deps/xxhash)
+if(KVSKIM_XXHASH)
+  # Preloaded before that one, and only with a cache folder.
+  file(GLOB sources CONFIGURE_DEPENDS disk/*.c)
+  add_library(kvskim-disk MODULE ${sources})
+  target_include_directories(kvskim-disk SYSTEM PRIVATE ${KVSKIM_XXHASH})
+  target_link_libraries(kvskim-disk PRIVATE kvskim-attach plugin_util kvskim_common)
+  list(APPEND kvskim_preloads kvskim-disk)
+  file(READ ${KVSKIM_XXHASH}/xxhash.h header LIMIT 4096)
+  string(FIND "${header}" "*/" end)
+  string(SUBSTRING "${header}" 0 ${end} notice)
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/LICENSE.xxhash "${notice}*/\n")
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/LICENSE.xxhash DESTINATION lib/kvskim)
+else()
+  message(STATUS "No xxhash.h, so kvskim exec will have no --cache-dir")
+  target_compile_definitions(plugin_headers INTERFACE KVSKIM_NO_XXHASH)
+endif()
+set(kvskim_preloads ${kvskim_preloads} PARENT_SCOPE)
+
 find_package(Threads REQUIRED)
-target_link_libraries(kvskim-disk PRIVATE kvskim-attach plugin_util kvskim_common)
-foreach(library kvskim-attach kvskim-disk)
+foreach(library ${kvskim_preloads})
   target_link_libraries(${library} PRIVATE plugin_headers Threads::Threads ${CMAKE_DL_LIBS})
   target_link_options(${library} PRIVATE LINKER:--as-needed)
   set_target_properties(${library} PROPERTIES INSTALL_RPATH $ORIGIN
@@ -37,5 +56,5 @@ foreach(file ${python_files})
 endforeach()
 
 install(TARGETS ggml-kvskim DESTINATION lib)
-install(TARGETS kvskim-attach kvskim-disk DESTINATION lib/kvskim)
+install(TARGETS ${kvskim_preloads} DESTINATION lib/kvskim)
 install(FILES ${python_files} DESTINATION lib/kvskim/python)

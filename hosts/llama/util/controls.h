@@ -19,9 +19,6 @@
 /* The cache folder's absolute path, and its size in bytes. */
 #define DISK_FOLDER_VARIABLE "KVSKIM_DISK_FOLDER"
 #define DISK_BYTES_VARIABLE "KVSKIM_DISK_BYTES"
-#define DISK_HASH_LIBRARY "libxxhash.so.0"
-#define DISK_NEEDS_HASH_LIBRARY                                                                    \
-    "--cache-dir needs xxHash 0.8 or later: install libxxhash0, xxhash-libs or xxhash"
 #define ASAN_ALLOWS_PRELOAD "verify_asan_link_order=0"
 /* The signals that `kvskim exec` passes on to its program, and the value that marks them. */
 #define PLUGIN_SIGNALS SIGINT, SIGTERM, SIGHUP, SIGQUIT
