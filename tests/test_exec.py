@@ -161,10 +161,25 @@ def test_each_signal_reaches_the_program():
         assert running.wait(timeout=30) == 9
 
 
+def test_bench_opens_with_the_speed_of_dense_and_auto():
+    command = [KVSKIM, "bench", "--depth", "512", "--heads", "1", "--width", "32", "-t", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as running:
+        opening = [running.stdout.readline() for _ in range(8)]
+        running.kill()
+    assert [line.split()[0] for line in opening[3:6]] == ["policy", "dense", "auto"]
+    assert "times as fast as dense" in opening[6]
+
+
 def test_bench_reports_shares_of_the_machine():
     shape = ["--depth", "2048", "--heads", "2", "--width", "32"]
     report = json.loads(run(KVSKIM, "bench", "--json", *shape).stdout)
     assert report["stream_gb_per_s"] > 0 and report["peak_gflop_per_s"] > 0
+    dense, auto = report["overview"]
+    assert (dense["policy"], auto["policy"]) == ("dense", "auto")
+    assert dense["cache_mb"] == pytest.approx(32 * 2048 * 2 * 2 * 32 * 2 / 1e6)
+    assert dense["cache_mb"] / 4 < auto["cache_mb"] < dense["cache_mb"] / 2
+    for row in (dense, auto):
+        assert row["prompt_tokens_per_s"] > 0 and row["decode_tokens_per_s"] > 0
     assert all(row["bandwidth_share"] > 0 and row["peak_share"] > 0 for row in report["results"])
     assert [row["heads"] for row in report["mla"] if row["peak_share"] > 0] == [16, 32, 64, 128]
     assert [row["peak_share"] > 0 for row in report["weights"]] == [True] * 7
