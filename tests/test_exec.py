@@ -1,6 +1,8 @@
 import json
+import os
 import signal
 import subprocess
+from itertools import takewhile
 
 import pytest
 from conftest import KVSKIM, LLAMA, PLUGIN, ROOT, refusal, run
@@ -96,6 +98,28 @@ def test_stats_replace_only_stats(bench, tmp_path, random_model):
     assert '"bytes_read"' in run(KVSKIM, "exec", "--stats", "/dev/stdout", "--", *bench).stdout
 
 
+def test_sigusr1_writes_the_counters_to_a_pipe_and_spares_the_program(bench):
+    def next_report():
+        lines = iter(pipe.readline, "}\n")
+        return json.loads("".join(takewhile(bool, lines)) + "}")
+
+    reading, writing = os.pipe()
+    script = 'for turn in 1 2; do "$@" >/dev/null; echo done; read line; done'
+    command = [KVSKIM, "exec", "-p", "quest,keep=0.5", "--stats", f"/dev/fd/{writing}", "--"]
+    command += ["sh", "-c", script, "sh", *bench, "-d", "600"]
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(command, pass_fds=[writing], **streams) as running, open(reading) as pipe:
+        os.close(writing)
+        for turn in (1, 2):
+            assert running.stdout.readline() == b"done\n"
+            running.send_signal(signal.SIGUSR1)
+            stats = next_report()
+            assert stats["prompt_tokens"] == 600 * turn and stats["bytes_summarized"] > 0
+            running.stdin.write(b"\n")
+        assert next_report()["prompt_tokens"] == 1200 and not pipe.read()
+    assert running.returncode == 0
+
+
 def test_a_last_write_that_fails_keeps_the_programs_status(tmp_path):
     (tmp_path / "gone").mkdir()
     script = ["sh", "-c", 'rm -r "$0"; exit 7', tmp_path / "gone"]
@@ -119,6 +143,12 @@ def test_wrong_settings_stop_before_the_program_runs(bench, tmp_path):
     assert "choose from ref" in refusal(*bench, env={**by_hand, "KVSKIM_KERNELS": "mmx"})
 
 
+def test_help_names_the_usual_policies_and_a_typo_gets_the_nearest():
+    lines = run(KVSKIM, "exec", "--help").stdout.splitlines()
+    assert {"dense", "auto"} <= {line.split()[0] for line in lines if line}
+    assert "did you mean auto?" in refusal(KVSKIM, "exec", "-p", "atuo", "--", "true", status=2)
+
+
 def test_each_signal_reaches_the_program():
     script = """trap 'trap "exit 9" TERM; echo again' TERM; echo ready
         for i in $(seq 200); do sleep 0.1; done"""
@@ -131,10 +161,25 @@ def test_each_signal_reaches_the_program():
         assert running.wait(timeout=30) == 9
 
 
+def test_bench_opens_with_the_speed_of_dense_and_auto():
+    command = [KVSKIM, "bench", "--depth", "512", "--heads", "1", "--width", "32", "-t", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as running:
+        opening = [running.stdout.readline() for _ in range(8)]
+        running.kill()
+    assert [line.split()[0] for line in opening[3:6]] == ["policy", "dense", "auto"]
+    assert "times as fast as dense" in opening[6]
+
+
 def test_bench_reports_shares_of_the_machine():
     shape = ["--depth", "2048", "--heads", "2", "--width", "32"]
     report = json.loads(run(KVSKIM, "bench", "--json", *shape).stdout)
     assert report["stream_gb_per_s"] > 0 and report["peak_gflop_per_s"] > 0
+    dense, auto = report["overview"]
+    assert (dense["policy"], auto["policy"]) == ("dense", "auto")
+    assert dense["cache_mb"] == pytest.approx(32 * 2048 * 2 * 2 * 32 * 2 / 1e6)
+    assert dense["cache_mb"] / 4 < auto["cache_mb"] < dense["cache_mb"] / 2
+    for row in (dense, auto):
+        assert row["prompt_tokens_per_s"] > 0 and row["decode_tokens_per_s"] > 0
     assert all(row["bandwidth_share"] > 0 and row["peak_share"] > 0 for row in report["results"])
     assert [row["heads"] for row in report["mla"] if row["peak_share"] > 0] == [16, 32, 64, 128]
     assert [row["peak_share"] > 0 for row in report["weights"]] == [True] * 7
