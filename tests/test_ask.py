@@ -31,8 +31,7 @@ def test_a_fact_is_found_in_a_long_document_while_reading_less(model, tmp_path):
     assert (dense["policy"], flash["stock"], no_flash["stock"]) == ("dense", "-fa on", "-fa off")
     for answered in (report, dense, flash, no_flash):
         assert "Ottoline" in answered["answer"]
-    assert dense["prompt_seconds"] == report["prompt_seconds"], "one exact reading serves both"
-    assert len({run["prompt_seconds"] for run in (report, flash, no_flash)}) == 3
+    assert len({run["prompt_seconds"] for run in (report, dense, flash, no_flash)}) == 4
     assert dense["stats"]["bytes_read"] == dense["stats"]["bytes_dense"]
     assert stats["bytes_resident"] > 0.98 * dense["stats"]["bytes_resident"]
     assert flash["cache_bytes"] == pytest.approx(dense["cache_bytes"], rel=0.05)
@@ -48,14 +47,15 @@ def test_a_fact_is_found_after_integer_prefill(model, tmp_path):
     assert "Ottoline" in result.stdout and "read the prompt in integers" in result.stderr
 
 
-def test_the_answer_alone_goes_to_stdout(model, short):
-    result = run(*ask(model, short, "--compare"))
+def test_the_answer_alone_goes_to_stdout(model, short, tmp_path):
+    result = run(*ask(model, short, "--compare", "--cache-dir", tmp_path / "kept"))
+    assert "dense, restarted" in result.stderr
     assert "Ottoline" in result.stdout and "ms" not in result.stdout
     assert "stock -fa off" in result.stderr and "lossy" not in result.stderr
 
 
 @pytest.mark.parametrize("policy", ["skim", "graphkv,budget=64", "knorm,keep=0.5", "auto"])
-def test_taking_turns_changes_no_answer_and_no_count(random_model, tmp_path, policy):
+def test_comparing_changes_no_answer_and_no_count(random_model, tmp_path, policy):
     path = tmp_path / "letters.txt"
     path.write_text(LETTERS[: 1200 if policy == "auto" else 700])
 
@@ -63,7 +63,7 @@ def test_taking_turns_changes_no_answer_and_no_count(random_model, tmp_path, pol
         return json.loads(run(*ask(random_model("tiny-text"), path, "--json", *options)).stdout)
 
     def outcome(one):
-        return one["answer"], {**one["stats"], "attention_seconds": None}
+        return one["answer"], {**one["stats"], "attention_seconds": None, "weights_seconds": None}
 
     together = report("-p", policy, "--compare")
     assert together["answer_tokens"] > 3

@@ -44,9 +44,7 @@ def outcome(report):
     return report["answer"], report["prompt_tokens"], report["stats"]["sparse_steps"]
 
 
-@pytest.mark.parametrize(
-    "policy", ["dense", "auto", "snapkv,budget=128"]
-)
+@pytest.mark.parametrize("policy", ["dense", "auto", "snapkv,budget=128"])
 def test_each_question_gets_the_answer_that_it_would_alone(ask, document, tmp_path, policy):
     options = ["-f", document, "-p", policy]
     alone = [outcome(*ask(*options, question)) for question in (FIRST, SECOND)]

@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 import subprocess
@@ -56,9 +57,8 @@ def own_cases(tmp_path, text):
 
 
 def saved_results(folder):
-    return [
-        line for path in folder.glob("*.jsonl") for line in path.read_text().split("\n") if line
-    ]
+    """By their files, with the time at which each was written."""
+    return {path: path.stat().st_mtime_ns for path in folder.glob("results/*/*") if not path.suffix}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_dense_against_dense_shows_no_difference(gate_run):
     assert dense["kept"]["mean"] == dense["same_top"]["mean"] == dense["share_read"] == 1
     assert dense["kept"]["low"] == pytest.approx(0.025 ** (1 / dense["kept"]["count"]))
     assert dense["answer_kl"]["mean"] <= gate_run["stock"]["answer_kl"]["mean"] < 0.01
-    assert dense["kl"]["high"] == dense["kl_p99"] == dense["oracle"]["mass_left_out"] == 0
+    assert dense["kl"]["high"] == dense["kl_p99"] == 0
     assert dense["perplexity"] == gate_run["dense"]["perplexity"] < 100
     assert 0 < gate_run["stock"]["kl"]["mean"] < 0.01, "stock is a second implementation"
     assert all(context["tokens"] <= 1536 for context in gate_run["contexts"])
@@ -89,9 +89,6 @@ def test_keeping_only_the_newest_rows_fails(gate_run):
     assert bad["kept"]["mean"] < 0.1 and bad["kl"]["low"] > 0.01
     assert bad["answer_kl_above_stock"]["low"] > 1
     assert bad["share_read"] < 0.1 and bad["stats"]["sparse_steps"] == bad["stats"]["decode_steps"]
-    assert all(0 < share < 0.1 for layer in bad["share_by_head"] for share in layer)
-    assert bad["oracle"]["fewest_rows"] < bad["oracle"]["rows_read"]
-    assert bad["oracle"]["mass_left_out"] > 0.05
 
 
 def test_a_policy_that_skipped_nothing_gets_no_pass_but_the_length_that_it_needs(tiny, tmp_path):
@@ -139,8 +136,6 @@ def test_a_policy_that_changes_prefill_reads_the_context_itself(tiny, tmp_path):
     assert 0 < rounded["kl"]["mean"] < skipping["kl"]["mean"]
     assert rounded["prefill"]["share_skipped"] == 0 < skipping["prefill"]["share_skipped"]
     assert rounded["stats"]["sparse_steps"] == 0 and rounded["verdict"] != "not-exercised"
-    for results in tmp_path.glob("*.jsonl"):  # the contexts stay, and say nothing of their reading
-        results.unlink()
     assert evaluate(*options)["policies"] == report["policies"]
 
 
@@ -229,19 +224,11 @@ def test_steps_that_pass_the_budget_evict_there(tiny, tmp_path):
     assert knorm["stats"]["decode_steps"] - knorm["stats"]["sparse_steps"] == 2 * 10
 
 
-def test_an_oracle_with_no_samples_has_no_figures(tiny, tmp_path):
-    options = command(tiny, tmp_path, "-p", "skim", *own_cases(tmp_path, LINE))
-    assert set(json.loads(run(*options, "--json").stdout)["policies"][0]["oracle"].values()) == {
-        None
-    }
-    assert "0.0%" not in run(*options).stdout
-
-
 def test_times_and_memory_are_reported_unless_left_out(tiny, tmp_path):
     cases = own_cases(tmp_path, json.dumps({**CASE, "context": LETTERS[:700]}))
     options = [tiny, tmp_path, "-p", "moira", "-t", "1", *cases]
     report = evaluate(*options, "--html", tmp_path / "page.html", timed=True)
-    assert "polyline" in Page((tmp_path / "page.html").read_text()).tags
+    assert "ms per token" in Page((tmp_path / "page.html").read_text()).text
     (moira,) = report["policies"]
     assert moira["bytes_resident"] > report["dense"]["bytes_resident"], "skipping frees nothing"
     assert len(moira["times"]) == len(report["stock"]["times"]) > 1
@@ -258,9 +245,9 @@ def test_saved_work_is_reused_only_when_nothing_has_changed(tiny, tmp_path):
     cases = own_cases(tmp_path, json.dumps({**CASE, "context": FACT}))
 
     def is_new(model, *options, **more):
-        before = set(kept.iterdir())
+        before = saved_results(kept)
         evaluate(model, kept, "-p", "moira", "-t", "1", *cases, *options, **more)
-        return {path.suffix for path in set(kept.iterdir()) - before} == {".state", ".jsonl"}
+        return saved_results(kept) != before
 
     for seed in (0, 1):
         models.write(models.SHAPES["tiny-text"], tmp_path / f"{seed}.gguf", seed=seed, split=True)
@@ -272,20 +259,20 @@ def test_saved_work_is_reused_only_when_nothing_has_changed(tiny, tmp_path):
     rebuilt = tmp_path / "libkvskim.so.0"
     rebuilt.write_bytes((BUILD / "lib" / rebuilt.name).read_bytes() + b"\0")
     assert is_new(first, env={"LD_LIBRARY_PATH": str(tmp_path)})
-    assert {path.stat().st_mode & 0o777 for path in kept.iterdir()} == {0o600}
+    assert not any(path.stat().st_mode & 0o077 for path in kept.rglob("*"))
 
     weights = tmp_path / first.name.replace("00001-", "00002-")
     line = command(first, kept, "-p", "moira", "--html", weights)
     assert "would overwrite" in refusal(*line, status=2)
 
 
-def test_a_context_under_other_rope_factors_is_read_again(tmp_path):
+def test_results_under_other_rope_factors_are_not_reused(tmp_path):
     model = tmp_path / "long-rope.gguf"
-    models.write(replace(models.SHAPES["tiny-text"], long_rope_from=1024), model)
-    for question, files in (("Who?", 1), ("Who else?", 1), ("Who?" * 300, 2)):
+    models.write(replace(models.SHAPES["tiny-text"], long_rope_from=4096), model)
+    for question, folders in (("Who?", 1), ("Who else?", 1), ("Who?" * 1100, 2)):
         cases = own_cases(tmp_path, json.dumps({**CASE, "context": FACT, "question": question}))
         evaluate(model, tmp_path / "kept", "-p", "moira", "-t", "1", *cases)
-        assert len(list((tmp_path / "kept").glob("*.state"))) == files
+        assert len(list(tmp_path.glob("kept/results/*"))) == folders
 
 
 def test_cases_that_dense_gets_wrong_are_listed_and_not_counted(gate_run):
@@ -311,9 +298,9 @@ def test_the_token_that_ends_a_reply_has_no_say_in_its_margin(model, tmp_path):
     buried = f"{LETTERS[:600]}\n\n{CODE}\n\n{LETTERS[600:1500]}"
     case = {**SURE_CASE, "context": buried, "question": f"1. {SURE_CASE['question']}"}
     report = evaluate(model, tmp_path, "-p", "dense", *own_cases(tmp_path, json.dumps(case)))
-    (line,) = (line for line in saved_results(tmp_path) if '"predictions"' in line)
-    dense, _ = json.loads(line).values()
-    *answer, end = (sorted(own["logs"])[-2:] for own in dense["predictions"])
+    kept = (json.loads(gzip.decompress(path.read_bytes())) for path in saved_results(tmp_path))
+    (dense,) = (own for own in kept if "margin" in own)
+    *answer, end = (sorted(log for _, log in own)[-2:] for own in dense["predictions"])
     least = min(best - second for second, best in answer)
     assert report["cases"][0]["margin"] == pytest.approx(least, abs=1e-4)
     assert end[1] - end[0] < least
@@ -335,7 +322,8 @@ def test_even_a_one_token_answer_goes_through_the_policy(model, folder, tmp_path
         assert policy["kept"]["count"] + policy["near_ties"]["right"] == 1
     assert after["policies"][0]["answer_kl"]["mean"] > 1
     assert after["cases"][0]["dense"]["right"] and not after["cases"][0]["policies"][0]["right"]
-    assert after["dense"]["stats"]["decode_steps"] > 3 * known["dense"]["stats"]["decode_steps"]
+    steps = [report["policies"][0]["stats"]["decode_steps"] for report in (after, known)]
+    assert steps[0] > 3 * steps[1]
 
 
 def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_path):
@@ -364,27 +352,42 @@ def test_an_interrupted_run_goes_on_from_its_finished_cases(tiny, tmp_path):
             time.sleep(0.05)
         process.terminate()  # a background job ignores SIGINT
     before = saved_results(kept)
-    (journal,) = kept.glob("*.jsonl")
-    with journal.open("a") as file:
-        file.write('\n{"0123456789abcdef":{"answer":"cut sh')
+    cut = next(iter(before))
+    cut.write_bytes(cut.read_bytes()[:-6])
 
     resumed = run(*line)
     after = saved_results(kept)
-    assert "Reading" not in resumed.stderr
-    assert after[: len(before)] == before and len(after) > len(before) + 1
-    assert len({result.split(":")[0] for result in after}) == len(after), "one ran twice"
-    assert run(*line).stdout == resumed.stdout and saved_results(kept) == after
+    assert {path for path in before if after[path] != before[path]} == {cut}
+    assert len(after) > len(before)
+    again = run(*line)
+    assert again.stdout == resumed.stdout and saved_results(kept) == after
+    assert "Context 1 of 1" in resumed.stderr and "Context 1 of 1" not in again.stderr
+    assert {path.name.split("-")[0] for path in kept.iterdir()} == {"results", "kvskim"}
+    assert len(list(kept.iterdir())) == 2, "the slot files are gone"
 
 
-def test_a_damaged_saved_context_is_read_again(model, tmp_path):
-    options = own_cases(tmp_path, LINE)
-    first = evaluate(model, tmp_path, "-p", "dense", *options)
-    (state,) = tmp_path.glob("*.state")
-    whole = state.read_bytes()
-    state.write_bytes(whole[:5000] + bytes(len(whole) - 5000))
-    second = evaluate(model, tmp_path, "-p", "moira", *options)
-    assert first["cases"][0]["dense"]["right"] and second["cases"][0]["policies"][0]["right"]
-    assert state.read_bytes() == whole
+def test_a_task_is_one_short_file(model, folder):
+    options = ["--add-task", ROOT / "examples" / "own_task.py", "--tasks", "own_task", "-l", "1024"]
+    report = evaluate(model, folder, *options, "--contexts", "0", "-p", NEWEST_ONLY)
+    assert [case["task"] for case in report["cases"]] == ["own_task"] * 8
+    assert all(900 < context["tokens"] < 1024 for context in report["contexts"])
+    right = [case for case in report["cases"] if case["dense"]["right"]]
+    assert right and not all(case["policies"][0]["right"] for case in right)
+
+
+def test_a_hybrid_model_goes_back_to_its_context(tmp_path):
+    model = tmp_path / "hybrid.gguf"
+    models.write(replace(models.SHAPES["tiny-kimi"], vocabulary=260, tokenizer=True), model)
+    questions = [json.dumps({**CASE, "question": f"Who is {i}?"}) for i in range(3)]
+    together, alone = (
+        evaluate(model, tmp_path / name, "-p", "dense", *own_cases(tmp_path, text), timed=True)
+        for name, text in (("together", "\n".join(questions)), ("alone", questions[-1]))
+    )
+    assert together["cases"][-1]["dense"] == alone["cases"][0]["dense"]
+    assert together["cases"][-1]["margin"] == pytest.approx(alone["cases"][0]["margin"], abs=1e-3)
+    assert [point["tokens"] for point in alone["dense"]["times"]] == [
+        alone["contexts"][0]["tokens"]
+    ]
 
 
 def test_a_quantised_cache_reads_fewer_bytes(model, folder, tmp_path):
@@ -429,7 +432,7 @@ def test_the_page_needs_nothing_else_and_text_stays_text(model, folder, tmp_path
     options = ["-p", "moira", "--html", path, *own_cases(tmp_path, f"{case}\n{LINE}")]
     assert "Verdict" in run(*command(named, folder, *options)).stdout
     page = Page(path.read_text())
-    assert {"svg", "rect", "circle"} <= page.tags and "too-few-cases" in page.text
+    assert {"svg", "path"} <= page.tags and "too-few-cases" in page.text
     assert not {"script", "img", "link"} & page.tags and not {"src", "href"} & page.attributes
     assert markup in page.text and named.name in page.text
 
@@ -509,11 +512,3 @@ def test_eviction_finds_a_fact_only_when_it_knows_the_question(model, folder, tm
     for policy in known["policies"] + after["policies"]:
         assert policy["stats"]["sparse_steps"] == policy["stats"]["decode_steps"] > 0
         assert policy["share_read"] < 0.15
-
-
-def test_damaged_files_and_replies_are_read_or_refused_in_one_line(model, tmp_path):
-    no_leak_check = {"ASAN_OPTIONS": "detect_leaks=0"}
-    result = run(BUILD / "tests" / "fuzz_files", model, cwd=tmp_path, env=no_leak_check)
-    assert "[  PASSED  ] 5 test(s)" in result.stderr
-    refusals = [line for line in result.stderr.splitlines() if line.startswith("kvskim: ")]
-    assert len(refusals) > 1000 and all(len(line) < 300 for line in refusals)

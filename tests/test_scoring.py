@@ -48,7 +48,12 @@ def test_part_of_a_number_or_of_a_word_is_not_the_answer():
     wrong += [("1", "1\u202f250 "), ("30", "12:30 "), ("G", "Günther "), ("nther", "Günther ")]
     wrong += [("Gu", "Gu\u0308nther "), ("кот", "котел "), ("a.c", "abc ")]
     right = [("250", reply) for reply in ("250. It", "1,250 or 250, ", "No.250 ")]
-    right += [("19", "COVID-19 "), ("1,250", "$1,250 "), ("Ada", "“Ada\u2019s”"), ("北京", "是北京市")]
+    right += [
+        ("19", "COVID-19 "),
+        ("1,250", "$1,250 "),
+        ("Ada", "“Ada\u2019s”"),
+        ("北京", "是北京市"),
+    ]
     for pairs, outcomes in (
         (wrong, [None, False]),
         ([("G", "G\ufffd"), ("250", "250.")], [None, True]),

@@ -36,12 +36,11 @@ def test_the_examples_build_with_cmake(prefix, tmp_path):
 
 def test_the_installed_program_uses_its_own_files(prefix, model, random_model):
     program = prefix / "bin" / "kvskim"
-    libraries = [
-        line
-        for line in run("ldd", program).stdout.splitlines()
-        if re.search("llama|ggml|kvskim|cjson", line)
-    ]
-    assert len(libraries) >= 4 and all(str(prefix) in line for line in libraries)
+    (library,) = re.findall(".*(?:llama|ggml|kvskim).*", run("ldd", program).stdout)
+    assert str(prefix) in library
+    assert "pip install -r requirements.txt" in refusal(program, "ask")
+    commands = Path("lib", "kvskim", "commands")
+    (prefix / commands / "venv").symlink_to(BUILD / commands / "venv")
     report = json.loads(
         run(
             program, "ask", "-m", model, "-f", ROOT / "LICENSE", "-n", "4", "--json", "What is it?"

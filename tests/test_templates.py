@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import random_model as models
 from conftest import KVSKIM, LLAMA, ROOT, refusal, run
+from kvskim._eval.hosts.llama import LlamaHost
+from kvskim._eval.options import parse
 from loopback import serve
 
 DOCUMENT, QUESTION = "The keeper owns a red boat.", "What colour is it?"
@@ -75,16 +77,11 @@ def test_a_space_may_take_three_tokens(with_template):
 )
 def test_a_broken_template_is_refused_with_its_cause(with_template, template, words):
     message = refusal(*ask(with_template(template)), env={"ASAN_OPTIONS": "detect_leaks=0"})
-    assert "the chat template of" in message and words in message
+    assert "chat template" in message and words in message
 
 
-def test_eval_tells_a_template_the_same_date_every_day(with_template, tmp_path):
-    def context_tokens(template):
-        cases = tmp_path / "cases.jsonl"
-        cases.write_text(json.dumps({"context": "a", "question": "b", "answers": ["c"]}))
-        options = ["--contexts", "0", "--cases", cases, "--dir", tmp_path, "--no-timing", "--json"]
-        report = run(KVSKIM, "eval", "-m", with_template(template), "-p", "skim", *options)
-        return json.loads(report.stdout)["contexts"][0]["tokens"]
-
-    dated = "{{ 'xyz' if strftime_now('%d %b %Y') == '15 Jan 2026' }}{{ messages[0].content }}"
-    assert context_tokens(dated) == context_tokens("{{ messages[0].content }}") + 3
+def test_eval_tells_a_template_the_same_date_every_day(with_template):
+    model = with_template("{{ strftime_now('%d %b %Y') }}{{ messages[0].content }}")
+    host = LlamaHost(parse(["-m", str(model)]))
+    with host, host.opened([]):
+        assert host.chat.opening[1:] == host.chat.encode("15 Jan 2026")

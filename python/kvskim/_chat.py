@@ -2,12 +2,19 @@
 
 from abc import ABC, abstractmethod
 from datetime import datetime
+from itertools import takewhile
 
 from ._errors import ArgumentError
 
 # Stands for the user's message while a template is applied, so that the two are tokenised apart.
 MESSAGE = "KVSKIM-MESSAGE"
 DATE = datetime(2026, 1, 15, 12)  # for templates that tell it, so that a run can be repeated
+
+
+def shared_start(*lists: list[int]) -> list[int]:
+    return [
+        same[0] for same in takewhile(lambda own: len(set(own)) == 1, zip(*lists, strict=False))
+    ]
 
 
 def around_message(framed: str) -> list[str]:

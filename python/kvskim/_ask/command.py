@@ -4,13 +4,13 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from os.path import commonprefix
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from tqdm import tqdm
 
-from .._counters import since
+from .._chat import shared_start
+from .._counters import Counted, since
 from .._errors import ArgumentError
 from .._servers.llama import GREEDY, LlamaServer, diverging, serve
 from .._servers.llama_chat import LlamaChat
@@ -31,16 +31,23 @@ class Asking:
         self._answer_tokens: int = options.tokens or ANSWER_TOKENS
         self._wanted = self._answer_tokens + CONVERSATION_TOKENS * options.interactive
         # Most text has over three bytes for each token. A wrong guess costs a restart.
-        guess = len(max([""] + options.question, key=len).encode() + self._document.encode()) // 3
+        guess = (
+            len(max(options.question, key=len, default="").encode() + self._document.encode()) // 3
+        )
         self._context = min(guess + 512 + self._wanted, LONGEST_GUESS)
         self._conversation: list[int] = []
 
-    def _serve(
-        self, policy: str | None, *flags: str, keeps: bool = False
-    ) -> AbstractContextManager[LlamaServer]:
+    def _start_counting(self, counted: Counted) -> None:
+        """For the next answer, whose document may be read before the question is typed."""
+        self._counted, self._seconds, self._computed = counted, 0.0, 0
+
+    @contextmanager
+    def _serve(self, policy: str | None, *flags: str, keeps: bool = False) -> Iterator[LlamaServer]:
         folder = self._options.cache_dir
         kept = ["--cache-dir", folder] if folder and keeps else []
-        return serve(self._command, policy, self._context, flags, kept)
+        with serve(self._command, policy, self._context, flags, kept) as server:
+            self._start_counting(server.counters())
+            yield server
 
     def _prompt(self, question: str) -> list[int]:
         chat = self._chat
@@ -53,14 +60,10 @@ class Asking:
         chat.refuse_endless(self._document, self._name, limit)
         self._turn = chat.between_turns() if options.interactive else []
         self._prompts = [*map(self._prompt, options.question)]
-        known = list(self._prompts)
-        self._shared: list[int] = []
-        if options.interactive or len(known) > 1:
-            known.append(chat.opening + chat.encode(self._document))
-            # The last token may merge with what follows, and a scorer needs its window of queries.
-            held_back = 1 + options.policy.scored_queries
-            self._shared = list(commonprefix([known[-1][:-held_back], *known]))
-        longest = max(map(len, known))
+        bare = chat.opening + chat.encode(self._document)
+        # The last token may merge with what follows, and a scorer needs its window of queries.
+        self._shared = shared_start(bare[: -1 - options.policy.scored_queries], *self._prompts)
+        longest = max(map(len, [bare, *self._prompts]))
         if limit - longest < (options.tokens or 1):
             raise ArgumentError(
                 f"{self._name} and the question take {longest} tokens, and the model's context "
@@ -80,28 +83,34 @@ class Asking:
                     bar.close()
                     yield event
 
+    def _read_document(self, server: LlamaServer, prompt: list[int]) -> None:
+        """As a prompt of its own, so that a hybrid model gets a checkpoint to go back to, and a
+        question is read alike whichever came before it."""
+        if self._shared:
+            start = diverging(prompt, len(self._shared))
+            *_, last = self._events(server, start, **server.picking())
+            self._seconds += last["timings"]["prompt_ms"] / 1e3
+            self._computed += last["timings"]["prompt_n"] - (len(start) - len(self._shared))
+
     def _answer(
         self, server: LlamaServer, prompt: list[int], shown: bool = False, follows: bool = False
     ) -> report.Run:
-        options, before = self._options, server.counters()
+        options = self._options
         sampling = {"samplers": ["temperature"], "temperature": options.temperature}
         wanted: dict[str, Any] = sampling if options.temperature else {}
         wanted["n_predict"] = min(self._answer_tokens, self._context - len(prompt))
         wanted["cache_prompt"] = follows or not options.policy.scores_every_query
-        seconds = computed = 0
-        if self._shared and not follows:
-            # A prompt of its own, so that a hybrid model gets a checkpoint to go back to.
-            start = diverging(prompt, len(self._shared))
-            *_, last = self._events(server, start, n_predict=1)
-            seconds = last["timings"]["prompt_ms"] / 1e3
-            computed = last["timings"]["prompt_n"] - (len(start) - len(self._shared))
+        if not follows:
+            self._read_document(server, prompt)
         answer = ""
         for last in self._events(server, prompt, **wanted):
             answer += last["content"]
             if shown:
                 print(last["content"], end="\n" if last["stop"] else "", flush=True)
-        timings, stats = last["timings"], since(before, server.counters())
-        computed += timings["prompt_n"] - stats.get("reused_tokens", 0)
+        timings, counted = last["timings"], server.counters()
+        stats, seconds = since(self._counted, counted), self._seconds
+        computed = self._computed + timings["prompt_n"] - stats.get("reused_tokens", 0)
+        self._start_counting(counted)
         run = {
             "answer": answer,
             "answer_tokens": timings["predicted_n"] - (last["stop_type"] == "eos"),
@@ -140,8 +149,8 @@ class Asking:
             _say("that question is too long for the context")
 
     def _converse(self, server: LlamaServer, keyboard: BinaryIO) -> None:
-        if self._shared and not self._prompts:
-            list(self._events(server, diverging(self._shared, len(self._shared)), n_predict=1))
+        if not self._prompts:
+            self._read_document(server, self._prompt(""))
         print("Ask a question, or end with Ctrl-D.", file=sys.stderr)
         while True:
             print("> ", end="", file=sys.stderr, flush=True)

@@ -65,7 +65,17 @@ def print_comparison(first: Run, others: list[Run]) -> None:
         ]
         for run in runs
     ]
-    headings = "|prompt, s|answer, s|speed-up|ms/token|speed-up|cache, MB|read|answer".split("|")
+    headings = [
+        "",
+        "prompt, s",
+        "answer, s",
+        "speed-up",
+        "ms/token",
+        "speed-up",
+        "cache, MB",
+        "read",
+        "answer",
+    ]
     sides = ["left", *["right"] * 7, "left"]
     lines = ["", tabulate(rows, headings, "plain", colalign=sides, disable_numparse=True)]
     lines.append("The speed-ups, of the whole wait and of a token, are over the faster stock.")

@@ -1,10 +1,9 @@
 """What an evaluation asks: long contexts, each with many cases."""
 
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import NamedTuple
 
-from .._chat import Chat
+from .._chat import Chat, shared_start
 from .judge import Rule, has_all, has_any, is_copy, is_same_json
 
 
@@ -68,7 +67,7 @@ class Context:
         asked = chat.encode(f"\n\n{question}") + chat.closing
         reply = chat.encode(lead + rest)
         # A token that spans the end of the lead is left to the model.
-        given = list(commonprefix([chat.encode(lead), reply])) or reply[:1]
+        given = shared_start(chat.encode(lead), reply) or reply[:1]
         most = len(reply) - len(given) + (32 if task.rule is has_any else 8)
         self.cases.append(
             Case(task, question, answers, chat.decode(given), asked + given, len(asked), most)

@@ -15,7 +15,9 @@ from .options import check_page, parse
 def main(words: list[str]) -> None:
     options = parse(words)
     if not (options.model or options.server):
-        raise UsageError("eval needs -m GGUF, or a server's command after --; see kvskim eval --help")
+        raise UsageError(
+            "eval needs -m GGUF, or a server's command after --; see kvskim eval --help"
+        )
     if options.html:
         named = map(Path, options.server or [options.model])
         check_page(options, [part for path in named for part in with_other_parts(path)])

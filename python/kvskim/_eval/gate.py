@@ -35,7 +35,13 @@ def _failures(found: Evidence) -> list[str]:
         f"It lost {lost} of {cases} {kind}answers, and must keep {percent}%."
         for lost, cases, least, percent, kind in (
             (found.lost, found.cases, CASES, KEPT_PERCENT, ""),
-            (found.hard_lost, found.hard_cases, HARD_CASES, HARD_KEPT_PERCENT, "multi-key and copying "),
+            (
+                found.hard_lost,
+                found.hard_cases,
+                HARD_CASES,
+                HARD_KEPT_PERCENT,
+                "multi-key and copying ",
+            ),
         )
         if lost * 100 > (100 - percent) * max(cases, least)
     ]

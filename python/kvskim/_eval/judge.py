@@ -39,7 +39,11 @@ def has_any(answers: list[str], lead: str, reply: str, ended: bool) -> bool | No
 
 def is_copy(answers: list[str], lead: str, reply: str, ended: bool) -> bool | None:
     whole = (lead + reply).lstrip(" ")  # some tokenizers put a space before the lead
-    return None if answers[0].startswith(whole) and whole != answers[0] else whole.startswith(answers[0])
+    return (
+        None
+        if answers[0].startswith(whole) and whole != answers[0]
+        else whole.startswith(answers[0])
+    )
 
 
 def is_same_json(answers: list[str], lead: str, reply: str, ended: bool) -> bool | None:

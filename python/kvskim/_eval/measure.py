@@ -59,7 +59,7 @@ class Measure:
         return prompt[read:]
 
     def _work(self) -> Result | None:
-        """What the steps read. Summaries and scores are made once for a prompt, and do not count."""
+        """What the steps read. Summaries and scores, made once for a prompt, do not count."""
         if not (work := since(self._before, self._host.counters())):
             return None
         work["bytes_read"] -= work["bytes_summarized"]
@@ -116,7 +116,11 @@ class Measure:
         self._host.begin([])
         self._before = self._host.counters()
         made = list(islice(self._host.predict(tokens, 0, 0, PROSE_TOP), len(tokens) - 1))
-        wanted = [dict(own) for own in reference["predictions"]] if reference else [own.top for own in made]
+        wanted = (
+            [dict(own) for own in reference["predictions"]]
+            if reference
+            else [own.top for own in made]
+        )
         pairs = list(zip(wanted, made, strict=True))
         return {
             "kl": [divergence(own, other.top) for own, other in pairs],

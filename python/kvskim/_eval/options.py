@@ -44,7 +44,9 @@ HELP = {
 
 
 class _Once(Action):
-    def __call__(self, _: object, options: Namespace, value: Any, option: str | None = None) -> None:
+    def __call__(
+        self, _: object, options: Namespace, value: Any, option: str | None = None
+    ) -> None:
         if getattr(options, self.dest) is not None:
             raise UsageError(f"{option} is given twice")
         if value == "":

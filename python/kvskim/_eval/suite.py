@@ -43,9 +43,9 @@ def _makers(options: Namespace) -> Iterator[tuple[str, Maker, int]]:
 
 def _contexts(chat: Chat, limit: int, options: Namespace) -> Iterator[Context]:
     prose = read_text(options.text) if options.text else NOVEL.read_text("utf-8")
-    if (size := len(prose.encode())) < 2 * SCORED_BYTES:
+    if (size := len(prose.encode())) < (least := 2 * SCORED_BYTES):
         raise ArgumentError(
-            f"{name_of(options.text)} has {size} bytes, and --text needs at least {2 * SCORED_BYTES}"
+            f"{name_of(options.text)} has {size} bytes; --text needs at least {least}"
         )
     for kind, make, number in _makers(options):
         hay = Haystack(chat, kind, options.length, Seeded.for_context(options.seed, number), prose)
@@ -70,7 +70,10 @@ def build(chat: Chat, limit: int, options: Namespace) -> list[Context]:
     if options.sample:
         first = contexts[0]
         request = "\n\nRetell the text above in your own words, in order and at great length."
-        first.sample_prompt, first.sample_tokens = chat.encode(request) + chat.closing, options.sample
+        first.sample_prompt, first.sample_tokens = (
+            chat.encode(request) + chat.closing,
+            options.sample,
+        )
         if options.sample > (room := limit - len(first.tokens) - len(first.sample_prompt)):
             raise ArgumentError(
                 f"--sample is {options.sample}, and the model's context has room for "

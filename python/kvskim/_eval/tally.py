@@ -67,7 +67,9 @@ class Tally:
         """Returns whether it counts. Dense's own tally has all of its right answers."""
         job, runner, task = self.job, self.runner, self.tasks[case.task.name]
         task.hard, task.cases = case.task.hard, task.cases + 1
-        dense, stock, own = (job.result(who, context, case) for who in (job.dense, job.stock, runner))
+        dense, stock, own = (
+            job.result(who, context, case) for who in (job.dense, job.stock, runner)
+        )
         near_tie = not runner.is_reference and is_near_tie(dense)
         if not dense["right"]:
             if near_tie and own and not self._is_idle(own):

@@ -19,8 +19,12 @@ from .process import Server, scratch_folder
 
 GREEDY = {"samplers": ["top_k"], "top_k": 1, "mirostat": 0}
 # The lines of kvskim's log that repeat what the commands report themselves.
-_COUNTS = re.compile(r"kvskim: (\S+: \d+ prompt|cache folder: \d|loaded \d|no model in)|.*To measure")
+_COUNTS = re.compile(
+    r"kvskim: (\S+: \d+ prompt|cache folder: \d|loaded \d|no model in)|.*To measure"
+)
 _EXPLANATIONS = {
+    "LLAMA_VOCAB_TYPE_NONE": "the model has no tokenizer",
+    "chat.template.*error": "the model's chat template failed",
     "failed to load model": "the model is damaged or is not a GGUF model",
     "llama_mul_mat_hadamard|not enough space in the context's memory pool|GGML_ASSERT.obj_new": (
         "llama.cpp cannot make a quantised cache for this model; try LLAMA_ATTN_ROT_DISABLE=1"
@@ -39,8 +43,7 @@ class LlamaServer(Server):
         if self.properties.get("role") == "router":
             raise ServerError("the server's command names no model; give it -m")
         facts = self.call("/v1/models")["data"][0]["meta"]
-        if not facts["vocab_type"]:
-            raise ServerError("the model has no tokenizer")
+        self._plain_token = self.call("/tokenize", {"content": "a"})["tokens"][-1]
         self.context: int = self.properties["default_generation_settings"]["n_ctx"]
         self.limit: int = self.context if command.sets_context else facts["n_ctx_train"]
 
@@ -57,11 +60,17 @@ class LlamaServer(Server):
             raise ServerError(f"the server stopped: {self._cause()}")
         return dict(json.loads(written))
 
+    def picking(self, token: int | None = None) -> dict[str, Any]:
+        """Options that have it pick this token, or a plain one. After part of a character it would
+        leave out the probabilities, and some versions fail."""
+        picked = self._plain_token if token is None else token
+        return GREEDY | {"n_predict": 1, "logit_bias": [[picked, 1e4]]}
+
     def complete(self, prompt: list[int], **options: Any) -> Any:
         """Reads what is not cached of the prompt, and picks a token without feeding it."""
         fields = ["timings", "tokens", "completion_probabilities"]
-        body = {"prompt": prompt, "n_predict": 1, "cache_prompt": True, "response_fields": fields}
-        return self.call("/completion", body | GREEDY | options)
+        body = {"prompt": prompt, "cache_prompt": True, "response_fields": fields}
+        return self.call("/completion", body | self.picking() | options)
 
     def slot(self, action: str, name: str) -> Any:
         return self.call(f"/slots/0?action={action}", {"filename": name})

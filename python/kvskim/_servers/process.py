@@ -23,7 +23,9 @@ STOP_SECONDS = 60
 
 def option_value(words: list[str], *flags: str) -> str | None:
     """In a server's command. The last one given counts."""
-    split = [part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+    split = [
+        part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])
+    ]
     values = [value for flag, value in pairwise(split) if flag.replace("_", "-") in flags]
     return values[-1] if values else None
 
@@ -110,7 +112,7 @@ class Server:
         log = self.log().strip()
         for pattern in (
             r"^kvskim: (?!active|no model in|\S+: \d+ prompt)(.*)",
-            r"\b(\w+(?:Error|Exception): .*)",
+            r"\b(\w*(?:Error|Exception): .*)",
             r"(?:^| )E (.*)",
             r"(.*(?:GGML_ASSERT|error).*)",
             r"(.+)\Z",
@@ -140,7 +142,9 @@ class Server:
             rest = b""
             for chunk in reply.iter_bytes():  # iter_lines would also split at U+2028 in a reply
                 *lines, rest = (rest + chunk).split(b"\n")
-                for data in (line[len("data: ") :] for line in lines if line.startswith(b"data: {")):
+                for data in (
+                    line[len("data: ") :] for line in lines if line.startswith(b"data: {")
+                ):
                     if "error" in (event := json.loads(data)):
                         raise ServerError(f"the server failed: {_message(data)}")
                     yield event

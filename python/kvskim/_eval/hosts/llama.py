@@ -80,7 +80,6 @@ class LlamaHost(Host):
         with self._serve(Runner.reference()) as self._server:
             self.chat, self.limit = LlamaChat(self._server, fixed_date=True), self._server.limit
             self.model = printable(Path(self._server.properties["model_path"]).name)
-            self._plain_token = self.chat.encode("a")[-1]
             self._server.complete([0, 1])
             yield
 
@@ -172,7 +171,11 @@ class LlamaHost(Host):
             return
         cached = self._server.complete(self._prompt)["timings"]["cache_n"]
         # A recurrent or sliding layer made the server read part of the context again.
-        if cached < len(context) and not policy.evicts and (self._restores or self._runner.is_reference):
+        if (
+            cached < len(context)
+            and not policy.evicts
+            and (self._restores or self._runner.is_reference)
+        ):
             self._goes_back = False
 
     def _is_text(self, token: int) -> bool:
@@ -181,12 +184,11 @@ class LlamaHost(Host):
         return "\ufffd" not in self._texts[token]
 
     def _step(self, token: int, top: int, following: int | None) -> Prediction:
-        """The server tells the probability of the token that it picks, and leaves them all out if
-        that is part of a character. So a bias picks it."""
+        """The server also tells the probability of the token that it picks."""
         self._prompt.append(token)
         known = following is not None and self._is_text(following)
-        bias = [[following if known else self._plain_token, 1e4]]
-        reply = self._server.complete(self._prompt, n_probs=top, logit_bias=bias)
+        picking = self._server.picking(following if known else None)
+        reply = self._server.complete(self._prompt, n_probs=top, **picking)
         (picked,) = reply["completion_probabilities"]
         listed = picked["top_logprobs"]
         if any(own["logprob"] is None for own in listed):
@@ -211,6 +213,7 @@ class LlamaHost(Host):
         self._feed(fed[:-1])
         drawing = {"samplers": ["min_p", "temperature"], "min_p": MIN_P, "temperature": TEMPERATURE}
         drawing |= {"n_predict": count, "seed": seed, "ignore_eos": True, "return_tokens": True}
+        drawing["logit_bias"] = []
         return list(self._server.complete(self._prompt + fed[-1:], **drawing)["tokens"])
 
     def counters(self) -> Counted:
@@ -231,7 +234,9 @@ class LlamaHost(Host):
         """The first step may choose or summarise rows, and is left out."""
         fed = (prompt * TIMED_STEPS)[: TIMED_STEPS + 1]
         steps = [self._timed(prompt + fed[: i + 1]) for i in range(len(fed))][1:]
-        return {key: median(own[key] for own in steps) for key in steps[0]} | {"tokens": len(prompt)}
+        return {key: median(own[key] for own in steps) for key in steps[0]} | {
+            "tokens": len(prompt)
+        }
 
     def _time(self, runner: Runner, context: Context, flash: bool) -> Times:
         """Each depth is half the last. A cache that cannot be cut is timed at its full length."""
@@ -263,7 +268,9 @@ class LlamaHost(Host):
         best = self._time(runner, context, flash=True)
         if runner.is_stock and self._has_plain_attention(context):
             other = self._time(runner, context, flash=False)
-            pairs = zip([best["prefill"], *best["times"]], [other["prefill"], *other["times"]], strict=False)
+            pairs = zip(
+                [best["prefill"], *best["times"]], [other["prefill"], *other["times"]], strict=False
+            )
             for own, plain in pairs:
                 if own and plain["ms_per_token"] < own["ms_per_token"]:
                     own |= plain

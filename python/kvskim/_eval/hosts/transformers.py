@@ -86,7 +86,9 @@ class TransformersHost(Host):
 
     def _after(self, question: list[int]) -> DynamicCache:
         cache = copy.deepcopy(self._context)
-        for part in [[token] for token in question] if self._recurrent else filter(None, [question]):
+        for part in (
+            [[token] for token in question] if self._recurrent else filter(None, [question])
+        ):
             self._feed(cache, part, 0)
         if isinstance(cache, StoredCache):
             cache.end_prefill()

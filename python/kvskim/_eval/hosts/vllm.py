@@ -122,7 +122,9 @@ class VllmHost(Host):
         asked = self._server.call("/collective_rpc", {"method": "kvskim_counters"})
         ranks = [counted for _, counted in asked["results"]]
         fallbacks = sum((Counter(own.pop("fallbacks")) for own in ranks), Counter[str]())
-        return {name: sum(own[name] for own in ranks) for name in ranks[0]} | {"fallbacks": fallbacks}
+        return {name: sum(own[name] for own in ranks) for name in ranks[0]} | {
+            "fallbacks": fallbacks
+        }
 
     def time(self, runner: Runner, context: Context) -> Times:
         """A salt keeps the first request from the prefix cache. The next two differ in steps."""

@@ -47,7 +47,7 @@ class _Finding:
     def __init__(self, tally: Tally) -> None:
         self._tally, self.found = tally, tally.evidence()
         self._host, self._options = tally.job.host, tally.job.options
-        # A sliding window's steps are short at any length, so that is the cause only if none else is.
+        # A sliding window's steps are short at any length, so any other cause comes first.
         causes = [cause for cause, _ in tally.fallbacks.most_common() if cause != "short"]
         self._cause = causes[0] if causes else None
 
@@ -122,7 +122,9 @@ class _Finding:
             return "The model is sure of no right answer; try a shorter --length or another model."
         hard = gate.HARD_CASES / max(found.hard_cases, 1)
         times = max(gate.CASES / found.cases, gate.CONTEXTS / found.contexts, hard)
-        contexts = min(max(math.ceil(times * options.contexts), options.contexts + 1), MOST_CONTEXTS)
+        contexts = min(
+            max(math.ceil(times * options.contexts), options.contexts + 1), MOST_CONTEXTS
+        )
         kept = "; finished cases are not run twice" if self._tally.job.results.folder else ""
         return f"Run again with --contexts {contexts}{kept}."
 

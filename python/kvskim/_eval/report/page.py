@@ -1,4 +1,4 @@
-"""A summary as one page that needs no other file. Every text is escaped, and none is an attribute."""
+"""A summary as one page that needs no other file. All text is escaped, and in no attribute."""
 
 import io
 from html import escape
@@ -64,7 +64,9 @@ def _charts(summary: Json) -> str:
     key.legend(handles=timed.lines, loc="center", frameon=False)
     key.axis("off")
     drawn = io.StringIO()
-    figure.savefig(drawn, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    figure.savefig(
+        drawn, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
     return "<svg" + drawn.getvalue().partition("<svg")[2]
 
 
@@ -76,7 +78,8 @@ def _wrong(title: str, cases: list[Json], replies: list[Json | None]) -> str:
     ]
     headings = ["task", "question", "answers", "given", "reply"]
     table = tabulate(rows, headings, "html", disable_numparse=True)
-    return f"<details>{_element('summary', f'{title} {len(rows)}')}<section>{table}</section></details>"
+    heading = _element("summary", f"{title} {len(rows)}")
+    return f"<details>{heading}<section>{table}</section></details>"
 
 
 def page_html(summary: Json) -> str:

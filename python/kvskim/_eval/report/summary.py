@@ -100,7 +100,9 @@ def _of_case(tallies: list[Tally], number: int, context: Context, case: Case) ->
 
 def summarize(job: Job) -> Json:
     host, options = job.host, job.options
-    tallies = [Tally(job, own, job.contexts_run[own]) for own in (job.dense, job.stock, *job.policies)]
+    tallies = [
+        Tally(job, own, job.contexts_run[own]) for own in (job.dense, job.stock, *job.policies)
+    ]
     dense, stock, *policies = map(_of_runner, tallies)
     return {
         "model": host.model,

@@ -64,7 +64,9 @@ def _gate_table(summary: Json) -> Table:
             "on answers, less stock's": lambda own: (
                 "-" if own is stock else _nats(own["answer_kl_above_stock"])
             ),
-            "near ties lost": lambda own: _part(own["near_ties"]["lost"], own["near_ties"]["right"]),
+            "near ties lost": lambda own: _part(
+                own["near_ties"]["lost"], own["near_ties"]["right"]
+            ),
             "gained": lambda own: _part(own["near_ties"]["gained"], own["near_ties"]["wrong"]),
         },
         f"Dense got {right} of {len(summary['cases'])} cases right. One counts if stock did too, "
@@ -76,7 +78,9 @@ def _gate_table(summary: Json) -> Table:
     )
 
 
-def _speeds(dense: Json, pick: Callable[[Json], Json], form: str) -> dict[str, Callable[[Json], str]]:
+def _speeds(
+    dense: Json, pick: Callable[[Json], Json], form: str
+) -> dict[str, Callable[[Json], str]]:
     def ms(own: Json) -> float | None:
         return pick(own).get("ms_per_token")
 
@@ -118,7 +122,9 @@ def tables_of(summary: Json) -> Iterator[Table]:
         "A share is given for a policy that read the contexts in integers.",
         f"Time is for the last {chunk} tokens of the first context." if chunk else "",
     )
-    timed = f"Memory and time are at {summary['contexts'][0]['tokens']} tokens of the first context."
+    timed = (
+        f"Memory and time are at {summary['contexts'][0]['tokens']} tokens of the first context."
+    )
     yield _by_runner(
         "Cost",
         runners,
@@ -150,8 +156,9 @@ def task_table(policy: Json) -> Table:
 
 def describe_run(summary: Json) -> str:
     lengths = [own["tokens"] for own in summary["contexts"]]
+    plural = "s" * (len(lengths) > 1)
     return (
-        f"{summary['model']} in {summary['host']}, {len(lengths)} context{'s' * (len(lengths) > 1)} "
+        f"{summary['model']} in {summary['host']}, {len(lengths)} context{plural} "
         f"of up to {max(lengths)} tokens, {summary['cache_type']} cache, question "
         f"{summary['order']}, seed {summary['seed']}."
     )
@@ -166,7 +173,11 @@ def report_text(summary: Json) -> str:
     """The verdict comes last, where a terminal shows it."""
     lines = [describe_run(summary)]
     for table in (*map(task_table, summary["policies"]), *tables_of(summary)):
-        lines += ["", table.title, indent("\n".join([table.formatted("plain"), *table.notes]), "  ")]
+        lines += [
+            "",
+            table.title,
+            indent("\n".join([table.formatted("plain"), *table.notes]), "  "),
+        ]
     lines += ["", "Verdict"]
     lines += ["  " + "\n    ".join(verdict_lines(policy)) for policy in summary["policies"]]
     if "commands" in summary:

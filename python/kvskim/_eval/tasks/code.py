@@ -48,7 +48,10 @@ def _add_tools(hay: Haystack) -> None:
     places, kinds = hay.random.words(NOUNS), hay.random.words(ATTRIBUTES)
     hay.opening += "You can call these tools:\n"
     for i in range(hay.share(10)):
-        tool, parameter = f"open_{places[i]}", f"{kinds[i]}_{hay.random.letters(2, ascii_lowercase)}"
+        tool, parameter = (
+            f"open_{places[i]}",
+            f"{kinds[i]}_{hay.random.letters(2, ascii_lowercase)}",
+        )
         value = hay.random.number()
         schema = f'{{"{parameter}": {{"type": "integer"}}}}'
         hay.opening += f'{{"name": "{tool}", "parameters": {schema}}}\n'

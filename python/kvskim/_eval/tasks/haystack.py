@@ -60,7 +60,9 @@ class Haystack:
             place = written if at <= written else next_boundary(filler, at, separator)
             text += filler[written:place].decode() + planted
             written = place
-        return self.chat.opening + self.chat.encode((text + filler[written:].decode()).rstrip(" \n"))
+        return self.chat.opening + self.chat.encode(
+            (text + filler[written:].decode()).rstrip(" \n")
+        )
 
     def close(self) -> Context:
         while self.wants_filler:

@@ -28,7 +28,7 @@ def _parse(name: str, line: int, text: str, form: str) -> Any:
         )
     except json.JSONDecodeError as error:
         near = text[error.pos :][:20].partition("\n")[0]
-        cause = f"line {line + error.lineno - 1}: this is not valid JSON near '{near}'"
+        cause = f"line {line + error.lineno - 1}: this is not valid JSON near {near!r}"
     except (RecursionError, ValueError):
         cause = f"line {line}: this is nested too deeply, or has too long a number"
     raise ArgumentError(f"{name}, {cause}; {form}")
@@ -40,7 +40,9 @@ def _member(holder: Any, key: str) -> Any:
 
 def _text(place: str, name: str, value: Any) -> str:
     if not isinstance(value, str):
-        raise ArgumentError(f"{place}: {name} {'is missing' if value is None else 'must be a string'}")
+        raise ArgumentError(
+            f"{place}: {name} {'is missing' if value is None else 'must be a string'}"
+        )
     if "\0" in value or value != value.encode(errors="ignore").decode():
         raise ArgumentError(f"{place}: {name} cannot hold \\u0000, or half of a surrogate pair")
     if not value.strip(_BLANKS):
@@ -80,7 +82,9 @@ def _paragraphs(path: str) -> Iterator[tuple[str, list[Question]]]:
             place = f"{name}, article {i + 1}, paragraph {j + 1}"
             text, questions = _field(place, paragraph, "context"), []
             for entry in _list(place, paragraph, "qas"):
-                if answers := [_field(place, own, "text") for own in _list(place, entry, "answers")]:
+                if answers := [
+                    _field(place, own, "text") for own in _list(place, entry, "answers")
+                ]:
                     questions.append(Question(_field(place, entry, "question"), answers))
             yield text, questions
 
@@ -117,7 +121,8 @@ def own_contexts(chat: Chat, limit: int, path: str) -> list[Context]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip(_BLANKS):
             continue
-        place, case = f"{name_of(path)}, line {number}", _parse(name_of(path), number, line, _CASE_FORM)
+        place = f"{name_of(path)}, line {number}"
+        case = _parse(name_of(path), number, line, _CASE_FORM)
         if not isinstance(case, dict):
             raise ArgumentError(f"{place}: {_CASE_FORM}")
         text, question = _field(place, case, "context"), _field(place, case, "question")
