@@ -86,7 +86,7 @@ class Asking:
     def _read_document(self, server: LlamaServer, prompt: list[int]) -> None:
         """As a prompt of its own, so that a hybrid model gets a checkpoint to go back to, and a
         question is read alike whichever came before it."""
-        if self._shared:
+        if self._shared and not self._seconds:
             start = diverging(prompt, len(self._shared))
             *_, last = self._events(server, start, **server.picking())
             self._seconds += last["timings"]["prompt_ms"] / 1e3

@@ -127,7 +127,7 @@ def serve(
         except ServerError as error:
             for sign, explanation in _EXPLANATIONS.items():
                 if re.search(sign, server.log()):
-                    raise ServerError(f"{explanation}; {error}") from None
+                    raise ServerError(f"{explanation}: {error}") from None
             raise
         finally:
             os.close(writing)
