@@ -26,7 +26,7 @@ _EXPLANATIONS = {
     "LLAMA_VOCAB_TYPE_NONE": "the model has no tokenizer",
     "chat.template.*error": "the model's chat template failed",
     "failed to load model": "the model is damaged or is not a GGUF model",
-    "llama_mul_mat_hadamard|not enough space in the context's memory pool|GGML_ASSERT.obj_new": (
+    r"ggml-impl.h:\d+: fatal error|GGML_ASSERT.obj_new": (
         "llama.cpp cannot make a quantised cache for this model; try LLAMA_ATTN_ROT_DISABLE=1"
     ),
 }
