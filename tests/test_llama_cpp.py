@@ -42,7 +42,10 @@ def test_every_architecture_matches_stock_and_keeps_its_fused_operations(tmp_pat
     "shape", [pytest.param("tiny", marks=pytest.mark.sanitize), "tiny-sliding", "tiny-deepseek"]
 )
 def test_the_index_follows_every_cache_operation(random_model, shape):
-    result = run(BUILD / "tests" / "test_cache_events", PLUGIN, random_model(shape))
+    # GCC 12's LeakSanitizer guesses the bounds of a late library's thread-local block, and crashes
+    # on a wrong guess. It still reaches the block through the loader's own table.
+    options = {"ASAN_OPTIONS": "intercept_tls_get_addr=0"}
+    result = run(BUILD / "tests" / "test_cache_events", PLUGIN, random_model(shape), env=options)
     passed = re.findall(r"\[  PASSED  \] (\d+) test", result.stderr)
     assert sum(map(int, passed)) == 19 - 2 * (shape == "tiny-deepseek")
 
