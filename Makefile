@@ -44,6 +44,7 @@ rows="build/rows/$$MODEL-$$(echo $(DEPTHS) | tr ' ' -)" && mkdir -p "$${rows%/*}
 endef
 
 # A llama-server in PATH is used if it can answer under kvskim. Otherwise the pinned one is built.
+run: export KVSKIM_QUICK_LLAMA := 1
 run:
 	$(call needs,13 minutes,7 GB)
 	$(MAKE) --no-print-directory $(SIDE_BY_SIDE) plain-program model >/dev/null

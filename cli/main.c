@@ -11,7 +11,7 @@ static const char help[] = "kvskim makes llama.cpp read less of its KV cache.\n"
                            "  kvskim ask    answer a question about a document\n"
                            "  kvskim exec   run a llama.cpp program with the plug-in active\n"
                            "  kvskim eval   check what a policy costs and saves on your model\n"
-                           "  kvskim bench  time the kernels against this machine's limits\n"
+                           "  kvskim bench  time dense, auto and the kernels on this machine\n"
                            "\n"
                            "Each takes --help. kvskim --version prints the version.\n";
 

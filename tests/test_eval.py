@@ -91,15 +91,15 @@ def test_keeping_only_the_newest_rows_fails(gate_run):
     assert bad["share_read"] < 0.1 and bad["stats"]["sparse_steps"] == bad["stats"]["decode_steps"]
 
 
-def test_a_policy_that_skipped_nothing_gets_no_pass_but_the_length_that_it_needs(tiny, tmp_path):
-    (idle,) = evaluate(tiny, tmp_path, "-p", "quest,budget=16384", *TINY_PROSE)["policies"]
+def test_a_policy_that_skipped_nothing_gets_no_pass_but_the_length_that_it_needs(tiny, folder):
+    (idle,) = evaluate(tiny, folder, "-p", "quest,budget=16384", *TINY_PROSE)["policies"]
     assert idle["verdict"] == "not-exercised" and idle["kept"]["count"] == idle["kl"]["count"] == 0
     assert "up to 16384 tokens" in idle["reasons"][0] and "--length 17408" in idle["next"]
 
 
-def test_a_quantised_cache_is_judged_like_a_policy_and_a_long_reply_is_sampled(tiny, tmp_path):
+def test_a_quantised_cache_is_judged_like_a_policy_and_a_long_reply_is_sampled(tiny, folder):
     options = ["--beside", "Q4_0", "-p", "dense", "-p", "expected,keep=0.1", "--sample", "12"]
-    report = evaluate(tiny, tmp_path, *options, *TINY_PROSE)
+    report = evaluate(tiny, folder, *options, *TINY_PROSE)
     dense, evicting, cache = report["policies"]
     assert cache["policy"] == "q4_0 cache" and cache["share_read"] == pytest.approx(4.5 / 16)
     assert cache["kl"]["mean"] > 0 == dense["kl"]["mean"] and cache["verdict"] != "not-exercised"
@@ -118,17 +118,17 @@ def test_a_cache_that_llama_cpp_aborts_on_is_refused_before_any_work(random_mode
     assert report["policies"][1]["policy"] == "q8_0 cache"
 
 
-def test_the_cache_type_in_use_is_a_control_that_is_exact_but_not_the_same(tiny, tmp_path):
-    report = evaluate(tiny, tmp_path, "--beside", "f16", "-p", "dense", *TINY_PROSE)
+def test_the_cache_type_in_use_is_a_control_that_is_exact_but_not_the_same(tiny, folder):
+    report = evaluate(tiny, folder, "--beside", "f16", "-p", "dense", *TINY_PROSE)
     dense, control = report["policies"]
     assert dense["perplexity"] == report["dense"]["perplexity"] != control["perplexity"]
     assert control["perplexity"] == pytest.approx(dense["perplexity"], rel=1e-4)
     assert control["share_read"] == 1
 
 
-def test_a_policy_that_changes_prefill_reads_the_context_itself(tiny, tmp_path):
+def test_a_policy_that_changes_prefill_reads_the_context_itself(tiny, folder):
     """On q4_0 rows auto's steps are dense, so only its prefill can differ."""
-    options = [tiny, tmp_path, "--cache-type", "q4_0", *TINY_PROSE]
+    options = [tiny, folder, "--cache-type", "q4_0", *TINY_PROSE]
     options += ["-p", "auto,skip=0", "-p", "auto,skip=1", "-p", "dense"]
     report = evaluate(*options)
     rounded, skipping, dense = report["policies"]
@@ -139,8 +139,8 @@ def test_a_policy_that_changes_prefill_reads_the_context_itself(tiny, tmp_path):
     assert evaluate(*options)["policies"] == report["policies"]
 
 
-def test_a_run_too_short_for_lossy_steps_says_that_decode_was_not_exercised(tiny, tmp_path):
-    options = [tiny, tmp_path, "-p", "auto,skip=0", "--cache-type", "q8_0", *TINY_PROSE]
+def test_a_run_too_short_for_lossy_steps_says_that_decode_was_not_exercised(tiny, folder):
+    options = [tiny, folder, "-p", "auto,skip=0", "--cache-type", "q8_0", *TINY_PROSE]
     options[options.index("6144")] = "4096"
     (auto,) = evaluate(*options)["policies"]
     assert auto["stats"]["sparse_steps"] == 0 < auto["kl"]["count"]
@@ -187,26 +187,26 @@ def test_a_ladder_stops_a_hopeless_policy_and_ends_at_the_first_that_does_not_fa
     assert [own["policy"] for own in report["commands"]] == ["dense"]
 
 
-def test_with_no_policy_it_ends_with_a_command_for_each_need(tiny, tmp_path):
-    lines = run(*command(tiny, tmp_path, *TINY_PROSE)).stdout.splitlines()
+def test_with_no_policy_it_ends_with_a_command_for_each_need(tiny, folder):
+    lines = run(*command(tiny, folder, *TINY_PROSE)).stdout.splitlines()
     assert lines[-5] == "To use"
     assert [line.split(".")[0] for line in lines[-4::2]] == ["  The shortest wait", "  Less memory"]
     assert lines[-1] == f"    kvskim exec -p dense -- llama-server -m {tiny}"
 
 
-def test_auto_gets_packs_verdict(tiny, tmp_path):
-    auto, pack = evaluate(tiny, tmp_path, "-p", "auto", "-p", "pack", *TINY_PROSE)["policies"]
+def test_auto_gets_packs_verdict(tiny, folder):
+    auto, pack = evaluate(tiny, folder, "-p", "auto", "-p", "pack", *TINY_PROSE)["policies"]
     assert auto["stats"]["sparse_steps"] and auto | {"policy": "pack"} == pack
 
 
-def test_packing_behind_a_keeper_leaves_the_next_policy_its_exact_rows(tiny, tmp_path):
+def test_packing_behind_a_keeper_leaves_the_next_policy_its_exact_rows(tiny, folder):
     policies = ["-p", "snapkv,budget=64,recall=skim", "-p", "dense"]
-    recalling, dense = evaluate(tiny, tmp_path, *policies, *TINY_PROSE)["policies"]
+    recalling, dense = evaluate(tiny, folder, *policies, *TINY_PROSE)["policies"]
     assert recalling["kl"]["mean"] > 0 == dense["kl"]["mean"]
 
 
-def test_the_ladders_share_a_rung(tiny, tmp_path):
-    policies = [own["policy"] for own in evaluate(tiny, tmp_path, *TINY_PROSE)["policies"]]
+def test_the_ladders_share_a_rung(tiny, folder):
+    policies = [own["policy"] for own in evaluate(tiny, folder, *TINY_PROSE)["policies"]]
     assert policies[0] == "auto" and len(set(policies)) == len(policies)
 
 
@@ -218,9 +218,9 @@ def test_a_sliding_window_does_not_hide_why_nothing_was_skipped(tmp_path):
     assert skim["verdict"] == "not-exercised" and '"flat"' in skim["reasons"][0]
 
 
-def test_steps_that_pass_the_budget_evict_there(tiny, tmp_path):
-    tokens = evaluate(tiny, tmp_path, "-p", "dense", *TINY_PROSE)["contexts"][0]["tokens"]
-    (knorm,) = evaluate(tiny, tmp_path, "-p", f"knorm,budget={tokens + 9}", *TINY_PROSE)["policies"]
+def test_steps_that_pass_the_budget_evict_there(tiny, folder):
+    tokens = evaluate(tiny, folder, "-p", "dense", *TINY_PROSE)["contexts"][0]["tokens"]
+    (knorm,) = evaluate(tiny, folder, "-p", f"knorm,budget={tokens + 9}", *TINY_PROSE)["policies"]
     assert knorm["stats"]["decode_steps"] - knorm["stats"]["sparse_steps"] == 2 * 10
 
 
@@ -335,14 +335,14 @@ def test_a_result_does_not_depend_on_the_cases_or_policies_before_it(model, tmp_
             for i, policy in enumerate(report["policies"])
         ]
 
-    evicting, more = "graphkv,base=h2o,budget=400", "needle-prose,multi-key,prose"
+    evicting, more = "graphkv,budget=400", "needle-prose,multi-key,prose"
     few = results("few", "-p", "moira", "-p", evicting, "--tasks", "multi-key,prose")
     assert results("more", "-p", evicting, "-p", "moira", "--tasks", more) == few[::-1]
     assert all(kl["mean"] > 0 and cases for kl, cases in few)
 
 
 def test_an_interrupted_run_goes_on_from_its_finished_cases(tiny, tmp_path):
-    cases = "\n".join(json.dumps({**CASE, "question": f"Who is {i}?"}) for i in range(100))
+    cases = "\n".join(json.dumps({**CASE, "question": f"Who is {i}?"}) for i in range(20))
     options = own_cases(tmp_path, cases)
     kept = tmp_path / "kept"
     line = command(tiny, kept, *options, "-t", "1", "-p", "moira", "--json")

@@ -49,6 +49,7 @@ def test_a_server_that_cannot_be_used_is_named_with_the_cause(random_model):
         (["no-such-server"], "no no-such-server in PATH"),
         ([*server, "--fast"], "--fast"),
         ([*server, "-fa", "off"], "flash attention"),
+        ([*server, "--api-prefix", "/mine"], "no path prefix"),
         ([*server, "-c", "256"], "context holds 256"),
     ):
         assert words in refusal(KVSKIM, "ask", *QUESTION, "--", *command)

@@ -170,7 +170,7 @@ class Asking:
             with self._serve("dense") as server:
                 others.append(self._answer(server, prompt))
         # Quantised values need flash attention.
-        plain = [] if "16" in self._command.cache_type else ["-ctv", "f16"]
+        plain = [] if self._command.has_16_bit_cache else ["-ctv", "f16"]
         for flags in (["-fa", "on"], ["-fa", "off", *plain]):
             with self._serve(None, *flags) as server:
                 others.append({"stock": " ".join(flags[:2])} | self._answer(server, prompt))

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,9 +30,9 @@ def _runners(policies: list[str | tuple[str, Scorer]], scorer: Scorer | None) ->
         own = scorer if own is None and runner.policy.evicts else own
         if own is not None:
             label = re.sub(r"\W", "", getattr(own, "__name__", type(own).__name__))
-            runner = runner._replace(name=f"{label}: {runner.name}", scorer=own)
+            runner = replace(runner, name=f"{label}: {runner.name}", scorer=own)
         while runners.setdefault(runner.name, runner) != runner:  # as two lambdas would be
-            runner = runner._replace(name=runner.name.replace(":", "':", 1))
+            runner = replace(runner, name=runner.name.replace(":", "':", 1))
     if scorer is not None and all(own.scorer is not scorer for own in runners.values()):
         raise ArgumentError("a scorer is for a policy that evicts, such as 'knorm'")
     return list(runners.values())

@@ -1,17 +1,18 @@
 """The ways in which an evaluation runs the model."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from .._policy import Policy, describe
 from .._scorer import Scorer
 
 
-class Runner(NamedTuple):
+@dataclass(frozen=True)
+class Runner:
     name: str
     policy: Policy
     # For exact attention over one of llama.cpp's own caches. The type in use makes it a control.
     cache_type: str | None = None
-    scorer: Scorer | None = None
+    scorer: Scorer | None = field(default=None, hash=False)
     is_reference: bool = False  # dense as a policy is run again, apart from the reference
 
     @classmethod

@@ -51,7 +51,13 @@ class LlamaCommand:
 
     @property
     def cache_type(self) -> str:
-        return self.value("CACHE_TYPE_K", "-ctk", "--cache-type-k") or "f16"
+        keys = self.value("CACHE_TYPE_K", "-ctk", "--cache-type-k") or "f16"
+        values = self.value("CACHE_TYPE_V", "-ctv", "--cache-type-v") or "f16"
+        return keys if keys == values else f"{keys} and {values}"
+
+    @property
+    def has_16_bit_cache(self) -> bool:
+        return self.cache_type in ("f16", "bf16")
 
     @property
     def sets_context(self) -> bool:

@@ -6,6 +6,7 @@ import re
 import socket
 import struct
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,7 @@ import httpx
 
 from .._errors import ServerError
 
-STOP_SECONDS = 60
+PATIENCE_SECONDS, STOP_SECONDS = 30, 60
 
 
 def option_value(words: list[str], *flags: str) -> str | None:
@@ -85,17 +86,29 @@ class Server:
             self._wait_until_ready()
             yield
 
+    def _is_ready(self) -> bool:
+        try:
+            status = self._client.get("/health").status_code
+        except httpx.TransportError:
+            return False
+        if status not in (httpx.codes.OK, httpx.codes.SERVICE_UNAVAILABLE):
+            raise ServerError(f"the server answers /health with {status}; give it no path prefix")
+        return status == httpx.codes.OK
+
     def _wait_until_ready(self) -> None:
-        while self.process.poll() is None:
-            with suppress(httpx.TransportError):
-                if self._client.get("/health").is_success:
-                    with socket.socket(socket.AF_UNIX) as peer:
-                        peer.connect(self.address)
-                        credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-                    self.pid: int = struct.unpack("3i", credentials)[0]  # behind any launcher
-                    return
+        """With no limit, since it may be fetching a model."""
+        told = time.monotonic()
+        while not self._is_ready():
+            if self.process.poll() is not None:
+                raise ServerError(f"the server did not start: {self._cause()}")
+            if time.monotonic() > told + PATIENCE_SECONDS:
+                told, last = time.monotonic(), self.log().strip().splitlines()[-1:]
+                print("Waiting for the server.", *(own[:200] for own in last), file=sys.stderr)
             time.sleep(0.01)
-        raise ServerError(f"the server did not start: {self._cause()}")
+        with socket.socket(socket.AF_UNIX) as peer:
+            peer.connect(self.address)
+            credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        self.pid: int = struct.unpack("3i", credentials)[0]  # behind any launcher
 
     def stop(self, number: int) -> None:
         """Signals it and waits. Whatever is left is killed when `started` ends."""

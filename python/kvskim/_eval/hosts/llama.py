@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from ..._arguments import CACHE_BITS, CACHE_TYPES
 from ..._counters import Counted, since
 from ..._errors import ServerError, UsageError
 from ..._native import PREFIX
@@ -48,7 +49,7 @@ class LlamaHost(Host):
         super().__init__()
         self._command, self._folder = LlamaCommand(options), options.dir
         self.cache_type = self._command.cache_type
-        self.packs = "f16" in self.cache_type
+        self.packs = self._command.has_16_bit_cache
         threads = options.threads or self._command.value("THREADS", "-t", "--threads")
         self.threads = int(threads) if str(threads).isdigit() else None
         self._context_tokens = CONTEXT_STEP
@@ -71,6 +72,8 @@ class LlamaHost(Host):
         for runner in runners:
             if runner.policy.replays:
                 raise UsageError(f"{runner.name} runs only in transformers; use kvskim.evaluate")
+            if runner.cache_type and self.cache_type not in CACHE_BITS:
+                raise UsageError(f"--beside needs the cache in use to be one of {CACHE_TYPES}")
             if runner.policy.packs and not self.packs:
                 raise UsageError("pack takes an f16 or bf16 cache; drop --cache-type")
         for runner in runners:  # a refusal would otherwise show only after dense's long run
@@ -90,8 +93,8 @@ class LlamaHost(Host):
         code = [line.split(maxsplit=5)[-1] for line in mapped.splitlines() if " r-xp " in line]
         named = {*code, *self._command.words, self._server.properties["model_path"]}
         paths = {part for name in named for part in with_other_parts(Path(name))}
-        found = [(path, path.stat()) for path in sorted(paths) if os.path.isfile(path)]
-        files = [(own.st_ino, own.st_size, own.st_mtime_ns) for _, own in found]
+        found = [path.stat() for path in sorted(paths) if os.path.isfile(path)]
+        files = [(own.st_ino, own.st_size, own.st_mtime_ns) for own in found]
         prefixes = ("GGML_", "LLAMA_", "KVSKIM_KERNELS", "KVSKIM_WEIGHTS")
         variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
         return repr((self._command.words, files, variables, self._context_tokens))
@@ -145,7 +148,7 @@ class LlamaHost(Host):
             yield
 
     def load(self, context: Context) -> None:
-        self._context, self._goes_back = context.tokens, True
+        self._context, self._restores_each_case = context.tokens, False
         self._saved = self._slot_file(context).name if self._flash else self._transposed(context)
         if self._restores:
             self._server.slot("restore", str(self._saved))
@@ -156,27 +159,24 @@ class LlamaHost(Host):
 
     # ---- Cases ----
 
+    def _send(self, **options: Any) -> Any:
+        reply = self._server.complete(self._prompt, **options)
+        # If a recurrent or sliding layer had it read part of the context again, restoring is sooner.
+        read_again = reply["timings"]["cache_n"] < len(self._context)
+        has_file = self._restores or self._runner.is_reference
+        self._restores_each_case |= read_again and has_file and not self._runner.policy.evicts
+        return reply
+
     def begin(self, question: list[int]) -> None:
         policy, context = self._runner.policy, self._context
         self._prompt = context + question
-        if policy.scores_every_query and question:
-            self._server.complete(self._prompt, cache_prompt=False)
-            return
-        if not self._goes_back:
+        if self._restores_each_case:
             self._server.slot("restore", str(self._saved))
-        if policy.evicts and not policy.scores_every_query:
-            # So that its scorer sees the prompt's last queries, and rows are chosen afresh.
+        rewinds = policy.evicts and not policy.scores_every_query
+        if rewinds:  # so that its scorer sees the last queries, and rows are chosen afresh
             self._server.complete(diverging(context, max(len(context) - policy.scored_queries, 0)))
-        elif not question:
-            return
-        cached = self._server.complete(self._prompt)["timings"]["cache_n"]
-        # A recurrent or sliding layer made the server read part of the context again.
-        if (
-            cached < len(context)
-            and not policy.evicts
-            and (self._restores or self._runner.is_reference)
-        ):
-            self._goes_back = False
+        if question or rewinds:
+            self._send(cache_prompt=not policy.scores_every_query)
 
     def _is_text(self, token: int) -> bool:
         if token not in self._texts:
@@ -188,8 +188,7 @@ class LlamaHost(Host):
         self._prompt.append(token)
         known = following is not None and self._is_text(following)
         picking = self._server.picking(following if known else None)
-        reply = self._server.complete(self._prompt, n_probs=top, **picking)
-        (picked,) = reply["completion_probabilities"]
+        (picked,) = self._send(n_probs=top, **picking)["completion_probabilities"]
         listed = picked["top_logprobs"]
         if any(own["logprob"] is None for own in listed):
             raise ServerError("the model's logits are not finite")
@@ -200,7 +199,7 @@ class LlamaHost(Host):
     def _feed(self, tokens: list[int]) -> None:
         for token in tokens:
             self._prompt.append(token)
-            self._server.complete(self._prompt)
+            self._send()
 
     def predict(self, fed: list[int], first: int, free: int, top: int) -> Iterator[Prediction]:
         self._feed(fed[:first])
@@ -230,38 +229,33 @@ class LlamaHost(Host):
             times["attention_ms"] = 1e3 * counted["attention_seconds"] / tokens
         return times
 
-    def _time_steps(self, prompt: list[int]) -> dict[str, float]:
-        """The first step may choose or summarise rows, and is left out."""
+    def _time_steps(self, prompt: list[int]) -> tuple[dict[str, float], bool]:
+        """Also tells whether the cache could be cut. The last tokens are read again, for a scorer,
+        and so that restored rows are packed. The first step may choose rows, and is left out."""
+        kept = max(len(prompt) - 8, 0)
+        cut = self._server.complete(diverging(prompt, kept))["timings"]["cache_n"] == kept
+        self._server.complete(prompt)
         fed = (prompt * TIMED_STEPS)[: TIMED_STEPS + 1]
         steps = [self._timed(prompt + fed[: i + 1]) for i in range(len(fed))][1:]
-        return {key: median(own[key] for own in steps) for key in steps[0]} | {
-            "tokens": len(prompt)
-        }
+        medians = {key: median(own[key] for own in steps) for key in steps[0]}
+        return medians | {"tokens": len(prompt)}, cut
 
     def _time(self, runner: Runner, context: Context, flash: bool) -> Times:
         """Each depth is half the last. A cache that cannot be cut is timed at its full length."""
         tokens, chunk = context.tokens, min(len(context.tokens) // 4, CHUNK_TOKENS)
         with self._started(runner, True, flash):
             self.load(context)
-            # A short prompt first takes what restored rows still need, such as packing.
-            times = [self._time_steps(self._read_again(tokens, runner))]
-            held = self.counters()
-            prefill = {}
+            point, cut = self._time_steps(tokens)
+            times, held, prefill = [point], self.counters(), {}
             if chunk >= 8:
                 self._server.complete(diverging(tokens, len(tokens) - chunk))
                 prefill = self._timed(tokens)
             for depth in (len(tokens) >> i for i in (1, 2, 3)):
-                if depth > 400 and self._cuts:
-                    times.append(self._time_steps(self._read_again(tokens[:depth], runner)))
+                if depth > 400 and cut:
+                    point, cut = self._time_steps(tokens[:depth])
+                    times.append(point)
         memory = held["bytes_resident"] + held["bytes_index"] if held else None
         return {"bytes_resident": memory, "times": times, "prefill": prefill}
-
-    def _read_again(self, tokens: list[int], runner: Runner) -> list[int]:
-        """The last few, for a scorer's sake."""
-        kept = max(len(tokens) - 8, 0)
-        self._cuts = self._server.complete(diverging(tokens, kept))["timings"]["cache_n"] == kept
-        self._server.complete(tokens)
-        return tokens
 
     def time(self, runner: Runner, context: Context) -> Times:
         self._save_readings([context])

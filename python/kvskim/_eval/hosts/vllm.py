@@ -45,6 +45,8 @@ class VllmHost(Host):
         self._words: list[str] = options.server
         self._present = self.enter_context(ExitStack())
         self._policy: str | None = None
+        self._timed = not options.no_timing
+        self._times: dict[Runner, Times] = {}
 
     def command(self, policy: str) -> str:
         return f"KVSKIM_POLICY={shlex.quote(policy)} {shlex.join(self._words)}"
@@ -84,9 +86,14 @@ class VllmHost(Host):
         self.limit -= 1  # a forced reply ends with a token that is not used
         yield
 
+    def prepare(self, contexts: list[Context]) -> None:
+        self._first = contexts[0]
+
     @contextmanager
     def running(self, runner: Runner, contexts: list[Context]) -> Iterator[None]:
         self._use(runner)
+        if self._timed:  # now, to spare another start
+            self._times[runner] = self.time(runner, self._first)
         yield
 
     def _complete(self, prompt: list[int], forced: list[int], free: int, **options: Any) -> Any:
@@ -128,6 +135,8 @@ class VllmHost(Host):
 
     def time(self, runner: Runner, context: Context) -> Times:
         """A salt keeps the first request from the prefix cache. The next two differ in steps."""
+        if runner in self._times:
+            return self._times[runner]
         self._use(runner)
         tokens, salt, ms = context.tokens, os.urandom(16).hex(), []
         for steps in (0, 0, TIMED_STEPS):
