@@ -9,7 +9,7 @@ from typing import Any
 
 RESULTS = Path(__file__).with_name("results")
 # The replies are long, and the same command gives them again.
-BULKY = {"cases", "share_by_head", "text"}
+BULKY = {"cases", "text"}
 
 
 def trimmed(value: Any) -> Any:

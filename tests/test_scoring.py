@@ -9,8 +9,8 @@ import pytest
 from kvskim._eval import gate, ladder
 from kvskim._eval.hosts.llama import LlamaHost
 from kvskim._eval.judge import has_all, has_any, is_copy, is_same_json, judge
-from kvskim._eval.measure import PROSE_TOP, is_near_tie, share_repeated
-from kvskim._eval.prediction import Prediction, divergence
+from kvskim._eval.measure import is_near_tie, share_repeated
+from kvskim._eval.prediction import PROSE_TOP, Prediction, divergence
 from kvskim._eval.report import advice, intervals
 from kvskim._eval.runner import Runner
 
@@ -50,6 +50,7 @@ def test_part_of_a_number_or_of_a_word_is_not_the_answer():
     right = [("250", reply) for reply in ("250. It", "1,250 or 250, ", "No.250 ")]
     right += [
         ("19", "COVID-19 "),
+        ("Zoe\u0308", "Zoë."),
         ("1,250", "$1,250 "),
         ("Ada", "“Ada\u2019s”"),
         ("北京", "是北京市"),

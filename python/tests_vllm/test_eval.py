@@ -33,7 +33,7 @@ def test_a_reply_is_forced_and_its_probabilities_are_the_models_own(tmp_path):
 
 def test_the_gate_fails_a_policy_that_reads_two_pages(tmp_path):
     save_tiny(tmp_path, "llama", vocab_size=600, max_position_embeddings=4200)
-    ByT5Tokenizer().save_pretrained(tmp_path)
+    ByT5Tokenizer(extra_ids=600 - 259).save_pretrained(tmp_path)
     server = [Path(sys.executable).with_name("vllm"), "serve", tmp_path, "--enforce-eager"]
     server += ["--dtype=float32", f"--kv-cache-memory-bytes={2**25}"]
     options = ["-l", "4096", "--contexts", "1", "--tasks", "prose,multi-value", "--sample", "9"]

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from unicodedata import normalize
 
 # A rule gets the answers, the reply's given start, the rest of it, and whether it has ended.
 # None is not yet decided.
@@ -19,6 +20,7 @@ _SIGN = r"[-.\u2212]"  # or a bare point, which is part of a number too, unless 
 
 
 def _holds_whole(reply: str, answer: str, ended: bool) -> bool:
+    reply, answer = normalize("NFC", reply), normalize("NFC", answer)
     before = rf"(?<!{_IN_WORD})" if re.match(_IN_WORD, answer) else ""
     after = rf"(?!{_IN_WORD})" if re.match(_IN_WORD, answer[-1]) else ""
     if answer[0] in "0123456789":

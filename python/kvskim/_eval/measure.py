@@ -8,11 +8,9 @@ from .._counters import since
 from .cases import Case, Context
 from .hosts.host import Host
 from .judge import judge
-from .prediction import Prediction, divergence
+from .prediction import ANSWER_TOP, PROSE_TOP, Prediction, divergence
 
 Result = dict[str, Any]
-# An answer's tokens are nearly certain, and prose has a long tail.
-ANSWER_TOP, PROSE_TOP = 64, 512
 
 
 def is_near_tie(reference: Result) -> bool:

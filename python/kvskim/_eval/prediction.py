@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from .._errors import ServerError
 
+# An answer's tokens are nearly certain, and prose has a long tail.
+ANSWER_TOP, PROSE_TOP = 64, 512
 _LEAST = 1e-7  # below this, what is left of 1 is a server's rounding
 
 

@@ -125,7 +125,7 @@ class Server:
         log = self.log().strip()
         for pattern in (
             r"^kvskim: (?!active|no model in|\S+: \d+ prompt)(.*)",
-            r"\b(\w*(?:Error|Exception): .*)",
+            r"(?:^|[])] )([\w.]*(?:Error|Exception): .*)",
             r"(?:^| )E (.*)",
             r"(.*(?:GGML_ASSERT|error).*)",
             r"(.+)\Z",
@@ -139,7 +139,8 @@ class Server:
         try:
             with self._client.stream("GET" if body is None else "POST", path, json=body) as reply:
                 if not reply.is_success:
-                    raise ServerError(f"the server refused {path}: {_message(reply.read())}")
+                    cause = _message(reply.read()) or self._cause()
+                    raise ServerError(f"the server refused {path}: {cause}")
                 yield reply
         except httpx.TransportError:
             with suppress(subprocess.TimeoutExpired):

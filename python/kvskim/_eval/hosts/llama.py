@@ -51,7 +51,7 @@ class LlamaHost(Host):
         self.cache_type = self._command.cache_type
         self.packs = self._command.has_16_bit_cache
         threads = options.threads or self._command.value("THREADS", "-t", "--threads")
-        self.threads = int(threads) if str(threads).isdigit() else None
+        self.threads = int(str(threads)) if str(threads).isdigit() else None
         self._context_tokens = CONTEXT_STEP
         self._texts: dict[int, str] = {}
 
@@ -161,7 +161,7 @@ class LlamaHost(Host):
 
     def _send(self, **options: Any) -> Any:
         reply = self._server.complete(self._prompt, **options)
-        # If a recurrent or sliding layer had it read part of the context again, restoring is sooner.
+        # If a recurrent or sliding layer made it read the context again, restoring is sooner.
         read_again = reply["timings"]["cache_n"] < len(self._context)
         has_file = self._restores or self._runner.is_reference
         self._restores_each_case |= read_again and has_file and not self._runner.policy.evicts

@@ -23,8 +23,7 @@ from ..._servers.process import Server, option_value, scratch_folder
 from ..._transformers.chat import TokenizerChat, type_name
 from ..._vllm.policies import check_policy
 from ..cases import Context
-from ..measure import PROSE_TOP
-from ..prediction import Prediction
+from ..prediction import PROSE_TOP, Prediction
 from ..runner import Runner
 from .host import MIN_P, TEMPERATURE, TIMED_STEPS, Host, Times
 
