@@ -3,7 +3,7 @@
 source "$(dirname "$0")/common.sh"
 
 declare -A needs=(
-    [build]="build-essential cmake ninja-build python3 python3-venv ca-certificates"
+    [build]="build-essential cmake ninja-build libxxhash-dev python3 python3-venv ca-certificates"
     [test]="libboost-context-dev libcmocka-dev pkg-config"
     [ci]="ccache"
     [lint]="clang-format clang-tidy libomp-dev"

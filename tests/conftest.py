@@ -15,7 +15,7 @@ BUILD = ROOT / os.environ.get("KVSKIM_BUILD", "build")
 KVSKIM = BUILD / "bin" / "kvskim"
 PLUGIN = BUILD / "lib" / "libggml-kvskim.so"
 LLAMA = ROOT / "build" / "bin"
-sys.path.append(str(ROOT / "build" / "lib" / "kvskim" / "commands"))  # has the package
+sys.path.append(str(BUILD / "lib" / "kvskim" / "commands"))  # has the package
 FULL = bool(os.environ.get("KVSKIM_FULL_TESTS"))
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 2  # in the cache of a tiny model
 LETTERS = (ROOT / "examples" / "letters.txt").read_text()

@@ -35,6 +35,25 @@ def test_conda_forges_server_gives_a_verdict_with_its_own_flags(conda, random_mo
     assert report["commands"][0]["command"].split()[5:] == [str(word) for word in server]
 
 
+def test_conda_forges_server_answers_one_question_after_another(conda, model):
+    questions = [word for _ in range(8) for word in ("-q", "What is it?")]
+    line = [
+        KVSKIM,
+        "ask",
+        "-f",
+        "-",
+        "-n",
+        "2",
+        *questions,
+        "--",
+        conda / "llama-server",
+        "-m",
+        model,
+    ]
+    answers = run(*line, input="It is a boat.").stdout.splitlines()
+    assert answers == answers[:1] * 8 and answers[0]
+
+
 def test_the_server_in_path_comes_before_the_installed_one(random_model, tmp_path):
     (tmp_path / "llama-server").write_text("#!/bin/sh\necho 'error: this is mine'; exit 3")
     (tmp_path / "llama-server").chmod(0o755)

@@ -63,7 +63,8 @@ class Server:
         self._client = httpx.Client(
             transport=httpx.HTTPTransport(uds=self.address, verify=False),  # there is no TLS
             base_url="http://localhost",
-            headers={"Authorization": f"Bearer {self.key}"},
+            # Some servers close a connection after a stream, and a request would race with that.
+            headers={"Authorization": f"Bearer {self.key}", "Connection": "close"},
             timeout=None,
             trust_env=False,
         )
