@@ -42,14 +42,14 @@ def page_cache_bytes(file: Path) -> int:
 
 
 def is_running(process: int) -> bool:
-    """Whether its main thread, or a descendant's, has work to do."""
-    own = Path(f"/proc/{process}/task/{process}")
+    """Whether any of its threads, or of a descendant's, has work to do."""
+    own = Path(f"/proc/{process}/task")
     try:
-        state, children = (own / "stat").read_text(), (own / "children").read_text()
-    except OSError:  # it has ended
-        return False
-    busy = state.rpartition(")")[2].split()[0] in "RD"
-    return busy or any(is_running(int(child)) for child in children.split())
+        states = [path.read_text().rpartition(") ")[2][0] for path in own.glob("*/stat")]
+        children = (own / str(process) / "children").read_text().split()
+    except OSError:  # it, or a thread, has ended
+        return own.exists()
+    return "R" in states or any(is_running(int(child)) for child in children)
 
 
 @dataclass
@@ -92,9 +92,9 @@ class Server:
         return self.request("/v1/chat/completions", body)
 
     def stop(self) -> int:
-        """llama-server's signal handler takes a lock that its main thread holds just after a
-        request, and would wait for itself. So the signal comes once that thread sleeps."""
-        deadline = time.monotonic() + STOP_SECONDS
+        """llama-server's signal handler locks and notifies its queue, and can wait for itself if a
+        task is on its way. So the signal comes once every thread sleeps."""
+        deadline = time.monotonic() + 5
         while is_running(self.process.pid) and time.monotonic() < deadline:
             time.sleep(0.01)
         self.process.terminate()

@@ -6,14 +6,16 @@
 #include "cli.h"
 #include "kvskim.h"
 
-static const char help[] = "kvskim makes llama.cpp read less of its KV cache.\n"
-                           "\n"
-                           "  kvskim ask    answer a question about a document\n"
-                           "  kvskim exec   run a llama.cpp program with the plug-in active\n"
-                           "  kvskim eval   check what a policy costs and saves on your model\n"
-                           "  kvskim bench  time dense, auto and the kernels on this machine\n"
-                           "\n"
-                           "Each takes --help. kvskim --version prints the version.\n";
+static const char help[] =
+    "kvskim makes llama.cpp read less of its KV cache. Its default, -p dense,\n"
+    "is exact. -p auto is faster and smaller, and lossy.\n"
+    "\n"
+    "  kvskim ask    answer a question about a document\n"
+    "  kvskim exec   run a llama.cpp program with the plug-in active\n"
+    "  kvskim eval   check what a policy costs and saves on your model\n"
+    "  kvskim bench  time dense, auto and the kernels on this machine\n"
+    "\n"
+    "Each takes --help. kvskim --version prints the version.\n";
 
 /* Those that drive a server are in Python. pip's own `kvskim` runs them, and never comes here. */
 static int python_main(int argc, char **argv) {

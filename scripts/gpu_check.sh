@@ -58,8 +58,7 @@ write_report() {
 lay_out_package() {
     local home=$folder/python wheel
     rm -rf "$home"
-    mkdir -p "$home/kvskim-0.dist-info"
-    printf 'Metadata-Version: 2.1\nName: kvskim\nVersion: 0\n' >"$home/kvskim-0.dist-info/METADATA"
+    mkdir -p "$home"
     cp -r python/kvskim "$home"
     install -D "$folder/lib/libkvskim.so" -t "$home/kvskim/lib"
     for wheel in "$kit"/*.whl; do [[ ! -f $wheel ]] || python3 -m zipfile -e "$wheel" "$home"; done

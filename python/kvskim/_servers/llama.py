@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from .._native import PREFIX
 from .llama_command import LlamaCommand
 from .process import Server, scratch_folder
 
-GREEDY = {"samplers": ["top_k"], "top_k": 1, "mirostat": 0}
+GREEDY = {"samplers": ["top_k"], "top_k": 1, "mirostat": 0, "n_cache_reuse": 0}
 # The lines of kvskim's log that repeat what the commands report themselves.
 _COUNTS = re.compile(
     r"kvskim: (\S+: \d+ prompt|cache folder: \d|loaded \d|no model in)|.*To measure"
@@ -25,7 +25,7 @@ _COUNTS = re.compile(
 _EXPLANATIONS = {
     "LLAMA_VOCAB_TYPE_NONE": "the model has no tokenizer",
     "chat.template.*error": "the model's chat template failed",
-    "failed to load model": "the model is damaged or is not a GGUF model",
+    r"gguf_init\w*: (?!failed to open)|is corrupted": "the model is damaged or is not a GGUF",
     r"ggml-impl.h:\d+: fatal error|GGML_ASSERT.obj_new": (
         "llama.cpp cannot make a quantised cache for this model; try LLAMA_ATTN_ROT_DISABLE=1"
     ),
@@ -33,10 +33,9 @@ _EXPLANATIONS = {
 
 
 class LlamaServer(Server):
-    def __init__(self, folder: Path, policy: str | None) -> None:
+    def __init__(self, folder: Path, policy: str | None, counters_pipe: int) -> None:
         super().__init__(folder)
-        self.policy = policy
-        self._said = 0
+        self.policy, self._pipe, self._said = policy, counters_pipe, 0
 
     def describe(self, command: LlamaCommand) -> None:
         self.properties = self.call("/props")
@@ -46,9 +45,6 @@ class LlamaServer(Server):
         self._plain_token = self.call("/tokenize", {"content": "a"})["tokens"][-1]
         self.context: int = self.properties["default_generation_settings"]["n_ctx"]
         self.limit: int = self.context if command.sets_context else facts["n_ctx_train"]
-
-    def count_through(self, pipe: int) -> None:
-        self._pipe = pipe
 
     def counters(self) -> Counted:
         """Those of `kvskim exec`, which are none for stock."""
@@ -83,10 +79,13 @@ class LlamaServer(Server):
         self._said = len(lines)
 
     def stop_cleanly(self) -> None:
-        """Its signal handler takes a lock that the main thread holds just after a request."""
-        state = Path(f"/proc/{self.pid}/stat")
-        while state.read_text().rpartition(")")[2].split()[0] == "R":
-            time.sleep(0.01)
+        """Its signal handler can deadlock while a task is on its way, so all must be asleep."""
+        threads, deadline = Path(f"/proc/{self.pid}/task"), time.monotonic() + 1
+        with suppress(OSError):  # one has ended
+            while time.monotonic() < deadline and any(
+                b") R " in path.read_bytes() for path in threads.glob("*/stat")
+            ):
+                time.sleep(0.01)
         self.stop(signal.SIGTERM)
 
 
@@ -109,15 +108,14 @@ def serve(
     """With no policy it is stock. `context` counts only if the command sets none."""
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
-        server = LlamaServer(folder, policy)
+        reading, writing = os.pipe()
+        stack.callback(os.close, reading)
+        server = LlamaServer(folder, policy, reading)
         words = [*command.words, *flags, "-np", "1", "--slot-save-path", str(slots or folder)]
         words += ["--host", server.address]
         variables = {"LLAMA_ARG_CTX_SIZE": str(context), "LLAMA_ARG_CACHE_RAM": "0"} | (
             dict(os.environ) | variables | {"LLAMA_API_KEY": server.key, "KVSKIM_LOG_SECONDS": "0"}
         )
-        reading, writing = os.pipe()
-        stack.callback(os.close, reading)
-        server.count_through(reading)
         if policy:
             stats = ["--stats", f"/dev/fd/{writing}"]
             launcher = [str(PREFIX / "bin" / "kvskim"), "exec", "-p", policy, *stats]
