@@ -11,7 +11,7 @@ from conftest import LETTERS, ROOT, feed, tiny
 from transformers import ByT5Tokenizer, DynamicCache
 
 PAGE = (ROOT / "docs" / "transformers.md").read_text()
-FIRST, JUDGING, REUSING, SAVING, SCORER = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+FIRST, BLOCK, JUDGING, REUSING, SAVING, SCORER = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 FACTS = {"vault's code": "7390214", "ship's name": "Petrel"}
 pytestmark = pytest.mark.once
 
@@ -29,7 +29,7 @@ def test_each_question_on_a_reused_cache_is_answered(real_model, tokenizer, tmp_
     names = {"model": real_model, "tokenizer": tokenizer, "questions": questions}
     names |= {"copy": copy, "torch": torch, "DynamicCache": DynamicCache}
     names |= {"ids": ids[:, :200], "document_ids": ids}
-    exec(FIRST + REUSING, names)
+    exec(FIRST + BLOCK + REUSING, names)
     for answer, value in zip(names["answers"], FACTS.values(), strict=True):
         assert value in answer
     assert kvskim.counters(real_model)["sparse_steps"]
