@@ -3,13 +3,14 @@
 import ctypes
 import json
 import mmap
+import secrets
 import socket
 import subprocess
 import tempfile
 import time
 import urllib.request
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -112,9 +113,11 @@ class Server:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Below the ephemeral ports, which any connection could take before the server binds."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", 12000 + secrets.randbelow(16000)))
+            return int(probe.getsockname()[1])
 
 
 @contextmanager
