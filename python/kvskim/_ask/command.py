@@ -31,9 +31,8 @@ class Asking:
         self._answer_tokens: int = options.tokens or ANSWER_TOKENS
         self._wanted = self._answer_tokens + CONVERSATION_TOKENS * options.interactive
         # Most text has over three bytes for each token. A wrong guess costs a restart.
-        guess = (
-            len(max(options.question, key=len, default="").encode() + self._document.encode()) // 3
-        )
+        question = max(options.question, key=len, default="")
+        guess = len((question + self._document).encode()) // 3
         self._context = min(guess + 512 + self._wanted, LONGEST_GUESS)
         self._conversation: list[int] = []
 

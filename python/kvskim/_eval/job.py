@@ -4,7 +4,6 @@ import platform
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -83,8 +82,8 @@ class Job:
         if stop is not None or first == len(due):
             return
         needed = [context for context, parts in zip(self.contexts, due, strict=True) if parts]
-        bar = partial(tqdm, unit=" cases", leave=False, disable=None, smoothing=0)
-        with self.host.running(runner, needed), bar(total=sum(map(len, due))) as progress:
+        bar = tqdm(total=sum(map(len, due)), unit=" cases", leave=False, disable=None, smoothing=0)
+        with bar as progress, self.host.running(runner, needed):
             for number, context in enumerate(self.contexts):
                 if number > first and gives_up(number):
                     self.contexts_run[runner] = number
