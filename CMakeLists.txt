@@ -96,10 +96,6 @@ install(FILES include/kvskim.h include/kvskim_cuda.h include/kvskim_pack.h inclu
   DESTINATION include)
 
 if(KVSKIM_TESTS)
-  add_executable(bench_steps bench/steps.c)
-  target_include_directories(bench_steps PRIVATE include src cli)
-  target_compile_definitions(bench_steps PRIVATE _GNU_SOURCE)
-  target_link_libraries(bench_steps PRIVATE ${CMAKE_DL_LIBS} m $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_C>)
   if(KVSKIM_LLAMA_SOURCE)
     add_library(llama_libraries INTERFACE)
     target_include_directories(llama_libraries SYSTEM INTERFACE
@@ -107,6 +103,11 @@ if(KVSKIM_TESTS)
     target_link_libraries(llama_libraries INTERFACE plugin_headers
       ${KVSKIM_LLAMA_LIBRARIES}/libllama.so ${KVSKIM_LLAMA_LIBRARIES}/libggml.so
       ${KVSKIM_LLAMA_LIBRARIES}/libggml-base.so)
+    add_executable(time_cell bench/time_cell.c)
+    target_include_directories(time_cell PRIVATE include src cli)
+    target_include_directories(time_cell SYSTEM PRIVATE ${KVSKIM_LLAMA_SOURCE}/ggml/include)
+    target_compile_definitions(time_cell PRIVATE _GNU_SOURCE)
+    target_link_libraries(time_cell PRIVATE ${CMAKE_DL_LIBS} m OpenMP::OpenMP_C)
     add_executable(record_rows bench/record_rows.c)
     add_executable(bench_prefill bench/prefill.c)
     target_link_libraries(record_rows PRIVATE kvskim_exec llama_libraries)

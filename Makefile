@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check gpu-kit lint build model install dist test-hosts portable \
-	bench-steps bench-prefill bench-builds bench-vllm bench-eviction bench-pack bench-restart study-packing \
+	bench-shapes bench-prefill bench-builds bench-vllm bench-eviction bench-pack bench-restart study-packing \
 	bench-transformers bench-vestige eval-vestige measurements \
 	clean package packages shimmed-library program plain-program llama-programs tested-programs test-models \
 	environments
@@ -134,9 +134,9 @@ dist: portable
 		tar -C build/dist --owner=0 --group=0 --remove-files -czf "build/dist/$$name.tar.gz" "$$name" && \
 		echo "build/dist/$$name.tar.gz"
 
-# OTHER is the folder of another checkout, after `make build` there.
-bench-steps: tested-programs
-	build/bin/bench_steps build/lib/libkvskim.so "$${OTHER:?}/build/lib/libkvskim.so" $(OPTIONS)
+bench-shapes: tested-programs
+	"$$(scripts/python.sh dev)/python" bench/bench_shapes.py \
+		--stock "$$(scripts/llama.sh build ggml-cpu)/libggml-cpu.so" $(OPTIONS)
 
 bench-prefill: DEPTHS ?= 8192 32768
 bench-prefill: tested-programs
