@@ -71,6 +71,7 @@ SHAPES |= {
     "mla": MLA,
     "other-reader": replace(PLAIN, architecture="minimax-m3", experts=2),
     "deep": replace(PLAIN, layers=16, kv_heads=4, embedding=32, feed_forward=32, sharpness=1),
+    "deep-mla": replace(MLA, layers=16, content=480, embedding=32, feed_forward=32, sharpness=1),
     "large-logits": replace(PLAIN, layers=1, sharpness=30),
 }
 

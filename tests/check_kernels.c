@@ -441,16 +441,72 @@ static void packed_sums_are_exact(void **state) {
     }
 }
 
+/* Weights of 0 and 1 are not rounded. Half of the pages have only the least and the largest code,
+ * with few rows of one kind, which then lie far from the mean. */
+static void packed_latent_sums_are_exact(void **state) {
+    (void)state;
+    enum { DIM = 352, WIDTH = 288 };
+    if (!tier->runs_here()) skip();
+    uint64_t random = 1;
+    _Alignas(KVS_CACHE_LINE) static uint8_t front[DIM * (4 + KVS_PAGE)], room[WIDTH * 2 * KVS_PAGE];
+    const kvs_byte_tile tile = kvs_byte_tile_at(room, 0, WIDTH);
+    for (int i = 0; i < 4 * 5; i++) {
+        const kvs_view view = {
+            .keys = front, .values = front, .key_width = DIM, .value_width = WIDTH};
+        const int bits = 4 + i % 5, dropped = kvs_max(bits - KVS_MOST_VALUE_BITS, 0);
+        const kvs_packed_shape form = kvs_codec_of(&view, bits, 4).shapes[bits];
+        uint8_t *codes = front + kvs_grid_bytes(&form.keys);
+        for (int at = 0; at < 2 * DIM; at++)
+            ((uint16_t *)front)[at] = kvs_to_half((float)(1 + at % 3));
+        for (size_t at = 0; at < kvs_plane_bytes(&form.keys, bits); at++)
+            codes[at] = i < 10 ? (uint8_t)random_next(&random) : (at % 64 < 16) == i / 15 ? 255 : 0;
+        kvs_page_lanes page = {
+            .entry = {&form, front}, .lanes = KVS_QUAD, .runs = i < 5 ? 1 + 3 * i : 15};
+        for (int at = 0; at < KVS_QUAD * KVS_PAGE; at++) {
+            const int lane = at / KVS_PAGE;
+            page.masses[lane] += page.scores[lane][at % KVS_PAGE] =
+                !lane || random_below(&random, 2);
+            page.peaks[lane] = 1;
+            page.inverses[lane] = INT8_MAX;
+        }
+        float sums[KVS_QUAD][WIDTH] = {0};
+        tier->transpose_latent(page.entry, &tile);
+        tier->pv_latent(&page, &tile, *sums);
+        for (int column = 0; column < WIDTH; column++) {
+            const double step = kvs_number_at(front, KVS_F16, DIM + column);
+            double values[KVS_PAGE], mean = 0;
+            for (int row = 0; row < KVS_PAGE; row++) {
+                const int code = (int)kvs_code_at(&form.keys, codes, column, row) >> dropped
+                                                                                         << dropped;
+                values[row] = kvs_number_at(front, KVS_F16, column) +
+                              step * (code + (double)kvs_middle_code(dropped));
+                mean += values[row] / KVS_PAGE;
+            }
+            assert_true(fabs(tile.value_mean[column] - mean) <= step * (1 << dropped) / 2);
+            for (int lane = 0; lane < KVS_QUAD; lane++) {
+                double sum = 0;
+                for (int row = 0; row < KVS_PAGE; row++)
+                    sum += page.scores[lane][row] *
+                           (page.runs >> row / KVS_RUN & 1 ? values[row] : tile.value_mean[column]);
+                assert_true(fabs(sums[lane][column] - sum) < 0.02);
+            }
+        }
+    }
+}
+
 /* Queries this long need 7 or 8 bits, or exact keys, and move each lane's highest logit by more
  * than a weight can hold. The oracle's slack would hide the bytes' errors, so they are measured
  * against the rule's limit. */
 static void wide_and_exact_keys_keep_their_logits(void **state) {
     (void)state;
-    for (int i = 0; i < 3 * 4; i++) {
+    for (int i = 0; i < 4 * 4; i++) {
         static const float lengths[] = {70, 140, 1000, 30000};
-        const kvs_type type = (kvs_type)(i / 4);
-        scene *self = open_scene(
-            (shape){type, type, .heads = 2, .group = 1 + i % 5, .lengths = {900}, .seed = i}, 2);
+        const kvs_type type = (kvs_type)(i / 4 % 3);
+        const bool latent = i >= 3 * 4;
+        scene *self = open_scene((shape){type, type, .value_width = latent ? 24 : 64,
+                                         .values_in_keys = latent, .heads = 2, .group = 1 + i % 5,
+                                         .lengths = {900}, .seed = i},
+                                 2);
         for (int at = 0; at < self->batch.query_heads * self->view.key_width; at++)
             self->queries[at] = lengths[i % 4] * random_signed(&self->random);
         scene_pack(self, "pack");
@@ -509,6 +565,7 @@ int main(int argc, char **argv) {
                                        cmocka_unit_test(packed_bits_widths_and_groups),
                                        cmocka_unit_test(packed_random_batches),
                                        cmocka_unit_test(packed_sums_are_exact),
+                                       cmocka_unit_test(packed_latent_sums_are_exact),
                                        cmocka_unit_test(wide_and_exact_keys_keep_their_logits)};
     int failed = 0;
     while (next_tier()) {

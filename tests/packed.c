@@ -32,6 +32,7 @@ void scene_pack(scene *self, const char *policy) {
 
 typedef struct peaks {
     float key, value;
+    bool wide; /* some keys have more bits than a value takes */
 } peaks;
 
 static float raise_peak(float peak, const float *numbers, int count) {
@@ -54,13 +55,15 @@ static void decode(scene *self, const kvs_packed *layer, int token, int sequence
     kvs_rotate(layer, &(kvs_rotor){0}, layer->pages[page].frame.shift,
                layer->pages[page].frame.gain, numbers);
     scene_set_key(self, sequence, position, head, numbers);
+    const int bits = entry.shape->keys.bits;
+    seen->wide |= bits > KVS_MOST_VALUE_BITS && bits != KVS_EXACT_KEYS;
     seen->key = raise_peak(seen->key, numbers, self->view.key_width);
 }
 
 /* A query's byte errs by 1 / (127 sqrt 12) of its largest number times a step, and meets keys that
  * lie up to their peak from the page's middle, 1 / sqrt 3 of it in the mean. A weight's byte errs
  * by as much of the page's largest, on each of 64 values of up to 1. Each is allowed six
- * deviations. */
+ * deviations. An MLA value is also off by up to half a step of the bits that it takes. */
 static void allow_rounding(scene *self, peaks seen) {
     const bool rounds = strcmp(kvs_context_kernels(self->context), "unrounded") != 0;
     const double byte = rounds * 6 / (127 * sqrt(12)) / sqrt(3);
@@ -71,7 +74,7 @@ static void allow_rounding(scene *self, peaks seen) {
     self->logit_slack = (byte + of_type[self->view.key_type]) * query_peak * seen.key;
     self->value_slack =
         self->shape.values_in_keys
-            ? of_type[self->view.key_type] * seen.key
+            ? (byte * 3 + rounds * seen.wide / 63.0 + of_type[self->view.key_type]) * seen.key
             : (seen.value > 0) * byte * 3 + of_type[self->view.value_type] * seen.value;
 }
 

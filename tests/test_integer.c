@@ -323,6 +323,34 @@ static void packed_pages_stay_near_dense_on_their_dequantised_rows(void **state)
     }
 }
 
+/* Against exact attention on the original rows, in steps, drafts, short chunks and long ones. Keys
+ * span 2 in 63 steps and a scaled query's norm is sqrt 12, so a logit moves by 2 / 63. A value
+ * moves by a step over sqrt 12, which is 1 / 63 of its size. */
+static void packed_mla_rows_stay_near_exact_attention(void **state) {
+    (void)state;
+    static const int queries[] = {1, 4, 16, CHUNK};
+    for (int i = 0; i < COUNT(queries); i++) {
+        const shape wanted = {KVS_F16,
+                              .key_width = 576,
+                              .value_width = 512,
+                              .values_in_keys = true,
+                              .group = i < 2 ? 16 : 3,
+                              .lengths = {ROWS},
+                              .queries = {queries[i]},
+                              .seed = i};
+        scene *self = open_scene(wanted, 1 + i % 2), *original = open_scene(wanted, 1);
+        scene_pack(self, "pack,skip=0,window=40");
+        const kvs_counters counters = scene_attend(self, "pack,skip=0,window=40");
+        assert_int_equal(counters.logits_rounded > 0, queries[i] == CHUNK);
+        assert_true(2 * counters.bytes_read <= counters.bytes_dense);
+        const double slack = hypot(1, hypot(2.0 / 63, 1.0 / 63) / mean_error);
+        assert_near_dense(original, copy_results(self), slack, worst_error);
+        kvs_pack_free(self->view.pack);
+        scene_free(self);
+        scene_free(original);
+    }
+}
+
 /* The short chunk needs more KV heads at a time than the long one, to give each thread work. */
 static void a_short_sequence_does_not_multiply_a_long_ones_tiles(void **state) {
     (void)state;
@@ -415,6 +443,7 @@ int main(void) {
         cmocka_unit_test(large_channels_do_not_swamp_the_rest),
         cmocka_unit_test(a_far_nan_reaches_its_own_head_alone),
         cmocka_unit_test(packed_pages_stay_near_dense_on_their_dequantised_rows),
+        cmocka_unit_test(packed_mla_rows_stay_near_exact_attention),
         cmocka_unit_test(a_short_sequence_does_not_multiply_a_long_ones_tiles),
         cmocka_unit_test(a_store_rounds_its_prompts),
         cmocka_unit_test(a_packed_store_adds_only_its_quantisation_error)};

@@ -429,8 +429,9 @@ static void keys_are_read_once_and_values_in_the_runs_that_matter(void **state) 
 static void unread_runs_hold_no_more_than_is_allowed_on_any_threads(void **state) {
     (void)state;
     static const char *const policies[] = {"pack,value_bits=6", "pack,value_bits=6,gamma=0.9"};
-    for (int i = 0; i < 12; i++) {
-        scene *self = scene_new((shape){.group = 1 + i % 3, .lengths = {ROWS}, .seed = i});
+    for (int i = 0; i < 18; i++) {
+        scene *self = scene_new(
+            (shape){.group = 1 + i % 3, .values_in_keys = i >= 12, .lengths = {ROWS}, .seed = i});
         for (int at = 0; at < self->batch.query_heads * 64; at++) self->queries[at] *= 12;
         scene_pack(self, policies[i % 2]);
         int32_t rows_read[2];
@@ -468,6 +469,30 @@ static void unread_runs_count_as_their_pages_mean(void **state) {
     assert_true(fabs(self->out[0] - 1.5 * 12 * PAGE / (3 * ROWS)) < 0x1p-7);
 
     /* The mean of a page that is partly hidden would tell of the hidden rows. */
+    scene_set_mask(self, 0, 3 * PAGE, -INFINITY);
+    scene_attend(self, "pack,gamma=0.5");
+    assert_int_equal(rows_read, ROWS - 11 * PAGE - 1);
+    close_scene(self);
+}
+
+/* One row in four is high, so a page's mean lies far from the middle of its grid. */
+static void unread_mla_runs_count_as_their_pages_mean(void **state) {
+    (void)state;
+    scene *self = scene_new((shape){
+        .value_width = 32, .values_in_keys = true, .group = 6, .lengths = {ROWS}, .masked = true});
+    scene_fill_queries(self, 0);
+    for (int token = 0; token < ROWS; token++)
+        scene_fill_key(self, 0, token, 0,
+                       token >= PAGE && token < 13 * PAGE ? 1 + !(token % 4) : 0);
+    scene_set_mask(self, 0, 0, logf(1 + 2 * ROWS));
+    scene_pack(self, "pack,gamma=0.5");
+    int32_t rows_read;
+    self->batch.rows_read = &rows_read;
+    scene_attend(self, "pack,gamma=0.5");
+    assert_int_equal(rows_read, ROWS - 12 * PAGE);
+    const double share = 12.0 * PAGE / (3 * ROWS), half_step = 0.5 / 63;
+    for (int i = 0; i < 6 * 32; i++) assert_true(fabs(self->out[i] / share - 1.25) < half_step);
+
     scene_set_mask(self, 0, 3 * PAGE, -INFINITY);
     scene_attend(self, "pack,gamma=0.5");
     assert_int_equal(rows_read, ROWS - 11 * PAGE - 1);
@@ -719,6 +744,7 @@ int main(void) {
         cmocka_unit_test(keys_are_read_once_and_values_in_the_runs_that_matter),
         cmocka_unit_test(unread_runs_hold_no_more_than_is_allowed_on_any_threads),
         cmocka_unit_test(unread_runs_count_as_their_pages_mean),
+        cmocka_unit_test(unread_mla_runs_count_as_their_pages_mean),
         cmocka_unit_test(pages_of_any_widths_share_their_memory_and_give_it_back),
         cmocka_unit_test(a_store_never_holds_a_full_cache_and_gives_memory_back),
         cmocka_unit_test(rollbacks_leave_no_slivers),

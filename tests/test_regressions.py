@@ -179,15 +179,19 @@ def test_large_logits_stay_within_the_tolerance(play):
         assert rms(programs.programs[-1].errors) < random_use.TOLERANCES[PACK]
 
 
-@pytest.mark.parametrize(("writer", "most_held"), [("own", 0.53), ("stock", 0.69)])
-def test_a_restore_never_holds_the_whole_cache(play, writer, most_held):
+@pytest.mark.parametrize(
+    ("model", "writer", "least_held", "most_held"),
+    [("deep", "own", 0.5, 0.53), ("deep", "stock", 0.5, 0.69), ("deep-mla", "own", 0.4, 0.52)],
+)
+def test_a_restore_never_holds_the_whole_cache(play, model, writer, least_held, most_held):
     """All keys come before any value, so it holds half, or if they must wait for queries, the coded
     values too. To that come the layer that is being packed, and llama.cpp's buffer of half a layer.
+    MLA holds its codes, its exact rows and one more layer.
     """
-    tokens = 3000
-    whole = tokens * 16 * 2 * 4 * 64 * 2
+    tokens, policy = 3000, "auto" if model == "deep" else "pack"
+    whole = tokens * 16 * 512 * 2
     steps = [("prompt", 0, tokens), ("generate", 1), ("save", 0, True)]
-    with play("Library", "deep", steps, ("auto",), context=LONG) as programs:
+    with play("Library", model, steps, (policy,), context=LONG) as programs:
         ours = programs.programs[-1]
         read_at_once = ours.anonymous_bytes()
         programs.play("clear", True)
@@ -200,7 +204,7 @@ def test_a_restore_never_holds_the_whole_cache(play, writer, most_held):
         programs.play("prompt", 0, 32)
         more = (ours.anonymous_bytes() - read_at_once) / whole
     print(f"Of the f16 cache: {peak:.0%} at the peak, and then {more:+.1%} on one read at once")
-    assert 0.5 < peak < most_held + 1.5 / 16 and more < 0.04
+    assert least_held < peak < most_held + 1.5 / 16 and more < 0.04
 
 
 @pytest.mark.parametrize("writer", ["own", "stock"])

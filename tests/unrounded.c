@@ -22,7 +22,8 @@ static void qk_packed(kvs_page_lanes *page) {
 }
 
 static bool weigh_packed(kvs_page_lanes *page, const float *max, const float *limits) {
-    const uint8_t *scales = page->entry.front + page->entry.shape->scales_at;
+    const size_t scales_at = page->entry.shape->scales_at;
+    const uint8_t *scales = page->entry.front + scales_at;
     for (int i = 0; i < page->lanes * KVS_PAGE; i++) {
         if (page->scores[i / KVS_PAGE][i % KVS_PAGE] - max[i / KVS_PAGE] > KVS_HEADROOM)
             return false;
@@ -34,7 +35,8 @@ static bool weigh_packed(kvs_page_lanes *page, const float *max, const float *li
             float mass = 0;
             for (int row = run * KVS_RUN; row < (run + 1) * KVS_RUN; row++) {
                 const float weight = expf(page->scores[lane][row] - max[lane]);
-                page->scores[lane][row] = weight * kvs_number_at(scales, KVS_BF16, row);
+                page->scores[lane][row] =
+                    weight * (scales_at ? kvs_number_at(scales, KVS_BF16, row) : 1);
                 mass += weight;
             }
             page->runs |= (unsigned)(mass > limits[lane]) << run;
@@ -61,6 +63,27 @@ static void pv_packed(kvs_page_lanes *page, float *sums) {
     }
 }
 
+static void pv_latent(const kvs_page_lanes *page, const kvs_byte_tile *tile, float *sums) {
+    const kvs_matrix *keys = &page->entry.shape->keys;
+    const uint8_t *grid = page->entry.front;
+    for (int i = 0; i < tile->value_dim; i++) {
+        const double low = kvs_number_at(grid, KVS_F16, i);
+        const double step = kvs_number_at(grid, KVS_F16, keys->depth + i);
+        double values[KVS_PAGE], mean = 0;
+        for (int row = 0; row < KVS_PAGE; row++) {
+            values[row] = low + step * kvs_code_at(keys, grid + kvs_grid_bytes(keys), i, row);
+            mean += values[row] / KVS_PAGE;
+        }
+        for (int lane = 0; lane < page->lanes; lane++) {
+            double sum = 0;
+            for (int row = 0; row < KVS_PAGE; row++)
+                sum += page->scores[lane][row] *
+                       (page->runs >> row / KVS_RUN & 1 ? values[row] : mean);
+            sums[lane * tile->value_dim + i] += (float)sum;
+        }
+    }
+}
+
 const kvs_kernels *unrounded_tier(void) {
     static kvs_kernels own;
     own = kvs_kernels_ref;
@@ -69,5 +92,6 @@ const kvs_kernels *unrounded_tier(void) {
     own.qk_packed = qk_packed;
     own.weigh_packed = weigh_packed;
     own.pv_packed = pv_packed;
+    own.pv_latent = pv_latent;
     return &own;
 }

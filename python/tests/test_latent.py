@@ -10,9 +10,11 @@ from conftest import (
     CONTENT,
     LATENT,
     LATENT_FAMILIES,
+    PACKED_ERROR,
     assert_same,
     feed,
     generate,
+    relative_error,
     tiny,
     tokens,
 )
@@ -52,6 +54,22 @@ def test_policies_that_skip_work_on_latent_rows(policy):
     model = latent("deepseek_v3", policy)
     generate(model, tokens(700))
     assert kvskim.counters(model)["sparse_steps"] in range(20, 23)
+
+
+@pytest.mark.parametrize("family", LATENT_FAMILIES)
+def test_pack_codes_latent_rows_and_auto_leaves_them_exact(family):
+    ids, logits, counters = tokens(1165), {}, {}
+    for policy in ("dense", "auto", "pack"):
+        model, cache = latent(family, policy), DynamicCache()
+        prompt, *later = ids.split([1100, 48, 16, 1], 1)
+        feed(model, prompt, cache)
+        logits[policy] = torch.cat([feed(model, own, cache) for own in later], 1)
+        counters[policy] = kvskim.counters(model)
+    assert torch.equal(logits["auto"], logits["dense"])
+    for own in zip(*(logits[name].split([48, 16, 1], 1) for name in ("pack", "dense")), strict=True):
+        assert 0 < relative_error(*own) < PACKED_ERROR
+    assert counters["pack"]["logits_rounded"] and counters["pack"]["sparse_steps"]
+    assert counters["pack"]["bytes_resident"] < 0.6 * counters["dense"]["bytes_resident"]
 
 
 @pytest.mark.parametrize("name", ["graphkv", "cake", "h2o", "keydiff"])

@@ -67,8 +67,6 @@ static void pv_panel(const kvs_flash *flash, const kvs_rows *values, const kvs_l
     const int strips = kvs_divide_up(values->dim, KVS_STRIP);
     const float *dequantised = flash->latent ? flash->keys : flash->values;
     const size_t stride = kvs_padded(flash->latent ? flash->call->view.key_width : values->dim);
-    /* Packed keys are unpacked channel by channel. */
-    const size_t by_column = flash->packed ? KVS_PAGE : 1, by_row = flash->packed ? 1 : stride;
     for (int strip = 0; strip < strips; strip++) {
         const size_t column = (size_t)strip * KVS_STRIP;
         if (part->first == 0 && !flash->latent)
@@ -77,8 +75,8 @@ static void pv_panel(const kvs_flash *flash, const kvs_rows *values, const kvs_l
         if (flash->in_pairs[KVS_VALUES]) {
             pv_in_pairs(flash, values, part, column, rescale);
         } else {
-            kernels->gemm(dequantised + column * by_column, by_column, by_row, flash->scores,
-                          values->count, part->padded, rescale, part->sums + column * part->padded);
+            kernels->gemm(dequantised + column, 1, stride, flash->scores, values->count,
+                          part->padded, rescale, part->sums + column * part->padded);
         }
     }
 }
@@ -154,20 +152,7 @@ static bool attend_packed_list(kvs_flash *flash, kvs_list *list, int32_t *rows_r
     if (!kvs_next_packed_tile(&cursor, tile)) return false;
     kvs_prefetch_bytes(tile->entry.front, KVS_ENTRIES_FETCHED * tile->entry.shape->front_bytes);
     kvs_flash_start(flash, &list->queries);
-    if (!flash->as_gemm) {
-        kvs_attend_entries(flash, &cursor, list, rows_read);
-        return true;
-    }
-    /* MLA's values are its keys, whose codes cannot be summed along rows. Its many lanes pay for
-     * turning them into floats. */
-    do {
-        kvs_read_bias(flash, tile);
-        kvs_unpack_keys(flash->call->kernels, &flash->packed->codec, tile->entry, flash->keys);
-        const kvs_rows rows = {.count = KVS_PAGE, .dim = flash->call->view.value_width};
-        attend_head(flash, tile, cursor.head, &rows, &rows);
-        rows_read[cursor.head] += kvs_count_bits(tile->item.rows);
-        list->summary_bytes += tile->entry.shape->front_bytes;
-    } while (kvs_next_packed_tile(&cursor, tile));
+    kvs_attend_entries(flash, &cursor, list, rows_read);
     return true;
 }
 

@@ -75,7 +75,7 @@ static void start_panel(const kvs_flash *flash, const kvs_lanes *part) {
         const float *query =
             kvs_query(call, flash->run.first + kvs_query_of_lane(flash, part, lane),
                       kvs_query_head_of_lane(flash, part, lane));
-        if (flash->as_gemm && !flash->packed) {
+        if (flash->as_gemm) {
             for (int i = 0; i < dim; i++) part->queries[i * part->padded + lane] = scale * query[i];
         } else {
             float *scaled = part->queries + lane * kvs_padded(dim);
@@ -91,11 +91,12 @@ void kvs_flash_start(kvs_flash *flash, const kvs_queries *run) {
     const kvs_call *call = flash->call;
     flash->run = *run;
     flash->lanes = run->count * call->group;
-    flash->as_gemm = flash->packed ? flash->packed->codec.latent : suits_gemm(call, flash->lanes);
-    const bool has_pairs = flash->as_gemm && call->kernels->pairs && !flash->packed;
+    flash->as_gemm = !flash->packed && suits_gemm(call, flash->lanes);
+    const bool has_pairs = flash->as_gemm && call->kernels->pairs;
     flash->in_pairs[KVS_KEYS] = has_pairs && kvs_is_quantised(call->view.key_type);
     flash->in_pairs[KVS_VALUES] = has_pairs && kvs_is_quantised(call->view.value_type);
-    flash->latent = kvs_value_is_in_key(&call->view) && !flash->in_pairs[KVS_KEYS];
+    flash->latent = flash->packed ? flash->packed->codec.latent
+                                  : kvs_value_is_in_key(&call->view) && !flash->in_pairs[KVS_KEYS];
     flash->padded_lanes =
         kvs_round_up(flash->lanes, flash->as_gemm ? call->kernels->vector : KVS_QUAD);
     flash->panel_lanes = lanes_of_panels(flash);
@@ -144,6 +145,6 @@ void kvs_read_partial(const kvs_flash *flash, int query, int head, float *partia
         for (int i = 0; i < dim; i++) values[i] = part.sums[i * part.padded + lane];
     } else {
         memcpy(values, part.sums + lane * kvs_padded(dim), dim * sizeof *values);
-        if (flash->packed) kvs_rotate_back(values, dim);
+        if (flash->packed && !flash->latent) kvs_rotate_back(values, dim);
     }
 }

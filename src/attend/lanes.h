@@ -24,7 +24,7 @@ typedef struct kvs_flash {
     int panel_lanes;         /* at most */
     bool as_gemm;            /* `dequantise` and `gemm`, rather than `qk` and `pv` */
     bool in_pairs[2];        /* by side: that GEMM is in integers */
-    bool latent;             /* dequantising the keys also gives the values */
+    bool latent;             /* the keys, dequantised or packed, also give the values */
 
     /* For each KV head, panel after panel. A panel is [lane][padded dim], or its transpose when
      * as_gemm. */
@@ -39,7 +39,7 @@ typedef struct kvs_flash {
     float *partial;       /* room for one */
     kvs_tile tiles[2];    /* the running one, and the one being prefetched */
 
-    /* For a list of packed pages. Queries are then [lane][padded dim] even when as_gemm. */
+    /* For a list of packed pages. It is never as_gemm. */
     const kvs_packed *packed;
     float *shifted; /* the queries, rotated to meet the keys of pages in this frame */
     kvs_frame frame;

@@ -55,19 +55,45 @@ KVS_INLINE void qk_quad(const kvs_flash *flash, const kvs_tile *tile, int head, 
     kvs_add_bias(flash, tile, &quad, *page->scores, KVS_PAGE, 1);
 }
 
-int kvs_qk_packed_panel(kvs_flash *flash, const kvs_tile *tile, const kvs_lanes *part) {
-    kvs_page_lanes own = {0}, *page = &own;
-    for (int lane = 0; lane < part->padded; lane++) {
-        if (lane < part->lanes && lane % KVS_QUAD == 0) {
-            open_quad(flash, tile, part->head, part->first + lane, page);
-            qk_quad(flash, tile, part->head, part->first + lane, page);
-        }
+/* To the [row][KVS_QUAD] of exact rows. */
+static void transpose_scores(const kvs_page_lanes *page, float *scores) {
+    for (int lane = 0; lane < KVS_QUAD; lane++) {
         for (int row = 0; row < KVS_PAGE; row++)
-            flash->scores[row * part->padded + lane] =
-                lane < part->lanes ? page->scores[lane % KVS_QUAD][row] : 0;
+            scores[row * KVS_QUAD + lane] = lane < page->lanes ? page->scores[lane][row] : 0;
     }
+}
+
+int kvs_qk_packed_panel(kvs_flash *flash, const kvs_tile *tile, const kvs_lanes *part) {
+    kvs_page_lanes page = {0};
+    open_quad(flash, tile, part->head, part->first, &page);
+    qk_quad(flash, tile, part->head, part->first, &page);
+    transpose_scores(&page, flash->scores);
     return KVS_PAGE;
 }
+
+/* ---- MLA entries, whose values are the front of their keys ---- */
+
+static kvs_byte_tile latent_tile(const kvs_flash *flash) {
+    return kvs_byte_tile_at((uint8_t *)flash->values, 0,
+                            (int)kvs_padded(flash->call->view.value_width));
+}
+
+static void pv_latent(const kvs_flash *flash, const kvs_page_lanes *page, float *sums) {
+    const kvs_kernels *kernels = flash->call->kernels;
+    if (page->entry.shape->keys.bits != KVS_EXACT_KEYS) {
+        const kvs_byte_tile tile = latent_tile(flash);
+        kernels->pv_latent(page, &tile, sums);
+        return;
+    }
+    const uint8_t *at[KVS_PAGE];
+    kvs_rows values = kvs_exact_keys(&flash->packed->codec, page->entry, at);
+    values.dim = flash->call->view.value_width;
+    transpose_scores(page, flash->scores);
+    kernels->of_type[values.type].pv(&values, flash->scores, (float[]){1, 1, 1, 1}, page->lanes,
+                                     sums);
+}
+
+/* ---- One pass ---- */
 
 /* A page's weights tell which values to fetch, so its PV runs this many turns later. */
 enum { WAITING = 16, RUNS_AHEAD = 12, TLB_ENTRIES = 64 };
@@ -131,8 +157,12 @@ KVS_INLINE void finish_turns(kvs_flash *flash, ring *turns, unsigned left) {
             turns->read += reads;
             page->ahead[run] = *run_at(turns, turns->fetched - 1);
         }
-        flash->call->kernels->pv_packed(page, flash->sums +
-                                                  own->lane * page->entry.shape->values.outputs);
+        float *sums = flash->sums + own->lane * page->entry.shape->values.outputs;
+        if (flash->latent) {
+            pv_latent(flash, page, sums);
+        } else {
+            flash->call->kernels->pv_packed(page, sums);
+        }
     }
 }
 
@@ -158,6 +188,11 @@ static unsigned attend_packed_tile(kvs_flash *flash, ring *turns, const kvs_tile
     const int head = tile->heads.numbers[0];
     unsigned runs = 0;
     kvs_read_bias(flash, tile);
+    if (flash->latent && tile->entry.shape->keys.bits != KVS_EXACT_KEYS) {
+        const kvs_byte_tile values = latent_tile(flash);
+        finish_turns(flash, turns, 0); /* they need the last page's */
+        flash->call->kernels->transpose_latent(tile->entry, &values);
+    }
     for (int first = 0; first < flash->lanes; first += KVS_QUAD) {
         const kvs_lanes part = kvs_lanes_at(flash, head - flash->run.first_head, first);
         if (!kvs_lanes_see(flash, tile, &part)) continue;

@@ -156,8 +156,11 @@ bool kvs_next_packed_tile(kvs_cursor *cursor, kvs_tile *tile) {
     tile->heads.count = 1;
     tile->heads.numbers[0] = (uint8_t)head;
     tile->entry = kvs_entry_of(layer, number, head);
+    const kvs_form form = kvs_place_in(layer, number, head)->form;
+    /* An MLA entry's mean is found from the codes at all its places. */
     tile->has_mean = tile->plain && page->intact && seen == page->held &&
-                     kvs_place_in(layer, number, head)->form.centred;
+                     (layer->codec.latent ? seen == UINT64_MAX && form.key_bits != KVS_EXACT_KEYS
+                                          : form.centred);
     if (!tile->plain) kvs_place_packed_rows(tile);
 
     /* Each address waits for these records, which another thread may have written. */

@@ -142,6 +142,10 @@ typedef struct kvs_kernels {
     /* Adds PV to sums[lane][outputs], which stay rotated. A run that is not marked counts as the
      * mean. */
     void (*pv_packed)(kvs_page_lanes *page, float *sums);
+    /* For an MLA entry with coded keys, these two stand in for that. The first makes its rows the
+     * first page of a tile's values, in at most KVS_MOST_VALUE_BITS. */
+    void (*transpose_latent)(kvs_entry entry, const kvs_byte_tile *tile);
+    void (*pv_latent)(const kvs_page_lanes *page, const kvs_byte_tile *tile, float *sums);
     /* out[depth][outputs] = lows[depth] + steps[depth] * codes + means[output] */
     void (*unpack)(const kvs_matrix *codes, const uint8_t *planes, const float *lows,
                    const float *steps, const float *means, float *out);

@@ -31,9 +31,9 @@ enum {
 };
 
 typedef struct kvs_packed_shape {
-    kvs_matrix keys;   /* [channels][rows] */
-    kvs_matrix values; /* [rows of a run][channels] */
-    size_t mean_at, scales_at, front_bytes, run_bytes;
+    kvs_matrix keys;                                   /* [channels][rows] */
+    kvs_matrix values;                                 /* [rows of a run][channels] */
+    size_t mean_at, scales_at, front_bytes, run_bytes; /* no scales is a scales_at of 0 */
 } kvs_packed_shape;
 
 typedef struct kvs_entry {

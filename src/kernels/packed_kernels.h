@@ -328,7 +328,8 @@ static void qk_packed(kvs_page_lanes *page) { IN_PAIRS(page->lanes, qk_lanes, pa
 
 KVS_INLINE bool weigh_lanes(int lanes, kvs_page_lanes *page, const float *max,
                             const float *limits) {
-    const uint8_t *scales = page->entry.front + page->entry.shape->scales_at, *ahead = page->next;
+    const size_t scales_at = page->entry.shape->scales_at;
+    const uint8_t *scales = page->entry.front + scales_at, *ahead = page->next;
     vec peaks[KVS_QUAD] = {0}, of_runs[KVS_RUNS], mass = splat(0), top = splat(KVS_HEADROOM);
     FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
         vec highest = splat(-INFINITY);
@@ -351,7 +352,8 @@ KVS_INLINE bool weigh_lanes(int lanes, kvs_page_lanes *page, const float *max,
     FOR_UNROLLED (size_t run = 0; run < KVS_RUNS; run++) {
         vec added[KVS_QUAD] = {0};
         FOR_UNROLLED (size_t i = 0; i < RUN_VECTORS; i++) {
-            const vec scale = load_stored(KVS_BF16, scales, run * RUN_VECTORS + i);
+            const vec scale =
+                scales_at ? load_stored(KVS_BF16, scales, run * RUN_VECTORS + i) : splat(1);
             FOR_UNROLLED (size_t lane = 0; lane < (size_t)lanes; lane++) {
                 float *at = page->scores[lane] + run * KVS_RUN + i * VECTOR;
                 const vec weight = load(at);

@@ -286,6 +286,8 @@ static void softcap(float *scores, size_t count, float cap) {
 
 #include "kernels/byte_tile_kernels.h"
 
+#include "kernels/latent_kernels.h"
+
 /* ---- sketches ---- */
 
 static unsigned exceeds(const float *dots, int lanes, const float *factors, const float *slopes,
@@ -412,5 +414,6 @@ static const kvs_row_kernels of_type[KVS_TYPES] = {FOR_TYPES(ROW_KERNELS)};
         .unmark_heavy = unmark_heavy, .sum_marked = sum_marked, .qk_packed = qk_packed,            \
         .pv_packed = pv_packed, .fold_packed = fold_packed, .weigh_packed = weigh_packed,          \
         .encode_keys = encode_keys, .unpack = unpack, .round_tile = round_tile,                    \
-        .round_lanes = round_lanes, .attend_byte_tile = attend_byte_tile                           \
+        .round_lanes = round_lanes, .attend_byte_tile = attend_byte_tile,                          \
+        .transpose_latent = transpose_latent, .pv_latent = pv_latent                               \
     }

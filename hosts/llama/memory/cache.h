@@ -26,7 +26,7 @@ typedef struct cache_tensor {
     int attentions, most_attentions; /* in that graph and in any: layers may share their rows */
     kvs_view view;      /* of its cells, as attention last saw it; no heads before that */
     bool ages;          /* its rows have been offered for packing */
-    int cells_restored; /* by the restore that is running, until its values have come too */
+    int cells_restored; /* by the restore that is running, until the layer is known to be whole */
     bool *freed;        /* by slot: its memory went back when no sequence had it. Or NULL */
     int freed_count;
     bool rope_sought;

@@ -260,19 +260,26 @@ static kvs_status age(const sequence_call *call, bool attended) {
 
 /* ---- llama.cpp's saved state: the keys of every layer, and then the values ---- */
 
-/* Packs each layer as soon as its values are in. If that fails, its next batch does. */
+/* The layer that is whole once this tensor has as many cells. MLA's has no values to tell that. */
+static cache_tensor *completed_by(const cache_tensor *cache) {
+    if (cache->keys != cache) return cache->keys;
+    cache_tensor *before = cache->number ? cache->buffer->layers[cache->number - 1] : NULL;
+    return before && before->keys && !before->values ? before : NULL;
+}
+
+/* Packs each layer as soon as it is whole. If that fails, its next batch does. */
 static void after_restore(cache_tensor *cache, slot_range slots) {
     cache_buffer *buffer = cache->buffer;
     struct restoring *own = &buffer->restoring;
     if (own->cache != cache) own->cache = cache, own->count = 0;
-    cache_tensor *keys = cache->keys;
-    if (!keys || !keys->values || !keys->ages || buffer->slides) return;
+    if (!cache->keys || !cache->keys->ages || buffer->slides) return;
     if (own->count + slots.count > own->room)
         own->slots =
             reallocate(own->slots, own->room = 2 * (own->count + slots.count), sizeof *own->slots);
     for (int i = 0; i < slots.count; i++) own->slots[own->count++] = slots.first + i;
-    if (cache == keys) keys->cells_restored = own->count;
-    if (cache == keys || own->count != keys->cells_restored) return;
+    if (cache == cache->keys) cache->cells_restored = own->count;
+    cache_tensor *keys = completed_by(cache);
+    if (!keys || own->count != keys->cells_restored) return;
     keys->cells_restored = 0;
     kvs_view view = view_of_tokens(keys, own->slots, own->count);
     view.pack_layer = keys->number;
