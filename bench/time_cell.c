@@ -439,8 +439,12 @@ int main(int argc, char **argv) {
     make_queries();
     const uint8_t *flushed = memset(allocate(FLUSHED_BYTES), 1, FLUSHED_BYTES);
     for (runner *own = runners; own < end; own++) open_runner(own, argv + 2 + 3 * (own - runners));
+    /* In no fixed order, since a runner gains from following one that has the same code. */
+    uint64_t seed = 4;
     for (int turn = 0; turn < MOST_TURNS; turn++) {
-        for (runner *own = runners; own < end; own++) {
+        const size_t count = end - runners, start = random_next(&seed) % count;
+        for (size_t i = 0; i < count; i++) {
+            runner *own = &runners[(turn % 2 ? start + i : start + count - i) % count];
             if (own->spent < cell.seconds * (turn < 3 ? 4 : 1)) take_turn(own, flushed);
         }
     }

@@ -157,12 +157,21 @@ static void take(const kvs_choice *choice, kvs_arena *lasting, kvs_arena *scratc
     kvs_skim_take(choice, lasting, scratch, false);
 }
 
-static bool is_coarse(const kvs_choice *choice, int page, int lane) {
-    const kvs_skim *skim = choice->state;
+static const kvs_item *sampled_page(const kvs_choice *choice, int sample) {
+    const kvs_pages *pages = &choice->step->candidates;
+    return &pages->items[(pages->count - 1) * sample / (KVS_COARSE_SAMPLES - 1)];
+}
+
+static const uint8_t *sampled_entry(const kvs_choice *choice, int sample) {
     const kvs_index *index = choice->step->index;
-    const int slot = choice->step->candidates.items[page].slot, dim = skim->shape.dim;
-    const uint16_t *scales =
-        (const uint16_t *)kvs_index_entry(index, choice->head, kvs_index_page(index, slot)) + dim;
+    return kvs_index_entry(index, choice->head,
+                           kvs_index_page(index, sampled_page(choice, sample)->slot));
+}
+
+static bool is_coarse(const kvs_choice *choice, int sample, int lane) {
+    const kvs_skim *skim = choice->state;
+    const int dim = skim->shape.dim;
+    const uint16_t *scales = (const uint16_t *)sampled_entry(choice, sample) + dim;
     const float *query = skim->queries + (size_t)lane * dim;
     float squares = 0;
 #pragma omp simd reduction(+ : squares)
@@ -175,12 +184,10 @@ static bool is_coarse(const kvs_choice *choice, int page, int lane) {
 }
 
 static void open_head(const kvs_choice *choice, int round) {
-    const int last = choice->step->candidates.count - 1;
     kvs_skim_open(choice, round);
     for (int lane = 0; lane < choice->call->group; lane++) {
         int coarse = 0;
-        for (int i = 0; i < KVS_COARSE_SAMPLES; i++)
-            coarse += is_coarse(choice, last * i / (KVS_COARSE_SAMPLES - 1), lane);
+        for (int i = 0; i < KVS_COARSE_SAMPLES; i++) coarse += is_coarse(choice, i, lane);
         if (coarse > KVS_COARSE_SAMPLES / 2) ((kvs_skim *)choice->state)->plan = KVS_SKIM_READS_ALL;
     }
 }
@@ -248,9 +255,47 @@ static void emit(const kvs_choice *choice, kvs_list *list) {
 
 #define SKIM                                                                                       \
     .summary = &kvs_format_codes, .state_bytes = sizeof(kvs_skim), .take = take,                   \
-    .open = open_head, .score = kvs_skim_score, .tally = tally, .cut = cut, .emit = emit
+    .score = kvs_skim_score, .tally = tally, .cut = cut, .emit = emit
 
-const kvs_selector kvs_select_skim = {SKIM, .gpu = KVS_GPU_SKIM};
+const kvs_selector kvs_select_skim = {SKIM, .open = open_head, .gpu = KVS_GPU_SKIM};
+
+/* ---- auto ---- */
+
+/* Whether the cut would keep most rows, if all the pages were like the sampled ones. */
+static bool looks_flat(const kvs_choice *choice) {
+    enum { ROWS = KVS_COARSE_SAMPLES * KVS_PAGE };
+    const kvs_call *call = choice->call;
+    const kvs_pages *pages = &choice->step->candidates;
+    const float scale = (float)pages->count / KVS_COARSE_SAMPLES;
+    const uint8_t *entries[KVS_COARSE_SAMPLES + KVS_SCAN_AHEAD];
+    uint64_t rows[KVS_COARSE_SAMPLES];
+    float numbers[KVS_QUAD * ROWS], shares[ROWS];
+    for (int i = 0; i < KVS_COARSE_SAMPLES + KVS_SCAN_AHEAD; i++)
+        entries[i] = sampled_entry(choice, kvs_min(i, KVS_COARSE_SAMPLES - 1));
+    for (int i = 0; i < KVS_COARSE_SAMPLES; i++) rows[i] = sampled_page(choice, i)->rows;
+    for (int lane = 0; lane < call->group; lane += KVS_QUAD) {
+        const kvs_weights weights = {numbers, ROWS, kvs_min(KVS_QUAD, call->group - lane),
+                                     KVS_COARSE_SAMPLES, KVS_PAGE};
+        float factors[KVS_QUAD];
+        kvs_skim_scan(choice, entries, rows, lane, &weights, factors);
+        for (int i = 0; i < KVS_QUAD; i++) factors[i] = scale / (1 + scale * factors[i]);
+        call->kernels->mix(&weights, factors, lane > 0, shares);
+    }
+    const kvs_bins bins = {allowance_of(choice), ROWS};
+    kvs_histogram histogram;
+    double needed;
+    kvs_tally(call->kernels, bins, shares, KVS_COARSE_SAMPLES, KVS_PAGE, &histogram);
+    kvs_histogram_limit(bins, &histogram, &needed);
+    return kvs_skim_is_flat(pages, needed * scale);
+}
+
+/* A scan that ends in reading every row makes a step slower than dense's, so a sample comes first.
+ * A wrong guess costs only time. */
+static void open_unless_flat(const kvs_choice *choice, int round) {
+    kvs_skim *skim = choice->state;
+    open_head(choice, round);
+    if (skim->plan == KVS_SKIM_CUTS && looks_flat(choice)) skim->plan = KVS_SKIM_READS_ALL;
+}
 
 /* Codes are too large a share of q4_0 rows or of small blocks to be sure of a gain, and neither an
  * f8 cache nor an MLA model has been through the quality gate. */
@@ -261,5 +306,5 @@ static bool suits_auto(const kvs_view *view) {
 }
 
 /* A CUDA graph would launch the selection at every length, and that slows short steps. */
-const kvs_selector kvs_select_auto = {SKIM, .gpu = KVS_GPU_DENSE, .least_rows = 4096,
-                                      .suits = suits_auto};
+const kvs_selector kvs_select_auto = {SKIM, .open = open_unless_flat, .gpu = KVS_GPU_DENSE,
+                                      .least_rows = 4096, .suits = suits_auto};
