@@ -160,19 +160,13 @@ void kvs_flash_attend(const kvs_flash_room *room, int worker, kvs_list *list) {
     const kvs_call *call = room->call;
     kvs_flash own, *flash = &own;
     kvs_flash_open(room, worker, list, flash);
-    const kvs_queries *run = &list->queries;
     int32_t rows_read[KVS_MAX_KV_HEADS] = {0};
     if (!(flash->packed ? attend_packed_list : attend_exact_list)(flash, list, rows_read)) return;
     for (int head = 0; head < call->view.heads; head++) list->rows_read[head] += rows_read[head];
-
-    const int heads = run->heads * call->group;
-    kvs_partial_clear(flash->partial);
-    for (int lane = 0; lane < run->count * heads; lane++) {
-        kvs_read_partial(flash, lane / heads, lane % heads, flash->partial);
-        if (list->partials) {
-            kvs_partial_add(call, kvs_partial_of(call, list, list->partials, lane), flash->partial);
-        } else {
-            kvs_partial_finish(call, flash->partial, run, lane);
+    for (int head = 0; head < list->queries.heads; head++) {
+        for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {
+            const kvs_lanes part = kvs_lanes_at(flash, head, first);
+            kvs_finish_panel(flash, &part, list);
         }
     }
 }

@@ -130,25 +130,6 @@ static float *balance_of(const kvs_tile_room *room, int head) {
 
 /* ---- Pages to tiles ---- */
 
-/* from[rows][columns] to to[columns][rows], in blocks that a compiler turns into shuffles. */
-static void transpose(const float *from, size_t rows, size_t columns, float *to) {
-    typedef float quad __attribute__((vector_size(KVS_QUAD * sizeof(float))));
-    for (size_t row = 0; row < rows; row += KVS_QUAD) {
-        for (size_t column = 0; column < columns; column += KVS_QUAD) {
-            const quad *in = (const quad *)(from + row * columns + column);
-            const size_t step = columns / KVS_QUAD;
-            const quad a = in[0], b = in[step], c = in[2 * step], d = in[3 * step];
-            const quad ab[] = {{a[0], b[0], a[1], b[1]}, {a[2], b[2], a[3], b[3]}};
-            const quad cd[] = {{c[0], d[0], c[1], d[1]}, {c[2], d[2], c[3], d[3]}};
-            _Pragma("GCC unroll 2") for (size_t i = 0; i < 2; i++) {
-                quad *out = (quad *)(to + (column + 2 * i) * rows + row);
-                out[0] = (quad){ab[i][0], ab[i][1], cd[i][0], cd[i][1]};
-                out[rows / KVS_QUAD] = (quad){ab[i][2], ab[i][3], cd[i][2], cd[i][3]};
-            }
-        }
-    }
-}
-
 /* Fetches the same side of the page at slot `ahead` meanwhile. */
 static void load_side(const kvs_call *call, kvs_side side, int head, int slot, int ahead,
                       float *out) {
@@ -173,12 +154,12 @@ static void load_packed(const kvs_tile_room *room, const scratch *own, int head,
     const bool shifted = !kvs_same_frame(frame, kvs_unshifted);
     const size_t dim = key_dim(room), width = value_dim(room);
     kvs_unpack_keys(call->kernels, codec, entry, keys);
-    if (shifted || codec->latent) transpose(keys, dim, KVS_PAGE, own->rows);
+    if (shifted || codec->latent) kvs_transpose(keys, dim, KVS_PAGE, own->rows);
     if (shifted) {
         kvs_rotor rotor = {0};
         for (size_t row = 0; row < KVS_PAGE; row++)
             kvs_rotate(call->packed, &rotor, frame.shift, frame.gain, own->rows + row * dim);
-        transpose(own->rows, KVS_PAGE, dim, keys);
+        kvs_transpose(own->rows, KVS_PAGE, dim, keys);
     }
     if (codec->latent) {
         for (size_t row = 0; row < KVS_PAGE; row++)
@@ -206,7 +187,7 @@ static void load_tile(const kvs_tile_room *room, const scratch *own, const kvs_f
             load_packed(room, own, head, slot, keys, values);
         } else {
             load_side(call, KVS_KEYS, head, slot, ahead, own->rows);
-            transpose(own->rows, KVS_PAGE, key_dim(room), keys);
+            kvs_transpose(own->rows, KVS_PAGE, key_dim(room), keys);
             load_side(call, KVS_VALUES, head, slot, ahead, values);
         }
     }

@@ -60,12 +60,40 @@ static int lanes_of_panels(const kvs_flash *flash) {
     return (in_pairs ? kernels->pairs->panel_vectors : KVS_PANEL_VECTORS) * kernels->vector;
 }
 
+/* A compiler turns this into shuffles. */
+KVS_INLINE void transpose_quads(const float *from, size_t from_stride, float *to, size_t to_stride) {
+    typedef float quad __attribute__((vector_size(KVS_QUAD * sizeof(float))));
+    const quad *in = (const quad *)from;
+    const size_t step = from_stride / KVS_QUAD;
+    const quad a = in[0], b = in[step], c = in[2 * step], d = in[3 * step];
+    const quad ab[] = {{a[0], b[0], a[1], b[1]}, {a[2], b[2], a[3], b[3]}};
+    const quad cd[] = {{c[0], d[0], c[1], d[1]}, {c[2], d[2], c[3], d[3]}};
+    _Pragma("GCC unroll 2") for (size_t i = 0; i < 2; i++, to += 2 * to_stride) {
+        *(quad *)to = (quad){ab[i][0], ab[i][1], cd[i][0], cd[i][1]};
+        *(quad *)(to + to_stride) = (quad){ab[i][2], ab[i][3], cd[i][2], cd[i][3]};
+    }
+}
+
+/* Each cache line is written at one go, since lines a power of two apart evict one another. */
+void kvs_transpose(const float *from, size_t rows, size_t columns, float *to) {
+    enum { LINE = KVS_CACHE_LINE / sizeof(float) };
+    for (size_t first = 0; first < rows; first += LINE) {
+        const size_t end = first + LINE < rows ? first + LINE : rows;
+        for (size_t column = 0; column < columns; column += KVS_QUAD) {
+            for (size_t row = first; row < end; row += KVS_QUAD)
+                transpose_quads(from + row * columns + column, columns, to + column * rows + row,
+                                rows);
+        }
+    }
+}
+
 static void start_panel(const kvs_flash *flash, const kvs_lanes *part) {
     const kvs_call *call = flash->call;
     const int dim = call->view.key_width;
     const float scale = call->batch.scale;
     const kvs_row_kernels *of_keys = &call->kernels->of_type[call->view.key_type];
-    memset(part->queries, 0, part->padded * kvs_padded(dim) * sizeof(float));
+    float *by_lane = flash->as_gemm ? flash->keys : part->queries;
+    memset(by_lane, 0, part->padded * kvs_padded(dim) * sizeof(float));
     memset(part->sums, 0, part->padded * kvs_padded(call->view.value_width) * sizeof(float));
     for (int lane = 0; lane < part->padded; lane++) {
         part->max[lane] = -INFINITY;
@@ -75,14 +103,12 @@ static void start_panel(const kvs_flash *flash, const kvs_lanes *part) {
         const float *query =
             kvs_query(call, flash->run.first + kvs_query_of_lane(flash, part, lane),
                       kvs_query_head_of_lane(flash, part, lane));
-        if (flash->as_gemm) {
-            for (int i = 0; i < dim; i++) part->queries[i * part->padded + lane] = scale * query[i];
-        } else {
-            float *scaled = part->queries + lane * kvs_padded(dim);
-            for (int i = 0; i < dim; i++) scaled[i] = scale * query[i];
-            if (of_keys->prepare_query && !flash->packed) of_keys->prepare_query(dim, scaled);
-        }
+        float *scaled = by_lane + lane * kvs_padded(dim);
+        for (int i = 0; i < dim; i++) scaled[i] = scale * query[i];
+        if (of_keys->prepare_query && !flash->packed && !flash->as_gemm)
+            of_keys->prepare_query(dim, scaled);
     }
+    if (flash->as_gemm) kvs_transpose(by_lane, part->padded, kvs_padded(dim), part->queries);
     if (flash->in_pairs[KVS_KEYS])
         call->kernels->pairs->pair_lanes(part->queries, NULL, dim, part->padded, part->queries);
 }
@@ -134,17 +160,24 @@ void kvs_add_bias(const kvs_flash *flash, const kvs_tile *tile, const kvs_lanes 
     }
 }
 
-void kvs_read_partial(const kvs_flash *flash, int query, int head, float *partial) {
-    const int group = flash->call->group, dim = flash->call->view.value_width;
-    const int head_lane = query * group + head % group, lane = head_lane % flash->panel_lanes;
-    const kvs_lanes part = kvs_lanes_at(flash, head / group, head_lane - lane);
-    partial[KVS_PARTIAL_MAX] = part.max[lane];
-    partial[KVS_PARTIAL_SUM] = part.sum[lane];
-    float *values = partial + KVS_PARTIAL_VALUES;
-    if (flash->as_gemm) {
-        for (int i = 0; i < dim; i++) values[i] = part.sums[i * part.padded + lane];
-    } else {
-        memcpy(values, part.sums + lane * kvs_padded(dim), dim * sizeof *values);
-        if (flash->packed && !flash->latent) kvs_rotate_back(values, dim);
+void kvs_finish_panel(const kvs_flash *flash, const kvs_lanes *part, const kvs_list *list) {
+    const kvs_call *call = flash->call;
+    const int dim = call->view.value_width, heads = flash->run.heads * call->group;
+    const float *by_lane = flash->as_gemm ? flash->values : part->sums;
+    float *partial = flash->partial;
+    if (flash->as_gemm) kvs_transpose(part->sums, kvs_padded(dim), part->padded, flash->values);
+    kvs_partial_clear(partial);
+    for (int i = 0; i < part->lanes; i++) {
+        const int lane = kvs_query_of_lane(flash, part, i) * heads +
+                         kvs_query_head_of_lane(flash, part, i) - flash->run.first_head * call->group;
+        partial[KVS_PARTIAL_MAX] = part->max[i];
+        partial[KVS_PARTIAL_SUM] = part->sum[i];
+        memcpy(partial + KVS_PARTIAL_VALUES, by_lane + i * kvs_padded(dim), dim * sizeof *partial);
+        if (flash->packed && !flash->latent) kvs_rotate_back(partial + KVS_PARTIAL_VALUES, dim);
+        if (list->partials) {
+            kvs_partial_add(call, kvs_partial_of(call, list, list->partials, lane), partial);
+        } else {
+            kvs_partial_finish(call, partial, &flash->run, lane);
+        }
     }
 }

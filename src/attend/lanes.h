@@ -94,7 +94,10 @@ void kvs_flash_start(kvs_flash *flash, const kvs_queries *run);
 void kvs_read_bias(kvs_flash *flash, const kvs_tile *tile);
 void kvs_add_bias(const kvs_flash *flash, const kvs_tile *tile, const kvs_lanes *part,
                   float *scores, size_t lane_stride, size_t row_stride);
-/* For a query and a query head, both counted from the run's first. */
-void kvs_read_partial(const kvs_flash *flash, int query, int head, float *partial);
+/* Adds its lanes to the list's partials, or if there are none writes their outputs. */
+void kvs_finish_panel(const kvs_flash *flash, const kvs_lanes *part, const kvs_list *list);
+
+/* from[rows][columns] to to[columns][rows]. Both are multiples of KVS_QUAD. */
+void kvs_transpose(const float *from, size_t rows, size_t columns, float *to);
 
 #endif

@@ -4,6 +4,7 @@
 enum {
     /* Enough lanes to hide the dequantising of a tile, few enough to stay in the L2 cache. */
     PREFILL_LANES = 384,
+    RUN_BYTES = 576 << 10,
     /* With this many tasks for each thread, the last to end leaves the others little idle time. A
      * prefill task's partials are large, so it gets fewer. */
     PREFILL_TASKS = 4,
@@ -16,14 +17,19 @@ enum {
     MOST_RANGE_BITS = 5
 };
 
+static int most_lanes(const kvs_call *call) {
+    const int lane_bytes = (call->view.key_width + call->view.value_width) * (int)sizeof(float);
+    return kvs_min(RUN_BYTES / lane_bytes, PREFILL_LANES);
+}
+
 /* A long chunk gets one KV head in each run. A short one is bound by memory, so it gets many, whose
  * rows lie side by side. */
 int kvs_cut_prefill(const kvs_call *call, int sequence, int end, int wanted, kvs_queries *queries) {
     const int count = kvs_query_count(call, sequence), all_heads = call->view.heads;
     if (!count) return 0;
-    const int size = kvs_min(count, kvs_max(PREFILL_LANES / call->group, 1));
+    const int size = kvs_min(count, kvs_max(most_lanes(call) / call->group, 1));
     const int lanes = kvs_round_up(size * call->group, call->kernels->vector);
-    const int heads = call->head_lengths ? 1 : kvs_max(PREFILL_LANES / lanes, 1);
+    const int heads = call->head_lengths ? 1 : kvs_max(most_lanes(call) / lanes, 1);
     const int groups = kvs_divide_up(all_heads, heads), runs = kvs_divide_up(count, size) * groups;
     /* Later queries see more rows, so they go first and the short tasks fill in at the end. */
     const int later = wanted / groups * size, head = wanted % groups * heads;

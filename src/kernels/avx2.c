@@ -100,6 +100,14 @@ KVS_INLINE integers quads_in_order(integers x) {
     return _mm256_permutevar8x32_epi32(x, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
+KVS_INLINE void transpose_bytes(integers x[2]) {
+    const __m256i order =
+        _mm256_broadcastsi128_si256(_mm_set_epi32(0x0F0B0703, 0x0E0A0602, 0x0D090501, 0x0C080400));
+    const __m256i high = _mm256_permute2x128_si256(x[0], x[1], 0x31);
+    x[0] = _mm256_shuffle_epi8(_mm256_permute2x128_si256(x[0], x[1], 0x20), order);
+    x[1] = _mm256_shuffle_epi8(high, order);
+}
+
 KVS_INLINE integers splat_shorts(const int16_t *at) {
     return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i_u *)at));
 }

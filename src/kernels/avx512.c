@@ -129,6 +129,18 @@ KVS_INLINE integers quads_in_order(integers x) {
     return _mm512_permutexvar_epi32(order, x);
 }
 
+/* Word i of x[j] is four columns of row i. Word i of x[j] becomes four rows of column i. */
+KVS_INLINE void transpose_bytes(integers x[4]) {
+    const __m512i order = _mm512_set4_epi32(0x0F0B0703, 0x0E0A0602, 0x0D090501, 0x0C080400);
+    const __m512i pairs[] = {
+        _mm512_shuffle_i32x4(x[0], x[1], 0x44), _mm512_shuffle_i32x4(x[2], x[3], 0x44),
+        _mm512_shuffle_i32x4(x[0], x[1], 0xEE), _mm512_shuffle_i32x4(x[2], x[3], 0xEE)};
+    for (int i = 0; i < 4; i += 2) {
+        x[i] = _mm512_shuffle_epi8(_mm512_shuffle_i32x4(pairs[i], pairs[i + 1], 0x88), order);
+        x[i + 1] = _mm512_shuffle_epi8(_mm512_shuffle_i32x4(pairs[i], pairs[i + 1], 0xDD), order);
+    }
+}
+
 /* The same eight shorts in every quad. */
 KVS_INLINE integers splat_shorts(const int16_t *at) {
     return _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i_u *)at));

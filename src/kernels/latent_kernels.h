@@ -5,75 +5,60 @@
 
 enum { PAGE_WORDS = KVS_PAGE / KVS_CODE_WORD };
 
-/* Each quad of `codes` is the words of four rows, and goes to `to` as the words of four channels.
+/* The highest KVS_MOST_VALUE_BITS of a vector of channels, which starts at `word` of a block of
+ * planes that hold `bits`. They are taken from the codes nearest to their means, which it returns.
  */
-KVS_INLINE void store_transposed(words codes, int8_t *to, size_t stride) {
-    typedef int8_t quad __attribute__((vector_size(KVS_QUAD * KVS_CODE_WORD)));
-    const union {
-        words all;
-        quad quads[QUADS];
-    } from = {codes};
-    FOR_UNROLLED (size_t i = 0; i < QUADS; i++) {
-        const quad x = from.quads[i];
-        *(quad *)(to + i * stride) = (quad){x[0], x[4], x[8],  x[12], x[1], x[5], x[9],  x[13],
-                                            x[2], x[6], x[10], x[14], x[3], x[7], x[11], x[15]};
-    }
-}
-
-/* The highest KVS_MOST_VALUE_BITS of a chunk of channels, from planes that hold `bits`. */
-KVS_INLINE void transpose_chunk(int bits, planes keys, size_t blocks, int8_t *to, size_t stride) {
-    for (size_t row = 0; row < KVS_PAGE; row += VECTOR) {
+KVS_INLINE vec transpose_channels(int bits, planes keys, size_t blocks, int word, float *to,
+                                  size_t stride) {
+    typedef int8_t bytes __attribute__((vector_size(sizeof(vec))));
+    const int dropped = kvs_max(bits - KVS_MOST_VALUE_BITS, 0);
+    integers codes[PAGE_WORDS], sum = {0};
+    FOR_UNROLLED (size_t row = 0; row < KVS_PAGE; row += VECTOR) {
         const planes block = planes_at(bits, keys, row / KVS_CODE_STRIP * blocks,
                                        row % KVS_CODE_STRIP * KVS_CODE_WORD);
-        FOR_UNROLLED (size_t word = 0; word < BLOCK_WORDS; word++) {
-            words codes = load_planes(bits, block, (int)word);
-            if (bits > KVS_MOST_VALUE_BITS)
-                codes = codes >> (bits - KVS_MOST_VALUE_BITS) &
-                        (uint16_t)kvs_each_byte(KVS_MOST_VALUE_BITS);
-            store_transposed(codes, to + row / KVS_CODE_WORD * stride + word * FACTOR_WORD, stride);
+        integers *own = codes + row / KVS_CODE_WORD;
+        FOR_UNROLLED (int i = 0; i < QUADS; i++) {
+            const words whole = load_planes(bits, block, word + i);
+            own[i] = (integers)(dropped ? whole >> dropped & (uint16_t)kvs_each_byte(bits - dropped)
+                                        : whole);
         }
+        transpose_bytes(own);
+        FOR_UNROLLED (int i = 0; i < QUADS; i++)
+            sum = add_byte_products(sum, own[i], (integers)((ints){0} + 0x01010101));
     }
-}
-
-/* Takes a vector of channels from the codes nearest to their means, and returns those. */
-KVS_INLINE vec centre_codes(float *codes, size_t stride) {
-    typedef int8_t bytes __attribute__((vector_size(sizeof(vec))));
-    integers sum = {0};
-    FOR_UNROLLED (size_t word = 0; word < PAGE_WORDS; word++)
-        sum = add_byte_products(sum, (integers)load(codes + word * stride),
-                                (integers)((ints){0} + 0x01010101));
     const ints mean = ((ints)finish_byte_products(sum) + KVS_PAGE / 2) / KVS_PAGE;
-    const bytes each = (bytes)(mean * 0x01010101);
-    FOR_UNROLLED (size_t word = 0; word < PAGE_WORDS; word++)
-        store(codes + word * stride, (vec)((bytes)load(codes + word * stride) - each));
+    FOR_UNROLLED (size_t i = 0; i < PAGE_WORDS; i++)
+        store(to + i * stride, (vec)((bytes)codes[i] - (bytes)(mean * 0x01010101)));
     return to_floats(mean);
 }
 
-static void transpose_latent(kvs_entry entry, const kvs_byte_tile *given) {
-    const kvs_byte_tile tile = *given;
+KVS_INLINE void transpose_planes(int bits, kvs_entry entry, kvs_byte_tile tile) {
     const kvs_matrix keys = entry.shape->keys;
-    const size_t dim = tile.value_dim, blocks = keys.depth / KVS_CHUNK;
     const uint8_t *codes = entry.front + kvs_grid_bytes(&keys);
     const planes all = {codes, codes + kvs_plane_bytes(&keys, KVS_CODE_BITS)};
-    const int bits = KVS_CODE_BITS + kvs_plane_bits(keys.bits - KVS_CODE_BITS); /* of two planes */
     const int dropped = kvs_max(keys.bits - KVS_MOST_VALUE_BITS, 0);
     const vec coarser = splat((float)(1 << dropped)), middle = splat(kvs_middle_code(dropped));
-    for (size_t block = 0; block < dim / KVS_CHUNK; block++) {
-        const planes own = planes_at(bits, all, block, 0);
-        int8_t *to = tile.values + block * KVS_CHUNK * KVS_CODE_WORD;
-        if (bits == KVS_MOST_VALUE_BITS) {
-            transpose_chunk(KVS_MOST_VALUE_BITS, own, blocks, to, dim * KVS_CODE_WORD);
-        } else {
-            transpose_chunk(bits, own, blocks, to, dim * KVS_CODE_WORD);
-        }
-        for (size_t i = block * CHUNK_VECTORS; i < (block + 1) * CHUNK_VECTORS; i++) {
-            const vec step = load_stored(KVS_F16, entry.front, keys.depth / VECTOR + i);
+    for (size_t block = 0; block < (size_t)tile.value_dim / KVS_CHUNK; block++) {
+        FOR_UNROLLED (int part = 0; part < CHUNK_VECTORS; part++) {
+            const size_t i = block * CHUNK_VECTORS + part;
             const vec mean =
-                fused(centre_codes((float *)tile.values + i * VECTOR, dim), coarser, middle);
+                transpose_channels(bits, planes_at(bits, all, block, 0), keys.depth / KVS_CHUNK,
+                                   part * QUADS, (float *)tile.values + i * VECTOR, tile.value_dim);
+            const vec step = load_stored(KVS_F16, entry.front, keys.depth / VECTOR + i);
             store(tile.value_units + i * VECTOR, step * coarser);
             store(tile.value_mean + i * VECTOR,
-                  fused(mean, step, load_stored(KVS_F16, entry.front, i)));
+                  fused(fused(mean, coarser, middle), step, load_stored(KVS_F16, entry.front, i)));
         }
+    }
+}
+
+static void transpose_latent(kvs_entry entry, const kvs_byte_tile *tile) {
+    /* Those of the first two planes. */
+    const int bits = KVS_CODE_BITS + kvs_plane_bits(entry.shape->keys.bits - KVS_CODE_BITS);
+    if (bits == KVS_MOST_VALUE_BITS) {
+        transpose_planes(KVS_MOST_VALUE_BITS, entry, *tile);
+    } else {
+        transpose_planes(bits, entry, *tile);
     }
 }
 

@@ -39,6 +39,13 @@ KVS_INLINE integers quads_in_order(integers x) { return x; }
 KVS_INLINE integers in_column_order(const integers sums[2], int half) { return sums[half]; }
 KVS_INLINE integers splat_shorts(const int16_t *at) { return (integers)load(at); }
 
+KVS_INLINE void transpose_bytes(integers x[1]) {
+    typedef int8_t bytes __attribute__((vector_size(sizeof(vec))));
+    const bytes a = (bytes)*x;
+    *x = (integers)(bytes){a[0], a[4], a[8],  a[12], a[1], a[5], a[9],  a[13],
+                           a[2], a[6], a[10], a[14], a[3], a[7], a[11], a[15]};
+}
+
 KVS_INLINE integers load_quads(const uint8_t *const row[1], size_t byte) {
     return (integers)load(row[0] + byte);
 }
