@@ -136,22 +136,24 @@ static void make_cache(void) {
     uint8_t *keys = make_rows(token, 1);
     int32_t *slot_map = allocate(slots * sizeof *slot_map);
     for (int i = 0; i < slots; i++) slot_map[i] = i;
-    cell.view = (kvs_view){.size = sizeof(kvs_view),
-                           .keys = keys,
-                           .values = cell.key_width == cell.value_width ? make_rows(token, 2) : keys,
-                           .key_token_stride = token,
-                           .key_head_stride = row,
-                           .value_token_stride = token,
-                           .value_head_stride = row,
-                           .key_type = type,
-                           .value_type = type,
-                           .key_width = cell.key_width,
-                           .value_width = cell.value_width,
-                           .blocks = slots / KVS_PAGE,
-                           .block_tokens = KVS_PAGE,
-                           .slot_map = slot_map};
+    cell.view =
+        (kvs_view){.size = sizeof(kvs_view),
+                   .keys = keys,
+                   .values = cell.key_width == cell.value_width ? make_rows(token, 2) : keys,
+                   .key_token_stride = token,
+                   .key_head_stride = row,
+                   .value_token_stride = token,
+                   .value_head_stride = row,
+                   .key_type = type,
+                   .value_type = type,
+                   .key_width = cell.key_width,
+                   .value_width = cell.value_width,
+                   .blocks = slots / KVS_PAGE,
+                   .block_tokens = KVS_PAGE,
+                   .slot_map = slot_map};
     for (int i = 0; cell.sink && i < cell.sequences * cell.whole.heads; i++)
-        make_sink_key(keys + i / cell.whole.heads * token * cell.cells + i % cell.whole.heads * row);
+        make_sink_key(keys + i / cell.whole.heads * token * cell.cells +
+                      i % cell.whole.heads * row);
 }
 
 /* The cell's queries come after the prompt's, and each sequence's after the one before. */
@@ -335,8 +337,8 @@ static tensor *build_attention(const runner *self, bool flash, size_t sequence) 
         self->ggml_flash_attn_ext_add_sinks(out, sinks);
         return out;
     }
-    tensor *weights = self->ggml_soft_max_ext_inplace(tensors, self->ggml_mul_mat(tensors, k, q),
-                                                      mask, scale, 0);
+    tensor *weights =
+        self->ggml_soft_max_ext_inplace(tensors, self->ggml_mul_mat(tensors, k, q), mask, scale, 0);
     self->ggml_soft_max_add_sinks(weights, sinks);
     if (view->values == view->keys) {
         v = self->ggml_cont(tensors, self->ggml_transpose(tensors, v));

@@ -2,7 +2,6 @@
 
 #include "attend/packed.h"
 
-/* `gemm` reads no stored rows, so the prefetches go between its calls. */
 KVS_INLINE void prefetch_rows(const kvs_rows *rows, int first, int end) {
     const size_t row_bytes = kvs_row_bytes(rows->type, rows->dim);
     if (rows->stream)
@@ -23,14 +22,14 @@ int kvs_qk_panel(kvs_flash *flash, const kvs_tile *tile, const kvs_rows *keys,
     if (flash->as_gemm) {
         const size_t stride = kvs_padded(keys->dim);
         for (int row = 0; row < rows; row += KVS_STRIP) {
-            if (part->first == 0) prefetch_rows(keys, row, row + KVS_STRIP);
+            if (part->first == 0 && !keys->stream) prefetch_rows(keys, row, row + KVS_STRIP);
             float *scores = flash->scores + (size_t)row * part->padded;
             if (flash->in_pairs[KVS_KEYS]) {
-                kernels->pairs->qk(flash->keys, row, keys->dim, part->queries, part->padded,
-                                   scores);
+                kernels->pairs->qk(flash->keys, row, keys->dim, part->queries, part->padded, scores,
+                                   &flash->ahead[KVS_KEYS]);
             } else {
                 kernels->gemm(flash->keys + row * stride, stride, 1, part->queries, keys->dim,
-                              part->padded, NULL, scores);
+                              part->padded, NULL, scores, &flash->ahead[KVS_KEYS]);
             }
         }
     } else {
@@ -46,7 +45,7 @@ int kvs_qk_panel(kvs_flash *flash, const kvs_tile *tile, const kvs_rows *keys,
 
 /* Each chunk of a row has a scale of its own, so the weights are rounded again for each. */
 static void pv_in_pairs(const kvs_flash *flash, const kvs_rows *values, const kvs_lanes *part,
-                        size_t column, const float *rescale) {
+                        size_t column, const float *rescale, kvs_fetch *ahead) {
     const kvs_pair_kernels *pairs = flash->call->kernels->pairs;
     const int rows = kvs_round_up(values->count, KVS_STRIP);
     const float *scales = kvs_scales_of_pairs(flash->values, values->dim);
@@ -54,10 +53,10 @@ static void pv_in_pairs(const kvs_flash *flash, const kvs_rows *values, const kv
         pairs->pair_lanes(flash->scores, scales + column / KVS_CHUNK * KVS_PAGE, rows, part->padded,
                           flash->weights);
     pairs->pv(flash->values + column, values->dim, flash->weights, rows, part->padded, rescale,
-              part->sums + column * part->padded);
+              part->sums + column * part->padded, ahead);
 }
 
-static void pv_panel(const kvs_flash *flash, const kvs_rows *values, const kvs_lanes *part,
+static void pv_panel(kvs_flash *flash, const kvs_rows *values, const kvs_lanes *part,
                      const float *rescale) {
     const kvs_kernels *kernels = flash->call->kernels;
     if (!flash->as_gemm) {
@@ -67,26 +66,40 @@ static void pv_panel(const kvs_flash *flash, const kvs_rows *values, const kvs_l
     const int strips = kvs_divide_up(values->dim, KVS_STRIP);
     const float *dequantised = flash->latent ? flash->keys : flash->values;
     const size_t stride = kvs_padded(flash->latent ? flash->call->view.key_width : values->dim);
+    const bool in_key = kvs_value_is_in_key(&flash->call->view);
+    kvs_fetch *ahead = &flash->ahead[in_key ? KVS_KEYS : KVS_VALUES];
     for (int strip = 0; strip < strips; strip++) {
         const size_t column = (size_t)strip * KVS_STRIP;
-        if (part->first == 0 && !flash->latent)
+        if (part->first == 0 && !in_key && !values->stream)
             prefetch_rows(values, strip * values->count / strips,
                           (strip + 1) * values->count / strips);
         if (flash->in_pairs[KVS_VALUES]) {
-            pv_in_pairs(flash, values, part, column, rescale);
+            pv_in_pairs(flash, values, part, column, rescale, ahead);
         } else {
             kernels->gemm(dequantised + column, 1, stride, flash->scores, values->count,
-                          part->padded, rescale, part->sums + column * part->padded);
+                          part->padded, rescale, part->sums + column * part->padded, ahead);
         }
     }
 }
 
-void kvs_convert(const kvs_flash *flash, const kvs_rows *rows, kvs_side side) {
+/* Spreads a stream over the GEMMs of all panels. MLA's keys have those of PV too. */
+static kvs_fetch plan_fetch(const kvs_flash *flash, const kvs_rows *rows) {
+    const kvs_view *view = &flash->call->view;
+    if (!rows->stream) return (kvs_fetch){(const uint8_t *)flash, 0};
+    const int panels = kvs_divide_up(flash->lanes, flash->panel_lanes);
+    const int depth = rows->dim + (kvs_value_is_in_key(view) ? view->value_width : 0);
+    const int strip_bytes = (int)kvs_row_bytes(rows->type, rows->dim) * KVS_STRIP;
+    return (kvs_fetch){rows->stream, kvs_divide_up(strip_bytes, panels * depth)};
+}
+
+void kvs_convert(kvs_flash *flash, const kvs_rows *rows, kvs_side side) {
+    if (!flash->as_gemm) return;
     const kvs_kernels *kernels = flash->call->kernels;
     float *out = side == KVS_KEYS ? flash->keys : flash->values;
+    flash->ahead[side] = plan_fetch(flash, rows);
     if (flash->in_pairs[side]) {
         kernels->pairs->widen(rows, side == KVS_VALUES, out);
-    } else if (flash->as_gemm && (side == KVS_KEYS || !flash->latent)) {
+    } else if (side == KVS_KEYS || !flash->latent) {
         kernels->of_type[rows->type].dequantise(rows, out);
     }
 }

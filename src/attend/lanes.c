@@ -2,10 +2,13 @@
 
 #include <string.h>
 
-/* A GEMM wins once over three quarters of its lanes do real work, and a little sooner in pairs. */
+/* A GEMM wins once over three quarters of its lanes do real work, and a little sooner in pairs.
+ * With one vector of lanes it is bound by loads, and wide rows of floats do better without. */
 static bool suits_gemm(const kvs_call *call, int lanes) {
+    enum { WIDE = 128 };
     const int in_pairs = call->kernels->pairs && kvs_is_quantised(call->view.key_type) &&
                          kvs_is_quantised(call->view.value_type);
+    if (!in_pairs && lanes <= call->kernels->vector && call->view.key_width >= WIDE) return false;
     return lanes + in_pairs > 2 * KVS_QUAD &&
            lanes * 4 + in_pairs > kvs_round_up(lanes, call->kernels->vector) * 3;
 }
@@ -61,7 +64,8 @@ static int lanes_of_panels(const kvs_flash *flash) {
 }
 
 /* A compiler turns this into shuffles. */
-KVS_INLINE void transpose_quads(const float *from, size_t from_stride, float *to, size_t to_stride) {
+KVS_INLINE void transpose_quads(const float *from, size_t from_stride, float *to,
+                                size_t to_stride) {
     typedef float quad __attribute__((vector_size(KVS_QUAD * sizeof(float))));
     const quad *in = (const quad *)from;
     const size_t step = from_stride / KVS_QUAD;
@@ -169,7 +173,8 @@ void kvs_finish_panel(const kvs_flash *flash, const kvs_lanes *part, const kvs_l
     kvs_partial_clear(partial);
     for (int i = 0; i < part->lanes; i++) {
         const int lane = kvs_query_of_lane(flash, part, i) * heads +
-                         kvs_query_head_of_lane(flash, part, i) - flash->run.first_head * call->group;
+                         kvs_query_head_of_lane(flash, part, i) -
+                         flash->run.first_head * call->group;
         partial[KVS_PARTIAL_MAX] = part->max[i];
         partial[KVS_PARTIAL_SUM] = part->sum[i];
         memcpy(partial + KVS_PARTIAL_VALUES, by_lane + i * kvs_padded(dim), dim * sizeof *partial);

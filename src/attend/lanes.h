@@ -37,6 +37,7 @@ typedef struct kvs_flash {
     float *bias;          /* [queries][KVS_PAGE] */
     bool *sees_tile;      /* [queries] */
     float *partial;       /* room for one */
+    kvs_fetch ahead[2];   /* by side: what its GEMM prefetches, if the next rows are a stream */
     kvs_tile tiles[2];    /* the running one, and the one being prefetched */
 
     /* For a list of packed pages. It is never as_gemm. */

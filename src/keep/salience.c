@@ -45,7 +45,7 @@ static void fit_tile(const kvs_salience *job, const float *waves, const float *r
             memcpy(columns + row * channels, rows + row * stride + first, channels * sizeof *rows);
         for (size_t wave = 0; wave < WAVES; wave += KVS_STRIP)
             job->context->kernels->gemm(waves + wave, 1, WAVES, columns, KVS_PAGE, (int)channels,
-                                        ones, trend + first * WAVES + wave * channels);
+                                        ones, trend + first * WAVES + wave * channels, NULL);
     }
 }
 

@@ -39,6 +39,13 @@ typedef struct kvs_rows {
     size_t ahead_offset;
 } kvs_rows;
 
+/* A GEMM prefetches from `at` on, `step` bytes for each number of its depth. A core would drop most
+ * of a burst between two calls. */
+typedef struct kvs_fetch {
+    const uint8_t *at;
+    size_t step;
+} kvs_fetch;
+
 typedef enum kvs_statistic {
     KVS_MOMENTS, /* each channel's mean, then its variance */
     KVS_BOUNDS   /* each channel's maximum, then its minimum */
@@ -72,10 +79,11 @@ typedef struct kvs_pair_kernels {
     void (*pair_lanes)(const float *numbers, const float *scales, int rows, int lanes,
                        float *pairs);
     /* scores[KVS_STRIP][lanes], for the keys from `row` on. */
-    void (*qk)(float *keys, int row, int dim, const float *queries, int lanes, float *scores);
+    void (*qk)(float *keys, int row, int dim, const float *queries, int lanes, float *scores,
+               kvs_fetch *ahead);
     /* As `gemm`, for KVS_STRIP columns of one chunk, whose scales are in the weights. */
     void (*pv)(const float *values, int dim, const float *weights, int rows, int lanes,
-               const float *rescale, float *sums);
+               const float *rescale, float *sums, kvs_fetch *ahead);
 } kvs_pair_kernels;
 
 /* [dim / KVS_CHUNK][KVS_PAGE] */
@@ -92,9 +100,10 @@ typedef struct kvs_kernels {
     const kvs_pair_kernels *pairs;     /* NULL where shorts multiply no faster than floats */
     const kvs_weight_kernels *weights; /* [KVS_WEIGHT_TYPES], or NULL */
     /* c[i][lanes] = c * rescale[lanes] + sum over k of a[i * a_row + k * a_step] * b[k][lanes],
-     * for i below KVS_STRIP. A NULL rescale overwrites c. lanes is a multiple of `vector`. */
+     * for i below KVS_STRIP. A NULL rescale overwrites c. lanes is a multiple of `vector`.
+     * `ahead` may be NULL. */
     void (*gemm)(const float *a, size_t a_row, size_t a_step, const float *b, int depth, int lanes,
-                 const float *rescale, float *c);
+                 const float *rescale, float *c, kvs_fetch *ahead);
     /* One step of an online softmax over scores[rows][lanes]: raises max, turns scores into
      * exp(score - max), brings sum up to date, and gives the factor for earlier sums in rescale.
      * rows is a multiple of 4; lanes is 4 or a multiple of `vector`. */

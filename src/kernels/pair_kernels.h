@@ -75,11 +75,13 @@ static void pair_lanes(const float *numbers, const float *scales, int rows, int 
 /* `gemm_rows` on pairs. */
 KVS_INLINE void multiply_rows(int rows, int vectors, const float *a, size_t a_row, size_t a_step,
                               const float *b, int depth,
-                              integers sums[KVS_STRIP][KVS_PANEL_VECTORS]) {
+                              integers sums[KVS_STRIP][KVS_PANEL_VECTORS], kvs_fetch *ahead) {
+    kvs_fetch own = fetch_of_pass(ahead, rows, 2);
     FOR_UNROLLED (int i = 0; i < rows; i++) {
         FOR_UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = (integers)(ints){0};
     }
-    _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++, a += a_step) {
+    _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++, a += a_step, own.at += own.step) {
+        kvs_prefetch(own.at);
         FOR_UNROLLED (int i = 0; i < rows; i++) {
             const integers pair = splat_word(a + i * a_row);
             FOR_UNROLLED (size_t j = 0; j < (size_t)vectors; j++)
@@ -87,6 +89,7 @@ KVS_INLINE void multiply_rows(int rows, int vectors, const float *a, size_t a_ro
         }
         b += (size_t)vectors * VECTOR;
     }
+    ahead->at = own.at;
     /* Or GCC keeps a second copy of each sum through the loop, for its cast. */
     FOR_UNROLLED (int i = 0; i < rows; i++) {
         FOR_UNROLLED (int j = 0; j < vectors; j++) __asm__("" : "+v"(sums[i][j]));
@@ -94,13 +97,13 @@ KVS_INLINE void multiply_rows(int rows, int vectors, const float *a, size_t a_ro
 }
 
 KVS_INLINE void qk_pair_rows(int rows, int vectors, const float *codes, const float *scales,
-                             size_t dim, const float *queries, float *scores) {
+                             size_t dim, const float *queries, float *scores, kvs_fetch *ahead) {
     const size_t lanes = (size_t)vectors * VECTOR;
     const float *steps = queries + dim / 2 * lanes;
     for (size_t column = 0; column < dim; column += KVS_CHUNK, scales += KVS_PAGE) {
         integers sums[KVS_STRIP][KVS_PANEL_VECTORS];
         multiply_rows(rows, vectors, codes + column / 2, dim / 2, 1, queries + column / 2 * lanes,
-                      KVS_CHUNK / 2, sums);
+                      KVS_CHUNK / 2, sums, ahead);
         FOR_UNROLLED (size_t i = 0; i < (size_t)rows; i++) {
             FOR_UNROLLED (size_t j = 0; j < lanes; j += VECTOR) {
                 float *at = scores + i * lanes + j;
@@ -114,10 +117,11 @@ KVS_INLINE void qk_pair_rows(int rows, int vectors, const float *codes, const fl
 }
 
 KVS_INLINE void pv_pair_rows(int rows, int vectors, const float *codes, size_t dim,
-                             const float *weights, int depth, const float *rescale, float *sums) {
+                             const float *weights, int depth, const float *rescale, float *sums,
+                             kvs_fetch *ahead) {
     const size_t lanes = (size_t)vectors * VECTOR;
     integers added[KVS_STRIP][KVS_PANEL_VECTORS];
-    multiply_rows(rows, vectors, codes, 1, dim, weights, depth, added);
+    multiply_rows(rows, vectors, codes, 1, dim, weights, depth, added, ahead);
     FOR_UNROLLED (size_t j = 0; j < lanes; j += VECTOR) {
         const vec step = load(weights + depth * lanes + j), keep = load(rescale + j);
         FOR_UNROLLED (size_t i = 0; i < (size_t)rows; i++)
@@ -133,15 +137,16 @@ KVS_INLINE void pv_pair_rows(int rows, int vectors, const float *codes, size_t d
         if (PANEL_VECTORS > 2 && (lanes) == 3 * VECTOR) body(GEMM_ROWS, 3, __VA_ARGS__);           \
     }
 
-static void qk_pairs(float *keys, int row, int dim, const float *queries, int lanes,
-                     float *scores) {
+static void qk_pairs(float *keys, int row, int dim, const float *queries, int lanes, float *scores,
+                     kvs_fetch *ahead) {
     FOR_STRIP(i, lanes, qk_pair_rows, keys + (row + i) * dim / 2,
-              kvs_scales_of_pairs(keys, dim) + row + i, dim, queries, scores + i * lanes)
+              kvs_scales_of_pairs(keys, dim) + row + i, dim, queries, scores + i * lanes, ahead)
 }
 
 static void pv_pairs(const float *values, int dim, const float *weights, int rows, int lanes,
-                     const float *rescale, float *sums) {
-    FOR_STRIP(i, lanes, pv_pair_rows, values + i, dim, weights, rows / 2, rescale, sums + i * lanes)
+                     const float *rescale, float *sums, kvs_fetch *ahead) {
+    FOR_STRIP(i, lanes, pv_pair_rows, values + i, dim, weights, rows / 2, rescale, sums + i * lanes,
+              ahead)
 }
 
 static const kvs_pair_kernels pair_kernels = {PANEL_VECTORS, widen, pair_lanes, qk_pairs, pv_pairs};

@@ -35,7 +35,7 @@ void kvs_panel_multiply(const kvs_kernels *kernels, const kvs_panel *panel, int 
                         const float *rows, size_t stride, int count, float *dots) {
     for (int row = 0; row < count; row += KVS_STRIP)
         kernels->gemm(rows + row * stride, stride, 1, panel->numbers, depth, panel->lanes, NULL,
-                      dots + (size_t)row * panel->lanes);
+                      dots + (size_t)row * panel->lanes, NULL);
 }
 
 float kvs_dot(const float *a, const float *b, int dim) {

@@ -164,13 +164,21 @@ KVS_INLINE void dequantise_rows(kvs_type type, const kvs_rows *rows, float *out)
     }
 }
 
+/* The share of a pass over `rows` of a strip, with `numbers` of the depth in each turn. */
+KVS_INLINE kvs_fetch fetch_of_pass(const kvs_fetch *ahead, size_t rows, size_t numbers) {
+    return (kvs_fetch){ahead->at, (ahead->step * rows * numbers + KVS_STRIP - 1) / KVS_STRIP};
+}
+
 KVS_INLINE void gemm_rows(int rows, int vectors, const float *a, size_t a_row, size_t a_step,
-                          const float *b, int depth, const float *rescale, float *c) {
+                          const float *b, int depth, const float *rescale, float *c,
+                          kvs_fetch *ahead) {
     vec sums[KVS_STRIP][KVS_PANEL_VECTORS], lanes[KVS_PANEL_VECTORS];
     FOR_UNROLLED (int i = 0; i < rows; i++) {
         FOR_UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
     }
-    _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, a += a_step) {
+    kvs_fetch own = fetch_of_pass(ahead, rows, 1);
+    _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, a += a_step, own.at += own.step) {
+        kvs_prefetch(own.at);
         FOR_UNROLLED (int j = 0; j < vectors; j++, b += VECTOR) lanes[j] = load(b);
         FOR_UNROLLED (int i = 0; i < rows; i++) {
             const vec factor = splat(a[i * a_row]);
@@ -178,6 +186,7 @@ KVS_INLINE void gemm_rows(int rows, int vectors, const float *a, size_t a_row, s
                 sums[i][j] = fused(factor, lanes[j], sums[i][j]);
         }
     }
+    ahead->at = own.at;
     FOR_UNROLLED (int i = 0; i < rows; i++) {
         FOR_UNROLLED (int j = 0; j < vectors; j++, c += VECTOR)
             store(c, rescale ? fused(load(c), load(rescale + (size_t)j * VECTOR), sums[i][j])
@@ -186,17 +195,21 @@ KVS_INLINE void gemm_rows(int rows, int vectors, const float *a, size_t a_row, s
 }
 
 static void gemm(const float *a, size_t a_row, size_t a_step, const float *b, int depth, int lanes,
-                 const float *rescale, float *c) {
+                 const float *rescale, float *c, kvs_fetch *ahead) {
     assert(lanes > 0 && lanes % VECTOR == 0 && lanes <= KVS_PANEL_VECTORS * VECTOR);
+    kvs_fetch nothing = {(const uint8_t *)b, 0};
+    if (!ahead) ahead = &nothing;
     if (lanes == VECTOR) {
-        gemm_rows(KVS_STRIP, 1, a, a_row, a_step, b, depth, rescale, c);
+        gemm_rows(KVS_STRIP, 1, a, a_row, a_step, b, depth, rescale, c, ahead);
         return;
     }
     for (size_t i = 0; i < KVS_STRIP; i += GEMM_ROWS) {
         if (lanes == 2 * VECTOR)
-            gemm_rows(GEMM_ROWS, 2, a + i * a_row, a_row, a_step, b, depth, rescale, c + i * lanes);
+            gemm_rows(GEMM_ROWS, 2, a + i * a_row, a_row, a_step, b, depth, rescale, c + i * lanes,
+                      ahead);
         else
-            gemm_rows(GEMM_ROWS, 3, a + i * a_row, a_row, a_step, b, depth, rescale, c + i * lanes);
+            gemm_rows(GEMM_ROWS, 3, a + i * a_row, a_row, a_step, b, depth, rescale, c + i * lanes,
+                      ahead);
     }
 }
 

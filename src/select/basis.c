@@ -64,7 +64,7 @@ static void multiply_by_gram(const kvs_basis_fit *fit, size_t stride) {
         kvs_panel_multiply(kernels, &panel, fit->dim, fit->centred, stride, fit->count, fit->dots);
         for (size_t i = 0; i < stride; i += KVS_STRIP)
             kernels->gemm(fit->centred + i, 1, stride, fit->dots, fit->count, panel.lanes, NULL,
-                          fit->columns + i * panel.lanes);
+                          fit->columns + i * panel.lanes, NULL);
         for (int lane = 0; lane < panel.count; lane++) {
             float *vector = fit->basis + (size_t)(panel.first + lane) * fit->dim;
             for (int i = 0; i < fit->dim; i++) vector[i] = fit->columns[i * panel.lanes + lane];

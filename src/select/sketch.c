@@ -169,7 +169,7 @@ uint64_t kvs_trigger_scan(const kvs_sketch *sketch, const kvs_trigger *trigger, 
         kvs_dequantise_slots(kernels, &codes, 0, first, KVS_STRIP, 0, scratch->rows);
         KVS_FOR_PANELS (panel, &trigger->projected) {
             kernels->gemm(scratch->rows, kvs_padded(dim), 1, panel.numbers, dim, panel.lanes, NULL,
-                          scratch->dots);
+                          scratch->dots, NULL);
             fired |= (uint64_t)kernels->exceeds(
                          scratch->dots, panel.lanes, sketch->residuals + first,
                          trigger->slopes + panel.first, trigger->limits + panel.first)
