@@ -32,7 +32,7 @@ enum {
 
 // clang-format off
 #define FOR_OURS(X)                                                                                \
-    X(kvs_context_create) X(kvs_context_error) X(kvs_context_set_threads) X(kvs_policy_parse)      \
+    X(kvs_context_create) X(kvs_context_error) X(kvs_context_set_threads) X(kvs_context_set_kernels) X(kvs_policy_parse)      \
     X(kvs_policy_describe) X(kvs_index_create) X(kvs_index_invalidate) X(kvs_attend)               \
     X(kvs_pack_suits) X(kvs_pack_create) X(kvs_pack_age_for) X(kvs_pack_forget)                    \
     X(kvs_store_create) X(kvs_store_append) X(kvs_store_attend) X(kvs_store_evict)
@@ -258,6 +258,8 @@ static void open_ours(runner *self, const char *policy) {
     view->heads = self->part.heads;
     require(!self->kvs_context_create(&options, &self->context), "out of memory");
     if (cell.cores) check(self, self->kvs_context_set_threads(self->context, cell.cores));
+    const char *kernels = getenv("KVSKIM_KERNELS");
+    if (kernels) check(self, self->kvs_context_set_kernels(self->context, kernels));
     check(self, self->kvs_policy_parse(self->context, policy, &self->policy));
     check(self, self->kvs_policy_describe(self->context, self->policy, &info));
     check(self, self->kvs_index_create(self->context, view->blocks, KVS_PAGE, &self->index));

@@ -73,15 +73,15 @@ int kvs_qk_packed_panel(kvs_flash *flash, const kvs_tile *tile, const kvs_lanes 
 
 /* ---- MLA entries, whose values are the front of their keys ---- */
 
-static kvs_byte_tile latent_tile(const kvs_flash *flash) {
-    return kvs_byte_tile_at((uint8_t *)flash->values, 0,
-                            (int)kvs_padded(flash->call->view.value_width));
-}
-
-static void pv_latent(const kvs_flash *flash, const kvs_page_lanes *page, float *sums) {
+/* *transposed is the entry whose codes are in flash->values. */
+static void pv_latent(const kvs_flash *flash, const kvs_page_lanes *page, const uint8_t **transposed,
+                      float *sums) {
     const kvs_kernels *kernels = flash->call->kernels;
     if (page->entry.shape->keys.bits != KVS_EXACT_KEYS) {
-        const kvs_byte_tile tile = latent_tile(flash);
+        const kvs_byte_tile tile = kvs_byte_tile_at(
+            (uint8_t *)flash->values, 0, (int)kvs_padded(flash->call->view.value_width));
+        if (*transposed != page->entry.front) kernels->transpose_latent(page->entry, &tile);
+        *transposed = page->entry.front;
         kernels->pv_latent(page, &tile, sums);
         return;
     }
@@ -107,6 +107,7 @@ typedef struct ring {
     /* A ring of their runs, and how many have been listed, prefetched and read. */
     const uint8_t *runs[WAITING * KVS_RUNS];
     unsigned listed, fetched, read;
+    const uint8_t *transposed;
 } ring;
 
 /* A limit depends on the exact rows alone, so no split of the pages changes what is read. Until a
@@ -159,7 +160,7 @@ KVS_INLINE void finish_turns(kvs_flash *flash, ring *turns, unsigned left) {
         }
         float *sums = flash->sums + own->lane * page->entry.shape->values.outputs;
         if (flash->latent) {
-            pv_latent(flash, page, sums);
+            pv_latent(flash, page, &turns->transposed, sums);
         } else {
             flash->call->kernels->pv_packed(page, sums);
         }
@@ -188,11 +189,6 @@ static unsigned attend_packed_tile(kvs_flash *flash, ring *turns, const kvs_tile
     const int head = tile->heads.numbers[0];
     unsigned runs = 0;
     kvs_read_bias(flash, tile);
-    if (flash->latent && tile->entry.shape->keys.bits != KVS_EXACT_KEYS) {
-        const kvs_byte_tile values = latent_tile(flash);
-        finish_turns(flash, turns, 0); /* they need the last page's */
-        flash->call->kernels->transpose_latent(tile->entry, &values);
-    }
     for (int first = 0; first < flash->lanes; first += KVS_QUAD) {
         const kvs_lanes part = kvs_lanes_at(flash, head - flash->run.first_head, first);
         if (!kvs_lanes_see(flash, tile, &part)) continue;
@@ -209,6 +205,10 @@ static unsigned attend_packed_tile(kvs_flash *flash, ring *turns, const kvs_tile
         turns->weighed++;
         list_runs(turns, page);
         runs |= page->runs;
+        /* MLA's PV has nothing to fetch. It runs in batches, while the entry is in the L1 cache. */
+        if (flash->latent &&
+            (first + KVS_QUAD >= flash->lanes || turns->weighed - turns->finished == WAITING / 2))
+            finish_turns(flash, turns, 0);
     }
     return runs;
 }
@@ -228,6 +228,7 @@ void kvs_attend_entries(kvs_flash *flash, kvs_cursor *cursor, kvs_list *list, in
     ring turns;
     set_limits(flash, list);
     turns.weighed = turns.finished = turns.listed = turns.fetched = turns.read = 0;
+    turns.transposed = NULL;
     size_t bytes = 0;
     do {
         if (cursor->next % TLB_ENTRIES == 1)
