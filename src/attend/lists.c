@@ -10,6 +10,8 @@ enum {
     PREFILL_TASKS = 4,
     DECODE_TASKS = 16,
     PACKED_TASKS = 2,
+    /* A list starts and merges its own lanes, which takes as long as a few packed entries do. */
+    MANY_ENTRIES = 64,
     /* Less work than this, in rows times query heads, is not worth a task. */
     LEAST_WORK = 256,
     FEW_PAGES = 4,
@@ -66,7 +68,8 @@ void kvs_split_decode(const kvs_call *call, int64_t total, bool pinned, kvs_page
     const int64_t worthwhile = (int64_t)pages->rows * call->batch.query_heads / LEAST_WORK + 1;
     const int64_t wanted = fair < worthwhile ? fair : worthwhile;
     /* Heads differ in how many packed values they read, so those get more tasks than threads. */
-    const int64_t most = pages->packed && threads > 1 ? PACKED_TASKS * threads : threads;
+    const bool has_many = (int64_t)pages->count * call->view.heads >= MANY_ENTRIES * threads;
+    const int64_t most = pages->packed && threads > 1 && has_many ? PACKED_TASKS * threads : threads;
     const int lists = (int)(wanted < most ? wanted : most);
     pages->groups = pages->packed || (pinned && pages->count <= FEW_PAGES)
                         ? kvs_min(lists, call->view.heads)
