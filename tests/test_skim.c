@@ -351,6 +351,26 @@ static void auto_is_skim_on_long_steps_and_exact_on_the_rest(void **state) {
     scene_free(self);
 }
 
+static void auto_scans_no_head_whose_sample_is_flat(void **state) {
+    (void)state;
+    enum { GROUP = 6 };
+    scene *self =
+        scene_new((shape){KVS_Q8_0, KVS_Q8_0, .heads = 2, .group = GROUP, .lengths = {AUTO_ROWS}});
+    scene_fill_queries(self, 0);
+    const kvs_counters skimmed = scene_attend(self, "skim"), sampled = scene_attend(self, "auto");
+    assert_true(skimmed.bytes_read > skimmed.bytes_dense);
+    assert_int_equal(sampled.bytes_read, sampled.bytes_dense);
+    assert_int_equal(sampled.fallbacks[KVS_FALLBACK_FLAT], 1);
+    assert_matches_oracle(self);
+
+    for (int i = 0; i < GROUP * 64; i++) self->queries[i] = 12 * random_signed(&self->random);
+    int32_t rows_read[2];
+    self->batch.rows_read = rows_read;
+    scene_attend(self, "auto");
+    assert_true(rows_read[0] < AUTO_ROWS / 2 && rows_read[1] == AUTO_ROWS);
+    scene_free(self);
+}
+
 static void auto_builds_no_codes_that_it_will_not_use(void **state) {
     (void)state;
     static const shape shapes[] = {{.sliding_window = 2048},
@@ -491,6 +511,7 @@ int main(void) {
         cmocka_unit_test(numbers_that_the_codes_cannot_hold_are_read),
         cmocka_unit_test(check_index_catches_an_unreported_value),
         cmocka_unit_test(auto_is_skim_on_long_steps_and_exact_on_the_rest),
+        cmocka_unit_test(auto_scans_no_head_whose_sample_is_flat),
         cmocka_unit_test(auto_builds_no_codes_that_it_will_not_use),
         cmocka_unit_test(recall_brings_back_what_a_keeper_dropped),
         cmocka_unit_test(recall_takes_nothing_from_outside_the_window),
