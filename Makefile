@@ -218,7 +218,7 @@ plain-program: packages
 tested-programs:
 	scripts/build.sh build -DKVSKIM_TESTS=ON
 	$(link-llama-programs)
-	$(NO_OPENMP)
+	$(NO_OPENMP) >/dev/null
 
 test-models:
 	scripts/model.sh $(DEFAULT_MODEL)

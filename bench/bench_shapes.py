@@ -15,6 +15,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from served_shapes import served_report
+
 BUILD = Path(__file__).resolve().parent.parent / "build"
 BATCHES = ["1", "4", "16", "512", "4x1"]
 CHUNK, LONG = 512, 8192
@@ -113,7 +115,7 @@ def time_cell(cell: Cell, options: argparse.Namespace) -> Times:
         *(cell.sequences, cell.rows, int(cell.cache == "q8_0")),
         *(options.cores, options.spread, options.sink, options.seconds),
     ]
-    command = [BUILD / "bin" / "time_cell", " ".join(map(str, numbers))]
+    command: list[str | Path] = [BUILD / "bin" / "time_cell", " ".join(map(str, numbers))]
     for library, setting in runners.values():
         command += [library, setting, part_of(cell, setting in ("on", "off"))]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
@@ -182,8 +184,12 @@ def main() -> None:
     add("--sink", type=float, default=0, help="the first token's logit")
     add("--cores", type=int, default=0, help="model this many: a phase takes its slowest task")
     add("--seconds", type=float, default=0.08, help="of turns, for each runner in each cell")
+    add("--served", action="store_true", help="time three small models in llama-server instead")
     add("--json", action="store_true")
     options = parser.parse_args()
+    if options.served:
+        print(json.dumps(served_report(), indent=None if options.json else 1))
+        return
     cells = itertools.product(options.shape, options.batch, options.depth, options.cache)
     results: dict[Cell, Times] = {}
     for cell in itertools.starmap(Cell, cells):

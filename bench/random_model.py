@@ -1,4 +1,4 @@
-"""Writes a GGUF with random weights, for tests.
+"""Writes a GGUF with random weights, for tests and benchmarks.
 
 Its attention is flat, or sharp at random, so it says nothing about sparsity or quality.
 """
@@ -73,6 +73,17 @@ SHAPES |= {
     "deep": replace(PLAIN, layers=16, kv_heads=4, embedding=32, feed_forward=32, sharpness=1),
     "deep-mla": replace(MLA, layers=16, content=480, embedding=32, feed_forward=32, sharpness=1),
     "large-logits": replace(PLAIN, layers=1, sharpness=30),
+}
+
+# To time attention in a host: heads as large as real ones, and next to no other work.
+TIMED = replace(PLAIN, layers=4, embedding=64, feed_forward=32, sharpness=1)
+TIMED_MLA = replace(TIMED, heads=16, kv_heads=1, width=32, content=512, branch=64)
+SHAPES |= {
+    "timed-sliding": replace(
+        TIMED, architecture="gemma2", heads=8, kv_heads=4, width=256, window=1024
+    ),
+    "timed-hybrid": replace(TIMED_MLA, architecture="kimi-linear"),
+    "timed-mla": replace(TIMED_MLA, architecture="deepseek2"),
 }
 
 

@@ -137,10 +137,62 @@ def outside_rows(reports: list[Any]) -> Iterator[list[str]]:
         ]
 
 
+def shape_rows(reports: list[Any]) -> Iterator[list[str]]:
+    """For each shape, the least of a ratio over the cells that a column covers."""
+    (cells,) = reports
+    batches = {"1": "1 query", "4": "4", "16": "16", "512": "512", "4x1": "4 requests"}
+
+    def least(shape: str, rival: str, factor: float, **wanted: object) -> str:
+        speeds = [
+            factor * margin
+            for cell in cells
+            if cell["shape"] == shape and wanted.items() <= cell.items()
+            for target, margin in cell["margins"].items()
+            if target.endswith(rival)
+        ]
+        return ratio(min(speeds, default=None), 1)
+
+    yield [
+        "Shape",
+        "`dense` over stock",
+        "`dense` over ik_llama.cpp, q8_0 steps",
+        *(
+            f"`auto` over the best peer: {name}" if own == "1" else name
+            for own, name in batches.items()
+        ),
+        "`auto` over `dense`, at 256",
+        "At 8k, q8_0",
+    ]
+    for shape in sorted({cell["shape"] for cell in cells}):
+        yield [
+            shape,
+            least(shape, "stock", 1),
+            least(shape, "peer", 1),
+            *(least(shape, "rival", 2, batch=batch) for batch in batches),
+            least(shape, "dense", 1 / 1.03, depth=256),
+            least(shape, "dense", 1 / 1.03, depth=8192, cache="q8_0"),
+        ]
+
+
+def served_rows(reports: list[Any]) -> Iterator[list[str]]:
+    yield ["Speed over stock's", "Prefill", "Decode"]
+    for model in reports[0]:
+        for policy in ("dense", model["policy"]):
+            yield [
+                f"{model['shape'].removeprefix('timed-')}, `{policy}`",
+                *(
+                    ratio(min(own["stock on"], own["stock off"]), own[policy])
+                    for own in model["ms"].values()
+                ),
+            ]
+
+
 KINDS: dict[str, Callable[[list[Any]], Iterator[list[str]]]] = {
     "gate": gate_rows,
     "answers": answer_rows,
     "outside": outside_rows,
+    "shapes": shape_rows,
+    "served": served_rows,
 }
 
 

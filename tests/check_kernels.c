@@ -461,7 +461,7 @@ static void packed_latent_sums_are_exact(void **state) {
         for (size_t at = 0; at < kvs_plane_bytes(&form.keys, bits); at++)
             codes[at] = i < 10 ? (uint8_t)random_next(&random) : (at % 64 < 16) == i / 15 ? 255 : 0;
         kvs_page_lanes page = {
-            .entry = {&form, front}, .lanes = KVS_QUAD, .runs = i < 5 ? 1 + 3 * i : 15};
+            .entry = {&form, .front = front}, .lanes = KVS_QUAD, .runs = i < 5 ? 1 + 3 * i : 15};
         for (int at = 0; at < KVS_QUAD * KVS_PAGE; at++) {
             const int lane = at / KVS_PAGE;
             page.masses[lane] += page.scores[lane][at % KVS_PAGE] =

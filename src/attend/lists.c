@@ -69,7 +69,8 @@ void kvs_split_decode(const kvs_call *call, int64_t total, bool pinned, kvs_page
     const int64_t wanted = fair < worthwhile ? fair : worthwhile;
     /* Heads differ in how many packed values they read, so those get more tasks than threads. */
     const bool has_many = (int64_t)pages->count * call->view.heads >= MANY_ENTRIES * threads;
-    const int64_t most = pages->packed && threads > 1 && has_many ? PACKED_TASKS * threads : threads;
+    const int64_t most =
+        pages->packed && threads > 1 && has_many ? PACKED_TASKS * threads : threads;
     const int lists = (int)(wanted < most ? wanted : most);
     pages->groups = pages->packed || (pinned && pages->count <= FEW_PAGES)
                         ? kvs_min(lists, call->view.heads)

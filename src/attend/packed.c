@@ -74,12 +74,12 @@ int kvs_qk_packed_panel(kvs_flash *flash, const kvs_tile *tile, const kvs_lanes 
 /* ---- MLA entries, whose values are the front of their keys ---- */
 
 /* *transposed is the entry whose codes are in flash->values. */
-static void pv_latent(const kvs_flash *flash, const kvs_page_lanes *page, const uint8_t **transposed,
-                      float *sums) {
+static void pv_latent(const kvs_flash *flash, const kvs_page_lanes *page,
+                      const uint8_t **transposed, float *sums) {
     const kvs_kernels *kernels = flash->call->kernels;
     if (page->entry.shape->keys.bits != KVS_EXACT_KEYS) {
-        const kvs_byte_tile tile = kvs_byte_tile_at(
-            (uint8_t *)flash->values, 0, (int)kvs_padded(flash->call->view.value_width));
+        const kvs_byte_tile tile = kvs_byte_tile_at((uint8_t *)flash->values, 0,
+                                                    (int)kvs_padded(flash->call->view.value_width));
         if (*transposed != page->entry.front) kernels->transpose_latent(page->entry, &tile);
         *transposed = page->entry.front;
         kernels->pv_latent(page, &tile, sums);
