@@ -360,6 +360,27 @@ static void calibration_is_gradual_and_reaches_its_nominal_rate(void **state) {
     }
 }
 
+static void below_min_tokens_it_is_dense_also_after_a_rollback(void **state) {
+    (void)state;
+    stored *self =
+        latent(KVS_F32, 32, 8, 4, 400, "vestige,block=128,min_tokens=300,recall=none,archive=.");
+    kvs_policy_info info = {.size = sizeof info};
+    assert_ok(kvs_policy_describe(self->context, &self->store->policy, &info));
+    assert_int_equal(info.whole_tokens, 383);
+    for (int round = 0; round < 2; round++) {
+        stored_append(self, 383 - self->tokens);
+        stored_evict(self, NULL);
+        assert_int_equal(stored_info(self, 0).lengths[0], 383);
+        assert_int_equal(stored_info(self, 0).closed, 0);
+        stored_feed(self, 1);
+        stored_evict(self, NULL);
+        assert_int_equal(stored_info(self, 0).closed, 384);
+        assert_keeps_the_most_salient(self, 12);
+        stored_truncate(self, 380);
+    }
+    stored_free(self);
+}
+
 static void an_overflow_reads_every_row_and_rows_not_recalled_are_not_read(void **state) {
     (void)state;
     stored *self = latent(KVS_F32, 32, 8, 4, 600, "vestige,block=512,limit=0");
@@ -443,6 +464,7 @@ int main(void) {
         cmocka_unit_test(any_conversation_equals_attention_over_the_kept_and_recalled_rows),
         cmocka_unit_test(the_sound_trigger_misses_no_row_that_beats_the_kept_ones),
         cmocka_unit_test(calibration_is_gradual_and_reaches_its_nominal_rate),
+        cmocka_unit_test(below_min_tokens_it_is_dense_also_after_a_rollback),
         cmocka_unit_test(an_overflow_reads_every_row_and_rows_not_recalled_are_not_read),
         cmocka_unit_test(with_an_archive_only_kept_rows_and_the_index_stay),
         cmocka_unit_test(what_it_cannot_serve_is_refused)};

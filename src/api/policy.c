@@ -39,6 +39,7 @@ enum {
     RANK,
     TAU,
     LIMIT,
+    MIN_TOKENS,
     ARCHIVE,
     KEYS
 };
@@ -54,7 +55,7 @@ enum {
 #define GRAPH (BIT(BASE) | BIT(SOURCES) | BIT(NEIGHBOURS) | BIT(ROUNDS))
 #define TIERED                                                                                     \
     (BIT(KEEP) | BIT(SINKS) | BIT(ARCHIVE) | BIT(BLOCK) | BIT(RECALL) | BIT(RANK) | BIT(TAU) |     \
-     BIT(LIMIT))
+     BIT(LIMIT) | BIT(MIN_TOKENS))
 
 typedef enum value_kind { TEXT, SHARE, COUNT, CHOICE } value_kind;
 
@@ -103,6 +104,7 @@ static const key keys[KEYS] = {
     [RANK] = {"rank", COUNT, AT(rank), 1, KVS_MAX_WIDTH},
     [TAU] = {"tau", SHARE, AT(tau)},
     [LIMIT] = {"limit", COUNT, AT(limit), 0, KVS_MAX_LENGTH},
+    [MIN_TOKENS] = {"min_tokens", COUNT, AT(min_tokens), 0, KVS_MAX_LENGTH / 2},
     [ARCHIVE] = {"archive", .kind = TEXT}};
 
 #define SKIM_GAMMA 0.97

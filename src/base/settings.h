@@ -23,11 +23,12 @@ typedef struct kvs_settings {
     double sources; /* share of the budget whose rows decay their neighbours */
     double neighbours, rounds;
 
-    double block;  /* tokens that vestige closes together */
-    double recall; /* a kvs_recall */
-    double rank;   /* of the sketch; 0 for an eighth of the content */
-    double tau;    /* nominal recall */
-    double limit;  /* most rows that a step recalls before it reads all */
+    double block;      /* tokens that vestige closes together */
+    double recall;     /* a kvs_recall */
+    double rank;       /* of the sketch; 0 for an eighth of the content */
+    double tau;        /* nominal recall */
+    double limit;      /* most rows that a step recalls before it reads all */
+    double min_tokens; /* no block closes until the full ones hold this many */
 } kvs_settings;
 
 #endif

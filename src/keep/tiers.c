@@ -120,10 +120,14 @@ static void describe(const kvs_layer *layer, kvs_store_info *info) {
 
 /* ---- Choosing ---- */
 
-static int whole_tokens(const kvs_settings *settings) { return (int)settings->block - 1; }
+static int whole_tokens(const kvs_settings *settings) {
+    return kvs_round_up(kvs_max((int)settings->min_tokens, 1), (int)settings->block) - 1;
+}
 
 static int closable(const kvs_layer *layer) {
-    return layer->tokens - layer->tokens % (int)layer->sequence->settings->block;
+    const kvs_settings *settings = layer->sequence->settings;
+    if (layer->tokens <= whole_tokens(settings)) return 0;
+    return layer->tokens - layer->tokens % (int)settings->block;
 }
 
 static bool is_due(const kvs_keeper *keeper, const kvs_layer *layer) {

@@ -127,6 +127,8 @@ static void vestige_overflows_waits_for_a_block_and_can_do_without_recall(void) 
                 .fallbacks[KVS_FALLBACK_OVERFLOW]);
     REQUIRE(require_the_stores_step(planted_scene(32, 8, 3, 100), "vestige,block=128")
                 .fallbacks[KVS_FALLBACK_SHORT]);
+    REQUIRE(require_the_stores_step(planted_scene(32, 8, 3, 100), "vestige,block=64,min_tokens=65")
+                .fallbacks[KVS_FALLBACK_SHORT]);
     REQUIRE(require_the_stores_step(planted_scene(32, 8, 3, 500), "vestige,block=64,recall=none")
                 .sparse_steps);
     /* With no row kept or open, there is no logit to beat. */
