@@ -215,7 +215,7 @@ typedef struct tally {
     int beating, missed; /* archived rows that beat some head's best attended one */
 } tally;
 
-static void count_misses(const stored *self, tally *sum) {
+static void count_misses(const stored *self, double margin, tally *sum) {
     const kvs_store_info info = stored_info(self, 0);
     for (int head = 0; head < self->scene->shape.group; head++) {
         double best = -INFINITY;
@@ -224,7 +224,7 @@ static void count_misses(const stored *self, tally *sum) {
                 best = fmax(best, logit(self, head, token));
         }
         for (int token = 0; token < info.closed; token++) {
-            if (has(info.kept, token) || !(logit(self, head, token) > best)) continue;
+            if (has(info.kept, token) || !(logit(self, head, token) > best - margin)) continue;
             sum->beating++;
             sum->missed += !has(info.recalled, token);
         }
@@ -245,11 +245,11 @@ static void draw_hard(stored *self, hardship kind, int number, bool is_query, fl
     }
 }
 
-static tally misses_of(const char *policy, hardship kind, int tier) {
-    enum { CLOSED = 512, STEPS = 22 };
-    stored *self = latent(KVS_F32, 40, 8, 3, CLOSED + STEPS, policy);
+static tally misses_of(const char *policy, double margin, int steps, hardship kind, int tier) {
+    enum { CLOSED = 512 };
+    stored *self = latent(KVS_F32, 40, 8, 3, CLOSED + steps, policy);
     use_tier(self, tier);
-    for (int token = 0; token < CLOSED + STEPS; token++) {
+    for (int token = 0; token < CLOSED + steps; token++) {
         float row[MOST_WIDTH] = {0};
         if (token < CLOSED) draw_hard(self, kind, token, false, row);
         scene_set_key(self->scene, 0, token, 0, row);
@@ -257,10 +257,10 @@ static tally misses_of(const char *policy, hardship kind, int tier) {
     stored_append(self, CLOSED);
     stored_evict(self, NULL);
     tally sum = {0};
-    for (int step = 0; step < STEPS; step++) {
+    for (int step = 0; step < steps; step++) {
         for (int head = 0; head < 3; head++) draw_hard(self, kind, 0, true, query_of(self, head));
         stored_feed(self, 1);
-        count_misses(self, &sum);
+        count_misses(self, margin, &sum);
     }
     assert_true(state_of(self)->calibrated);
     assert_int_equal(take_counters(self).fallbacks[KVS_FALLBACK_OVERFLOW], 0);
@@ -272,13 +272,22 @@ static void the_sound_trigger_misses_no_row_that_beats_the_kept_ones(void **stat
     (void)state;
     for (hardship kind = RANDOM; kind < HARDSHIPS; kind++) {
         for (int tier = 0; kvs_kernels_name(tier); tier++) {
-            const tally sum = misses_of("vestige,block=256,keep=0,recall=sound", kind, tier);
+            const tally sum = misses_of("vestige,block=256,keep=0,recall=sound", 0, 22, kind, tier);
             assert_true(sum.beating > 0);
             assert_int_equal(sum.missed, 0);
         }
     }
     /* The calibrated trigger does miss some. */
-    assert_true(misses_of("vestige,block=256,keep=0,tau=0.2", RANDOM, 0).missed > 0);
+    assert_true(misses_of("vestige,block=256,keep=0,tau=0.2", 0, 22, RANDOM, 0).missed > 0);
+}
+
+/* At full rank the bound is tight, so that only the margin can recall these rows. */
+static void a_margin_recalls_the_rows_that_come_near_the_best(void **state) {
+    (void)state;
+    static const char *const policies[] = {"vestige,block=256,recall=sound,rank=40,margin=1.5",
+                                           "vestige,block=256,recall=sound,rank=40,margin=1.4"};
+    for (int i = 0; i < 2; i++)
+        assert_int_equal(misses_of(policies[i], 1.5, 41, RANDOM, 0).missed > 0, i);
 }
 
 enum { CONTENT = 96, BRANCH = 8, SPAN = 12, HEADS = 32 };
@@ -433,6 +442,8 @@ static void what_it_cannot_serve_is_refused(void **state) {
                                            {"vestige,keep=1/0", "at least 0 and at most 1"},
                                            {"vestige,keep=1/", "at least 0 and at most 1"},
                                            {"vestige,recall=all", "sketch, sound, none"},
+                                           {"vestige,margin=-1", "a number from 0 to 100"},
+                                           {"vestige,margin=nan", "a number from 0 to 100"},
                                            {"vestige,budget=5", "no key 'budget'"},
                                            {"graphkv,base=vestige", "unknown base"}};
     kvs_policy *policy;
@@ -465,6 +476,7 @@ int main(void) {
         cmocka_unit_test(the_sound_trigger_misses_no_row_that_beats_the_kept_ones),
         cmocka_unit_test(calibration_is_gradual_and_reaches_its_nominal_rate),
         cmocka_unit_test(below_min_tokens_it_is_dense_also_after_a_rollback),
+        cmocka_unit_test(a_margin_recalls_the_rows_that_come_near_the_best),
         cmocka_unit_test(an_overflow_reads_every_row_and_rows_not_recalled_are_not_read),
         cmocka_unit_test(with_an_archive_only_kept_rows_and_the_index_stay),
         cmocka_unit_test(what_it_cannot_serve_is_refused)};

@@ -21,6 +21,7 @@ static kvs_status read_policy(kvs_context *context, const kvs_policy *policy, kv
                             .lossy = policy->lossy,
                             .evicts = policy->evicts && !tiered,
                             .limit = (int)settings->limit,
+                            .margin = (float)settings->margin,
                             .budget = (int)settings->budget,
                             .allowance = (float)(1 - settings->gamma),
                             .keep = settings->keep};

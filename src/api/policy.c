@@ -40,6 +40,7 @@ enum {
     TAU,
     LIMIT,
     MIN_TOKENS,
+    MARGIN,
     ARCHIVE,
     KEYS
 };
@@ -55,15 +56,15 @@ enum {
 #define GRAPH (BIT(BASE) | BIT(SOURCES) | BIT(NEIGHBOURS) | BIT(ROUNDS))
 #define TIERED                                                                                     \
     (BIT(KEEP) | BIT(SINKS) | BIT(ARCHIVE) | BIT(BLOCK) | BIT(RECALL) | BIT(RANK) | BIT(TAU) |     \
-     BIT(LIMIT) | BIT(MIN_TOKENS))
+     BIT(LIMIT) | BIT(MIN_TOKENS) | BIT(MARGIN))
 
-typedef enum value_kind { TEXT, SHARE, COUNT, CHOICE } value_kind;
+typedef enum value_kind { TEXT, SHARE, COUNT, REAL, CHOICE } value_kind;
 
 typedef struct key {
     const char *name;
     value_kind kind;
     size_t offset;
-    int least, most;            /* of a count */
+    int least, most;            /* of a count or a real */
     const char *const *choices; /* ending in NULL */
 } key;
 
@@ -105,6 +106,7 @@ static const key keys[KEYS] = {
     [TAU] = {"tau", SHARE, AT(tau)},
     [LIMIT] = {"limit", COUNT, AT(limit), 0, KVS_MAX_LENGTH},
     [MIN_TOKENS] = {"min_tokens", COUNT, AT(min_tokens), 0, KVS_MAX_LENGTH / 2},
+    [MARGIN] = {"margin", REAL, AT(margin), 0, 100},
     [ARCHIVE] = {"archive", .kind = TEXT}};
 
 #define SKIM_GAMMA 0.97
@@ -268,8 +270,10 @@ static kvs_status read_value(kvs_context *context, const parts *given, const key
     if (which->kind == SHARE && end != text && *end == '/') *value /= strtod(end + 1, &end);
     const bool number = end != text && !*end,
                zero = may_be_zero(given, which) || which == &keys[SKIP];
-    KVS_REQUIRE(which->kind != COUNT || (number && *value >= which->least &&
-                                         *value <= which->most && *value == floor(*value)),
+    const bool in_range = number && *value >= which->least && *value <= which->most;
+    KVS_REQUIRE(which->kind != REAL || in_range, "%s is '%.40s'; it must be a number from %d to %d",
+                which->name, text, which->least, which->most);
+    KVS_REQUIRE(which->kind != COUNT || (in_range && *value == floor(*value)),
                 "%s is '%.40s'; it must be a whole number%s from %d to %d", which->name, text,
                 which == &keys[BUDGET] ? " of tokens" : "", which->least, which->most);
     KVS_REQUIRE(which->kind != SHARE ||

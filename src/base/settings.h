@@ -29,6 +29,7 @@ typedef struct kvs_settings {
     double tau;        /* nominal recall */
     double limit;      /* most rows that a step recalls before it reads all */
     double min_tokens; /* no block closes until the full ones hold this many */
+    double margin;     /* logits by which a recalled row may fall short of the best kept one */
 } kvs_settings;
 
 #endif

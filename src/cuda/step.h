@@ -32,6 +32,7 @@ typedef struct kvs_gpu_policy {
     bool lossy, evicts;
     int budget;
     int rank, limit; /* vestige's */
+    float margin;    /* vestige's, in logits */
     float allowance; /* 1 - gamma: the mass that top-p may leave out */
     double keep;
 } kvs_gpu_policy;

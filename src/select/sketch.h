@@ -71,7 +71,7 @@ void kvs_trigger_project(const kvs_sketch *sketch, const kvs_trigger *trigger);
 /* What a sound trigger allows for rounding, over a query's length, if this many of a product's two
  * factors are f16. */
 float kvs_trigger_slack(const kvs_sketch *sketch, int halves);
-/* Once the caller has put each query's best kept logit in `limits`. */
+/* Once the caller has put the logit that each query's rows must beat in `limits`. */
 void kvs_trigger_arm(const kvs_sketch *sketch, const kvs_trigger *trigger);
 /* Returns a bit for each of the page's rows that may beat one of those, and prefetches `next`. */
 uint64_t kvs_trigger_scan(const kvs_sketch *sketch, const kvs_trigger *trigger, int page, int next,

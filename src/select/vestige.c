@@ -72,7 +72,8 @@ static void open_head(const kvs_choice *choice, int round) {
                     call->batch.query_head_stride / sizeof(float), call->batch.scale);
     kvs_trigger_project(&state->sketch, trigger);
     for (int lane = 0; lane < call->group; lane++)
-        trigger->limits[lane] = kvs_lane_partial(choice, step->partials, lane)[KVS_PARTIAL_MAX];
+        trigger->limits[lane] = kvs_lane_partial(choice, step->partials, lane)[KVS_PARTIAL_MAX] -
+                                (float)step->settings->margin;
     kvs_trigger_arm(&state->sketch, trigger);
 }
 

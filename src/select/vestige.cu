@@ -89,7 +89,7 @@ template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS, 1) void arm(
     if (!list.optional) return;
     const int member = (int)blockIdx.x, rank = step.policy.rank;
     const int content = step.view.value_width, branch = step.view.key_width - content;
-    const float best = write_tail(step, list, member);
+    const float to_beat = write_tail(step, list, member) - step.policy.margin;
     const auto *given =
         static_cast<const uint8_t *>(step.batch.queries) + member * step.batch.query_head_stride;
     for (int i = thread(); i < content + branch; i += WIDE_THREADS)
@@ -116,7 +116,7 @@ template <kvs_type TYPE> __global__ __launch_bounds__(WIDE_THREADS, 1) void arm(
     trigger.projection[thread()] = (uint16_t)to_pair<KVS_F16>(projection[thread()], 0);
     if (thread()) return;
     trigger.slope = header.trust * sqrtf(fmaxf(whole - projected, 0) + 2 * header.rounding * whole);
-    trigger.limit = best - header.slack * (length + 0x1p-10F); /* for numbers too small for f16 */
+    trigger.limit = to_beat - header.slack * (length + 0x1p-10F); /* for f16's tiny numbers */
 }
 
 /* This lane's part of a bit for each of a tile's rows. Whatever is not finite fires. */

@@ -131,6 +131,9 @@ static void vestige_overflows_waits_for_a_block_and_can_do_without_recall(void) 
                 .fallbacks[KVS_FALLBACK_SHORT]);
     REQUIRE(require_the_stores_step(planted_scene(32, 8, 3, 500), "vestige,block=64,recall=none")
                 .sparse_steps);
+    REQUIRE(
+        require_the_stores_step(planted_scene(32, 8, 3, 128), "vestige,block=64,keep=0,margin=99")
+            .rows_recalled == 124);
     /* With no row kept or open, there is no logit to beat. */
     REQUIRE(require_the_stores_step(planted_scene(32, 8, 3, 128), "vestige,block=64,keep=0,sinks=0")
                 .rows_recalled == 128);
