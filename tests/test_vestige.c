@@ -369,6 +369,27 @@ static void calibration_is_gradual_and_reaches_its_nominal_rate(void **state) {
     }
 }
 
+/* A prompt of 1,024 tokens, whose last `queries` are attended, and its eviction. */
+static stored *prompted(const char *policy, int queries) {
+    stored *self = latent(KVS_F16, CONTENT, BRANCH, HEADS, 1500, policy);
+    stored_append(self, 1024 - queries);
+    for (int i = 0; i < queries; i++) {
+        draw_structured(self);
+        stored_feed(self, 1);
+    }
+    stored_evict(self, NULL);
+    return self;
+}
+
+static kvs_counters talk(stored *self, int steps) {
+    take_counters(self);
+    for (int step = 0; step < steps; step++) {
+        draw_structured(self);
+        stored_feed(self, 1);
+    }
+    return take_counters(self);
+}
+
 static void below_min_tokens_it_is_dense_also_after_a_rollback(void **state) {
     (void)state;
     stored *self =
@@ -386,6 +407,39 @@ static void below_min_tokens_it_is_dense_also_after_a_rollback(void **state) {
         assert_int_equal(stored_info(self, 0).closed, 384);
         assert_keeps_the_most_salient(self, 12);
         stored_truncate(self, 380);
+    }
+    stored_free(self);
+}
+
+static void a_refit_ends_the_overflows_of_a_stale_basis(void **state) {
+    (void)state;
+    static const char *const policies[] = {"vestige,block=1024,keep=1/4,limit=400",
+                                           "vestige,block=1024,keep=1/4,limit=400,refit=3"};
+    for (int refits = 0; refits < 2; refits++) {
+        stored *self = prompted(policies[refits], 0);
+        for (int step = 0; step < CALIBRATION_STEPS; step++) {
+            draw_queries(self, 1);
+            stored_feed(self, 1);
+        }
+        talk(self, 3 + CALIBRATION_STEPS);
+        assert_int_equal(talk(self, 5).fallbacks[KVS_FALLBACK_OVERFLOW],
+                         refits ? 0 : 5 * self->layers);
+        assert_false(stored_info(self, 0).calibrating);
+        stored_free(self);
+    }
+}
+
+static void refits_that_do_not_help_become_rare_also_after_an_export(void **state) {
+    (void)state;
+    static const int waits[] = {3, 3, 6, 12};
+    const char *policy = "vestige,block=1024,limit=0,refit=3";
+    stored *self = prompted(policy, 0);
+    for (int i = 0; i < 4; i++) {
+        talk(self, CALIBRATION_STEPS + waits[i] - 1);
+        stored_swap_for_import(self, policy);
+        assert_false(stored_info(self, 0).calibrating);
+        talk(self, 1);
+        assert_true(stored_info(self, 0).calibrating);
     }
     stored_free(self);
 }
@@ -477,6 +531,8 @@ int main(void) {
         cmocka_unit_test(calibration_is_gradual_and_reaches_its_nominal_rate),
         cmocka_unit_test(below_min_tokens_it_is_dense_also_after_a_rollback),
         cmocka_unit_test(a_margin_recalls_the_rows_that_come_near_the_best),
+        cmocka_unit_test(a_refit_ends_the_overflows_of_a_stale_basis),
+        cmocka_unit_test(refits_that_do_not_help_become_rare_also_after_an_export),
         cmocka_unit_test(an_overflow_reads_every_row_and_rows_not_recalled_are_not_read),
         cmocka_unit_test(with_an_archive_only_kept_rows_and_the_index_stay),
         cmocka_unit_test(what_it_cannot_serve_is_refused)};

@@ -30,6 +30,7 @@ static kvs_status read_policy(kvs_context *context, const kvs_policy *policy, kv
                                          : policy->text;
     KVS_REFUSE_IF(own->method == KVS_GPU_NONE || settings->skims || policy->packs,
                   "%.*s does not run on a GPU", (int)strcspn(name, ","), name);
+    KVS_REFUSE_IF(settings->refit, "refit does not run on a GPU");
     KVS_REFUSE_IF(*policy->archive, "an archive does not serve a GPU");
     return KVS_OK;
 }

@@ -41,6 +41,7 @@ enum {
     LIMIT,
     MIN_TOKENS,
     MARGIN,
+    REFIT,
     ARCHIVE,
     KEYS
 };
@@ -56,7 +57,7 @@ enum {
 #define GRAPH (BIT(BASE) | BIT(SOURCES) | BIT(NEIGHBOURS) | BIT(ROUNDS))
 #define TIERED                                                                                     \
     (BIT(KEEP) | BIT(SINKS) | BIT(ARCHIVE) | BIT(BLOCK) | BIT(RECALL) | BIT(RANK) | BIT(TAU) |     \
-     BIT(LIMIT) | BIT(MIN_TOKENS) | BIT(MARGIN))
+     BIT(LIMIT) | BIT(MIN_TOKENS) | BIT(MARGIN) | BIT(REFIT))
 
 typedef enum value_kind { TEXT, SHARE, COUNT, REAL, CHOICE } value_kind;
 
@@ -107,6 +108,7 @@ static const key keys[KEYS] = {
     [LIMIT] = {"limit", COUNT, AT(limit), 0, KVS_MAX_LENGTH},
     [MIN_TOKENS] = {"min_tokens", COUNT, AT(min_tokens), 0, KVS_MAX_LENGTH / 2},
     [MARGIN] = {"margin", REAL, AT(margin), 0, 100},
+    [REFIT] = {"refit", COUNT, AT(refit), 0, KVS_MAX_LENGTH},
     [ARCHIVE] = {"archive", .kind = TEXT}};
 
 #define SKIM_GAMMA 0.97

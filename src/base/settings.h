@@ -30,6 +30,7 @@ typedef struct kvs_settings {
     double limit;      /* most rows that a step recalls before it reads all */
     double min_tokens; /* no block closes until the full ones hold this many */
     double margin;     /* logits by which a recalled row may fall short of the best kept one */
+    double refit;      /* overflows after which it calibrates again; 0 for never */
 } kvs_settings;
 
 #endif

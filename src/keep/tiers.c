@@ -66,7 +66,7 @@ static kvs_status transfer_calibration(kvs_stream *io, kvs_vestige *state) {
 static kvs_status transfer_state(kvs_stream *io, kvs_layer *layer) {
     kvs_context *context = io->context;
     const kvs_settings *settings = layer->sequence->settings;
-    const kvs_status status = make_state(context, layer);
+    kvs_status status = make_state(context, layer);
     kvs_vestige *state = layer->state;
     if (!state) return status;
     const size_t rows = kvs_transfer_int(io, &state->closed, layer->tokens);
@@ -95,7 +95,11 @@ static kvs_status transfer_state(kvs_stream *io, kvs_layer *layer) {
     KVS_TRANSFER(io, sketch->basis, (size_t)rank * sketch->content);
     KVS_TRANSFER(io, sketch->codes, rows * kvs_code_dim(sketch));
     KVS_TRANSFER(io, sketch->residuals, rows);
-    return transfer_calibration(io, state);
+    status = transfer_calibration(io, state);
+    /* A record ends before a count of 0. */
+    if (io->reads ? io->in.left : (size_t)state->overflows)
+        kvs_transfer_int(io, &state->overflows, KVS_MAX_LENGTH);
+    return status;
 }
 
 static void truncate_state(kvs_layer *layer, int tokens) {

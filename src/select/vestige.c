@@ -137,6 +137,14 @@ static int calibrate(const kvs_step *step, const kvs_calibrator *calibrator) {
     return end - first;
 }
 
+/* Refits when the count reaches `first`, and each time that it doubles, so that those which do not
+ * help become rare. */
+static void count_overflow(kvs_vestige *state, int first) {
+    state->overflows += state->overflows < KVS_MAX_LENGTH;
+    if (state->overflows % first == 0 && kvs_count_bits(state->overflows / first) == 1)
+        state->calibrated = false;
+}
+
 static void close_head(const kvs_choice *choice) {
     kvs_step *step = choice->step;
     const recall *own = choice->state;
@@ -144,6 +152,8 @@ static void close_head(const kvs_choice *choice) {
     const uint64_t rows = own->calibrator.state ? calibrate(step, &own->calibrator) : 0;
     counters->bytes_read += rows * kvs_head_row_bytes(&step->call->view);
     counters->bytes_summarized += rows * kvs_head_row_bytes(&step->call->view);
+    if (step->settings->refit && step->fallback == KVS_FALLBACK_OVERFLOW && !own->calibrator.state)
+        count_overflow(step->layer->state, (int)step->settings->refit);
     if (kvs_has_archive(step->layer) && (own->fired || rows))
         kvs_archive_release(&step->layer->sequence->archive);
 }

@@ -18,6 +18,7 @@ typedef struct kvs_mapping {
 typedef struct kvs_vestige {
     int closed;
     bool calibrated;
+    int overflows;             /* of calibrated steps, counted only under `refit` */
     float *salience;           /* [closed] */
     uint64_t *kept, *recalled; /* a bit for each closed row; recalled by the latest step */
     kvs_sketch sketch;         /* its rank is 0 if nothing is recalled */
