@@ -66,6 +66,15 @@ def test_vestige_serves_both_mla_architectures(random_model, shape, tmp_path):
     assert stats["bytes_archived"] > 0 and stats["forwarded_nodes"] == 0
 
 
+def test_vestige_calibrates_on_the_prompts_queries(random_model, tmp_path):
+    def recalled(calibrate):
+        policy = f"vestige,block=256,tau=0.01,min_tokens=512,calibrate={calibrate}"
+        bench_under(policy, random_model("tiny-kimi"), tmp_path / "stats.json")
+        return json.loads((tmp_path / "stats.json").read_text())["rows_recalled"]
+
+    assert 0 < recalled("prompt") < recalled("steps") / 2
+
+
 @pytest.mark.parametrize(
     ("policy", "shape", "options", "cause"),
     [

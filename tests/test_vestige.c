@@ -192,11 +192,15 @@ static void converse(stored *self, int length) {
 static void any_conversation_equals_attention_over_the_kept_and_recalled_rows(void **state) {
     (void)state;
     static const char *const policies[] = {
-        "vestige,block=128,tau=0.1",           "vestige,block=192,rank=13,archive=.",
-        "vestige,block=64,recall=none",        "vestige,block=128,keep=0,sinks=0,archive=.",
-        "vestige,block=256,limit=9,archive=.", "vestige,block=128,recall=sound,rank=4096"};
-    static const int heads[] = {3, 16, 5, 1, 40, 8};
-    for (int i = 0; i < 6; i++) {
+        "vestige,block=128,tau=0.1",
+        "vestige,block=192,rank=13,archive=.",
+        "vestige,block=64,recall=none",
+        "vestige,block=128,keep=0,sinks=0,archive=.",
+        "vestige,block=256,limit=9,archive=.",
+        "vestige,block=128,recall=sound,rank=4096",
+        "vestige,block=128,calibrate=both,min_tokens=700,margin=0.5,refit=1,limit=900,archive=."};
+    static const int heads[] = {3, 16, 5, 1, 40, 8, 6};
+    for (int i = 0; i < 7; i++) {
         const kvs_type type = (kvs_type)(i % 5);
         const bool odd = !is_quantised(type);
         /* f32 rows of 160 fill more than one of the archive's blocks. */
@@ -444,6 +448,31 @@ static void refits_that_do_not_help_become_rare_also_after_an_export(void **stat
     stored_free(self);
 }
 
+static void a_prompts_queries_calibrate_as_the_same_steps_would(void **state) {
+    (void)state;
+    enum { QUERIES = 8 };
+    static const char *const policies[] = {"vestige,block=1024,calibrate=prompt",
+                                           "vestige,block=1024,calibrate=both"};
+    stored *stepped = prompted("vestige,block=1024", 0);
+    talk(stepped, CALIBRATION_STEPS);
+    const kvs_sketch *expected = &state_of(stepped)->sketch;
+    for (int both = 0; both < 2; both++) {
+        stored *self = prompted(policies[both], QUERIES);
+        const kvs_sketch *got = &state_of(self)->sketch;
+        assert_true(got->trust == expected->trust);
+        assert_memory_equal(got->basis, expected->basis, kvs_basis_floats(got) * sizeof(float));
+        assert_memory_equal(got->codes, expected->codes,
+                            sizeof *got->codes * 1024 * kvs_code_dim(got));
+        assert_int_equal(stored_info(self, 0).calibrating, both);
+        stored_free(self);
+    }
+    stored_free(stepped);
+
+    stored *self = prompted(policies[0], QUERIES - 1);
+    assert_true(stored_info(self, 0).calibrating);
+    stored_free(self);
+}
+
 static void an_overflow_reads_every_row_and_rows_not_recalled_are_not_read(void **state) {
     (void)state;
     stored *self = latent(KVS_F32, 32, 8, 4, 600, "vestige,block=512,limit=0");
@@ -498,6 +527,7 @@ static void what_it_cannot_serve_is_refused(void **state) {
                                            {"vestige,recall=all", "sketch, sound, none"},
                                            {"vestige,margin=-1", "a number from 0 to 100"},
                                            {"vestige,margin=nan", "a number from 0 to 100"},
+                                           {"vestige,calibrate=1", "steps, prompt, both"},
                                            {"vestige,budget=5", "no key 'budget'"},
                                            {"graphkv,base=vestige", "unknown base"}};
     kvs_policy *policy;
@@ -533,6 +563,7 @@ int main(void) {
         cmocka_unit_test(a_margin_recalls_the_rows_that_come_near_the_best),
         cmocka_unit_test(a_refit_ends_the_overflows_of_a_stale_basis),
         cmocka_unit_test(refits_that_do_not_help_become_rare_also_after_an_export),
+        cmocka_unit_test(a_prompts_queries_calibrate_as_the_same_steps_would),
         cmocka_unit_test(an_overflow_reads_every_row_and_rows_not_recalled_are_not_read),
         cmocka_unit_test(with_an_archive_only_kept_rows_and_the_index_stay),
         cmocka_unit_test(what_it_cannot_serve_is_refused)};

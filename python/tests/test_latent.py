@@ -111,6 +111,15 @@ def test_vestige_gives_the_same_answers_from_a_file_in_less_memory(tmp_path):
     assert counted_filed["bytes_resident"] < 0.35 * counted["bytes_resident"]
 
 
+@pytest.mark.parametrize("length", [200, 400])  # absorbed, and expanded while the prompt is read
+def test_vestige_can_calibrate_on_the_prompt(length):
+    model, cache = latent("kimi_linear", "vestige,block=64,calibrate=prompt"), DynamicCache()
+    feed(model, tokens(length), cache)
+    assert [(own.closed, own.calibrating) for own in cache.batch.describe()] == [
+        (length // 64 * 64, False)
+    ]
+
+
 def test_refusals():
     with pytest.raises(kvskim.UnsupportedError, match="MLA cache, and LlamaForCausalLM has none"):
         kvskim.enable(tiny(), "vestige")

@@ -104,7 +104,10 @@ def test_so_do_narrow_types(dtype, path):
     assert_goes_on_alike(lambda: enabled("pack", "lfm2", dtype), path, tokens(330))
 
 
-@pytest.mark.parametrize(("new", "more"), [(3, ""), (11, ",archive={}"), (30, "")])
+@pytest.mark.parametrize(
+    ("new", "more"),
+    [(3, ""), (11, ",archive={}"), (30, ""), (20, ",calibrate=prompt,limit=0,refit=4")],
+)
 def test_so_does_vestige_before_during_and_after_its_calibration(new, more, path):
     policy = "vestige,block=128" + more.format(path.parent)
     assert_goes_on_alike(lambda: enabled(policy, "kimi_linear"), path, tokens(300), new)

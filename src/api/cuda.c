@@ -31,6 +31,7 @@ static kvs_status read_policy(kvs_context *context, const kvs_policy *policy, kv
     KVS_REFUSE_IF(own->method == KVS_GPU_NONE || settings->skims || policy->packs,
                   "%.*s does not run on a GPU", (int)strcspn(name, ","), name);
     KVS_REFUSE_IF(settings->refit, "refit does not run on a GPU");
+    KVS_REFUSE_IF(settings->calibrate != KVS_ON_STEPS, "on a GPU, vestige needs calibrate=steps");
     KVS_REFUSE_IF(*policy->archive, "an archive does not serve a GPU");
     return KVS_OK;
 }

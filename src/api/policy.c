@@ -42,6 +42,7 @@ enum {
     MIN_TOKENS,
     MARGIN,
     REFIT,
+    CALIBRATE,
     ARCHIVE,
     KEYS
 };
@@ -57,7 +58,7 @@ enum {
 #define GRAPH (BIT(BASE) | BIT(SOURCES) | BIT(NEIGHBOURS) | BIT(ROUNDS))
 #define TIERED                                                                                     \
     (BIT(KEEP) | BIT(SINKS) | BIT(ARCHIVE) | BIT(BLOCK) | BIT(RECALL) | BIT(RANK) | BIT(TAU) |     \
-     BIT(LIMIT) | BIT(MIN_TOKENS) | BIT(MARGIN) | BIT(REFIT))
+     BIT(LIMIT) | BIT(MIN_TOKENS) | BIT(MARGIN) | BIT(REFIT) | BIT(CALIBRATE))
 
 typedef enum value_kind { TEXT, SHARE, COUNT, REAL, CHOICE } value_kind;
 
@@ -80,6 +81,7 @@ typedef struct preset {
 static const char *const head_rules[] = {"equal", "adaptive", NULL};
 static const char *const recalls[] = {"none", "skim", NULL};
 static const char *const triggers[] = {"sketch", "sound", "none", NULL};
+static const char *const calibrations[] = {"steps", "prompt", "both", NULL};
 
 #define AT(field) .offset = offsetof(kvs_settings, field)
 static const key keys[KEYS] = {
@@ -109,13 +111,15 @@ static const key keys[KEYS] = {
     [MIN_TOKENS] = {"min_tokens", COUNT, AT(min_tokens), 0, KVS_MAX_LENGTH / 2},
     [MARGIN] = {"margin", REAL, AT(margin), 0, 100},
     [REFIT] = {"refit", COUNT, AT(refit), 0, KVS_MAX_LENGTH},
+    [CALIBRATE] = {"calibrate", CHOICE, AT(calibrate), .choices = calibrations},
     [ARCHIVE] = {"archive", .kind = TEXT}};
 
 #define SKIM_GAMMA 0.97
 #define PREFILL_SKIP 0.25
 #define PACKED_VALUE_BITS 4
 #define PACK_DEFAULTS .window = 128, .drafts = 7
-#define PACKING_QUERIES 8 /* for the keys' bits, behind a keeper that scores by none */
+#define PACKING_QUERIES 8      /* for the keys' bits, behind a keeper that scores by none */
+#define CALIBRATING_QUERIES 32 /* enough for a rank of 16 times the query heads */
 
 #define PRESET(...)
 #define SELECTS(name, ...) extern const kvs_selector kvs_select_##name;
@@ -306,6 +310,8 @@ static kvs_status read_settings(kvs_context *context, const parts *given, kvs_se
                 settings->block, KVS_PAGE);
     KVS_REQUIRE(settings->keep || settings->recall != KVS_RECALL_NONE,
                 "keep=0 with recall=none turns off both tiers");
+    if (settings->calibrate != KVS_ON_STEPS && settings->recall != KVS_RECALL_NONE)
+        settings->window = CALIBRATING_QUERIES;
 
     const kvs_keeper *keeper = given->base->keeper;
     if (!keeper->score) return KVS_OK;

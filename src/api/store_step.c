@@ -230,7 +230,8 @@ kvs_status kvs_store_evict(kvs_context *context, kvs_store *store, int32_t layer
     kvs_layer *own = &store->layers[layer];
     const kvs_keeper *keeper = kvs_layer_policy(store, own)->keeper;
     if (keeper->score && given.scores) status = check_scores(context, &own->rows, &given);
-    if (!status && keeper->score && given.window) {
+    if (!status && given.window &&
+        (keeper->score || kvs_scored_queries(keeper, own->sequence->settings))) {
         KVS_REQUIRE(given.lse || keeper->fits_queries, "ranking->window needs ranking->lse");
         status = kvs_open_layer_call(context, store, layer, given.window, &longest, &window);
         if (status) return status;

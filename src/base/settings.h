@@ -3,6 +3,7 @@
 #define KVS_SETTINGS_H
 
 typedef enum kvs_recall { KVS_RECALL_SKETCH, KVS_RECALL_SOUND, KVS_RECALL_NONE } kvs_recall;
+typedef enum kvs_calibrate { KVS_ON_STEPS, KVS_ON_PROMPT, KVS_ON_BOTH } kvs_calibrate;
 
 typedef struct kvs_settings {
     double gamma;   /* share of the estimated mass to cover: top-p */
@@ -31,6 +32,7 @@ typedef struct kvs_settings {
     double min_tokens; /* no block closes until the full ones hold this many */
     double margin;     /* logits by which a recalled row may fall short of the best kept one */
     double refit;      /* overflows after which it calibrates again; 0 for never */
+    double calibrate;  /* a kvs_calibrate */
 } kvs_settings;
 
 #endif

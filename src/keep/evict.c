@@ -83,12 +83,16 @@ kvs_status kvs_reserve_window(kvs_context *context, const kvs_keeper *keeper, kv
     return KVS_OK;
 }
 
-/* The layer keeps these for its later evictions. */
-static void take_ranking(const kvs_keeper *keeper, kvs_layer *layer, const kvs_ranking *given) {
+void kvs_take_window(kvs_layer *layer, const kvs_ranking *given) {
     const kvs_batch *batch = given->window;
     if (batch && layer->window)
         kvs_window_add(layer->window, batch, batch->query_counts ? *batch->query_counts : 1,
                        given->lse, layer->tokens);
+}
+
+/* The layer keeps these for its later evictions. */
+static void take_ranking(const kvs_keeper *keeper, kvs_layer *layer, const kvs_ranking *given) {
+    kvs_take_window(layer, given);
     if (given->scores && keeper->sums_attention)
         kvs_save_scores(given->scores, given->head_scores, &layer->rows);
 }

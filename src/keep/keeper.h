@@ -23,12 +23,12 @@ typedef struct kvs_keeper {
 
     /* For one that keeps the top scores, and otherwise 0. */
     void (*score)(struct kvs_scoring *job); /* fills in the candidates' scores */
-    int least_queries;                      /* in the window; 0 if it needs none */
     int key_passes;
     bool sums_attention, fits_queries, replays; /* as in kvs_policy_info */
     kvs_layer_rule layers;
 
-    bool recalls; /* it loses no row, and sets layer->kept */
+    int least_queries; /* in the window; 0 if it takes none */
+    bool recalls;      /* it loses no row, and sets layer->kept */
     /* NULL, or a refusal of rows or, unless it is NULL, of a batch. */
     kvs_status (*check)(kvs_context *context, const kvs_view *rows, const kvs_batch *batch);
     /* For a layer that has a state. */
@@ -56,6 +56,8 @@ static inline int kvs_scored_queries(const kvs_keeper *keeper, const kvs_setting
     return keeper->least_queries ? (int)settings->window : 0;
 }
 
+/* Adds a ranking's queries, if it has any, to the layer's window, if that has one. */
+void kvs_take_window(kvs_layer *layer, const kvs_ranking *given);
 /* Gives the layer a query window for this batch's heads, if the keeper scores by one. */
 kvs_status kvs_reserve_window(kvs_context *context, const kvs_keeper *keeper, kvs_layer *layer,
                               const kvs_batch *batch);

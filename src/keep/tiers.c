@@ -146,7 +146,9 @@ typedef struct rebalance {
     kvs_vestige next;
     kvs_salience salience;
     kvs_coder coder;
-    uint32_t *sort_keys; /* [tokens] */
+    uint32_t *sort_keys;         /* [tokens] */
+    kvs_calibration calibration; /* on the window's queries, if it wants any */
+    kvs_calibrator calibrator;
 } rebalance;
 
 static void lay_out(kvs_arena *arena, void *argument) {
@@ -154,6 +156,19 @@ static void lay_out(kvs_arena *arena, void *argument) {
     kvs_salience_take(arena, &job->salience);
     kvs_coder_take(arena, job->context, &job->next.sketch, &job->coder);
     KVS_TAKE(arena, job->sort_keys, job->layer->tokens);
+    if (!job->calibration.wanted) return;
+    job->calibrator = (kvs_calibrator){.context = job->context,
+                                       .state = &job->calibration,
+                                       .sketch = &job->next.sketch,
+                                       .view = &job->layer->rows.view,
+                                       .rows = job->next.closed};
+    kvs_calibration_take(arena, &job->next.sketch, &job->calibration);
+    kvs_calibrator_take(arena, &job->calibrator);
+}
+
+static void count_rows(const rebalance *job, size_t rows) {
+    job->context->counters.bytes_read += rows * job->layer->rows.view.key_token_stride;
+    job->context->counters.bytes_summarized += rows * job->layer->rows.view.key_token_stride;
 }
 
 static void close_blocks(rebalance *job) {
@@ -164,8 +179,7 @@ static void close_blocks(rebalance *job) {
     const int slot = rows->lengths[0] - job->layer->tokens + old->closed;
     if (first) memcpy(next->salience, old->salience, first * sizeof *old->salience);
     kvs_salience_score(&job->salience, slot, (int)added, next->salience + first);
-    job->context->counters.bytes_read += added * rows->view.key_token_stride;
-    job->context->counters.bytes_summarized += added * rows->view.key_token_stride;
+    count_rows(job, added);
 
     kvs_sketch *sketch = &next->sketch;
     if (!sketch->rank) return;
@@ -177,7 +191,8 @@ static void close_blocks(rebalance *job) {
     } else {
         kvs_sketch_start(sketch, job->settings->recall == KVS_RECALL_SOUND);
     }
-    kvs_sketch_rows(&job->coder, &rows->view, slot, old->closed, next->closed, sketch);
+    if (!job->calibration.wanted) /* or its last stage codes them, in a better basis */
+        kvs_sketch_rows(&job->coder, &rows->view, slot, old->closed, next->closed, sketch);
 }
 
 /* Leaves a sort key of KVS_KEPT for each token that is kept or open. */
@@ -197,6 +212,34 @@ static void choose(rebalance *job) {
     }
 }
 
+/* Wants nothing if the window has too few queries. Steps then calibrate. */
+static kvs_calibration plan_on_window(const rebalance *job) {
+    const kvs_window *window = job->layer->window;
+    if (!window) return (kvs_calibration){0};
+    const kvs_calibration plan =
+        kvs_calibration_plan(&job->next.sketch, window->heads, job->settings);
+    return plan.wanted / window->heads <= window->end - window->first ? plan : (kvs_calibration){0};
+}
+
+static void calibrate_on_window(rebalance *job) {
+    const kvs_window *window = job->layer->window;
+    kvs_batch step = {.query_head_stride = window->dim * sizeof(float),
+                      .query_heads = window->heads,
+                      .scale = window->scale};
+    for (int token = window->end - job->calibration.wanted / window->heads; token < window->end;
+         token++) {
+        step.queries = kvs_window_queries(window, token);
+        kvs_calibration_sample(&job->calibration, &job->next.sketch, &step);
+    }
+    job->calibrator.kept = job->next.kept;
+    do {
+        int first, end;
+        kvs_calibrator_reads(&job->calibrator, &first, &end);
+        count_rows(job, end - first);
+    } while (!kvs_calibrator_run(&job->calibrator));
+    job->next.calibrated = job->settings->calibrate == KVS_ON_PROMPT;
+}
+
 /* Rows move both ways between memory and the file. */
 static void offload(const rebalance *job, kvs_layer *layer) {
     const int32_t *positions = kvs_resident_at(&layer->rows, KVS_PART_POSITIONS, 0, 0);
@@ -213,6 +256,7 @@ static kvs_status evict(kvs_context *context, const kvs_keeper *keeper, kvs_laye
                         const kvs_ranking *ranking) {
     const kvs_settings *settings = layer->sequence->settings;
     KVS_REQUIRE(!ranking->scores, "vestige ranks rows by their salience, and takes no scores");
+    kvs_take_window(layer, ranking); /* if the eviction fails, taking them again does no harm */
     if (!is_due(keeper, layer)) return KVS_OK;
     kvs_status status = make_state(context, layer);
     kvs_vestige *state = layer->state;
@@ -224,7 +268,10 @@ static kvs_status evict(kvs_context *context, const kvs_keeper *keeper, kvs_laye
         .next = *state,
         .salience = {.context = context, .rows = &layer->rows.view, .block = (int)settings->block}};
     kvs_vestige *next = &job.next;
-    if (!next->closed) next->sketch = kvs_sketch_shape(settings, &layer->rows.view);
+    if (!next->closed) {
+        next->sketch = kvs_sketch_shape(settings, &layer->rows.view);
+        job.calibration = plan_on_window(&job);
+    }
     next->closed = closable(layer);
     const bool grows = next->closed > state->closed;
 
@@ -241,6 +288,7 @@ static kvs_status evict(kvs_context *context, const kvs_keeper *keeper, kvs_laye
         kvs_mapping_free(&state->index_memory);
     }
     choose(&job);
+    if (job.calibration.wanted) calibrate_on_window(&job);
     *state = *next;
     layer->kept = state->kept;
     layer->closed = state->closed;
@@ -252,6 +300,7 @@ static kvs_status evict(kvs_context *context, const kvs_keeper *keeper, kvs_laye
 const kvs_keeper kvs_keep_salient = {whole_tokens,
                                      is_due,
                                      evict,
+                                     .least_queries = 1,
                                      .recalls = true,
                                      .check = check,
                                      .transfer = transfer_state,

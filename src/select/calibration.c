@@ -15,7 +15,11 @@ enum {
 
 static int row_dim(const kvs_sketch *sketch) { return sketch->content + sketch->branch; }
 
-kvs_calibration kvs_calibration_plan(const kvs_sketch *sketch, int heads, double coverage) {
+kvs_calibration kvs_calibration_plan(const kvs_sketch *sketch, int heads,
+                                     const kvs_settings *settings) {
+    /* The paper leaves half of the misses to an entropy gate, which in its runs never shuts. */
+    const double tau = settings->tau;
+    const double coverage = settings->recall == KVS_RECALL_SOUND ? 0 : 2 * tau / (1 + tau);
     /* A basis would fit as many samples as its rank exactly, and they would tell nothing. */
     const double least = fmax(2.0 * sketch->rank, coverage < 1 ? coverage / (1 - coverage) : 0);
     const int steps = (int)fmin(fmax(ceil(least / heads), LEAST_STEPS), MOST_STEPS);

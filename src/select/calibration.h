@@ -1,5 +1,5 @@
-/* Fits a sketch to a sequence's first decode steps: a basis to their queries, and by conformal
- * prediction a trust to their best archived rows. The work is spread over several steps. */
+/* Fits a sketch to some tokens' queries: a basis to those, and by conformal prediction a trust to
+ * their best archived rows. The work comes in stages, so that decode steps can share it. */
 #ifndef KVS_CALIBRATION_H
 #define KVS_CALIBRATION_H
 
@@ -12,7 +12,8 @@ typedef struct kvs_best_row {
 } kvs_best_row;
 
 typedef struct kvs_calibration {
-    double coverage;   /* how often a query's best archived row should be within its bound */
+    /* How often a query's best archived row should be within its bound. 0 fits only the basis. */
+    double coverage;
     int wanted, count; /* samples, each one head's scaled query */
     int slices, stage; /* after the sampling: a stage for each slice of the rows, and a last one */
     float *samples;    /* [wanted][content + branch] */
@@ -20,8 +21,8 @@ typedef struct kvs_calibration {
     kvs_best_row *bests; /* [wanted] */
 } kvs_calibration;
 
-/* A coverage of 0 fits only the basis. */
-kvs_calibration kvs_calibration_plan(const kvs_sketch *sketch, int heads, double coverage);
+kvs_calibration kvs_calibration_plan(const kvs_sketch *sketch, int heads,
+                                     const kvs_settings *settings);
 void kvs_calibration_take(kvs_arena *arena, const kvs_sketch *sketch, kvs_calibration *state);
 void kvs_calibration_sample(kvs_calibration *state, const kvs_sketch *sketch,
                             const kvs_batch *step);

@@ -44,10 +44,7 @@ static kvs_status prepare(const kvs_choice *choice) {
                                                              .kept = state->kept,
                                                              .rows = state->closed};
     if (state->calibration_memory.memory) return KVS_OK;
-    /* The paper leaves half of the misses to an entropy gate, which in its runs never shuts. */
-    const double tau = step->settings->tau;
-    const double coverage = step->settings->recall == KVS_RECALL_SOUND ? 0 : 2 * tau / (1 + tau);
-    state->calibration = kvs_calibration_plan(&state->sketch, step->call->group, coverage);
+    state->calibration = kvs_calibration_plan(&state->sketch, step->call->group, step->settings);
     return kvs_vestige_map(context, kvs_vestige_lay_out_calibration, state,
                            &state->calibration_memory);
 }

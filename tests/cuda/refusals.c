@@ -60,6 +60,7 @@ static void wrong_pointers_and_shapes_are_refused(void) {
 static void policies_that_need_the_cpu_are_refused_by_name(void) {
     static const char *const cases[][2] = {{"vestige", "vestige needs an MLA cache"},
                                            {"vestige,refit=8", "refit does not run"},
+                                           {"vestige,calibrate=both", "calibrate=steps"},
                                            {"skim,certify=0.1", "certify"},
                                            {"snapkv,recall=skim", "recall=skim"},
                                            {"pack", "pack does not run"},
