@@ -154,19 +154,16 @@ uint64_t kvs_trigger_scan(const kvs_sketch *sketch, const kvs_trigger *trigger, 
     const kvs_kernels *kernels = trigger->projected.kernels;
     const int dim = kvs_code_dim(sketch);
     const size_t code_bytes = dim * sizeof *sketch->codes;
-    const kvs_view codes = {.keys = sketch->codes,
-                            .values = sketch->codes,
-                            .key_token_stride = code_bytes,
-                            .key_type = KVS_F16,
-                            .key_width = dim,
-                            .block_tokens = KVS_MAX_LENGTH};
+    const uint8_t *codes = (const uint8_t *)sketch->codes, *at[KVS_STRIP];
+    for (int i = 0; i < KVS_STRIP; i++) at[i] = codes + (page * KVS_PAGE + i) * code_bytes;
+    kvs_rows strip = {.at = at, .count = KVS_STRIP, .dim = dim, .type = KVS_F16};
     uint64_t fired = 0;
     /* A strip at a time, so that it stays in the nearest cache beside the trigger. */
     for (int row = 0; row < KVS_PAGE; row += KVS_STRIP) {
         const int first = page * KVS_PAGE + row;
-        kvs_prefetch_bytes((const uint8_t *)codes.keys + (next * KVS_PAGE + row) * code_bytes,
-                           KVS_STRIP * code_bytes);
-        kvs_dequantise_slots(kernels, &codes, 0, first, KVS_STRIP, 0, scratch->rows);
+        kvs_prefetch_bytes(codes + (next * KVS_PAGE + row) * code_bytes, KVS_STRIP * code_bytes);
+        strip.offset = row * code_bytes;
+        kernels->of_type[KVS_F16].dequantise(&strip, scratch->rows);
         KVS_FOR_PANELS (panel, &trigger->projected) {
             kernels->gemm(scratch->rows, kvs_padded(dim), 1, panel.numbers, dim, panel.lanes, NULL,
                           scratch->dots, NULL);
