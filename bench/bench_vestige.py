@@ -1,132 +1,172 @@
-"""Times vestige against dense in one layer of Kimi Linear's shape, on made-up rows and queries.
+"""Times vestige against dense in decode, the two taking turns at each step.
 
-Rows are Gaussian. Queries have logits of deviation 1.5, and 90% of their content's energy in 48
-directions. How many rows fire is set by the logit that a sink gets.
+By default in one layer of Kimi Linear's shape. Rows are Gaussian. Queries have logits of deviation
+1.5, and 90% of their content's energy in 48 directions. A sink's logit sets how many rows fire.
 """
 
 import argparse
-import statistics
+import logging
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
+from unittest.mock import patch
 
 import kvskim
+import numpy as np
 import torch
-from loopback import is_archive, page_cache_bytes
-from time_generate import memory
+from kvskim._counters import since
+from kvskim._transformers.model import settings_of
+from recall_task import KEY_TOKENS, RECORD_TOKENS, make_case
+from transformers import AutoModelForCausalLM, DynamicCache
 
-HEADS, CONTENT, BRANCH, DIRECTIONS = 32, 512, 64, 48
-SCALE, DEVIATION = 192**-0.5, 1.5
-ROW_BYTES = 2 * (CONTENT + BRANCH)
-CALIBRATION_STEPS, STEPS = 13, 40
-
-
-class Step(NamedTuple):
-    seconds: float
-    read: float  # of dense's bytes
-    recalled: int
-    overflowed: bool
+HEADS, CONTENT, BRANCH, DIRECTIONS, DEVIATION = 32, 512, 64, 48, 1.5
+BLOCK, PROMPT_QUERIES, CALIBRATION_STEPS, STEPS = 4096, 8, 13, 40
+RECORDS, QUESTIONS = 1024, 64
 
 
-class Layer:
-    def __init__(self, policy: str, rows: torch.Tensor) -> None:
-        self.store, self.steps = kvskim.Store(policy, layers=1), list[Step]()
-        self.store.append(0, rows, rows[..., :CONTENT])
-        start = time.perf_counter()
-        self.store.evict(0)
-        self.choosing = time.perf_counter() - start
-
-    def step(self, row: torch.Tensor, queries: torch.Tensor) -> None:
-        before, start = self.store.counters(), time.perf_counter()
-        self.store.append(0, row, row[..., :CONTENT])
-        self.store.attend(0, queries, scale=SCALE)
-        seconds, after = time.perf_counter() - start, self.store.counters()
-        read = after["bytes_read"] - before["bytes_read"]
-        self.steps.append(
-            Step(
-                seconds,
-                read / (after["bytes_dense"] - before["bytes_dense"]),
-                after["rows_recalled"] - before["rows_recalled"],
-                after["fallbacks"].get("overflow") != before["fallbacks"].get("overflow"),
-            )
-        )
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
-def make_rows(tokens: int) -> torch.Tensor:
-    rows = torch.randn(1, tokens, CONTENT + BRANCH, dtype=torch.bfloat16)
-    rows[..., -1] = 0  # the sink's channel
-    return rows
+def show(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def make_queries(directions: torch.Tensor, sink: float) -> torch.Tensor:
-    main = torch.randn(HEADS, DIRECTIONS) @ directions * (0.9 * CONTENT / DIRECTIONS) ** 0.5
-    queries = torch.cat(
-        (main + 0.1**0.5 * torch.randn(HEADS, CONTENT), torch.randn(HEADS, BRANCH)), 1
-    )
-    queries *= DEVIATION / SCALE / queries.norm(dim=1, keepdim=True)
-    queries[:, -1] = sink / SCALE
-    return queries[:, None]
+def show_heading(*cells: str) -> None:
+    show(*cells)
+    print("|---" * len(cells) + "|")
 
 
-def resident() -> int:
-    files = filter(is_archive, Path("/proc/self/fd").iterdir())
-    return memory("VmRSS") + sum(map(page_cache_bytes, files))
+def recalled(counted: Any) -> str:
+    steps = counted["sparse_steps"]
+    if steps < counted["decode_steps"] / 2:
+        return "Overflow"
+    return f"{counted['rows_recalled'] / steps:.0f}"
 
 
-def run(policy: str, tokens: int, sink: float) -> None:
+def made_up(tokens: int, steps: int, sink: float) -> tuple[torch.Tensor, torch.Tensor]:
     torch.manual_seed(0)
-    rows = make_rows(tokens)
-    rows[0, 0] = 0
-    rows[0, 0, -1] = 1
+    rows = torch.randn(1, tokens + steps, CONTENT + BRANCH, dtype=torch.bfloat16)
+    rows[..., -1] = rows[0, 0] = 0
+    rows[0, 0, -1] = 1  # the sink, in a channel of its own
+    queries = torch.randn(HEADS, PROMPT_QUERIES + steps, CONTENT + BRANCH)
     directions = torch.linalg.qr(torch.randn(CONTENT, DIRECTIONS)).Q.T
-    dense, ours, most = Layer("dense", rows), Layer(policy, rows), 0
-    for number in range(CALIBRATION_STEPS + STEPS):
-        row, queries = make_rows(1), make_queries(directions, sink)
-        for layer in (dense, ours):  # dense also pushes the index out of the CPU's caches
-            layer.step(row, queries)
-        most = max(most, resident()) if number >= CALIBRATION_STEPS else 0
-    ours.store.close()
-    share = (most - resident()) / (tokens * ROW_BYTES)
+    along = torch.randn(HEADS, PROMPT_QUERIES + steps, DIRECTIONS) @ directions
+    queries[..., :CONTENT] *= 0.1**0.5
+    queries[..., :CONTENT] += along * (0.9 * CONTENT / DIRECTIONS) ** 0.5
+    queries *= DEVIATION / queries.norm(dim=-1, keepdim=True)
+    queries[..., -1] = sink
+    return rows, queries
 
-    unit = statistics.median(step.seconds for step in dense.steps)
-    early, late = ours.steps[:CALIBRATION_STEPS], ours.steps[CALIBRATION_STEPS:]
-    seconds = statistics.median(step.seconds for step in late)
-    cells = [
+
+def feed(store: kvskim.Store, rows: torch.Tensor, queries: torch.Tensor) -> None:
+    store.append(0, rows, rows[..., :CONTENT])
+    store.attend(0, queries, scale=1)
+
+
+def time_layer(policy: str, tokens: int, sink: float) -> None:
+    rows, queries = made_up(tokens, CALIBRATION_STEPS + STEPS, sink)
+    dense, ours = stores = [kvskim.Store(own, layers=1) for own in ("dense", policy)]
+    for store in stores:
+        feed(store, rows[:, :tokens], queries[:, :PROMPT_QUERIES])
+
+    def step(number: int) -> list[float]:  # dense also pushes the index out of the CPU's caches
+        inputs = rows[:, tokens + number, None], queries[:, PROMPT_QUERIES + number, None]
+        return [seconds(partial(feed, store, *inputs)) for store in stores]
+
+    start = seconds(partial(ours.evict, 0)) + sum(step(i)[1] for i in range(CALIBRATION_STEPS))
+    before = dict(ours.counters())
+    unit, own = np.median([step(CALIBRATION_STEPS + i) for i in range(STEPS)], 0)
+    counted = since(before, dict(ours.counters()))
+    show(
         f"`{policy.split('=/')[0]}`",
         f"{tokens:,}",
-        f"{sink:g}",
-        f"{statistics.mean(step.recalled for step in late):.0f}",
-        f"{statistics.mean(step.overflowed for step in late):.0%}",
-        f"{statistics.mean(step.read for step in late):.1%}",
-        f"{1e3 * unit:.1f}, {1e3 * seconds:.2f}",
-        f"{unit / seconds:.2f}",
-        f"{share:.1%}",
-        f"{ours.choosing / unit:.1f}",
-        f"{max(step.seconds for step in early) / unit:.1f}, "
-        f"{sum(step.seconds for step in early) / unit:.0f}",
-    ]
-    print("|", " | ".join(cells), "|", flush=True)
+        recalled(counted),
+        f"{counted['bytes_read'] / counted['bytes_dense']:.0%}",
+        f"{counted['bytes_resident'] / dense.counters()['bytes_resident']:.0%}",
+        f"{unit / own:.1f}x",
+        f"{start / unit:.0f}",
+    )
+
+
+def time_layers(tokens: int, folder: str) -> None:
+    start = "The start, in dense steps"
+    show_heading("Policy", "Tokens", "Rows recalled", "Bytes read", "Memory", "Over `dense`", start)
+    for sink in (7, 6, 0):
+        time_layer("vestige", tokens, sink)
+    for length in (tokens + BLOCK - CALIBRATION_STEPS - STEPS - 1, BLOCK):
+        time_layer("vestige", length, 7)
+    time_layer("vestige,calibrate=prompt", tokens, 7)
+    with tempfile.TemporaryDirectory(dir=folder) as archive:
+        for sink in (7, 6):
+            time_layer(f"vestige,archive={Path(archive).resolve()}", tokens, sink)
+
+
+class Run:
+    """A model under one policy, which has read the context."""
+
+    def __init__(self, folder: Path, policy: str, context: torch.Tensor) -> None:
+        self.policy, self.model = policy, AutoModelForCausalLM.from_pretrained(folder)
+        kvskim.enable(self.model, policy)
+        self.cache = DynamicCache(config=self.model.config)
+        self.model.model(context[None], cache=self.cache)
+        self.guesses, self.times = list[int](), list[tuple[float, ...]]()
+
+    def step(self, token: int) -> None:
+        progress, in_library = settings_of(self.model).progress, list[float]()
+        progress.attention_seconds, call = 0, kvskim.Store._call
+
+        def timed(*arguments: Any, **named: Any) -> None:
+            in_library.append(seconds(partial(call, *arguments, **named)))
+
+        with patch.object(kvskim.Store, "_call", timed):
+            start = time.perf_counter()
+            logits = self.model(torch.tensor([[token]]), cache=self.cache).logits
+            whole = time.perf_counter() - start
+        self.times.append((sum(in_library), progress.attention_seconds, whole))
+        self.guesses.append(int(logits.argmax()))
+
+
+@torch.inference_mode()
+def time_model(tokens: int, folder: Path) -> None:
+    logging.getLogger("kvskim").disabled = True
+    case = make_case(np.random.default_rng(0), tokens, RECORDS, QUESTIONS)
+    policies = ("dense", "vestige", "vestige,margin=2", "vestige,calibrate=prompt")
+    runs = [Run(folder, policy, torch.from_numpy(case.context)) for policy in policies]
+    for token in case.questions.ravel():
+        for run in runs:
+            run.step(token)
+    parts = ("In the library", "In attention, with Python", "A whole token")
+    show_heading("Policy", f"Right, of {QUESTIONS}", "Rows recalled", *parts)
+    dense = np.median(runs[0].times, 0)
+    for run in runs:
+        counted, times = kvskim.counters(run.model), np.median(run.times, 0)
+        show(
+            f"`{run.policy}`",
+            np.equal(run.guesses[KEY_TOKENS - 1 :: RECORD_TOKENS], case.questions[:, -1]).sum(),
+            recalled(counted) if run is not runs[0] else "",
+            *(
+                f"{1e3 * own:.2f} ms, {unit / own:.1f}x"
+                for own, unit in zip(times, dense, strict=True)
+            ),
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=65536)
+    parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--folder", default="/var/tmp", help="for the archive; on a disk")
+    parser.add_argument("--model", type=Path, help="train_recall_model.py's, to time transformers")
     options = parser.parse_args()
-    tokens, full_tail = options.tokens, options.tokens + 4096 - CALIBRATION_STEPS - STEPS - 1
-    print(
-        "| Policy | Tokens | Sink | Rows recalled | Overflows | Bytes read | ms: dense, ours "
-        "| Speed-up | Resident | Choosing, in dense steps | Calibrating: worst, all 13 |"
-    )
-    print("|---" * 11 + "|")
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        for archive in ("", f",archive={Path(folder).resolve()}"):
-            for length, sink in ((tokens, 7), (tokens, 6), (tokens, 0), (full_tail, 7)):
-                run(f"vestige{archive}", length, sink)
-            run(f"vestige,limit=0{archive}", tokens, 0)
-    run("vestige,recall=none", tokens, 7)
-    run("vestige", 4096, 7)
+    if options.model:
+        time_model(options.tokens, options.model)
+    else:
+        time_layers(options.tokens, options.folder)
 
 
 if __name__ == "__main__":
