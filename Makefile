@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .SILENT:
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check gpu-kit lint build model install dist test-hosts portable \
 	bench-shapes bench-prefill bench-builds bench-vllm bench-eviction bench-pack bench-restart study-packing \
-	bench-transformers bench-vestige eval-vestige measurements \
+	bench-generate bench-vestige eval-vestige measurements \
 	clean package packages shimmed-library program plain-program llama-programs tested-programs test-models \
 	environments
 
@@ -163,9 +163,11 @@ study-packing:
 	"$$(scripts/python.sh transformers)/python" bench/study_packing.py $(NOVEL) \
 		$(DEFAULT_MODEL) HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM3-3B
 
-bench-transformers: package
-	"$$(scripts/python.sh transformers)/python" bench/bench_transformers.py \
-		$(NOVEL) --kvpress "$$(scripts/python.sh kvpress)/python" $(OPTIONS)
+# HOST is transformers, kvpress or vllm.
+bench-generate: HOST := transformers
+bench-generate: package
+	"$$($(if $(filter vllm,$(HOST)),scripts/vllm.sh,scripts/python.sh $(HOST)))/python" \
+		bench/time_generate.py $(HOST) $(NOVEL) $(OPTIONS)
 
 bench-vllm: package build
 	"$$(scripts/vllm.sh)/python" bench/bench_vllm.py "$$MODEL" "$$(scripts/model.sh "$$MODEL")" \
@@ -188,7 +190,7 @@ clean:
 	rm -rf build
 
 # The Python package, as pip installs it, for all the environments to share.
-test-transformers test-vllm bench-transformers bench-vllm bench-vestige eval-vestige: \
+test-transformers test-vllm bench-generate bench-vllm bench-vestige eval-vestige: \
 	export PYTHONPATH := $(CURDIR)/build/python
 package: packages
 	rm -rf build/python
