@@ -5,6 +5,7 @@ Each cell goes to stderr as it is measured, and all to stdout as JSON, for bench
 """
 
 import argparse
+import copy
 import ctypes
 import inspect
 import json
@@ -18,7 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +36,17 @@ HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 LINEAR = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 # gpt-oss, Llama 3 and Phi have a quarter of their heads, as one of four ranks would.
 SHAPES: dict[str, tuple[str, tuple[int, int, int], dict[str, Any]]] = {
+    # First, since vLLM's first engine makes the process groups, and experts need one more.
+    "gpt-oss": ("gpt_oss", (16, 2, 64), {"num_local_experts": 4}),
     "qwen3.5": ("qwen3_5_text", (16, 2, 256), LINEAR),
     "gemma-4": ("gemma4_text", (8, 1, 256), {"hidden_size_per_layer_input": 0}),
-    "gpt-oss": ("gpt_oss", (16, 2, 64), {"num_local_experts": 4}),
     "llama-3": ("llama", (8, 2, 128), {}),
     "phi": ("llama", (8, 8, 96), {}),
     "mla": ("deepseek_v3", (16, 16, 64), {"q_lora_rank": None}),
 }
-EAGER_CHUNK = 512  # eager attention forms its whole matrix
-SHORT_TOKENS, SHORT_ROUNDS, NEW_TOKENS = 1024, 21, 16
+CHUNK = 512  # of a prompt, where attention would form its whole matrix
+SHORT_TOKENS, SHORT_ROUNDS, SHORT_REPLY = 1024, 21, 12
+LONG_REPLY = 48  # so that the median step follows vestige's calibration
 
 
 def memory(name: str) -> int:
@@ -71,7 +74,8 @@ def decode(model: Any, press: Any, ids: list[int], new: int) -> Iterator[None]:
     """Not `generate`, which cannot take turns, and whose positions are wrong after a press."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     run = partial(model, logits_to_keep=1, **{name: transformers.DynamicCache(config=model.config)})
-    chunk = EAGER_CHUNK if model.config._attn_implementation == "eager" else len(ids)
+    kind, is_mla = model.config._attn_implementation, hasattr(model.config, "kv_lora_rank")
+    chunk = CHUNK if kind == "eager" or (kind == "sdpa" and is_mla) else len(ids)
     with press(model) if press else nullcontext():
         for piece in torch.tensor([ids]).split(chunk, 1):
             logits = run(piece).logits
@@ -81,8 +85,15 @@ def decode(model: Any, press: Any, ids: list[int], new: int) -> Iterator[None]:
         yield
 
 
+@lru_cache(1)
+def pretrained(path: str, dtype: str) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
+
+
 def in_transformers(path: str, dtype: str, setting: str, length: int) -> Decoder:
-    model, press = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype), None
+    """The settings share their weights, since where those lie moves a step by a few percent."""
+    stock, press = pretrained(path, dtype), None
+    model = copy.deepcopy(stock, {id(own): own for own in stock.parameters()})
     name, _, keep = setting.partition(",keep=")
     if name.endswith("Press"):
         import kvpress
@@ -95,6 +106,7 @@ def in_transformers(path: str, dtype: str, setting: str, length: int) -> Decoder
     return partial(decode, model, press)
 
 
+@cache  # an engine that is freed ends the process group of all
 def in_vllm(path: str, dtype: str, setting: str, length: int) -> Decoder:
     """In this process, since each new one takes long to import vLLM."""
     os.environ.update(SETTINGS, VLLM_ENABLE_V1_MULTIPROCESSING="0", KVSKIM_POLICY="")
@@ -111,7 +123,7 @@ def in_vllm(path: str, dtype: str, setting: str, length: int) -> Decoder:
         dtype=dtype,
         max_model_len=length,
         max_num_seqs=1,
-        kv_cache_memory_bytes=2**28,
+        kv_cache_memory_bytes=2**27,
         enforce_eager=True,
         enable_prefix_caching=False,
         skip_tokenizer_init=True,
@@ -145,7 +157,8 @@ def seconds(run: Iterator[None]) -> float:
 
 def take_turns(entrants: list[Entrant], ids: list[int]) -> None:
     """Step by step, so that a change in the machine's speed reaches all."""
-    runs = [(own, own.decoder(ids, NEW_TOKENS)) for own in random.sample(entrants, len(entrants))]
+    new = SHORT_REPLY if len(ids) < SHORT_TOKENS else LONG_REPLY
+    runs = [(own, own.decoder(ids, new)) for own in random.sample(entrants, len(entrants))]
     for own, run in runs:
         if len(ids) < SHORT_TOKENS:  # trimming the heap would slow it
             own.prompts.append(seconds(run))
@@ -155,7 +168,7 @@ def take_turns(entrants: list[Entrant], ids: list[int]) -> None:
         own.prompts.append(seconds(run))
         sizes = {"resident_mb": resident(), "peak_mb": memory("VmHWM")}
         own.megabytes = {name: round((size - before) / 1e6) for name, size in sizes.items()}
-    for own, run in (NEW_TOKENS - 1) * runs:
+    for own, run in (new - 1) * runs:
         own.steps.append(seconds(run))
     for _, run in runs:
         list(run)
@@ -192,8 +205,10 @@ def sweep(options: argparse.Namespace, folder: str) -> Iterator[dict[str, Any]]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(path)
         ids = tokenizer.encode(options.text.read_text(), truncation=True, max_length=longest)
         for dtype in options.dtypes:
+            if load is in_vllm and (model == "mla" or (model, dtype) == ("qwen3.5", "float32")):
+                continue  # kvskim refuses the first, and vLLM the second
             settings = ["stock", *options.settings]
-            decoders = [(own, load(path, dtype, own, longest + 2 * NEW_TOKENS)) for own in settings]
+            decoders = [(own, load(path, dtype, own, longest + 2 * LONG_REPLY)) for own in settings]
             for tokens in options.tokens:
                 for cell in compare(decoders, ids[:tokens]):
                     yield {"host": options.host, "model": model, "dtype": dtype} | cell
