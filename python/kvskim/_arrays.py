@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 Array: TypeAlias = "NDArray[Any] | torch.Tensor"
+Layout: TypeAlias = "tuple[torch.dtype, Sequence[int], Sequence[int]]"  # with shape and strides
 SameArray = TypeVar("SameArray", NDArray[Any], "torch.Tensor")
 
 ROW_TYPES = {"float32": F32, "float16": F16, "bfloat16": BF16}
@@ -40,11 +41,20 @@ def _dtype_name(dtype: "torch.dtype") -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def layout_of(tensor: "torch.Tensor") -> Layout:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def placed(layout: Layout, tensor: "torch.Tensor | None" = None) -> Strided:
+    """With no tensor, at address 0."""
+    dtype, shape, strides = layout
+    address, size = 0 if tensor is None else tensor.data_ptr(), dtype.itemsize
+    return Strided(tensor, address, _dtype_name(dtype), shape, [size * own for own in strides])
+
+
 def strided(tensor: "torch.Tensor") -> Strided:
     """Unlike `borrow`, it checks nothing, and another thread could resize the memory."""
-    size = tensor.itemsize
-    strides = [size * stride for stride in tensor.stride()]
-    return Strided(tensor, tensor.data_ptr(), _dtype_name(tensor.dtype), tensor.shape, strides)
+    return placed(layout_of(tensor), tensor)
 
 
 def check_storage(name: str, tensor: "torch.Tensor") -> None:
@@ -110,11 +120,11 @@ def view_of(keys: Strided, values: Strided) -> View:
 def set_queries(
     batch: Batch | CudaBatch, queries: Strided, head_axis: int, options: dict[str, Any]
 ) -> None:
-    """Heads and tokens are the first two axes, in either order. Sinks are left to the caller."""
-    batch.queries, batch.query_heads = queries.address, queries.shape[head_axis]
-    batch.query_head_stride = queries.strides[head_axis]
-    batch.query_stride = queries.strides[1 - head_axis]
-    batch.scale = queries.shape[2] ** -0.5 if options["scale"] is None else options["scale"]
+    """Heads and tokens come before the last axis, in either order. Sinks are left to the caller."""
+    shape, strides = queries.shape[-3:], queries.strides[-3:]
+    batch.queries, batch.query_heads = queries.address, shape[head_axis]
+    batch.query_head_stride, batch.query_stride = strides[head_axis], strides[1 - head_axis]
+    batch.scale = shape[2] ** -0.5 if options["scale"] is None else options["scale"]
     batch.softcap = options["softcap"] or 0
     batch.sliding_window = int32("sliding_window", options["sliding_window"] or 0)
 

@@ -1,7 +1,7 @@
+import ctypes
+import operator
 from collections import Counter
 from typing import TYPE_CHECKING, Any, TypedDict
-
-import numpy as np
 
 from . import _native
 from ._context import Context
@@ -32,6 +32,7 @@ class Counters(TypedDict):
 
 Counted = dict[str, Any]  # Counters, or those of `kvskim exec`
 _LEVELS = ("bytes_resident", "bytes_archived", "bytes_index", "certified_bound")
+_Words = ctypes.c_uint64 * (ctypes.sizeof(_native.Counters) // 8)
 
 
 def since(before: Counted, now: Counted) -> Counted:
@@ -49,7 +50,7 @@ class Tally:
     """A running sum of kvs_counters, which several stores can share."""
 
     def __init__(self) -> None:
-        self._sums = np.zeros_like(np.frombuffer(bytes(_native.Counters()), np.uint64))
+        self._sums = list(_Words())
         self._certified_bound = 0.0
         self._on_devices: dict[torch.device, torch.Tensor] = {}
         self._context: Context | None = None
@@ -75,13 +76,14 @@ class Tally:
 
     def add(self, taken: _native.Counters) -> None:
         self._certified_bound = max(self._certified_bound, taken.certified_bound)
-        self._sums += np.frombuffer(bytes(taken), np.uint64)
+        # In one operation, since threads share it. NumPy's would cost a pass several times as much.
+        self._sums[:] = map(operator.add, self._sums, memoryview(bytes(taken)).cast("Q"))
 
     def report(self, memory: tuple[int, int]) -> Counters:
         if self._context is not None:
             self.take(self._context)
-        counted = (own.cpu().numpy().view(np.uint64) for own in self._on_devices.values())
-        sums = _native.Counters.from_buffer_copy(sum(counted, self._sums).tobytes())
+        counted = zip(self._sums, *(own.tolist() for own in self._on_devices.values()), strict=True)
+        sums = _native.Counters.from_buffer(_Words(*map(sum, counted)))
         return Counters(
             bytes_read=sums.bytes_read,
             bytes_dense=sums.bytes_dense,

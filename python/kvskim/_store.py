@@ -25,7 +25,8 @@ class Store:
     def __init__(
         self, policy: str | None = None, *, layers: int, threads: int | None = None
     ) -> None:
-        arguments = (parse(named_or_default(policy).text), int32("layers", layers))
+        text = named_or_default(None).text if policy is None else policy
+        arguments = (parse(text), int32("layers", layers))
         made = ctypes.c_void_p()
         context(threads).call(library().kvs_store_create, *arguments, made)
         self._own(made, layers, threads)

@@ -15,6 +15,7 @@ from .forward_pass import ForwardPass
 from .gpu_rows import attend_prefill
 from .latent import attend_latent, is_latent, value_head_dim
 from .mask import Mask, make_mask
+from .sequence import as_output
 from .untraced import untraced
 
 # transformers does not pass the cache to attention.
@@ -48,12 +49,11 @@ class _NoGradient(torch.autograd.Function):
         raise UnsupportedError("kvskim has no gradients; call kvskim.disable(model) to train")
 
 
-def _attend_uncached(
-    number: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, **options: Any
-) -> torch.Tensor:
+def _attend_uncached(options: dict[str, Any], number: int, *inputs: torch.Tensor) -> torch.Tensor:
+    queries, keys, values = (rows[0] for rows in inputs)
     if _gpu.holds(keys):
-        return attend_prefill(queries, keys, values, None, options)
-    return attend(queries, keys, values, threads=torch.get_num_threads(), **options)
+        return as_output(attend_prefill(queries, keys, values, None, options))
+    return as_output(attend(queries, keys, values, threads=torch.get_num_threads(), **options))
 
 
 def _attend_batch(
@@ -61,19 +61,19 @@ def _attend_batch(
 ) -> torch.Tensor:
     """Takes queries, keys and values. Returns [batch, tokens, heads, head_dim], zero for padding.
 
-    The queries may be only those of the last tokens.
+    The queries may be only those of the last tokens. `attend_one` does the same for a batch of one.
     """
     batch_size, heads, tokens, _ = inputs[0].shape
     if batch_size == 1 and not mask.unpadded:
-        return attend_one(0, *(rows[0] for rows in inputs)).transpose(0, 1)[None]
+        return attend_one(0, *inputs)
     result = inputs[0].new_zeros(batch_size, tokens, heads, head_dim)
     for number in range(batch_size):
         real = mask.unpadded.get(number, slice(None))
         asking = real if isinstance(real, slice) else real[-tokens:]
-        queries = inputs[0][number][:, asking]
-        if queries.shape[1]:
-            own = (rows[number][:, real] for rows in inputs[1:])
-            result[number, asking] = attend_one(number, queries, *own).transpose(0, 1)
+        queries = inputs[0][number : number + 1, :, asking]
+        if queries.shape[2]:
+            own = (rows[number : number + 1, :, real] for rows in inputs[1:])
+            result[number, asking] = attend_one(number, queries, *own)[0]
     return result
 
 
@@ -109,10 +109,10 @@ def attention(
         "sliding_window": attention_mask.sliding_window,
         "sinks": None if s_aux is None else s_aux.detach().float().contiguous(),
     }
-    attend_one, head_dim = partial(_attend_uncached, **options), value.shape[-1]
+    attend_one, head_dim = partial(_attend_uncached, options), value.shape[-1]
     if (running := current_pass.get()) is not None:
-        shares = getattr(module, "store_full_length_kv", False)
-        stored = partial(running.start_layer(key, value, attention_mask, shares), **options)
+        shares = vars(module).get("store_full_length_kv", False)  # a Module's getattr fails slowly
+        stored = running.start_layer(key, value, attention_mask, shares, options)
         if is_latent(module):
             alone = None if attention_mask.seen else attend_one
             stored = partial(attend_latent, module, stored, alone, running.settings.needed_queries)
@@ -120,10 +120,12 @@ def attention(
         attend_one = stored
     elif key.shape[2] != attention_mask.tokens:
         raise UnsupportedError("this model has kvskim's attention but not its cache: enable it too")
-    inputs = (query if on_gpu else query.float(), key, value)
-    packed = [rows if rows.stride(-1) == 1 else rows.contiguous() for rows in inputs]
-    result = _attend_batch(attend_one, attention_mask, head_dim, *packed).to(query.dtype)
-    if any(rows.requires_grad for rows in inputs):
+    inputs = (query if on_gpu or query.dtype == torch.float32 else query.float(), key, value)
+    packed = [rows if rows.stride()[-1] == 1 else rows.contiguous() for rows in inputs]
+    result = _attend_batch(attend_one, attention_mask, head_dim, *packed)
+    if result.dtype != query.dtype:
+        result = result.type_as(query)
+    if query.requires_grad or key.requires_grad or value.requires_grad:
         refuse_gradients: Callable[..., torch.Tensor] = _NoGradient.apply
         result = refuse_gradients(result, *inputs)
     if running is not None and not on_gpu:

@@ -67,13 +67,13 @@ class ForwardPass:
             batch.roll_back(seen)
 
     def start_layer(
-        self, keys: Tensor, values: Tensor, mask: Mask, shares: bool
+        self, keys: Tensor, values: Tensor, mask: Mask, shares: bool, options: dict[str, Any]
     ) -> Callable[..., Tensor]:
         """Returns what attends these rows for one sequence. `shares` if later layers do too."""
         pending, self._cache.pending = self._cache.pending, None
         for index, shared_keys, shared_values in () if pending else self._shared:
             if shared_keys is keys and shared_values is values:
-                return partial(self._attend, index, True)
+                return partial(self._attend, index, True, options)
         if not pending or pending[1] is not keys or pending[2] is not values:
             raise UnsupportedError(
                 "kvskim cannot serve a model that changes its keys after caching them, "
@@ -87,7 +87,7 @@ class ForwardPass:
         layer.seen += keys.shape[2]
         if shares:
             self._shared.append(pending)
-        return partial(self._attend, pending[0], False)
+        return partial(self._attend, pending[0], False, options)
 
     def _start_tokens(self, batch_size: int, mask: Mask, kind: type[Sequence]) -> None:
         batch, eviction = self.batch, self._eviction
@@ -107,7 +107,7 @@ class ForwardPass:
         self._new_tokens = (tokens, 0) if prefill else (0, tokens)
 
     def _attend(
-        self, index: int, shared: bool, number: int, *inputs: Tensor, **options: Any
+        self, index: int, shared: bool, options: dict[str, Any], number: int, *inputs: Tensor
     ) -> Tensor:
         """For sequence `number`. As each layer evicts at once, the full cache never exists.
 
@@ -118,8 +118,10 @@ class ForwardPass:
         rotary, eviction = self.settings.rotaries.get(index), self._eviction
         result = sequence.attend(layer, queries, keys, values, options, shared, rotary)
         if eviction.replayed and not shared:
-            sequence.replay(layer, queries, options, *eviction.replayed)
-        waits = eviction.speculating or eviction.awaits_prompt or self._shared
-        if not (waits or self.settings.policy.replays):
+            sequence.replay(layer, queries[0], options, *eviction.replayed)
+        policy = self.settings.policy
+        sheds = policy.evicts or policy.may_pack or options["sliding_window"]
+        waits = eviction.speculating or eviction.awaits_prompt or self._shared or policy.replays
+        if sheds and not waits:
             sequence.evict_if_due(layer, index, self.settings)
         return result

@@ -15,7 +15,7 @@ from .._rotation import Rotation, set_rotation
 from .._rows import Rows
 from .gpu_rows import GpuRows
 from .rotary import Rotary
-from .sequence import Sequence
+from .sequence import Sequence, as_output
 from .settings import Settings
 
 
@@ -40,8 +40,8 @@ class GpuSequence(Sequence):
         if layer not in self._layers:
             if self._policy.evicts and sliding_window:
                 raise UnsupportedError("on a GPU, eviction takes no sliding window")
-            self._layers[layer] = GpuRows(self._policy, keys, values, sliding_window)
-        self._layers[layer].append(keys, values)
+            self._layers[layer] = GpuRows(self._policy, keys[0], values[0], sliding_window)
+        self._layers[layer].append(keys[0], values[0])
 
     def _attend(
         self,
@@ -53,15 +53,16 @@ class GpuSequence(Sequence):
         rotary: Rotary | None,
     ) -> Tensor:
         rows, tally, evicts = self._layers[layer], self.store._tally, self._loses_rows
+        queries = queries[0]
         if queries.shape[1] > 1 or (self.prefill and not self._policy.evicts):
             result = rows.prefill(queries, options)
             tally.add(Counters(prompt_queries=queries.shape[1]))
-            return result
+            return as_output(result)
         # The kernels cannot count the rows that are gone.
         result = rows.decode(queries, options, None if evicts else tally.on_device(keys.device))
         if evicts:
             tally.add(rows.count_decode())
-        return result
+        return as_output(result)
 
     def _truncate(self, tokens: int) -> None:
         super()._truncate(tokens)
@@ -72,9 +73,10 @@ class GpuSequence(Sequence):
         self._follow_store()
 
     def _show_rows(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Gives the store the rows that it has missed, and returns them."""
-        keys, values = self._layers[layer].on_host(self.store._describe(layer).tokens)
-        if keys.shape[1]:
+        """Gives the store the rows that it has missed, and returns them as a batch of one."""
+        missed = self._layers[layer].on_host(self.store._describe(layer).tokens)
+        keys, values = (rows[None] for rows in missed)
+        if keys.shape[2]:
             super()._append(layer, keys, values, None)
         return keys, values
 
@@ -114,9 +116,9 @@ class GpuSequence(Sequence):
         if not window or not window.has_prefill:
             return
         keys, values = self._show_rows(layer)
-        if not keys.shape[1]:  # all were cropped
+        if not keys.shape[2]:  # all were cropped
             return
-        queries, sinks = window.latest(keys.shape[1]).float().cpu(), window.options["sinks"]
+        queries, sinks = window.latest(keys.shape[2]).float().cpu(), window.options["sinks"]
         options = window.options | {"sinks": None if sinks is None else sinks.cpu()}
         window.trim()
         rotary = settings.rotaries.get(index)
@@ -124,7 +126,7 @@ class GpuSequence(Sequence):
             if rotary and not settings.scorer:
                 self._evict_by_moments(layer, queries, options, rotary.rotation())
                 return
-            super()._attend(layer, queries, keys, values, options, rotary)
+            super()._attend(layer, queries[None], keys, values, options, rotary)
             Tally().take(context(self.store._threads))  # those queries have been counted
             super().evict_if_due(layer, index, settings)
         finally:

@@ -28,13 +28,13 @@ class TieredSequence(GpuSequence):
         rotary: Rotary | None,
     ) -> Tensor:
         rows = self._layers[layer]
-        if queries.shape[1] == 1 and self._stored(layer).calibrating:
+        if queries.shape[2] == 1 and self._stored(layer).calibrating:
             sinks = None if options["sinks"] is None else options["sinks"].cpu()
             on_host = (queries.float().cpu(), *self._show_rows(layer))
             return Sequence._attend(self, layer, *on_host, options | {"sinks": sinks}, None).to(
                 queries
             )
-        if queries.shape[1] == 1 and not rows.has_tiers:
+        if queries.shape[2] == 1 and not rows.has_tiers:
             rows.load_tiers(self.store, layer)
         return super()._attend(layer, queries, keys, values, options, rotary)
 

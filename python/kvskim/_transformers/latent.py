@@ -14,7 +14,7 @@ LEAST_EXPANDED_TOKENS = 256
 
 
 def is_latent(module: torch.nn.Module) -> bool:
-    return hasattr(module, "expand_kv")
+    return hasattr(type(module), "expand_kv")
 
 
 def _refuse(module: object) -> NoReturn:
@@ -39,9 +39,9 @@ def value_head_dim(module: Any) -> int:
 def _expand(
     module: Any, latent: torch.Tensor, rope: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    both = linear(latent[0], module.kv_b_proj.weight).unflatten(1, (module.num_heads, -1))
-    keys, values = both.transpose(0, 1).tensor_split([module.qk_nope_head_dim], -1)
-    return torch.cat((keys, rope.expand(len(keys), -1, -1)), -1), values
+    both = linear(latent[:, 0], module.kv_b_proj.weight).unflatten(2, (module.num_heads, -1))
+    keys, values = both.transpose(1, 2).tensor_split([module.qk_nope_head_dim], -1)
+    return torch.cat((keys, rope.expand(-1, module.num_heads, -1, -1)), -1), values
 
 
 @torch.no_grad()
@@ -51,12 +51,12 @@ def check_latent(module: Any) -> None:
     if all(hasattr(module, name) for name in names) and type(module.kv_b_proj) is torch.nn.Linear:
         weight = module.kv_b_proj.weight
         latent, rope = (
-            torch.arange(size).cos().to(weight).view(1, 1, size)
+            torch.arange(size).cos().to(weight).view(1, 1, 1, size)
             for size in (weight.shape[1], module.qk_rope_head_dim)
         )
-        theirs = type(module).expand_kv(module, latent[None], rope[None])
+        theirs = type(module).expand_kv(module, latent, rope)
         pairs = zip(_expand(module, latent, rope), theirs, strict=True)
-        if all(ours.shape == own[0].shape and torch.allclose(ours, own[0]) for ours, own in pairs):
+        if all(ours.shape == own.shape and torch.allclose(ours, own) for ours, own in pairs):
             return
     _refuse(module)
 
@@ -73,13 +73,15 @@ def attend_latent(
 ) -> torch.Tensor:
     """`attend_alone` may serve a prefill that has no earlier rows. The store then attends only the
     last `needed_queries`, which its scorer goes by."""
-    expands = attend_alone and queries.shape[1] >= max(LEAST_EXPANDED_TOKENS, 2 * needed_queries)
+    expands = attend_alone and queries.shape[2] >= max(LEAST_EXPANDED_TOKENS, 2 * needed_queries)
     to_keys, to_values = _projections(module)
-    stored = queries[:, -needed_queries:] if expands else queries
+    stored = queries[0, :, -needed_queries:] if expands else queries[0]
     query_nope, query_rope = stored.tensor_split([module.qk_nope_head_dim], -1)
     absorbed = torch.cat((query_nope.to(to_keys.dtype) @ to_keys, query_rope), -1).to(queries.dtype)
     rows = torch.cat((latent, rope), -1)
-    result = attend_stored(number, absorbed, rows, rows[..., : latent.shape[-1]])
+    result = attend_stored(number, absorbed[None], rows, rows[..., : latent.shape[-1]])
     if attend_alone and expands:
         return attend_alone(number, queries, *_expand(module, latent, rope))
-    return (result.to(to_values.dtype) @ to_values.mT).to(queries.dtype)
+    # With the weights on the right, PyTorch would copy them transposed in bf16, at every step.
+    values = to_values @ result[0].to(to_values.dtype).permute(1, 2, 0)
+    return values.permute(2, 0, 1)[None]

@@ -2,10 +2,12 @@
 
 It gets tensors that the model has just made. Nobody else can touch those, so it skips what makes
 Store's own methods safe for any array: Python runs with cold caches between a model's layers, and
-those checks cost more than a short attention.
+those checks cost more than a short attention. So does each call into PyTorch, even for a view, which
+is why it takes and gives a batch of one, in the model's own order of axes.
 """
 
 import bisect
+import functools
 from collections import deque
 from ctypes import c_int32, pointer
 from typing import Any
@@ -13,15 +15,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import ROW_TYPES, set_queries, strided, view_of
+from .._arrays import ROW_TYPES, Layout, layout_of, placed, set_queries, view_of
 from .._errors import ArgumentError
-from .._native import PREFILL, Batch, StoreInfo, library
+from .._native import PREFILL, Batch, StoreInfo, View, library
 from .._rotation import set_rotation
 from .._rows import Rows
 from .._scorer import ScorerInput
 from .._store import Store
 from .rotary import Rotary
 from .settings import SCORER_QUERIES, Settings
+
+_LAYOUTS = 32  # a model has a few kinds of layer, and each new length of prompt is another
+
+
+def as_output(result: Tensor) -> Tensor:
+    """From [heads, tokens, head_dim] to the model's [1, tokens, heads, head_dim]."""
+    return result.transpose(0, 1)[None]
+
+
+@functools.lru_cache(_LAYOUTS)
+def _view_for(keys: Layout, values: Layout) -> View:
+    """With no addresses."""
+    key_rows, value_rows = placed(keys), placed(values)
+    if key_rows.dtype not in ROW_TYPES or value_rows.dtype not in ROW_TYPES:
+        raise ArgumentError(
+            f"the keys have dtype {key_rows.dtype}; they must be float32, float16 or bfloat16"
+        )
+    if value_rows.shape[:3] != key_rows.shape[:3]:
+        raise ArgumentError("the model's keys and values differ in heads or tokens")
+    return view_of(key_rows, value_rows)
+
+
+@functools.lru_cache(_LAYOUTS)
+def _batch_for(queries: Layout, scale: float, softcap: float | None, window: int | None) -> Batch:
+    """With no addresses. It owns the count that its copies point to."""
+    batch = Batch(sequences=1, query_counts=pointer(c_int32(queries[1][2])))
+    options = {"scale": scale, "softcap": softcap, "sliding_window": window}
+    set_queries(batch, placed(queries), 0, options)
+    return batch
 
 
 def _last(queries: Tensor, count: int) -> Tensor:
@@ -99,7 +130,7 @@ class Sequence:
             self._append(layer, keys, values, options["sliding_window"])
         result = self._attend(layer, queries, keys, values, options, rotary)
         if self._window_size and not shared:
-            self.windows.setdefault(layer, QueryWindow(self._window_size)).add(queries, options)
+            self.windows.setdefault(layer, QueryWindow(self._window_size)).add(queries[0], options)
         return result
 
     def replay(
@@ -147,15 +178,10 @@ class Sequence:
         return self.store.rows(layer)
 
     def _append(self, layer: int, keys: Tensor, values: Tensor, sliding_window: int | None) -> None:
-        key_rows, value_rows = strided(keys), strided(values)
-        if key_rows.dtype not in ROW_TYPES or value_rows.dtype not in ROW_TYPES or not keys.is_cpu:
-            raise ArgumentError(
-                f"the keys have dtype {key_rows.dtype} and are on {keys.device}; "
-                "they must be float32, float16 or bfloat16, on the CPU"
-            )
-        if value_rows.shape[:2] != key_rows.shape[:2]:
-            raise ArgumentError("the model's keys and values differ in heads or tokens")
-        view = view_of(key_rows, value_rows)
+        if not keys.is_cpu:
+            raise ArgumentError(f"the keys are on {keys.device}; they must be on the CPU")
+        view = View.from_buffer_copy(_view_for(layout_of(keys), layout_of(values)))
+        view.keys, view.values = keys.data_ptr(), values.data_ptr()
         self.store._call(library().kvs_store_append, layer, view, None, view.block_tokens)
 
     def _attend(
@@ -169,17 +195,18 @@ class Sequence:
     ) -> Tensor:
         """Queries and sinks are float32, and every last axis is contiguous. The counts stay in the
         thread's context."""
-        heads, tokens, head_dim = queries.shape
-        sinks, value_dim = options["sinks"], values.shape[2]
-        if head_dim != keys.shape[2] or (sinks is not None and sinks.numel() != heads):
+        layout, sinks = layout_of(queries), options["sinks"]
+        _, heads, tokens, head_dim = layout[1]
+        if head_dim != keys.shape[3] or (sinks is not None and sinks.numel() != heads):
             raise ArgumentError("the model's queries do not fit its keys or its sinks")
-        batch = Batch(sequences=1, query_counts=pointer(c_int32(tokens)))
-        set_queries(batch, strided(queries), 0, options)
+        blank = _batch_for(layout, options["scale"], options["softcap"], options["sliding_window"])
+        batch = Batch.from_buffer_copy(blank)
+        batch.queries = queries.data_ptr()
         batch.sinks = None if sinks is None else sinks.data_ptr()
         batch.prefill = PREFILL if self.prefill else None
-        set_rotation(batch, rotary.rotation() if rotary else None)
-        strides = (value_dim, heads * value_dim, 1)
-        result = queries.new_empty_strided((heads, tokens, value_dim), strides)
+        if rotary:
+            set_rotation(batch, rotary.rotation())
+        result = queries.new_empty((1, tokens, heads, values.shape[3]))
         self.store._call(library().kvs_store_attend, layer, batch, result.data_ptr(), None)
         return result
 

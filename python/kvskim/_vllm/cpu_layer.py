@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import set_queries, strided, view_of
+from .._arrays import Layout, layout_of, placed, set_queries, strided, view_of
 from .._native import Batch, View, library
 from .._policy import parse
 from .layers import Shared, Step
 
 _INT32_POINTER = ctypes.POINTER(ctypes.c_int32)
-_CACHE_GROUPS = 8  # each has a step of its own
+_LAYER_KINDS = 16  # by their cache group, which has a step of its own, and their options
 
 
 def _int32s(tensor: Tensor | None) -> Any:
@@ -25,10 +25,10 @@ def _int32s(tensor: Tensor | None) -> Any:
     return None if tensor is None else ctypes.cast(tensor.data_ptr(), _INT32_POINTER)
 
 
-@functools.lru_cache(_CACHE_GROUPS)
-def _batch_of(step: Step) -> Batch:
-    """The part that is the same for all layers."""
-    return Batch(
+@functools.lru_cache(_LAYER_KINDS)
+def _batch_of(step: Step, queries: Layout, **options: Any) -> Batch:
+    """The part that is the same for all such layers."""
+    batch = Batch(
         lengths=_int32s(step.lengths),
         query_counts=_int32s(step.query_counts),
         block_table=_int32s(step.block_table),
@@ -36,6 +36,8 @@ def _batch_of(step: Step) -> Batch:
         sequences=step.block_table.shape[0],
         table_width=step.block_table.shape[1],
     )
+    set_queries(batch, placed(queries), 1, options)
+    return batch
 
 
 class Layer:
@@ -80,14 +82,17 @@ class Layer:
 
     def step(self, queries: Tensor, step: Step, out: Tensor, **options: Any) -> None:
         if queries.dtype != torch.float32:
-            upcast = queries[: step.queries].float()
-            result = torch.empty(upcast.shape, dtype=torch.float32)
+            if step.queries < queries.shape[0]:
+                queries, out = queries[: step.queries], out[: step.queries]
+            upcast = queries.float()
+            result = upcast.new_empty(upcast.shape)
             self.step(upcast, step, result, **options)
-            out[: step.queries] = result
+            out.copy_(result)
             return
         assert out.is_contiguous()
-        batch, sinks = _batch_of(step), options["sinks"]
-        set_queries(batch, strided(queries), 1, options)
+        sinks = options.pop("sinks")
+        batch = _batch_of(step, layout_of(queries), **options)
+        batch.queries = queries.data_ptr()
         batch.sinks = None if sinks is None else sinks.data_ptr()
         arguments = (self._policy, self._index, self._view, batch, out.data_ptr(), None)
         self._context.call(library().kvs_attend, *arguments)
