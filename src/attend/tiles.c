@@ -181,17 +181,25 @@ static size_t row_bytes(const kvs_view *view, kvs_side side) {
                             : kvs_row_bytes(view->value_type, view->value_width);
 }
 
-/* Whether the tile's rows, for `heads` heads, are one run of bytes. */
-static bool is_run(const kvs_view *view, const kvs_tile *tile, kvs_side side, int heads) {
+/* Whether the tile is one run, of this many bytes for each token. */
+static bool is_run(const kvs_view *view, const kvs_tile *tile, kvs_side side, size_t bytes) {
     const size_t stride = side == KVS_KEYS ? view->key_token_stride : view->value_token_stride;
-    return stride == heads * row_bytes(view, side) &&
+    return stride == bytes &&
            tile->at[side][tile->rows - 1] == tile->at[side][0] + (tile->rows - 1) * stride;
 }
 
 static bool is_streamable(const kvs_view *view, const kvs_tile *tile) {
     return tile->heads.count > 1 && tile->heads.count == view->heads &&
-           is_run(view, tile, KVS_KEYS, tile->heads.count) &&
-           is_run(view, tile, KVS_VALUES, tile->heads.count);
+           is_run(view, tile, KVS_KEYS, view->heads * row_bytes(view, KVS_KEYS)) &&
+           is_run(view, tile, KVS_VALUES, view->heads * row_bytes(view, KVS_VALUES));
+}
+
+/* As in vLLM, where each value follows its key. */
+static bool is_interleaved_run(const kvs_view *view, const kvs_tile *tile) {
+    const size_t key_bytes = row_bytes(view, KVS_KEYS);
+    return tile->at[KVS_VALUES][0] == tile->at[KVS_KEYS][0] + key_bytes &&
+           view->key_head_stride == view->value_head_stride &&
+           is_run(view, tile, KVS_KEYS, key_bytes + row_bytes(view, KVS_VALUES));
 }
 
 /* Where a token's heads lie side by side, one head's rows are scattered, but a whole tile is not.
@@ -218,8 +226,11 @@ kvs_rows kvs_tile_rows(const kvs_view *view, const kvs_tile *tile, const kvs_til
                      .ahead_offset = ahead->heads.numbers[last ? 0 : i + 1] * head_stride};
     if (next->streamed) {
         rows.stream = next->at[side][0] + row_bytes(view, side) * i * tile->rows;
-    } else if (is_run(view, ahead, side, 1)) {
+    } else if (is_run(view, ahead, side, row_bytes(view, side))) {
         rows.stream = rows.ahead[0] + rows.ahead_offset;
+    } else if (is_interleaved_run(view, ahead)) {
+        rows.stream = ahead->at[KVS_KEYS][0] + rows.ahead_offset +
+                      (keys ? 0 : row_bytes(view, KVS_KEYS) * ahead->rows);
     }
     return rows;
 }
