@@ -201,12 +201,14 @@ def compare(decoders: list[tuple[str, Decoder]], ids: list[int]) -> Iterator[dic
 def sweep(options: argparse.Namespace, folder: str) -> Iterator[dict[str, Any]]:
     load, longest = in_vllm if options.host == "vllm" else in_transformers, max(options.tokens)
     for model in options.models:
+        if load is in_vllm and model == "mla":
+            continue  # kvskim refuses it
         path = save_shape(model, f"{folder}/{model}") if model in SHAPES else model
         tokenizer = transformers.AutoTokenizer.from_pretrained(path)
         ids = tokenizer.encode(options.text.read_text(), truncation=True, max_length=longest)
         for dtype in options.dtypes:
-            if load is in_vllm and (model == "mla" or (model, dtype) == ("qwen3.5", "float32")):
-                continue  # kvskim refuses the first, and vLLM the second
+            if load is in_vllm and (model, dtype) == ("qwen3.5", "float32"):
+                continue  # vLLM refuses it
             settings = ["stock", *options.settings]
             decoders = [(own, load(path, dtype, own, longest + 2 * LONG_REPLY)) for own in settings]
             for tokens in options.tokens:
