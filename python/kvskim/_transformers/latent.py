@@ -8,9 +8,11 @@ import torch
 from torch.nn.functional import linear
 
 from .._errors import UnsupportedError
+from .sequence import as_output
 
 # Expanded attention takes about a third of the arithmetic, which pays for expanding this many.
 LEAST_EXPANDED_TOKENS = 256
+WIDENED_HEADS = 16  # whose weights stay in the CPU's cache as float32
 
 
 def is_latent(module: torch.nn.Module) -> bool:
@@ -30,6 +32,17 @@ def _projections(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
         _refuse(module)
     weight = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1))
     return weight[:, : module.qk_nope_head_dim], weight[:, module.qk_nope_head_dim :]
+
+
+def _project(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """For each head, in the rows' type. Most CPUs multiply 16-bit matrices tens of times slower."""
+    if rows.dtype == weights.dtype:
+        return rows @ weights
+    result = rows.new_empty(*rows.shape[:2], weights.shape[2])
+    for first in range(0, len(rows), WIDENED_HEADS):
+        heads = slice(first, first + WIDENED_HEADS)
+        result[heads] = rows[heads] @ weights[heads].type_as(rows)
+    return result
 
 
 def value_head_dim(module: Any) -> int:
@@ -77,11 +90,9 @@ def attend_latent(
     to_keys, to_values = _projections(module)
     stored = queries[0, :, -needed_queries:] if expands else queries[0]
     query_nope, query_rope = stored.tensor_split([module.qk_nope_head_dim], -1)
-    absorbed = torch.cat((query_nope.to(to_keys.dtype) @ to_keys, query_rope), -1).to(queries.dtype)
+    absorbed = torch.cat((_project(query_nope, to_keys), query_rope), -1)
     rows = torch.cat((latent, rope), -1)
     result = attend_stored(number, absorbed[None], rows, rows[..., : latent.shape[-1]])
     if attend_alone and expands:
         return attend_alone(number, queries, *_expand(module, latent, rope))
-    # With the weights on the right, PyTorch would copy them transposed in bf16, at every step.
-    values = to_values @ result[0].to(to_values.dtype).permute(1, 2, 0)
-    return values.permute(2, 0, 1)[None]
+    return as_output(_project(result[0].transpose(0, 1), to_values.mT))
