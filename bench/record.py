@@ -1,4 +1,4 @@
-"""Runs a `kvskim eval --json` command, and saves its report in bench/results for the docs."""
+"""Runs a command that prints JSON, and saves that in bench/results for the docs."""
 
 import argparse
 import json

@@ -57,54 +57,19 @@ def subject(report: Any) -> str:
     return f"{model}, {report['length'] // 1024}k"
 
 
-def runners_of(report: Any) -> list[Any]:
-    return [report["stock"], report["dense"], *report["policies"]]
-
-
-def costs(runner: Any, timed: Any) -> list[str]:
-    """Memory over dense's, then the speed of prefill and of decode over stock's."""
-    for own in runners_of(timed) if timed else []:
-        if own["policy"] == runner["policy"] and own["ms_per_token"]:
-            stock = timed["stock"]
-            return [
-                percent(own["bytes_resident"] / timed["dense"]["bytes_resident"]),
-                ratio(stock["prefill"]["ms_per_token"], own["prefill"]["ms_per_token"]),
-                ratio(stock["ms_per_token"], own["ms_per_token"]),
-            ]
-    return ["", "", ""]
-
-
 def gate_rows(reports: list[Any]) -> Iterator[list[str]]:
-    """A timed report gives only the costs, for the others of its model and length."""
-    yield [
-        "Model, tokens",
-        "Policy",
-        "Verdict",
-        "Answers kept",
-        "KL on prose",
-        "KL on answers",
-        "Bytes read",
-        "Memory",
-        "Prefill",
-        "Decode",
-    ]
-    timed = {subject(own): own for own in reports if own["dense"].get("ms_per_token")}
-    shown = None
-    for report in (own for own in reports if own not in timed.values()):
-        model, times = subject(report), timed.get(subject(report))
-        if model != shown:
-            yield [model, "`dense`", "Exact", "", "", "", "100%", *costs(report["dense"], times)]
-        shown = model
-        for own in report["policies"]:
+    heading = ["Verdict", "Answers kept", "KL on prose", "KL on answers", "Bytes read"]
+    yield ["Model, tokens", "Policy", *heading]
+    for report in reports:
+        for number, own in enumerate(report["policies"]):
             yield [
-                "",
+                "" if number else subject(report),
                 "Exact, as a control" if is_control(own, report) else name_of(own),
                 own["verdict"].replace("-", " ").capitalize(),
                 kept(own["kept"]),
                 nats(own["kl"]),
                 nats(own["answer_kl_above_stock"]),
                 percent(own["share_read"]),
-                *costs(own, times),
             ]
 
 
@@ -121,26 +86,9 @@ def answer_rows(reports: list[Any]) -> Iterator[list[str]]:
             ]
 
 
-def outside_rows(reports: list[Any]) -> Iterator[list[str]]:
-    """Other people's tasks, and the long reply."""
-    yield ["Policy", "XQuAD", "LongEval", "Repeated in the long reply", "Bytes read in it"]
-    (report,) = reports
-    for own in runners_of(report):
-        tasks = {task["task"]: task["kept"] for task in own["tasks"]}
-        sample = own["sample"]
-        yield [
-            name_of(own),
-            kept(tasks["squad"]),
-            kept(tasks["own"]),
-            f"{sample['repeated']:.1%}",
-            percent(sample["share_read"]),
-        ]
-
-
 def shape_rows(reports: list[Any]) -> Iterator[list[str]]:
     """For each shape, the least of a ratio over the cells that a column covers."""
     (cells,) = reports
-    batches = {"1": "1 query", "4": "4", "16": "16", "512": "512", "4x1": "4 requests"}
 
     def least(shape: str, rival: str, factor: float, **wanted: object) -> str:
         speeds = [
@@ -155,20 +103,18 @@ def shape_rows(reports: list[Any]) -> Iterator[list[str]]:
     yield [
         "Shape",
         "`dense` over stock",
-        "`dense` over ik_llama.cpp, q8_0 steps",
-        *(
-            f"`auto` over the best peer: {name}" if own == "1" else name
-            for own, name in batches.items()
-        ),
-        "`auto` over `dense`, at 256",
-        "At 8k, q8_0",
+        "Its q8_0 steps over ik_llama.cpp's",
+        "`auto` over the best peer from 8k: a step",
+        *("4 queries", "16", "512", "4 requests"),
+        "`auto` over `dense` at 256",
+        "At 8k in q8_0",
     ]
     for shape in sorted({cell["shape"] for cell in cells}):
         yield [
             shape,
             least(shape, "stock", 1),
             least(shape, "peer", 1),
-            *(least(shape, "rival", 2, batch=batch) for batch in batches),
+            *(least(shape, "rival", 2, batch=own) for own in ("1", "4", "16", "512", "4x1")),
             least(shape, "dense", 1 / 1.03, depth=256),
             least(shape, "dense", 1 / 1.03, depth=8192, cache="q8_0"),
         ]
@@ -187,12 +133,42 @@ def served_rows(reports: list[Any]) -> Iterator[list[str]]:
             ]
 
 
+def speeds(cells: list[Any], **wanted: object) -> list[str]:
+    """Of the prompt and of a step, each for every dtype in turn."""
+    found = [cell for cell in cells if wanted.items() <= cell.items()]
+    return [
+        ", ".join(f"{cell[part]:.2f}" for cell in found) for part in ("prompt_speed", "step_speed")
+    ]
+
+
+def generate_rows(reports: list[Any]) -> Iterator[list[str]]:
+    cells = [cell for report in reports for cell in report]
+    yield ["", "32 tokens: prompt", "Step", "8k: prompt", "Step", "8k, `auto`: prompt", "Step"]
+    for host, model in dict.fromkeys((cell["host"], cell["model"]) for cell in cells):
+        yield [
+            f"{host}, {model.rpartition('/')[2]}",
+            *(
+                figure
+                for tokens, setting in ((32, "dense"), (8192, "dense"), (8192, "auto"))
+                for figure in speeds(cells, host=host, model=model, tokens=tokens, setting=setting)
+            ),
+        ]
+
+
+def setting_rows(reports: list[Any]) -> Iterator[list[str]]:
+    yield ["", "Prompt", "Step"]
+    for cells in reports:
+        for setting in dict.fromkeys(own["setting"] for own in cells if own["setting"] != "stock"):
+            yield [f"`{setting}`", *speeds(cells, setting=setting)]
+
+
 KINDS: dict[str, Callable[[list[Any]], Iterator[list[str]]]] = {
     "gate": gate_rows,
     "answers": answer_rows,
-    "outside": outside_rows,
     "shapes": shape_rows,
     "served": served_rows,
+    "generate": generate_rows,
+    "settings": setting_rows,
 }
 
 
@@ -208,8 +184,6 @@ def section(kind: str, *names: str) -> str:
         rows = [results[0]["table"][0], *(row for own in results for row in own["table"][1:])]
     else:
         rows = list(KINDS[kind]([own["report"] for own in results]))
-    if kind == "outside":  # its command stands under the gate's table
-        return f"{markdown(rows)}\n"
     commands = "".join(
         f"    {own['command']}    # {own.get('cpu', 'any CPU')}\n" for own in results
     )

@@ -14,7 +14,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("name", ["measurements.md", "papers.md"])
+@pytest.mark.parametrize("name", ["measurements.md", "research.md"])
 def test_the_tables_are_those_of_the_saved_results(name):
     page = (ROOT / "docs" / name).read_text()
     emptied = re.sub(r"^\|.*\n(?=(\|.*\n|\n|    .*\n)*<!-- end)", "", page, flags=re.MULTILINE)

@@ -1,5 +1,10 @@
 /* Integer prefill. A chunk's far rows are rounded to byte tiles once, and all of its runs then
- * attend those. A run's first page and its near rows are left to flash.h. */
+ * attend those. A run's first page and its near rows are left to flash.h.
+ *
+ * QK covers every row: a sound bound from a page's ranges drops next to no page, and a first scan
+ * of fewer bits is no faster, since a CPU's narrowest product is of bytes. PV skips four rows that
+ * are light for four queries of one head, as larger groups can skip less. Light is a share of
+ * `skip` over the rows, since under a fixed threshold many light rows add up. */
 #ifndef KVS_ATTEND_INTEGER_H
 #define KVS_ATTEND_INTEGER_H
 

@@ -1,4 +1,8 @@
-/* GraphKV: the strongest rows are sources, and each lowers the scores of the rows most like it. */
+/* GraphKV: the strongest rows are sources, and each lowers the scores of the rows most like it.
+ *
+ * The factors of several sources multiply, as in the paper's equation; its figure adds the cosines,
+ * which keeps as many answers. Marking down sources or protected rows keeps fewer, and so do 32
+ * neighbours. A negative cosine would raise a score, and is ignored. */
 #include <math.h>
 #include <string.h>
 

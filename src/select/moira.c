@@ -1,4 +1,7 @@
-/* MOIRA (arXiv 2610.04313): read pages until their estimated attention mass reaches gamma. */
+/* MOIRA (arXiv 2610.04313): read pages until their estimated attention mass reaches gamma.
+ *
+ * Our choices, where the paper is silent: the variance is divided by the number of rows, a soft-cap
+ * applies before ln(rows), sinks count as pinned mass, and of tied pages the earlier go first. */
 #include "select/pages.h"
 
 /* For Gaussian keys with independent channels, log E[exp(q.k)] = q.mean + q^2.variance / 2. */

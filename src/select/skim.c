@@ -1,4 +1,8 @@
-/* skim: reads the rows that hold the mass, and lets each page's mean value stand for the rest. */
+/* skim: reads the rows that hold the mass, and lets each page's mean value stand for the rest.
+ *
+ * That tail halves the KL. Codes of 2 bits have a lower mean error for the bytes read, but in sharp
+ * heads they are off by nats and lose answers. A rotation of the keys gains nothing, and nor does a
+ * cut for each query head in place of one for the group's mean. */
 #include "select/skim.h"
 
 #include <string.h>
