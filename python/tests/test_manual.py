@@ -1,4 +1,4 @@
-"""The examples of docs/transformers.md, as they stand there."""
+"""The examples of docs/transformers.md and docs/library.md, as they stand there."""
 
 import copy
 import re
@@ -10,8 +10,12 @@ import torch
 from conftest import LETTERS, ROOT, feed, tiny
 from transformers import ByT5Tokenizer, DynamicCache
 
-PAGE = (ROOT / "docs" / "transformers.md").read_text()
-FIRST, BLOCK, JUDGING, REUSING, SAVING, SCORER = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+FIRST, BLOCK, JUDGING, REUSING, SAVING, SCORER = examples("transformers.md")
 FACTS = {"vault's code": "7390214", "ship's name": "Petrel"}
 pytestmark = pytest.mark.once
 
@@ -55,3 +59,11 @@ def test_the_evaluation_is_long_enough_for_its_policies_steps(monkeypatch):
     names = {"kvskim": kvskim, "model": model, "tokenizer": ByT5Tokenizer()}
     exec(JUDGING, names)
     assert all(own["stats"]["sparse_steps"] for own in names["report"]["policies"])
+
+
+def test_a_store_attends_as_the_plain_call_does():
+    (example,) = examples("library.md")
+    queries, keys, values = torch.randn(3, 2, 600, 64, generator=torch.Generator().manual_seed(0))
+    names = {"queries": queries, "keys": keys, "values": values}
+    exec(example, names)
+    torch.testing.assert_close(names["out"], kvskim.attend(queries, keys, values))

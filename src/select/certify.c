@@ -2,14 +2,15 @@
  * each row's logit.
  *
  * A key is base + step * (c + r), where c is its code and r the rest. The scan rounds p = q * step
- * to u n + d, with n in bytes and no number of d above u / 2. A page stores R, its longest r, and C,
- * its largest sum of codes. Then
+ * to u n + d, with n in bytes and no number of d above u / 2. A page stores R, its longest r, and
+ * C, its largest sum of codes. Then
  *
  *     q.k = q.base + u (n.c) + d.c + p.r <= q.base + u (n.c) + u C / 2 + |p| R
  *
- * A soft-cap only rises, and exp is taken by its chords, which lie above it. With U the sum of those
- * bounds over the unread rows, widened for rounding, and Z the exact mass of the rows that were
- * read, the share left out is at most U / (Z + U). 8-bit codes double the scan and read no less. */
+ * A soft-cap only rises, and exp is taken by its chords, which lie above it. With U the sum of
+ * those bounds over the unread rows, widened for rounding, and Z the exact mass of the rows that
+ * were read, the share left out is at most U / (Z + U). 8-bit codes double the scan and read no
+ * less. */
 #include <string.h>
 
 #include "kernels/panels.h"
