@@ -66,7 +66,9 @@ def test_pack_codes_latent_rows_and_auto_leaves_them_exact(family):
         logits[policy] = torch.cat([feed(model, own, cache) for own in later], 1)
         counters[policy] = kvskim.counters(model)
     assert torch.equal(logits["auto"], logits["dense"])
-    for own in zip(*(logits[name].split([48, 16, 1], 1) for name in ("pack", "dense")), strict=True):
+    for own in zip(
+        *(logits[name].split([48, 16, 1], 1) for name in ("pack", "dense")), strict=True
+    ):
         assert 0 < relative_error(*own) < PACKED_ERROR
     assert counters["pack"]["logits_rounded"] and counters["pack"]["sparse_steps"]
     assert counters["pack"]["bytes_resident"] < 0.6 * counters["dense"]["bytes_resident"]

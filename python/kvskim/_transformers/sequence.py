@@ -2,8 +2,8 @@
 
 It gets tensors that the model has just made. Nobody else can touch those, so it skips what makes
 Store's own methods safe for any array: Python runs with cold caches between a model's layers, and
-those checks cost more than a short attention. So does each call into PyTorch, even for a view, which
-is why it takes and gives a batch of one, in the model's own order of axes.
+those checks cost more than a short attention. So does each call into PyTorch, even for a view,
+which is why it takes and gives a batch of one, in the model's own order of axes.
 """
 
 import bisect
