@@ -9,8 +9,8 @@
  *
  * A soft-cap only rises, and exp is taken by its chords, which lie above it. With U the sum of
  * those bounds over the unread rows, widened for rounding, and Z the exact mass of the rows that
- * were read, the share left out is at most U / (Z + U). 8-bit codes double the scan and read no
- * less. */
+ * were read, the share left out is at most U / (Z + U). 8-bit codes double the scan and read about
+ * as much. */
 #include <string.h>
 
 #include "kernels/panels.h"
