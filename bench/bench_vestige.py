@@ -138,7 +138,7 @@ def time_model(tokens: int, folder: Path) -> None:
     case = make_case(np.random.default_rng(0), tokens, RECORDS, QUESTIONS)
     policies = ("dense", "vestige", "vestige,margin=2", "vestige,calibrate=prompt")
     runs = [Run(folder, policy, torch.from_numpy(case.context)) for policy in policies]
-    for token in case.questions.ravel():
+    for token in case.questions.ravel().tolist():
         for run in runs:
             run.step(token)
     parts = ("In the library", "In attention, with Python", "A whole token")

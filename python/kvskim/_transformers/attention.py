@@ -109,7 +109,8 @@ def attention(
         "sliding_window": attention_mask.sliding_window,
         "sinks": None if s_aux is None else s_aux.detach().float().contiguous(),
     }
-    attend_one, head_dim = partial(_attend_uncached, options), value.shape[-1]
+    attend_one: Callable[..., torch.Tensor] = partial(_attend_uncached, options)
+    head_dim = value.shape[-1]
     if (running := current_pass.get()) is not None:
         shares = vars(module).get("store_full_length_kv", False)  # a Module's getattr fails slowly
         stored = running.start_layer(key, value, attention_mask, shares, options)

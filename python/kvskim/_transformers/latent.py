@@ -35,13 +35,15 @@ def _projections(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _project(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """For each head, in the rows' type. Most CPUs multiply 16-bit matrices tens of times slower."""
+    """For each head. Rows and results are rounded to the weights' type, so that a CPU and a GPU
+    agree. Most CPUs multiply 16-bit matrices tens of times slower than float32 ones."""
     if rows.dtype == weights.dtype:
         return rows @ weights
-    result = rows.new_empty(*rows.shape[:2], weights.shape[2])
+    rows = rows.type_as(weights).float()
+    result = weights.new_empty(*rows.shape[:2], weights.shape[2])
     for first in range(0, len(rows), WIDENED_HEADS):
         heads = slice(first, first + WIDENED_HEADS)
-        result[heads] = rows[heads] @ weights[heads].type_as(rows)
+        result[heads] = rows[heads] @ weights[heads].float()
     return result
 
 
