@@ -23,7 +23,7 @@ class Auditor:
 
     def watch(self, sequence, layer, queries, keys, *others):
         result = self.attend(sequence, layer, queries, keys, *others)
-        rows = sequence.store.rows(layer)
+        queries, keys, rows = queries[0], keys[0], sequence.store.rows(layer)
         heads, length, width = rows.keys.shape
         self.store.append(
             layer, keys, self.one_hot[length - keys.shape[1] : length].expand(heads, -1, -1)

@@ -92,7 +92,7 @@ def attend_latent(
     to_keys, to_values = _projections(module)
     stored = queries[0, :, -needed_queries:] if expands else queries[0]
     query_nope, query_rope = stored.tensor_split([module.qk_nope_head_dim], -1)
-    absorbed = torch.cat((_project(query_nope, to_keys), query_rope), -1)
+    absorbed = torch.cat((_project(query_nope, to_keys), query_rope), -1).type_as(queries)
     rows = torch.cat((latent, rope), -1)
     result = attend_stored(number, absorbed[None], rows, rows[..., : latent.shape[-1]])
     if attend_alone and expands:
