@@ -10,8 +10,8 @@ target_link_libraries(test_scene PUBLIC kvskim_objects ${CMOCKA_LIBRARY})
 
 foreach(name check_kernels check_weights fuzz_export fuzz_policy fuzz_store test_api test_auto
     test_certify test_faults test_integer test_keep
-    test_million test_model test_pack test_scaling test_selection test_skim test_slot_map
-    test_store test_threads test_toy_selector test_vestige)
+    test_million test_model test_pack test_pack_store test_scaling test_selection test_skim
+    test_slot_map test_store test_threads test_toy_selector test_vestige)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE test_scene)
   add_test(NAME ${name} COMMAND ${name})

@@ -2,8 +2,10 @@
 
 #include <math.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "api/store.h"
+#include "common/system.h"
 #include "numbers.h"
 
 void scene_pack(scene *self, const char *policy) {
@@ -115,4 +117,26 @@ void stored_with_packed_rows(stored *self, void (*check)(stored *self)) {
     memcpy((void *)view->values, values, view->value_block_stride);
     free(keys);
     free(values);
+}
+
+void scene_free_packed(scene *self) {
+    kvs_pack_free(self->view.pack);
+    scene_free(self);
+}
+
+size_t resident_bytes(const void *start, size_t bytes) {
+    const size_t page = kvs_whole_pages(1), pages = kvs_whole_pages(bytes) / page;
+    unsigned char *present = calloc(pages + 1, 1);
+    size_t total = 0;
+    assert_true(!bytes || mincore((void *)start, bytes, present) == 0);
+    for (size_t i = 0; i < pages; i++) total += present[i] & 1 ? page : 0;
+    free(present);
+    return total;
+}
+
+size_t segment_bytes(const kvs_packed *layer) {
+    size_t bytes = 0;
+    for (int i = 0; i < layer->segment_count; i++)
+        bytes += resident_bytes(layer->segments[i], layer->rows.heads * layer->head_bytes);
+    return bytes;
 }

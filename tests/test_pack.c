@@ -1,9 +1,8 @@
-/* pack: the codes' error, a host's pack through its events, one-pass decode, and the store. The
- * kernels are in check_kernels.c. */
+/* pack: the codes' error, a host's pack through its events, and one-pass decode. The kernels are
+ * in check_kernels.c, and a store's life in test_pack_store.c. */
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "api/store.h"
 #include "common/system.h"
@@ -22,11 +21,6 @@ static kvs_pack_info info_of(const scene *self) {
 
 static bool holds(const scene *self, int token) {
     return kvs_pack_holds(self->view.pack, LAYER, token);
-}
-
-static void close_scene(scene *self) {
-    kvs_pack_free(self->view.pack);
-    scene_free(self);
 }
 
 static void read_back(scene *self) {
@@ -72,7 +66,7 @@ static void rows_come_back_within_half_a_step(void **state) {
         assert_true(compare(KVS_F32, self->view.values, original->view.values, width).mean_square <=
                     lost[value_bits] / (1 - lost[value_bits]) / 3);
         scene_free(original);
-        close_scene(self);
+        scene_free_packed(self);
     }
 }
 
@@ -87,7 +81,7 @@ static void a_value_that_is_the_same_in_all_channels_is_coded_as_well(void **sta
         squares += pow(decode_number(KVS_F32, self->view.values, 100 * 64 + i) - 7, 2);
     /* Rotated into one channel, it would come back with an error of 2.6. */
     assert_true(sqrt(squares / 64) < 1);
-    close_scene(self);
+    scene_free_packed(self);
 }
 
 static void what_a_page_of_values_shares_costs_no_precision(void **state) {
@@ -101,7 +95,7 @@ static void what_a_page_of_values_shares_costs_no_precision(void **state) {
     assert_true(compare(KVS_F32, self->view.values, original->view.values, 64).mean_square <
                 1.02 * 0.0117 / 3);
     scene_free(original);
-    close_scene(self);
+    scene_free_packed(self);
 }
 
 static int bits_of(const kvs_packed *layer, int token, int head) {
@@ -136,14 +130,14 @@ static void each_head_gets_the_bits_that_its_own_sequence_needs(void **state) {
                                          : 15 - i);
         }
         assert_ok(kvs_pack_forget(self->context, self->view.pack, LAYER, 0, 2 * ROWS, false));
-        close_scene(self);
+        scene_free_packed(self);
     }
     scene *self = scene_new((shape){.lengths = {ROWS}});
     self->shape.lengths[0] = 0;
     scene_pack(self, "pack");
     assert_ok(kvs_pack_age(self->context, &self->view, NULL, ROWS, NULL));
     assert_int_equal(bits_of(&self->view.pack->layers[LAYER], PAGE, 0), 6);
-    close_scene(self);
+    scene_free_packed(self);
 }
 
 static void a_store_keeps_the_keys_that_no_bits_serve(void **state) {
@@ -211,7 +205,7 @@ static void packing_again_and_again_adds_no_error_that_grows(void **state) {
         assert_true(compare(type, self->view.values, original->view.values, 64).mean_square <
                     1.05 * moved.mean_square);
         scene_free(original);
-        close_scene(self);
+        scene_free_packed(self);
     }
 }
 
@@ -235,7 +229,7 @@ static void rows_that_cannot_be_coded_stay_exact(void **state) {
     scene_attend(self, "pack,skip=0");
     scene_unpack(self);
     assert_matches_oracle(self);
-    close_scene(self);
+    scene_free_packed(self);
 }
 
 static void scattered_tokens_get_what_ordered_ones_do(void **state) {
@@ -269,8 +263,8 @@ static void scattered_tokens_get_what_ordered_ones_do(void **state) {
         scene_attend(self, "dense");
         scene_unpack(self);
         assert_matches_oracle(self);
-        close_scene(ordered);
-        close_scene(self);
+        scene_free_packed(ordered);
+        scene_free_packed(self);
     }
 }
 
@@ -303,7 +297,7 @@ static void an_export_comes_back_whole_or_is_refused(void **state) {
     scene_attend(self, "pack,gamma=0.5");
     assert_memory_equal(before, self->out, sizeof before);
     free(bytes);
-    close_scene(self);
+    scene_free_packed(self);
 }
 
 /* ---- Shifts ---- */
@@ -359,8 +353,8 @@ static void shifts_lose_nothing(void **state) {
                     1e-4);
         scene_unpack(self);
         assert_matches_oracle(self);
-        close_scene(self);
-        close_scene(model);
+        scene_free_packed(self);
+        scene_free_packed(model);
     }
 }
 
@@ -396,7 +390,7 @@ static void shifts_between_restores_add_no_error_that_grows(void **state) {
     scene_unpack(self);
     assert_matches_oracle(self);
     scene_free(model);
-    close_scene(self);
+    scene_free_packed(self);
 }
 
 /* ---- One pass ---- */
@@ -422,7 +416,7 @@ static void keys_are_read_once_and_values_in_the_runs_that_matter(void **state) 
         assert_int_equal(counters.bytes_read, 2 * (exact * 512 + 12 * front + 512));
         scene_unpack(self);
         assert_matches_oracle(self);
-        close_scene(self);
+        scene_free_packed(self);
     }
 }
 
@@ -449,7 +443,7 @@ static void unread_runs_hold_no_more_than_is_allowed_on_any_threads(void **state
         scene_unpack(self);
         self->value_slack += 1.5 * (i % 2 ? 0.1 : 0.25);
         assert_matches_oracle(self);
-        close_scene(self);
+        scene_free_packed(self);
     }
 }
 
@@ -472,7 +466,7 @@ static void unread_runs_count_as_their_pages_mean(void **state) {
     scene_set_mask(self, 0, 3 * PAGE, -INFINITY);
     scene_attend(self, "pack,gamma=0.5");
     assert_int_equal(rows_read, ROWS - 11 * PAGE - 1);
-    close_scene(self);
+    scene_free_packed(self);
 }
 
 /* One row in four is high, so a page's mean lies far from the middle of its grid. */
@@ -496,27 +490,10 @@ static void unread_mla_runs_count_as_their_pages_mean(void **state) {
     scene_set_mask(self, 0, 3 * PAGE, -INFINITY);
     scene_attend(self, "pack,gamma=0.5");
     assert_int_equal(rows_read, ROWS - 11 * PAGE - 1);
-    close_scene(self);
+    scene_free_packed(self);
 }
 
 /* ---- Memory ---- */
-
-static size_t resident_bytes(const void *start, size_t bytes) {
-    const size_t page = kvs_whole_pages(1), pages = kvs_whole_pages(bytes) / page;
-    unsigned char *present = calloc(pages + 1, 1);
-    size_t total = 0;
-    assert_true(!bytes || mincore((void *)start, bytes, present) == 0);
-    for (size_t i = 0; i < pages; i++) total += present[i] & 1 ? page : 0;
-    free(present);
-    return total;
-}
-
-static size_t segment_bytes(const kvs_packed *layer) {
-    size_t bytes = 0;
-    for (int i = 0; i < layer->segment_count; i++)
-        bytes += resident_bytes(layer->segments[i], layer->rows.heads * layer->head_bytes);
-    return bytes;
-}
 
 /* Short sequences come and go at random, with other widths each time, over more than a segment. */
 static void pages_of_any_widths_share_their_memory_and_give_it_back(void **state) {
@@ -555,125 +532,10 @@ static void pages_of_any_widths_share_their_memory_and_give_it_back(void **state
     assert_ok(kvs_pack_forget(self->context, self->view.pack, LAYER, 0, SEQUENCES * TOKENS, false));
     assert_true(!segment_bytes(layer) && !layer->entry_bytes && !layer->page_count);
     free(got);
-    close_scene(self);
+    scene_free_packed(self);
 }
 
-/* ---- The store ---- */
-
-/* As the system sees it. */
-static size_t store_bytes(const stored *self) {
-    const kvs_pack *pack = self->store->sequence.pack;
-    const kvs_view *rows = stored_info(self, 0).rows;
-    const size_t row_bytes = rows->key_token_stride + rows->value_token_stride + 8;
-    return resident_bytes(rows->keys, row_bytes * rows->heads * rows->block_tokens) +
-           segment_bytes(pack->layers) +
-           resident_bytes(pack->layers[0].homes, pack->layers[0].tokens * sizeof(kvs_home));
-}
-
-static void a_store_never_holds_a_full_cache_and_gives_memory_back(void **state) {
-    (void)state;
-    enum { TOKENS = 8192, CHUNK = 256, FULL = TOKENS * 4 * 256 };
-    stored *self =
-        stored_new((shape){KVS_F16, KVS_F16, .heads = 4, .lengths = {TOKENS}}, "pack", 1);
-    while (self->tokens < TOKENS) { /* with no call to evict */
-        stored_append(self, CHUNK - 1);
-        stored_feed(self, 1);
-        assert_true(store_bytes(self) < 0.36 * FULL);
-    }
-    stored_evict(self, NULL);
-    assert_true(store_bytes(self) < 0.32 * FULL);
-    const double reported = (double)stored_info(self, 0).bytes_resident;
-    assert_true(fabs(reported / (double)store_bytes(self) - 1) < 0.02);
-    stored_truncate(self, TOKENS / 8);
-    assert_true(store_bytes(self) < 0.06 * FULL);
-    stored_free(self);
-}
-
-/* A prefix grows by two tokens at a time, before a tail that is taken back. */
-static void rollbacks_leave_no_slivers(void **state) {
-    (void)state;
-    static const char *const policies[] = {"pack", "streaming,budget=64,recall=skim"};
-    for (int i = 0; i < 2; i++) {
-        stored *self = stored_new((shape){.heads = 2, .lengths = {ROWS}}, policies[i], 1);
-        for (int prefix = 200; prefix < 500; prefix += 2) {
-            stored_truncate(self, prefix);
-            stored_append(self, prefix + 250 - self->tokens);
-            stored_feed(self, 1);
-            stored_evict(self, NULL);
-            const kvs_packed *layer = self->store->sequence.pack->layers;
-            assert_int_equal(layer->pages_held, kvs_divide_up(layer->tokens_held, PAGE));
-        }
-        stored_free(self);
-    }
-}
-
-static void a_sliding_window_is_not_packed(void **state) {
-    (void)state;
-    stored *self = stored_new((shape){.lengths = {ROWS}, .sliding_window = 400}, "pack", 1);
-    stored_append(self, ROWS - 2);
-    stored_feed(self, 1);
-    stored_evict(self, NULL);
-    stored_feed(self, 1);
-    assert_true(stored_info(self, 0).bytes_packed == 0 && stored_info(self, 0).lengths[0] < 600);
-    self->scene->reads = NULL;
-    assert_matches_oracle(self->scene);
-    stored_free(self);
-}
-
-static void a_keeper_keeps_the_rows_that_cannot_be_packed(void **state) {
-    (void)state;
-    stored *self =
-        stored_new((shape){.heads = 2, .lengths = {ROWS}}, "streaming,budget=64,recall=skim", 1);
-    scene_fill_value(self->scene, 0, 500, 1, 1e6F);
-    stored_append(self, ROWS);
-    stored_evict(self, NULL);
-    assert_true(stored_holds(self, 0, 0, 500) && stored_holds(self, 0, 1, 500));
-    const kvs_store_info info = stored_info(self, 0);
-    assert_int_equal(info.lengths[0], 65);
-    const double share =
-        5.0 / 32 + 0.128; /* the codes, with no queries; then the kept rows, grids and homes */
-    assert_true(info.bytes_resident < share * ROWS * 2 * 512 && !info.bytes_archived);
-    stored_free(self);
-}
-
-static bool is_after_cut(const scene *self, int head, int position) {
-    (void)head;
-    return position >= *(const int *)self->user;
-}
-
-/* With gamma near 1, a step is attention over the kept rows and the others as they are coded. */
-static void a_store_recalls_each_row_once_from_a_hosts_pack(void **state) {
-    (void)state;
-    static const char policy[] = "knorm,budget=100,recall=skim,gamma=0.999999";
-    const shape rows = {KVS_F16, KVS_F16, .heads = 2, .group = 2, .lengths = {ROWS}};
-    for (int cut = 0; cut <= 70; cut += 70) { /* the host has lost that many, into a packed page */
-        scene *host = scene_new(rows), *coded = scene_new(rows);
-        stored *self = stored_new(rows, policy, 1);
-        scene_pack(host, policy);
-        scene_pack(coded, policy);
-        scene_unpack(coded);
-        int32_t slots[ROWS];
-        for (int i = cut; i < ROWS; i++) slots[i - cut] = i;
-        kvs_view view = host->view;
-        view.slot_map = slots;
-        view.block_tokens = ROWS - cut;
-        assert_ok(kvs_store_recall_from(self->context, self->store, 0, &view));
-        assert_ok(kvs_store_append(self->context, self->store, 0, &view, NULL, ROWS - cut));
-        assert_ok(kvs_store_evict(self->context, self->store, 0, NULL));
-        const kvs_store_info info = stored_info(self, 0);
-        assert_true(info.lengths[0] == 100 && !info.bytes_packed);
-        assert_ok(
-            kvs_store_attend(self->context, self->store, 0, &coded->batch, coded->out, coded->lse));
-        coded->user = &cut;
-        coded->reads = is_after_cut;
-        assert_matches_oracle(coded);
-        assert_int_equal(kvs_store_copy(self->context, self->store, &(kvs_store *){0}),
-                         KVS_ERR_UNSUPPORTED);
-        stored_free(self);
-        close_scene(host);
-        close_scene(coded);
-    }
-}
+/* ---- Refusals ---- */
 
 static void assert_refused(kvs_context *context, kvs_status status, const char *words) {
     assert_int_not_equal(status, KVS_OK);
@@ -709,7 +571,7 @@ static void what_has_no_kernel_is_refused_by_name(void **state) {
                    "layer is 2");
     self->view.key_width = 32;
     assert_refused(context, scene_try(self, "pack"), "differ in heads, width or type");
-    close_scene(self);
+    scene_free_packed(self);
 
     static const struct {
         shape rows;
@@ -746,12 +608,7 @@ int main(void) {
         cmocka_unit_test(unread_runs_count_as_their_pages_mean),
         cmocka_unit_test(unread_mla_runs_count_as_their_pages_mean),
         cmocka_unit_test(pages_of_any_widths_share_their_memory_and_give_it_back),
-        cmocka_unit_test(a_store_never_holds_a_full_cache_and_gives_memory_back),
-        cmocka_unit_test(rollbacks_leave_no_slivers),
         cmocka_unit_test(shifts_between_restores_add_no_error_that_grows),
-        cmocka_unit_test(a_sliding_window_is_not_packed),
-        cmocka_unit_test(a_keeper_keeps_the_rows_that_cannot_be_packed),
-        cmocka_unit_test(a_store_recalls_each_row_once_from_a_hosts_pack),
         cmocka_unit_test(what_has_no_kernel_is_refused_by_name)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

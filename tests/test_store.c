@@ -3,12 +3,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/context.h"
+#include "packed.h"
 #include "random.h"
 #include "stored.h"
 
@@ -155,17 +155,10 @@ static void rows_that_left_the_window_take_none_of_the_budget(void **state) {
     stored_free(self);
 }
 
-/* As the system sees it. */
-static size_t resident_bytes(const stored *self) {
+static size_t rows_resident(const stored *self) {
     const kvs_view *rows = stored_info(self, 0).rows;
-    const size_t page = sysconf(_SC_PAGESIZE);
-    const size_t bytes = rows->heads * (rows->key_head_stride + rows->value_head_stride);
-    unsigned char *present = malloc(bytes / page);
-    size_t total = 0;
-    assert_int_equal(mincore((void *)rows->keys, bytes, present), 0);
-    for (size_t i = 0; i < bytes / page; i++) total += present[i] & 1 ? page : 0;
-    free(present);
-    return total;
+    return resident_bytes(rows->keys,
+                          rows->heads * (rows->key_head_stride + rows->value_head_stride));
 }
 
 static void evicted_memory_goes_back_and_stays_flat_while_generating(void **state) {
@@ -181,13 +174,13 @@ static void evicted_memory_goes_back_and_stays_flat_while_generating(void **stat
     const size_t rounding = 4 * sysconf(_SC_PAGESIZE);
     stored_append(self, PROMPT - 32);
     stored_feed(self, 32);
-    assert_int_equal(resident_bytes(self), PROMPT * ROW);
+    assert_int_equal(rows_resident(self), PROMPT * ROW);
     stored_evict(self, NULL);
     assert_int_equal(stored_info(self, 0).bytes_rows, 131072);
-    assert_in_range(resident_bytes(self), 131072, 131072 + rounding);
+    assert_in_range(rows_resident(self), 131072, 131072 + rounding);
     while (self->tokens < 2 * PROMPT) {
         stored_feed(self, 1);
-        assert_in_range(resident_bytes(self), 256 * ROW, (size_t)(256 + SLACK) * ROW + rounding);
+        assert_in_range(rows_resident(self), 256 * ROW, (size_t)(256 + SLACK) * ROW + rounding);
         if (stored_info(self, 0).eviction_due) stored_evict(self, NULL);
     }
     kvs_counters counters = {.size = sizeof counters};
