@@ -159,7 +159,8 @@ def setting_rows(reports: list[Any]) -> Iterator[list[str]]:
     yield ["", "Prompt", "Step"]
     for cells in reports:
         for setting in dict.fromkeys(own["setting"] for own in cells if own["setting"] != "stock"):
-            yield [f"`{setting}`", *speeds(cells, setting=setting)]
+            name = f"{cells[0]['host']}, {cells[0]['model']}, `{setting}`"
+            yield [name, *speeds(cells, setting=setting)]
 
 
 KINDS: dict[str, Callable[[list[Any]], Iterator[list[str]]]] = {
