@@ -77,9 +77,9 @@ class Server:
                     yield json.loads(line.removeprefix(b"data: "))
 
     def child(self) -> int:
-        """The process of a server that runs under `kvskim exec`."""
+        """The server's own process, which under `kvskim exec` is not the one that was started."""
         parent = self.process.pid
-        return int(Path(f"/proc/{parent}/task/{parent}/children").read_text())
+        return int(Path(f"/proc/{parent}/task/{parent}/children").read_text() or parent)
 
     def memory(self) -> Memory:
         own = Path(f"/proc/{self.child()}")

@@ -106,16 +106,16 @@ def test_an_archive_saves_memory_with_the_servers_default_options(command, stats
 
 @pytest.mark.parametrize("policy", ["dense", "pack"])
 def test_only_a_cache_whose_pages_go_back_is_kept_from_huge_pages(command, policy):
-    def advised(words, ours):
+    def advised(words):
         """The sizes in kB. Threads' stacks and the allocator's arenas may have either advice."""
         with serve([*words, "--no-repack", "-lm", "none"]) as server:
             complete(server, 10, 2)
-            maps = Path(f"/proc/{server.child() if ours else server.process.pid}/smaps").read_text()
+            maps = Path(f"/proc/{server.child()}/smaps").read_text()
         found = re.findall(r"^Size: +(\d+) kB.*?^VmFlags:(.*?)$", maps, re.MULTILINE | re.DOTALL)
         return sum(int(size) for size, flags in found if " nh" in flags)
 
     words = command(policy)
-    more = advised(words, True) - advised(words[words.index("--") + 1 :], False)
+    more = advised(words) - advised(words[words.index("--") + 1 :])
     cache = 20480 * TOKEN_BYTES // 1024
     assert more == (cache if policy == "pack" else 0)
 
