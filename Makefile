@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check gpu-kit lint build model install dist test-hosts portable \
-	bench-shapes bench-prefill bench-builds bench-vllm bench-eviction bench-pack bench-restart study-packing \
+	bench-shapes bench-prefill bench-builds bench-vllm bench-eviction bench-prompt study-packing \
 	bench-generate bench-vestige eval-vestige measurements \
 	clean package packages shimmed-library program plain-program llama-programs tested-programs test-models \
 	environments
@@ -151,12 +151,8 @@ bench-eviction: build
 	"$$(scripts/python.sh dev)/python" bench/bench_eviction.py "$$(scripts/model.sh "$$MODEL")" \
 		$(NOVEL) $(OPTIONS)
 
-bench-pack: build
-	"$$(scripts/python.sh dev)/python" bench/bench_pack.py "$$(scripts/model.sh "$$MODEL")" \
-		$(NOVEL) $(OPTIONS)
-
-bench-restart: build
-	"$$(scripts/python.sh dev)/python" bench/bench_restart.py "$$(scripts/model.sh "$$MODEL")" \
+bench-prompt: build
+	"$$(scripts/python.sh dev)/python" bench/bench_prompt.py "$$(scripts/model.sh "$$MODEL")" \
 		$(NOVEL) $(OPTIONS)
 
 study-packing:

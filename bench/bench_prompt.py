@@ -2,8 +2,9 @@
 
 Stock llama-server, kvskim's policies and any other server take turns at each piece of the prompt,
 and a length's wait is the sum of its pieces. Only a build's best setting counts, so one stops
-reading once another has led it on three pieces running and in the sum. Stock's still have their
-tokens timed, on the leader's rows. At the end each policy is restarted on its cache folder.
+reading once another has led it on three pieces running and in the sum. Its tokens are still timed,
+on the leader's rows, so a peer's settings must share a cache type. At the end each policy is
+restarted on its cache folder.
 Memory is what a server holds beyond the same one with next to no context, so without the weights.
 """
 
@@ -69,7 +70,7 @@ class Run:
     def trails(self, other: "Run") -> bool:
         return (
             self.build == other.build
-            and len(self.pieces) >= LOSING_PIECES
+            and len(self.pieces) > LOSING_PIECES  # the first says little of depth
             and all(self.pieces[i] > other.pieces[i] for i in range(-LOSING_PIECES, 0))
             and sum(self.pieces) > sum(other.pieces)
         )
@@ -77,10 +78,12 @@ class Run:
     def follow(self, leader: "Run", slot: Path) -> None:
         """Without flash attention, a server keeps V transposed."""
         leader.server.request("/slots/0?action=save", {"filename": slot.name})
-        lay_out = ctypes.CDLL(str(BUILD / "lib/kvskim/libkvskim-attach.so")).kvskim_lay_out_values
-        with slot.open("r+b") as file, mmap.mmap(file.fileno(), 0) as rows:
-            start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(rows)))
-            lay_out(start, ctypes.c_size_t(len(rows)), "-fa off" in self.options)
+        if self.build == STOCK:
+            attach = ctypes.CDLL(str(BUILD / "lib/kvskim/libkvskim-attach.so"))
+            with slot.open("r+b") as file, mmap.mmap(file.fileno(), 0) as rows:
+                start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(rows)))
+                size = ctypes.c_size_t(len(rows))
+                attach.kvskim_lay_out_values(start, size, "-fa off" in self.options)
         self.server.request("/slots/0?action=restore", {"filename": slot.name})
         slot.unlink()
 
@@ -97,13 +100,13 @@ def climb(
         for run in runs if end.bit_count() == 1 or end == len(text) else []:
             if run.reads:
                 yield run.measured(text[:end], reply, sum(run.pieces))
-            elif run.build == STOCK:
-                run.follow(next(own for own in readers if own.build == STOCK), slot)
+            elif run.build != ATTENTION_ALONE:
+                run.follow(next(own for own in readers if own.build == run.build), slot)
                 yield run.measured(text[:end], reply, None)
         for run in readers:
             has_ended = run.build == ATTENTION_ALONE and end >= apart
             run.reads = not has_ended and not any(map(run.trails, readers))
-            if not run.reads and run.build != STOCK:
+            if has_ended:
                 run.server.process.terminate()  # for its memory
 
 
@@ -120,12 +123,10 @@ def drop_from_page_cache(folder: Path) -> int:
 def measure(arguments: argparse.Namespace, scratch: Path) -> Iterator[Point]:
     stocks = arguments.stock or ["-fa on", "-fa off"]
     folders = {own: scratch / str(i) for i, own in enumerate(arguments.policy or ["dense", "auto"])}
-    runs = [
-        Run(STOCK, own, [SERVER, *shlex.split(own), "--slot-save-path", str(scratch)])
-        for own in stocks
-    ]
+    slots = ["--slot-save-path", str(scratch)]
+    runs = [Run(STOCK, own, [SERVER, *shlex.split(own), *slots]) for own in stocks]
     for words in map(shlex.split, arguments.peer):
-        runs.append(Run(Path(words[0]).name, shlex.join(words[1:]), words))
+        runs.append(Run(Path(words[0]).name, shlex.join(words[1:]), words + slots))
     alone = ["env", "KVSKIM_WEIGHTS=0", KVSKIM, "exec", "--", SERVER, *shlex.split(stocks[0])]
     runs.append(Run(ATTENTION_ALONE, stocks[0], alone))
     for policy, folder in folders.items():

@@ -235,8 +235,12 @@ def test_times_and_memory_are_reported_unless_left_out(tiny, tmp_path):
     assert moira["ms_per_token"] > moira["times"][0]["attention_ms"] > 0
     assert moira["prefill"]["ms_per_token"] > moira["prefill"]["attention_ms"] > 0
     assert report["stock"]["prefill"]["tokens"] == report["contexts"][0]["tokens"] // 4
+    assert report["dense"]["wait"] > 0 and report["dense"]["wait_restarted"] > 0
+    assert moira["wait"] is None, "it goes on from dense's reading"
     (untimed,) = evaluate(*options)["policies"]
     assert untimed["times"] == [] and untimed["ms_per_token"] is None
+    shutil.rmtree(tmp_path / "results")
+    assert evaluate(*options, timed=True)["dense"]["wait"] is None, "the folder had the context"
 
 
 def test_saved_work_is_reused_only_when_nothing_has_changed(tiny, tmp_path):

@@ -99,9 +99,9 @@ def parse(words: list[str]) -> Namespace:
             f"unexpected '{options.operands[0]}'; put -p before each policy, and give either -m or "
             "a server's command after --"
         )
-    options.ladder |= not options.policy
+    options.ladder |= not options.policy and not options.beside
     if options.ladder and options.beside:
-        raise UsageError("--beside goes with -p, and not with a ladder")
+        raise UsageError("--beside does not go with --ladder")
     options.runners = [Runner.of(_arguments.policy(text).text) for text in options.policy]
     options.runners += map(Runner.cache, options.beside)
     if len(options.runners) > MOST_POLICIES:

@@ -13,7 +13,8 @@ from ..runner import Runner
 
 TEMPERATURE, MIN_P = 0.8, 0.05  # llama-server's defaults
 TIMED_STEPS = 21
-# {bytes_resident, times: [{tokens, ms_per_token}], prefill: {tokens, ms_per_token}}
+# {bytes_resident, times: [{tokens, ms_per_token}], prefill: {tokens, ms_per_token}}, and where the
+# prefill is only a chunk, the whole context's seconds as `wait` and `wait_restarted`
 Times = dict[str, Any]
 
 

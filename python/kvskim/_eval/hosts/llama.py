@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from statistics import median
+from time import monotonic
 from typing import Any
 
 from ..._arguments import CACHE_BITS, CACHE_TYPES
@@ -40,6 +41,10 @@ CHUNK_TOKENS = 512
 _NUDGE = {"LLAMA_ARG_YARN_ATTN_FACTOR": "1.0000005"}
 
 
+def _keeps_own_rows(runner: Runner) -> bool:
+    return bool(runner.is_reference or runner.cache_type or runner.policy.rounds_prefill)
+
+
 class LlamaHost(Host):
     name = "llama.cpp"
     takes_beside = True
@@ -54,6 +59,7 @@ class LlamaHost(Host):
         self.threads = int(str(threads)) if str(threads).isdigit() else None
         self._context_tokens = CONTEXT_STEP
         self._texts: dict[int, str] = {}
+        self._waits: dict[tuple[Runner, int], float] = {}  # for a context that was read cold
 
     def command(self, policy: str) -> str:
         return printable(shlex.join(["kvskim", "exec", "-p", policy, "--", *self._command.given]))
@@ -138,8 +144,7 @@ class LlamaHost(Host):
 
     @contextmanager
     def running(self, runner: Runner, contexts: list[Context]) -> Iterator[None]:
-        own_rows = runner.is_reference or runner.cache_type or runner.policy.rounds_prefill
-        restores = not (own_rows or runner.policy.scores_every_query)
+        restores = not (_keeps_own_rows(runner) or runner.policy.scores_every_query)
         if restores:
             self._save_readings(contexts)
         # Stock's flash attention is much slower on short batches.
@@ -147,13 +152,20 @@ class LlamaHost(Host):
         with self._started(runner, restores, flash):
             yield
 
+    def _read(self, context: Context) -> float:
+        start = monotonic()
+        self._server.complete(context.tokens, cache_prompt=False)
+        return monotonic() - start
+
     def load(self, context: Context) -> None:
         self._context, self._restores_each_case = context.tokens, False
         self._saved = self._slot_file(context).name if self._flash else self._transposed(context)
         if self._restores:
             self._server.slot("restore", str(self._saved))
             return
-        self._server.complete(context.tokens, cache_prompt=False)
+        before, seconds = self.counters(), self._read(context)
+        if not since(before, self.counters())["reused_tokens"]:
+            self._waits[self._runner, id(context)] = seconds
         if self._runner.is_reference:
             self._server.slot("save", str(self._saved))
 
@@ -268,4 +280,8 @@ class LlamaHost(Host):
             for own, plain in pairs:
                 if own and plain["ms_per_token"] < own["ms_per_token"]:
                     own |= plain
+        if _keeps_own_rows(runner):
+            best["wait"] = self._waits.get((runner, id(context)))
+            with self._started(runner, restores=False, flash=True):
+                best["wait_restarted"] = self._read(context)
         return best

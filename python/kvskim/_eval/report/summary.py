@@ -47,7 +47,8 @@ def _quality(tally: Tally) -> Json:
 
 
 def _costs(job: Job, runner: Runner) -> Json:
-    timed = job.times.get(runner.name, {"bytes_resident": None, "times": [], "prefill": {}})
+    timed: Json = dict.fromkeys(("bytes_resident", "wait", "wait_restarted"))
+    timed |= job.times.get(runner.name, {"times": [], "prefill": {}})
     return timed | {"ms_per_token": timed["times"][0]["ms_per_token"] if timed["times"] else None}
 
 

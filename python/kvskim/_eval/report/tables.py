@@ -114,13 +114,18 @@ def tables_of(summary: Json) -> Iterator[Table]:
             f"{dense['sample']['tokens']} tokens. The gate does not count it.",
         )
     chunk = dense["prefill"].get("tokens")
+    waits: dict[str, Callable[[Json], str]] = {
+        "whole context": lambda own: _figure(own["wait"], ".1f", " s"),
+        "from --cache-dir": lambda own: _figure(own["wait_restarted"], ".1f", " s"),
+    }
     yield _by_runner(
         "Prefill",
         runners,
         {"PV skipped": lambda own: _figure(own["prefill"]["share_skipped"], ".1%")}
-        | _speeds(dense, lambda own: own["prefill"], ".2f"),
+        | _speeds(dense, lambda own: own["prefill"], ".2f")
+        | (waits if dense["wait_restarted"] else {}),
         "A share is given for a policy that read the contexts in integers.",
-        f"Time is for the last {chunk} tokens of the first context." if chunk else "",
+        f"A token's time is for the last {chunk} tokens of the first context." if chunk else "",
     )
     timed = (
         f"Memory and time are at {summary['contexts'][0]['tokens']} tokens of the first context."
