@@ -180,7 +180,7 @@ eval-vestige: package
 # The docs' tables and the README's picture, from bench/results.
 measurements:
 	python="$$(scripts/python.sh commands)/python" && "$$python" bench/write_tables.py && \
-		"$$python" bench/plot_wait.py >docs/wait.svg
+		"$$python" bench/plot_prompt.py >docs/prompt.svg
 
 clean:
 	rm -rf build

@@ -14,6 +14,10 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 MARKED = re.compile(r"^(<!-- (?!end)([\w -]+) -->\n).*?^(<!-- end -->)", re.MULTILINE | re.DOTALL)
 Rows = list[list[str]]
+PEER = "ik_llama-server"
+BUILDS = {"stock": "stock", PEER: "ik_llama.cpp", "dense": "`dense`", "auto": "`auto`"}
+TITLES = {"wait": "The prompt", "token": "A token", "memory": "Memory"}
+UNITS = {"wait": ("s", 1), "token": ("ms", 1e3), "memory": ("MB", 1e-6)}
 
 
 def load(name: str) -> Any:
@@ -163,6 +167,84 @@ def setting_rows(reports: list[Any]) -> Iterator[list[str]]:
             yield [name, *speeds(cells, setting=setting)]
 
 
+def best(report: Any, build: str, figure: str, restarted: bool = False) -> dict[int, float]:
+    """Of a prompt's benchmark: at each length, the least among a build's settings."""
+    found: dict[int, float] = {}
+    for point in report["points"]:
+        is_wanted = point["build"] == build and (point["options"] == "restarted") == restarted
+        if is_wanted and (value := point.get(figure)) is not None:
+            found[point["tokens"]] = min(value, found.get(point["tokens"], value))
+    return found
+
+
+def shown(value: float | None, figure: str) -> str:
+    if value is None:
+        return ""
+    scaled = value * UNITS[figure][1]
+    return f"{scaled:,.{int(scaled < 10)}f} {UNITS[figure][0]}"
+
+
+def headline_rows(reports: list[Any]) -> Iterator[list[str]]:
+    prompt, gate = reports
+
+    def figures(build: str, restarted: bool = False) -> list[str]:
+        found = {figure: best(prompt, build, figure, restarted) for figure in UNITS}
+        return [shown(own[max(own)], figure) for figure, own in found.items()]
+
+    judged = f"{kept(gate['policies'][0]['kept'])}, at {gate['length'] // 1024}k tokens"
+    yield ["", "Prompt", "A token", "Memory", "Right answers kept"]
+    yield ["Stock llama.cpp", *figures("stock"), ""]
+    yield ["ik_llama.cpp, with an 8-bit cache", *figures(PEER), ""]
+    yield ["kvskim's default", *figures("dense"), "Exact attention"]
+    yield ["`-p auto`, with a cache *packed* in about 4 bits", *figures("auto"), judged]
+    yield ["The same with `--cache-dir`, after a restart", *figures("auto", True), "Not measured"]
+
+
+def prompt_rows(reports: list[Any]) -> Iterator[list[str]]:
+    (report,) = reports
+    lengths = [own for own in best(report, "stock", "wait") if own.bit_length() % 2 == 0]
+    yield ["Tokens", *(f"{own:,}" for own in lengths), "Restarted"]
+    for figure, title in TITLES.items():
+        for number, (build, name) in enumerate(BUILDS.items()):
+            found, restarted = best(report, build, figure), best(report, build, figure, True)
+            values = [*map(found.get, lengths), min(restarted.values(), default=None)]
+            label = f"**{title}**: {name}" if number == 0 else name
+            yield [label, *(shown(value, figure) for value in values)]
+
+
+def gain_rows(reports: list[Any]) -> Iterator[list[str]]:
+    """Each build adds one thing to the last, at the longest length that all of them read."""
+    (report,) = reports
+    builds = ["stock", "attention alone", "dense", "auto"]
+    length = max(best(report, "attention alone", "wait"))
+    waits = [best(report, build, "wait")[length] for build in builds]
+    yield ["Gain", "Exact attention", "The weights' products", "`auto`", "Together"]
+    gains = [*map(ratio, waits, waits[1:]), ratio(waits[0], waits[-1])]
+    yield [f"A prompt of {length:,}", *gains]
+
+
+def long_rows(reports: list[Any]) -> Iterator[list[str]]:
+    (report,) = reports
+    yield [
+        subject(report),
+        "Prompt",
+        "Restarted",
+        "A token",
+        "Cache",
+        "KL on prose",
+        "Answers kept",
+    ]
+    for own in (report["stock"], report["dense"], *report["policies"]):
+        yield [
+            "Stock" if own is report["stock"] else name_of(own),
+            shown(own["wait"], "wait"),
+            shown(own["wait_restarted"], "wait"),
+            shown(own["ms_per_token"] / 1e3, "token"),
+            shown(own["bytes_resident"], "memory"),
+            *(["", ""] if own is report["dense"] else [nats(own["kl"]), kept(own["kept"])]),
+        ]
+
+
 KINDS: dict[str, Callable[[list[Any]], Iterator[list[str]]]] = {
     "gate": gate_rows,
     "answers": answer_rows,
@@ -170,6 +252,10 @@ KINDS: dict[str, Callable[[list[Any]], Iterator[list[str]]]] = {
     "served": served_rows,
     "generate": generate_rows,
     "settings": setting_rows,
+    "headline": headline_rows,
+    "prompt": prompt_rows,
+    "gains": gain_rows,
+    "long": long_rows,
 }
 
 
@@ -185,6 +271,8 @@ def section(kind: str, *names: str) -> str:
         rows = [results[0]["table"][0], *(row for own in results for row in own["table"][1:])]
     else:
         rows = list(KINDS[kind]([own["report"] for own in results]))
+    if kind in ("headline", "gains"):  # their commands stand under other tables
+        return f"{markdown(rows)}\n"
     commands = "".join(
         f"    {own['command']}    # {own.get('cpu', 'any CPU')}\n" for own in results
     )
@@ -196,7 +284,7 @@ def filled(page: str) -> str:
 
 
 def main() -> None:
-    for page in (ROOT / "docs").glob("*.md"):
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         page.write_text(filled(page.read_text()))
 
 

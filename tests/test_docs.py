@@ -14,9 +14,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("name", ["measurements.md", "research.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/measurements.md", "docs/research.md"])
 def test_the_tables_are_those_of_the_saved_results(name):
-    page = (ROOT / "docs" / name).read_text()
+    page = (ROOT / name).read_text()
     emptied = re.sub(r"^\|.*\n(?=(\|.*\n|\n|    .*\n)*<!-- end)", "", page, flags=re.MULTILINE)
     assert emptied != page and filled(emptied) == page, "run make measurements"
 
