@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -38,7 +39,8 @@ def run(*command, status=0, env=None, timeout=1500, **options):
 def refusal(*command, status=1, **options):
     """The one message that a failing command prints."""
     result = run(*command, status=status, **options)
-    lines = [line for line in result.stderr.splitlines() if line.startswith("kvskim: ")]
+    # A thread of llama.cpp's may have written a line's time and level, and not yet its text.
+    lines = re.findall(r"^(?:[\d.]+ )?(?:[A-Z] )?(kvskim: .*)", result.stderr, re.MULTILINE)
     messages = [line for line in lines if not line.startswith("kvskim: active")]
     assert len(messages) == 1, result.stderr
     return messages[0]

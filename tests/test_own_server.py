@@ -62,6 +62,15 @@ def test_the_server_in_path_comes_before_the_installed_one(random_model, tmp_pat
     assert json.loads(run(*line, env={"PATH": "/none"}).stdout)["answer_tokens"] == 4
 
 
+@pytest.mark.parametrize("begun", ["", "0.00.068.206 ", "0.00.068.206 I "])
+def test_the_cause_is_found_after_part_of_a_line_of_the_servers(random_model, tmp_path, begun):
+    server = tmp_path / "llama-server"
+    server.write_text(f"#!/bin/sh\necho '{begun}kvskim: the cause'; echo 'E a result'; exit 1")
+    server.chmod(0o755)
+    message = refusal(KVSKIM, "ask", *QUESTION, "--", server, "-m", random_model("tiny-text"))
+    assert message.endswith("did not start: the cause")
+
+
 def test_a_server_that_cannot_be_used_is_named_with_the_cause(random_model):
     server = [LLAMA / "llama-server", "-m", random_model("tiny-text")]
     for command, words in (

@@ -15,7 +15,7 @@ from .._counters import Counted
 from .._errors import ServerError
 from .._native import PREFIX
 from .llama_command import LlamaCommand
-from .process import Server, scratch_folder
+from .process import OWN_LINE, Server, scratch_folder
 
 GREEDY = {"samplers": ["top_k"], "top_k": 1, "mirostat": 0, "n_cache_reuse": 0}
 # The lines of kvskim's log that repeat what the commands report themselves.
@@ -73,8 +73,8 @@ class LlamaServer(Server):
 
     def pass_on_messages(self) -> None:
         lines = self.log().splitlines()
-        for line in lines[self._said :]:
-            if line.startswith("kvskim: ") and not _COUNTS.match(line):
+        for line in re.findall(f"(?m){OWN_LINE}(kvskim: .*)", "\n".join(lines[self._said :])):
+            if not _COUNTS.match(line):
                 print(line, file=sys.stderr)
         self._said = len(lines)
 

@@ -20,6 +20,8 @@ import httpx
 from .._errors import ServerError
 
 PATIENCE_SECONDS, STOP_SECONDS = 30, 60
+# llama.cpp logs a line's time, level and text apart, from a thread, so ours can come in between.
+OWN_LINE = r"^(?:[\d.]+ )?(?:[A-Z] )?"
 
 
 def option_value(words: list[str], *flags: str) -> str | None:
@@ -125,7 +127,7 @@ class Server:
         """A failure is reported several times on the way out, and the first report says why."""
         log = self.log().strip()
         for pattern in (
-            r"^kvskim: (?!active|no model in|\S+: \d+ prompt)(.*)",
+            rf"{OWN_LINE}kvskim: (?!active|no model in|\S+: \d+ prompt)(.*)",
             r"(?:^|[])] )([\w.]*(?:Error|Exception): .*)",
             r"(?:^| )E (.*)",
             r"(.*(?:GGML_ASSERT|error).*)",
