@@ -10,9 +10,7 @@ static kvs_status check_blocks(kvs_context *context, const kvs_view *view, const
                 "sequence %d has %d positions, more than its blocks of %d tokens hold", sequence,
                 length, view->block_tokens);
     for (int i = 0; i < blocks; i++) {
-        const int block = batch->block_table
-                              ? batch->block_table[(size_t)sequence * batch->table_width + i]
-                              : sequence;
+        const int block = kvs_block_of(batch, sequence, i);
         KVS_REQUIRE(block >= 0 && block < view->blocks,
                     "sequence %d uses block %d of a view with %d", sequence, block, view->blocks);
     }

@@ -38,6 +38,11 @@ static inline int kvs_query_count(const kvs_call *call, int sequence) {
     return call->batch.query_counts ? call->batch.query_counts[sequence] : 1;
 }
 
+static inline int kvs_block_of(const kvs_batch *batch, int sequence, int entry) {
+    return batch->block_table ? batch->block_table[(size_t)sequence * batch->table_width + entry]
+                              : sequence;
+}
+
 static inline const float *kvs_query(const kvs_call *call, int query, int head) {
     return (const float *)((const uint8_t *)call->batch.queries + query * call->batch.query_stride +
                            head * call->batch.query_head_stride);

@@ -56,16 +56,11 @@ KVS_INLINE uint64_t see_by_position(const kvs_call *call, const kvs_queries *run
     return kvs_low_bits(last_sees) & ~kvs_low_bits(first_misses);
 }
 
-static int block_of(const kvs_batch *batch, int sequence, int entry) {
-    return batch->block_table ? batch->block_table[(size_t)sequence * batch->table_width + entry]
-                              : sequence;
-}
-
 /* The page that starts at this token of the sequence's block number `entry`. */
 static kvs_item item_at(const kvs_call *call, const kvs_queries *run, int entry, int token) {
     const kvs_batch *batch = &call->batch;
     const int tokens = call->view.block_tokens, position = entry * tokens + token;
-    const int block = block_of(batch, run->sequence, entry);
+    const int block = kvs_block_of(batch, run->sequence, entry);
     const int count = kvs_min(kvs_min(KVS_PAGE, tokens - token), run->length - position);
     bool plain;
     const uint64_t rows = batch->mask ? see_by_mask(call, run, position, count, &plain)
@@ -94,7 +89,7 @@ int kvs_list_items(const kvs_call *call, const kvs_queries *run, kvs_item *restr
     const int whole_end = batch->mask || batch->alibi_slopes ? 0 : run->first_position + 1;
     int count = 0, seen = 0;
     for (int entry = 0, start = 0; start < length; entry++, start += tokens) {
-        const int slot = block_of(batch, run->sequence, entry) * tokens;
+        const int slot = kvs_block_of(batch, run->sequence, entry) * tokens;
         for (int token = 0; token < kvs_min(tokens, length - start); token += KVS_PAGE) {
             if (start + token >= whole_from &&
                 token + KVS_PAGE <= kvs_min(tokens, whole_end - start)) {
