@@ -134,7 +134,7 @@ static void attend_tile(kvs_flash *flash, const kvs_view *view, kvs_tile *tile, 
     }
 }
 
-/* Returns whether it leaves a result, as does the same for packed pages. */
+/* Returns whether it leaves a result. */
 static bool attend_exact_list(kvs_flash *flash, kvs_list *list, int32_t *rows_read) {
     kvs_tile *tile = &flash->tiles[0], *next = &flash->tiles[1];
     kvs_cursor cursor;
@@ -158,23 +158,13 @@ static bool attend_exact_list(kvs_flash *flash, kvs_list *list, int32_t *rows_re
     return true;
 }
 
-static bool attend_packed_list(kvs_flash *flash, kvs_list *list, int32_t *rows_read) {
-    kvs_tile *tile = flash->tiles;
-    kvs_cursor cursor;
-    kvs_cursor_open(&cursor, flash->call, list);
-    if (!kvs_next_packed_tile(&cursor, tile)) return false;
-    kvs_prefetch_bytes(tile->entry.front, KVS_ENTRIES_FETCHED * tile->entry.shape->front_bytes);
-    kvs_flash_start(flash, &list->queries);
-    kvs_attend_entries(flash, &cursor, list, rows_read);
-    return true;
-}
-
 void kvs_flash_attend(const kvs_flash_room *room, int worker, kvs_list *list) {
     const kvs_call *call = room->call;
     kvs_flash own, *flash = &own;
     kvs_flash_open(room, worker, list, flash);
     int32_t rows_read[KVS_MAX_KV_HEADS] = {0};
-    if (!(flash->packed ? attend_packed_list : attend_exact_list)(flash, list, rows_read)) return;
+    if (!(flash->packed ? kvs_attend_packed_list : attend_exact_list)(flash, list, rows_read))
+        return;
     for (int head = 0; head < call->view.heads; head++) list->rows_read[head] += rows_read[head];
     for (int head = 0; head < list->queries.heads; head++) {
         for (int first = 0; first < flash->lanes; first += flash->panel_lanes) {

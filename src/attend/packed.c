@@ -223,24 +223,30 @@ KVS_INLINE void warm_tlb(kvs_entry from, size_t entries) {
         kvs_prefetch(from.values + at);
 }
 
-void kvs_attend_entries(kvs_flash *flash, kvs_cursor *cursor, kvs_list *list, int32_t *rows_read) {
+bool kvs_attend_packed_list(kvs_flash *flash, kvs_list *list, int32_t *rows_read) {
     kvs_tile *tile = flash->tiles;
+    kvs_cursor cursor;
+    kvs_cursor_open(&cursor, flash->call, list);
+    if (!kvs_next_packed_tile(&cursor, tile)) return false;
+    kvs_prefetch_bytes(tile->entry.front, KVS_ENTRIES_FETCHED * tile->entry.shape->front_bytes);
+    kvs_flash_start(flash, &list->queries);
     ring turns;
     set_limits(flash, list);
     turns.weighed = turns.finished = turns.listed = turns.fetched = turns.read = 0;
     turns.transposed = NULL;
     size_t bytes = 0;
     do {
-        if (cursor->next % TLB_ENTRIES == 1)
-            warm_tlb(tile->entry, kvs_min(TLB_ENTRIES, list->count - cursor->next));
+        if (cursor.next % TLB_ENTRIES == 1)
+            warm_tlb(tile->entry, kvs_min(TLB_ENTRIES, list->count - cursor.next));
         const unsigned runs = attend_packed_tile(flash, &turns, tile);
         int count = 0, rows = 0;
         for (int run = 0; run < KVS_RUNS; run++) count += (int)(runs >> run & 1);
         for (uint64_t hidden = ~tile->item.rows; hidden; hidden &= hidden - 1)
             rows -= (int)(runs >> __builtin_ctzll(hidden) / KVS_RUN & 1);
-        rows_read[cursor->head] += rows + count * KVS_RUN;
+        rows_read[cursor.head] += rows + count * KVS_RUN;
         bytes += tile->entry.shape->front_bytes + count * tile->entry.shape->run_bytes;
-    } while (kvs_next_packed_tile(cursor, tile));
+    } while (kvs_next_packed_tile(&cursor, tile));
     finish_turns(flash, &turns, 0);
     list->summary_bytes += bytes;
+    return true;
 }

@@ -4,8 +4,8 @@
 
 #include "attend/lanes.h"
 
-/* Attends the cursor's tiles, from the one in flash->tiles on. */
-void kvs_attend_entries(kvs_flash *flash, kvs_cursor *cursor, kvs_list *list, int32_t *rows_read);
+/* Returns whether it leaves a result. */
+bool kvs_attend_packed_list(kvs_flash *flash, kvs_list *list, int32_t *rows_read);
 /* As kvs_qk_panel. */
 int kvs_qk_packed_panel(kvs_flash *flash, const kvs_tile *tile, const kvs_lanes *part);
 
