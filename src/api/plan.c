@@ -161,8 +161,7 @@ static kvs_packed_items no_packed_items(const kvs_plan *plan) {
 static kvs_pages take_packed(kvs_plan *plan, kvs_packed_items found) {
     plan->packed_count += found.count;
     if (found.count > found.room) return (kvs_pages){0};
-    return (kvs_pages){&plan->call->view, found.items,    found.count,
-                       found.rows,        .packed = true, .unbroken = true};
+    return (kvs_pages){&plan->call->view, found.items, found.count, found.rows, .packed = true};
 }
 
 /* Moves the packed rows out of the pinned ones. */

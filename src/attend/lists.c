@@ -92,7 +92,7 @@ kvs_list kvs_list_of(const kvs_pages *pages, const kvs_queries *queries, int num
                                                                       << pages->range_bits,
                      .count = kvs_divide_up(kvs_max(pages->count - split, 0), pages->splits)};
     list.heads = queries->heads;
-    if (pages->unbroken) { /* the newest have the most to read, and go first */
+    if (pages->packed) { /* the newest have the most to read, and go first */
         const int64_t later = pages->splits - 1 - split;
         list.first = (int)(later * pages->count / pages->splits);
         list.count = (int)((later + 1) * pages->count / pages->splits) - list.first;

@@ -19,8 +19,9 @@ typedef struct kvs_pages {
     uint64_t *masks; /* [splits][KV heads][capacity]; NULL: every head reads the items' rows */
     /* With no items: the whole pages that start between these positions are in byte tiles. */
     int rounded_from, rounded_end;
-    bool packed;   /* an item's slot is the number of one of the call's packed pages */
-    bool unbroken; /* each split is one range, since packed entries stream best in long ones */
+    /* An item's slot is the number of one of the call's packed pages. Each split is then one range,
+     * since packed entries stream best in long ones. */
+    bool packed;
 } kvs_pages;
 
 /* One task: some queries over the pages of one split. */
@@ -28,7 +29,7 @@ typedef struct kvs_list {
     kvs_queries queries;
     const kvs_pages *pages;
     int split, count;
-    int first;          /* page, if they are unbroken */
+    int first;          /* page, if they are packed */
     int heads;          /* of the partials, which may be more than its own */
     int in_ranges;      /* of its pages */
     float *partials;    /* [queries][heads][group] that it adds to; NULL: it writes the outputs */
@@ -54,7 +55,7 @@ static inline uint64_t *kvs_masks(const kvs_pages *pages, int split, int head) {
 
 /* The pages after the last whole round of ranges are dealt one by one. */
 static inline int kvs_page_of(const kvs_list *list, int i) {
-    if (list->pages->unbroken) return list->first + i;
+    if (list->pages->packed) return list->first + i;
     const int splits = list->pages->splits, within = i & ((1 << list->pages->range_bits) - 1);
     return i < list->in_ranges
                ? (i - within) * splits + (list->split << list->pages->range_bits) + within
