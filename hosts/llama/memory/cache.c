@@ -114,7 +114,6 @@ cache_tensor *cache_create(const ggml_tensor *tensor, cache_buffer *buffer) {
                             buffer,
                             tensor->data,
                             .cell_bytes = tensor->nb[1],
-                            .layer = (int)strtol(strrchr(tensor->name, 'l') + 1, NULL, 10),
                             .cells = (int)tensor->ne[1],
                             .streams = (int)tensor->ne[2],
                             .cells_used = calloc(tensor->ne[2], sizeof(int))};
@@ -122,8 +121,7 @@ cache_tensor *cache_create(const ggml_tensor *tensor, cache_buffer *buffer) {
     if (!cache->cells_used) refuse("out of memory");
     const cache_tensor *first = buffer->layer_count ? buffer->layers[0] : cache;
     if (fnmatch("cache_*k_l[0-9]*", tensor->name, 0) != 0 || cache->cells != first->cells ||
-        cache->streams != first->streams || cache->layer >= KVS_MAX_LAYERS ||
-        buffer->layer_count == KVS_MAX_LAYERS)
+        cache->streams != first->streams || buffer->layer_count == KVS_MAX_LAYERS)
         return cache;
     cell_table *table = &buffer->tracker.table;
     if (!table->slots) cells_open(table, cache->streams * cache->cells);

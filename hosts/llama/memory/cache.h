@@ -11,7 +11,6 @@ typedef struct cache_tensor {
     struct cache_buffer *buffer;
     uint8_t *data;
     size_t cell_bytes;
-    int layer;
     int cells, streams;    /* cells in each stream */
     int *cells_used;       /* [streams] one past the last that was written */
     bool has_other_reader; /* than our attention, so that it cannot be packed */

@@ -45,7 +45,7 @@ static kvs_status evict(kvs_context *context, cache_tensor *cache, const sequenc
     if (packs && cache->keys)
         packed_mode.before_attention(cache, cache->values ? cache->values : cache);
     observed_ranking by;
-    observation_rank(own->observed[cache->layer], settings_info(), &by);
+    observation_rank(own->observed[cache->number], settings_info(), &by);
     kvs_status status = append(context, cache, own, 0, tokens);
     if (!status) status = kvs_store_evict(context, own->store, cache->number, &by.ranking);
     if (!status && packs)
@@ -69,8 +69,7 @@ static kvs_status choose_rows(kvs_context *context, cache_buffer *buffer, run *n
     }
     next->fallback = KVS_FALLBACK_NO_QUERIES;
     for (int i = 0; i < buffer->layer_count; i++) {
-        if (!observation_suffices(own->observed[buffer->layers[i]->layer], policy, tokens))
-            return KVS_OK;
+        if (!observation_suffices(own->observed[i], policy, tokens)) return KVS_OK;
     }
     next->fallback = KVS_FALLBACK_NO_STORE;
     archive_wake(buffer);
@@ -142,7 +141,7 @@ static size_t kept_bytes(const cache_buffer *buffer) {
     for (const sequence *own = buffer->tracker.sequences; own; own = own->next) {
         for (int i = 0; i < buffer->layer_count; i++) {
             if (own->store) kept += describe(buffer, own->store, i).bytes_resident;
-            kept += observation_bytes(own->observed[buffer->layers[i]->layer]);
+            kept += observation_bytes(own->observed[i]);
         }
     }
     return kept;

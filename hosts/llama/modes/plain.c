@@ -16,7 +16,7 @@ kvs_status attend_cells(sequence_call call, const kvs_policy *policy) {
                                    call.view, &call.batch, call.out, lse);
     if (!status && lse)
         status = observe(call.context, call.view, &call.batch, lse,
-                         &call.run->sequence->observed[call.cache->layer]);
+                         &call.run->sequence->observed[call.cache->number]);
     free(lse);
     return status;
 }

@@ -19,7 +19,7 @@ typedef struct sequence {
 
     kvs_store *store;
     int least_tokens;                      /* a rollback to fewer ends the store */
-    observation *observed[KVS_MAX_LAYERS]; /* by the model's layer */
+    observation *observed[KVS_MAX_LAYERS]; /* by the layer's number in its buffer */
 } sequence;
 
 typedef struct tracker {
