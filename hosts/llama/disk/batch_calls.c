@@ -169,8 +169,7 @@ static void note_outputs(follower *self, const batch *given) {
 /* `run_whole` makes the host's own call. */
 static int process(follower *self, const batch *given, int (*run_whole)(const follower *, void *),
                    void *hosts) {
-    run *runs = calloc(self->sequence_count + 1, sizeof *runs);
-    if (!runs) refuse("out of memory");
+    run *runs = allocate_zeros(self->sequence_count + 1, sizeof *runs);
     self->index_count = 0;
     note_outputs(self, given);
     find_runs(self, given, runs);
@@ -249,9 +248,8 @@ static shadow *shadow_of(const llama_batch_ext *hosts, bool takes_out) {
     pthread_mutex_lock(&shadows_lock);
     shadow **link = &shadows;
     while (*link && (*link)->hosts != hosts) link = &(*link)->next;
-    if (!*link && (*link = calloc(1, sizeof **link))) (*link)->hosts = hosts;
+    if (!*link) *link = allocate_zeros(1, sizeof **link), (*link)->hosts = hosts;
     shadow *found = *link;
-    if (!found) refuse("out of memory");
     if (takes_out) *link = found->next;
     pthread_mutex_unlock(&shadows_lock);
     return found;

@@ -102,8 +102,7 @@ static void follow(const llama_model *model, llama_context *context,
                        .sliding_window = NEXT(llama_model_n_swa)(model),
                        .is_hybrid = NEXT(llama_model_is_hybrid)(model)};
     self->sequence_count = self->memory ? (int)NEXT(llama_n_seq_max)(context) : 0;
-    self->sequences = calloc(self->sequence_count + 1, sizeof *self->sequences);
-    if (!self->sequences) refuse("out of memory");
+    self->sequences = allocate_zeros(self->sequence_count + 1, sizeof *self->sequences);
     note_adapters(self, NULL, 0, NULL);
     const char *call = libllama_unknown_call();
     if (call) snprintf(unknown, sizeof unknown, "its libllama has %s, which is not known", call);

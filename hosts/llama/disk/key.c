@@ -55,10 +55,7 @@ EXPORTED FILE *ggml_fopen(const char *path, const char *mode) {
     return file;
 }
 
-static void begin_loading(void) {
-    loading = reallocate(NULL, 1, sizeof *loading);
-    *loading = (weights){0};
-}
+static void begin_loading(void) { loading = allocate_zeros(1, sizeof *loading); }
 
 static void *end_loading(void *address, const void *model) {
     weights *own = loading;

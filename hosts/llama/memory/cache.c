@@ -116,9 +116,8 @@ cache_tensor *cache_create(const ggml_tensor *tensor, cache_buffer *buffer) {
                             .cell_bytes = tensor->nb[1],
                             .cells = (int)tensor->ne[1],
                             .streams = (int)tensor->ne[2],
-                            .cells_used = calloc(tensor->ne[2], sizeof(int))};
+                            .cells_used = allocate_zeros(tensor->ne[2], sizeof(int))};
     buffer->caches = cache;
-    if (!cache->cells_used) refuse("out of memory");
     const cache_tensor *first = buffer->layer_count ? buffer->layers[0] : cache;
     if (fnmatch("cache_*k_l[0-9]*", tensor->name, 0) != 0 || cache->cells != first->cells ||
         cache->streams != first->streams || buffer->layer_count == KVS_MAX_LAYERS)

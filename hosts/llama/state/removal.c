@@ -1,7 +1,5 @@
 #include "state/removal.h"
 
-#include <string.h>
-
 #include "common/system.h"
 #include "modes/events.h"
 #include "settings/settings.h"
@@ -18,7 +16,7 @@ static bool list_cells(const host_state *whole, transfer *own) {
 static void free_unlisted(const hole *before, const transfer *after) {
     cache_tensor *keys = before->cache;
     const size_t slots = (size_t)keys->cells * keys->streams;
-    bool *listed = memset(reallocate(NULL, slots, sizeof *listed), false, slots);
+    bool *listed = allocate_zeros(slots, sizeof *listed);
     for (const hole *at = after->holes; at < after->holes + after->hole_count; at++) {
         for (int i = 0; at->cache == keys && i < at->cells; i++) listed[at->slots[i]] = true;
     }

@@ -9,8 +9,7 @@
 void cells_open(cell_table *self, int slots) {
     enum { USUAL_SEQUENCES = 4 };
     self->slots = slots;
-    self->cells = calloc(slots, sizeof *self->cells);
-    if (!self->cells) refuse("out of memory");
+    self->cells = allocate_zeros(slots, sizeof *self->cells);
     cells_reserve_pages(self, USUAL_SEQUENCES);
 }
 

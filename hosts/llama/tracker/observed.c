@@ -52,7 +52,7 @@ void observation_truncate(observation *self, int tokens) {
 static kvs_status add_mass(kvs_context *context, const kvs_view *view, const kvs_batch *batch,
                            const float *lse, observation *self) {
     const size_t tokens = *batch->lengths, floats = tokens * self->mass_heads;
-    float *mass = memset(reallocate(NULL, floats, sizeof *mass), 0, floats * sizeof *mass);
+    float *mass = allocate_zeros(floats, sizeof *mass);
     const kvs_status status =
         kvs_attention_mass(context, view, batch, lse, *batch->lengths, mass, NULL);
     for (size_t i = 0; i < floats; i++) mass_of(self, (int)(i % tokens))[i / tokens] += mass[i];

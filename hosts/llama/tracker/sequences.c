@@ -115,7 +115,7 @@ static void renumber(tracker *self, sequence *own) {
 }
 
 static sequence *start(tracker *self, const run *next, int older) {
-    sequence *made = memset(reallocate(NULL, 1, sizeof *made), 0, sizeof *made);
+    sequence *made = allocate_zeros(1, sizeof *made);
     made->next = self->sequences;
     self->sequences = made;
     reserve(made, older + 1);

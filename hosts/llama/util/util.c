@@ -30,3 +30,9 @@ void *reallocate(void *memory, size_t count, size_t size) {
     if (!moved) refuse("out of memory");
     return moved;
 }
+
+void *allocate_zeros(size_t count, size_t size) {
+    void *memory = calloc(count, size);
+    if (!memory) refuse("out of memory");
+    return memory;
+}
