@@ -83,7 +83,7 @@ ggml_registry *ggml_backend_init(void) {
     controls.restore = prompt_cache_restore;
     controls.run_removal = removal_run;
     controls.transfers = &transfers;
-    settings_begin_test();
+    controls.set_policy("dense");
     self_test(&the_device);
     settings_load();
     return &registry;

@@ -86,9 +86,9 @@ static int compute_until(follower *self, int id, int end) {
 
 void follower_begin(follower *self, int id) {
     static const int32_t sample[SAMPLE_TOKENS] = {11, 12, 13, 14};
-    kvs_policy_info policy;
-    const char *text = kvskim_plugin->describe(&policy);
-    if (needs_every_query(&policy)) {
+    const kvs_policy_info *policy = kvskim_plugin->policy;
+    const char *text = kvskim_plugin->policy_text;
+    if (needs_every_query(policy)) {
         follower_stop(self, "its policy scores rows by every query of a prompt");
         return;
     }
@@ -98,8 +98,8 @@ void follower_begin(follower *self, int id) {
                        layout_learn(&self->blocks.layout, id, sample, &self->key);
     NEXT(llama_memory_seq_rm)(self->memory, id, -1, -1);
     follower_note_batch_run(self);
-    self->window_queries = policy.window_queries;
-    self->blocks.exact_window = self->blocks.layout.is_packed ? policy.exact_window : 0;
+    self->window_queries = policy->window_queries;
+    self->blocks.exact_window = self->blocks.layout.is_packed ? policy->exact_window : 0;
     self->state = FOLLOWING;
     if (!known)
         follower_stop(self, "flash attention is off, or its cache has a layout that is not known");

@@ -35,7 +35,7 @@ static void set_policy(const char *text) {
     if (info.replays)
         refuse("kvzip has the model repeat its prompt, which a llama.cpp plug-in cannot ask for; "
                "use it in transformers, or use expected or pack");
-    text = kvs_policy_text(policy);
+    text = controls.policy_text = kvs_policy_text(policy);
     const char *archive = strstr(text, ",archive=");
     char *rest = strndup(text, archive && !info.recalls ? (size_t)(archive - text) : strlen(text));
     if (kvs_policy_parse(context, rest, &store_policy)) refuse("out of memory");
@@ -43,12 +43,7 @@ static void set_policy(const char *text) {
     kvs_context_free(context);
 }
 
-static const char *describe(kvs_policy_info *to) {
-    *to = info;
-    return kvs_policy_text(policy);
-}
-
-plugin_controls controls = {.stats = &own_stats, .set_policy = set_policy, .describe = describe};
+plugin_controls controls = {.stats = &own_stats, .set_policy = set_policy, .policy = &info};
 
 /* Whether our counters are now those of a `kvskim exec`. */
 static bool join_exec(void) {
@@ -62,8 +57,6 @@ static bool join_exec(void) {
     }
     return shared;
 }
-
-void settings_begin_test(void) { set_policy("dense"); }
 
 void settings_load(void) {
     memset(&own_stats, 0, sizeof own_stats);

@@ -6,8 +6,6 @@
 
 extern plugin_controls controls;
 
-/* dense, until settings_load. */
-void settings_begin_test(void);
 void settings_load(void);
 bool settings_are_loaded(void);
 /* Whether the process must end if its attention cannot reach us. */

@@ -54,7 +54,8 @@ typedef struct host_state {
 
 typedef struct plugin_controls {
     plugin_stats *stats;
-    /* For tests, while no context exists. A text that is no policy ends the process. */
+    /* For tests and the self-test, while no context exists. A text that is no policy ends the
+     * process. */
     void (*set_policy)(const char *text);
     /* Like the host's calls, but packed rows stay packed, so the bytes are not llama.cpp's format.
      * With nowhere to save to, it gives the size. 0 is a failure. */
@@ -66,8 +67,8 @@ typedef struct plugin_controls {
     _Atomic int sequence_restores; /* that are running, each of one sequence */
     _Atomic uint64_t copies_asked; /* of sequences, in any context */
     const struct transfer_calls *transfers;
-    /* Returns the policy's text. */
-    const char *(*describe)(kvs_policy_info *info);
+    const char *policy_text;
+    const kvs_policy_info *policy;
 } plugin_controls;
 
 #endif
