@@ -1,4 +1,7 @@
-/* A saved KV cache is a count of streams, and then for each, in u32 words:
+/* Without flash attention llama.cpp stores V transposed, and a context refuses saved state in the
+ * other layout. The preloaded library exports this for Python.
+ *
+ * A saved KV cache is a count of streams, and then for each, in u32 words:
  *
  *     cells, and unless that is 0:
  *     for each cell     position, sequences, 0, 2 or 3 words for M-RoPE, and each sequence's id
@@ -9,11 +12,11 @@
  *
  * MLA has no V. Nothing says which variant a state has, or where among its header and its
  * recurrent layers a cache starts. So each is tried, until all the sizes add up. */
-#include "transpose.h"
-
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "util/controls.h"
 
 enum { WORD = sizeof(uint32_t), TENSOR_HEADER = 3 * WORD, MOST_SEQUENCES = 256, MOST_TYPES = 256 };
 static const size_t lost = SIZE_MAX / 2; /* a place past any state */
@@ -150,8 +153,9 @@ static bool can_follow(cache last, cache next) {
            (!last.cells || next.start == last.end || (next.cells == last.cells && next.cells > 1));
 }
 
-__attribute__((visibility("default"))) bool kvskim_lay_out_values(void *saved, size_t bytes,
-                                                                  bool transposed) {
+/* Rewrites in place the KV caches in a context's or a sequence's state, or in the file of one.
+ * Returns whether it found any. */
+EXPORTED bool kvskim_lay_out_values(void *saved, size_t bytes, bool transposed) {
     const state self = {saved, bytes};
     cache last = {0};
     /* A count of streams ends in a zero byte, and few other numbers do. */
