@@ -1,6 +1,5 @@
 /* Stands before the calls that build and run a batch, and that read its outputs. */
 #include <pthread.h>
-#include <string.h>
 
 #include "disk/follower.h"
 #include "util/util.h"

@@ -40,7 +40,6 @@ void chain_set(chain *self, digest key, const int32_t *tokens, int count) {
 void chain_free(chain *self) {
     free(self->tokens);
     free(self->names);
-    *self = (chain){0};
 }
 
 static file_name block_name(const chain *tokens, int first) {

@@ -3,7 +3,6 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 
 typedef struct stand_in {
     ggml_tensor tensor; /* first, since ggml hands it back */
