@@ -35,7 +35,7 @@ class Handle:
 
 
 class Context:
-    def __init__(self, threads: int | None, check_index: bool) -> None:
+    def __init__(self, threads: int | None, check_index: bool = False) -> None:
         made = ctypes.c_void_p()
         if library().kvs_context_create(ContextOptions(check_index=check_index), made):
             raise MemoryError("could not allocate a context")
@@ -56,15 +56,15 @@ class Context:
 
 class _Contexts(threading.local):
     def __init__(self) -> None:
-        self.by_options: dict[tuple[int | None, bool], Context] = {}
+        self.by_threads: dict[int | None, Context] = {}
 
 
 _contexts = _Contexts()
 
 
-def context(threads: int | None = None, check_index: bool = False) -> Context:
+def context(threads: int | None = None) -> Context:
     """All of a thread's stores share one context, and so its scratch memory."""
-    known, options = _contexts.by_options, (threads, check_index)
-    if options not in known:
-        known[options] = Context(*options)
-    return known[options]
+    known = _contexts.by_threads
+    if threads not in known:
+        known[threads] = Context(threads)
+    return known[threads]
