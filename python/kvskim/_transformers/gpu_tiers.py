@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .._native import StoreInfo
 from .gpu_sequence import GpuSequence
 from .rotary import Rotary
 from .sequence import Sequence
@@ -15,9 +14,6 @@ _PAGE = 64  # a block is a whole number of these
 
 
 class TieredSequence(GpuSequence):
-    def _stored(self, layer: int) -> StoreInfo:
-        return self.store._describe(layer)
-
     def _attend(
         self,
         layer: int,
@@ -28,7 +24,7 @@ class TieredSequence(GpuSequence):
         rotary: Rotary | None,
     ) -> Tensor:
         rows = self._layers[layer]
-        if queries.shape[2] == 1 and self._stored(layer).calibrating:
+        if queries.shape[2] == 1 and self.store._describe(layer).calibrating:
             sinks = None if options["sinks"] is None else options["sinks"].cpu()
             on_host = (queries.float().cpu(), *self._show_rows(layer))
             return Sequence._attend(self, layer, *on_host, options | {"sinks": sinks}, None).to(
@@ -40,7 +36,7 @@ class TieredSequence(GpuSequence):
 
     def evict_if_due(self, layer: int, index: int, settings: Settings) -> None:
         rows = self._layers.get(layer)
-        if rows and rows.tokens // _PAGE > self._stored(layer).tokens // _PAGE:
+        if rows and rows.tokens // _PAGE > self.store._describe(layer).tokens // _PAGE:
             self._show_rows(layer)
         if rows and self.store.eviction_due(layer):
             self.store.evict(layer)
@@ -49,4 +45,4 @@ class TieredSequence(GpuSequence):
     def _follow_store(self) -> None:
         """After a rollback, which may have opened blocks again."""
         for layer, rows in self._layers.items():
-            rows.has_tiers &= self._stored(layer).closed > 0
+            rows.has_tiers &= self.store._describe(layer).closed > 0

@@ -46,9 +46,8 @@ class Replay:
     ) -> None:
         if "sliding_attention" in cache_utils.get_layer_types_and_kwargs(decoder.config)[0]:
             raise UnsupportedError("kvzip takes no sliding window, which would hide the prompt")
-        self.tokenizer = _tokenizer_of(model) if tokenizer is None else tokenizer
         self._decoder, self._cache_argument = decoder, cache_argument
-        self._chat = TokenizerChat(self.tokenizer, "\n")
+        self._chat = TokenizerChat(_tokenizer_of(model) if tokenizer is None else tokenizer, "\n")
 
     def _chunk_tokens(self, prompt_tokens: int) -> int:
         """A replay follows the prompt, and must end within the model's context."""

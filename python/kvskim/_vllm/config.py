@@ -31,12 +31,6 @@ def _check_host() -> None:
         )
 
 
-def _policy_text() -> str:
-    policy = named_or_default(None)
-    check_policy(policy, "KVSKIM_POLICY")
-    return policy.text
-
-
 def _check_options(config: Any) -> None:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     refused = {
@@ -79,7 +73,8 @@ def _use_flash_attention(attention: Any) -> None:
 def adopt_configs() -> None:
     """Joins the step in which the platform settles each configuration."""
     _check_host()
-    policy = _policy_text()
+    policy = named_or_default(None)
+    check_policy(policy, "KVSKIM_POLICY")
     log_interval()
     settle = current_platform.check_and_update_config
 
@@ -93,7 +88,7 @@ def adopt_configs() -> None:
             if current_platform.is_cuda():
                 _use_flash_attention(config.attention_config)
             config.parallel_config.worker_cls = WORKER
-            config.additional_config[POLICY_KEY] = policy
+            config.additional_config[POLICY_KEY] = policy.text
         settle(config)
 
     current_platform.check_and_update_config = adopt
