@@ -1,7 +1,8 @@
 """What the command lines of `ask` and `eval` share."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NoReturn
 
 from ._errors import ArgumentError, UsageError
@@ -27,9 +28,9 @@ def count(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
-def cache_type(text: str) -> str:
-    if text.lower() not in CACHE_BITS:
-        raise argparse.ArgumentTypeError(f"is '{text}'; choose from {CACHE_TYPES}")
+def one_of(names: Collection[str], text: str) -> str:
+    if text.lower() not in names:
+        raise argparse.ArgumentTypeError(f"is '{text}'; choose from {', '.join(names)}")
     return text.lower()
 
 
@@ -56,7 +57,7 @@ class Parser(argparse.ArgumentParser):
         self.add("operands", nargs="*")
         self.add("-m", "--model", metavar="GGUF")
         self.add("-t", "--threads", metavar="N", type=count(1, MOST_THREADS))
-        self.add("--cache-type", metavar="TYPE", type=cache_type)
+        self.add("--cache-type", metavar="TYPE", type=partial(one_of, CACHE_BITS))
 
     def add(self, *names: str, **settings: Any) -> None:
         action = self.add_argument(*names, **settings)

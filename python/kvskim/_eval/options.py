@@ -3,11 +3,12 @@
 import os
 import re
 from argparse import Action, ArgumentTypeError, Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .. import _arguments
-from .._arguments import count
+from .._arguments import count, one_of
 from .._errors import ArgumentError, UsageError
 from .cases import TASKS
 from .runner import Runner
@@ -54,16 +55,10 @@ class _Once(Action):
         setattr(options, self.dest, value)
 
 
-def _order(text: str) -> str:
-    if text.lower() not in ("known", "after"):
-        raise ArgumentTypeError(f"is '{text}'; choose from known, after")
-    return text.lower()
-
-
 def _beside(text: str) -> str:
     if re.search("[, ]", text):
         raise ArgumentTypeError(f"is '{text}'; give it once for each of {_arguments.CACHE_TYPES}")
-    return _arguments.cache_type(text)
+    return one_of(_arguments.CACHE_BITS, text)
 
 
 def _tasks(options: Namespace) -> set[str]:
@@ -84,7 +79,7 @@ def parse(words: list[str]) -> Namespace:
     parser.add("--contexts", metavar="N", type=count(0, MOST_CONTEXTS), default=6)
     parser.add("--tasks", metavar="A,B,...", action="append", default=[])
     parser.add("--seed", metavar="N", type=count(0, 2**31 - 1), default=1)
-    parser.add("--order", type=_order, default="known")
+    parser.add("--order", type=partial(one_of, ("known", "after")), default="known")
     parser.add("--beside", metavar="TYPE", type=_beside, action="append", default=[])
     parser.add("--sample", metavar="N", type=count(1, 1 << 15))
     for name in ("--text", "--squad", "--cases", "--html"):
