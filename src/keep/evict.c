@@ -1,5 +1,4 @@
 /* The keepers that keep every row, or the top scores. Both free what leaves a sliding window. */
-#include <math.h>
 #include <string.h>
 
 #include "keep/scoring.h"
@@ -50,8 +49,6 @@ static kvs_status evict_expired(kvs_context *context, const kvs_keeper *keeper, 
 const kvs_keeper kvs_keep_all = {.is_due = expiry_is_due, .evict = evict_expired};
 
 /* ---- The top scores ---- */
-
-int kvs_top_whole_tokens(const kvs_settings *settings) { return kvs_mean_budget(settings, 0); }
 
 /* A rollback can take back all the queries that the scorer goes by. */
 static bool lacks_queries(const kvs_keeper *keeper, const kvs_layer *layer) {
@@ -110,20 +107,6 @@ static void cut(const kvs_scoring *job, kvs_layer *layer, int budget) {
     kvs_resident_compact(job->context, &layer->rows, job->sort_keys, job->stride);
 }
 
-/* CAKE's cascade. A layer's share can only fall as later layers claim theirs, so it is safe to cut
- * to. */
-static void claim_share(kvs_layer *layer, double preference) {
-    const kvs_sequence *sequence = layer->sequence;
-    double preferences[KVS_MAX_LAYERS], shares[KVS_MAX_LAYERS];
-    layer->preference = preference;
-    /* A layer with no claim, or one that is not a number, gets its protected rows. */
-    for (int i = 0; i <= layer->number; i++)
-        preferences[i] = fmax(sequence->layers[i].preference, 1e-100);
-    kvs_cake_shares(sequence->settings, layer->tokens, preferences, layer->number + 1,
-                    sequence->layer_count, shares);
-    for (int i = 0; i <= layer->number; i++) sequence->layers[i].share = shares[i];
-}
-
 /* Cuts the layers before the last to their final shares, by the scores that they were first cut by.
  * A dry run only takes the scratch, after which the real one cannot fail. */
 static kvs_status settle_shares(kvs_context *context, const kvs_layer *last, bool dry) {
@@ -134,7 +117,7 @@ static kvs_status settle_shares(kvs_context *context, const kvs_layer *last, boo
         if (status) return status;
         if (dry) continue;
         kvs_saved_scores(&job);
-        cut(&job, layer, kvs_shared_budget(job.settings, layer->tokens, layer->share));
+        cut(&job, layer, kvs_shared_budget(layer));
     }
     return KVS_OK;
 }
@@ -152,9 +135,7 @@ kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_lay
     const bool scores = claims || !given->scores;
     KVS_REQUIRE(!scores || (given->window && layer->window) || !lacks_queries(keeper, layer),
                 "the policy scores by the last tokens' queries; attend them first");
-    if (keeper->layers == KVS_LAYERS_PYRAMID)
-        budget = kvs_pyramid_budget(sequence->settings, layer->tokens, layer->number,
-                                    sequence->layer_count);
+    if (keeper->layers == KVS_LAYERS_PYRAMID) budget = kvs_pyramid_budget(layer);
     kvs_scoring job = kvs_scoring_of(context, layer);
     job.window = layer->window;
     job.most_sources = kvs_min(kvs_source_count(job.settings, budget), (int)job.stride);
@@ -191,10 +172,11 @@ kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_lay
                job.lengths[head] * sizeof *job.scores);
     kvs_decay(&job);
     if (claims) {
-        claim_share(layer, job.preference);
+        layer->preference = job.preference;
+        kvs_cake_shares(layer);
         kvs_save_scores(job.scores, job.stride, &layer->rows);
     }
-    if (shared) budget = kvs_shared_budget(job.settings, layer->tokens, layer->share);
+    if (shared) budget = kvs_shared_budget(layer);
     cut(&job, layer, budget);
     layer->evicted_at = layer->tokens;
     layer->generating = true;

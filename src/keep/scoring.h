@@ -105,15 +105,12 @@ void kvs_decay(kvs_scoring *job);
 
 /* ---- budgets.c: rows for each KV head ---- */
 
-int kvs_mean_budget(const kvs_settings *settings, int tokens);
-static inline int kvs_layer_budget(const kvs_layer *layer) {
-    return kvs_mean_budget(layer->sequence->settings, layer->tokens);
-}
-int kvs_pyramid_budget(const kvs_settings *settings, int tokens, int layer, int layers);
-/* Splits the budget of all `layers` among the first `count`, by their preferences. A share is of
- * the mean budget's unprotected rows. No share grows when `count` does. */
-void kvs_cake_shares(const kvs_settings *settings, int tokens, const double *preferences, int count,
-                     int layers, double *shares);
-int kvs_shared_budget(const kvs_settings *settings, int tokens, double share);
+int kvs_layer_budget(const kvs_layer *layer); /* the mean over layers */
+int kvs_pyramid_budget(const kvs_layer *layer);
+/* CAKE's cascade: splits the budget of all layers among those up to `last`, by their preferences.
+ * A share is of the mean budget's unprotected rows. It can only fall as later layers claim theirs,
+ * so it is safe to cut to. */
+void kvs_cake_shares(kvs_layer *last);
+int kvs_shared_budget(const kvs_layer *layer);
 
 #endif
