@@ -138,7 +138,7 @@ kvs_status kvs_top_evict(kvs_context *context, const kvs_keeper *keeper, kvs_lay
     if (keeper->layers == KVS_LAYERS_PYRAMID) budget = kvs_pyramid_budget(layer);
     kvs_scoring job = kvs_scoring_of(context, layer);
     job.window = layer->window;
-    job.most_sources = kvs_min(kvs_source_count(job.settings, budget), (int)job.stride);
+    job.most_sources = kvs_source_count(&job, budget);
 
     kvs_status status = settles ? settle_shares(context, layer, true) : KVS_OK;
     if (!status) status = kvs_scoring_open(&job);

@@ -93,7 +93,7 @@ static void weigh_by_values(void *argument, int head, int worker) {
 static void expected(kvs_scoring *scoring) {
     const int heads = scoring->rows->heads;
     pass job = {.scoring = scoring};
-    set_future(scoring->moments, scoring->tokens, &job.future);
+    set_future(scoring->moments, scoring->layer->tokens, &job.future);
     memset(scoring->scores, 0, heads * scoring->stride * sizeof *scoring->scores);
     for (; job.member < scoring->moments->heads / heads; job.member++) {
         kvs_run_tasks(scoring->context, heads * kvs_head_tasks(scoring), find_logits, &job);

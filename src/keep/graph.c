@@ -8,8 +8,9 @@
 
 #include "keep/scoring.h"
 
-int kvs_source_count(const kvs_settings *settings, int budget) {
-    return (int)(settings->sources * (budget - kvs_protected_rows(settings)) + 0.5);
+int kvs_source_count(const kvs_scoring *job, int budget) {
+    const double wanted = job->settings->sources * (budget - kvs_protected_rows(job->settings));
+    return kvs_min((int)(wanted + 0.5), (int)job->stride);
 }
 
 static int neighbour_count(const kvs_scoring *job) { return (int)job->settings->neighbours; }

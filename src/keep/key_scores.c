@@ -84,7 +84,7 @@ static void by_chance(kvs_scoring *job) {
 void kvs_saved_scores(kvs_scoring *job) {
     for (int head = 0; head < job->rows->heads; head++)
         memcpy(job->scores + head * job->stride,
-               job->saved + (size_t)head * job->rows->block_tokens,
+               kvs_resident_at(&job->layer->rows, KVS_PART_SCORES, head, 0),
                job->lengths[head] * sizeof *job->scores);
 }
 

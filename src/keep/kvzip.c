@@ -10,8 +10,7 @@ static bool is_due(const kvs_keeper *keeper, const kvs_layer *layer) {
 
 static kvs_status open_job(kvs_context *context, const kvs_layer *layer, kvs_scoring *job) {
     *job = kvs_scoring_of(context, layer);
-    job->most_sources =
-        kvs_min(kvs_source_count(job->settings, kvs_layer_budget(layer)), (int)job->stride);
+    job->most_sources = kvs_source_count(job, kvs_layer_budget(layer));
     return kvs_scoring_open(job);
 }
 

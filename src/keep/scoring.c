@@ -42,9 +42,7 @@ kvs_scoring kvs_scoring_of(kvs_context *context, const kvs_layer *layer) {
                          .settings = layer->sequence->settings,
                          .rows = &layer->rows.view,
                          .lengths = layer->rows.lengths,
-                         .saved = (const float *)layer->rows.parts[KVS_PART_SCORES],
                          .moments = layer->state,
-                         .tokens = layer->tokens,
                          .stride = kvs_resident_longest(&layer->rows)};
 }
 

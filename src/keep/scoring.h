@@ -28,10 +28,8 @@ typedef struct kvs_scoring {
     const kvs_view *rows; /* oldest first */
     const int32_t *lengths;
     const kvs_window *window;   /* or NULL. Its queries see every row that is not protected */
-    const float *saved;         /* scores that stay with the rows: [heads][rows->block_tokens] */
     const kvs_moments *moments; /* or NULL */
-    int tokens;
-    int most_sources; /* of a head */
+    int most_sources;           /* of a head */
 
     size_t stride;       /* the longest head's rows */
     float *scores;       /* [heads][stride] */
@@ -100,7 +98,7 @@ void kvs_cut_heads(const kvs_scoring *job, int budget);
 
 /* ---- graph.c ---- */
 
-int kvs_source_count(const kvs_settings *settings, int budget);
+int kvs_source_count(const kvs_scoring *job, int budget);
 void kvs_decay(kvs_scoring *job);
 
 /* ---- budgets.c: rows for each KV head ---- */
