@@ -7,12 +7,6 @@
 
 enum { BINS = 16, WAVES = 2 * BINS }; /* bin 0's sine is zero */
 
-typedef struct scoring {
-    const kvs_salience *job;
-    int first;
-    float *scores;
-} scoring;
-
 static int branch_of(const kvs_view *rows) { return rows->key_width - rows->value_width; }
 
 void kvs_salience_take(kvs_arena *arena, kvs_salience *job) {
@@ -71,8 +65,7 @@ static void score_tile(const kvs_salience *job, float *waves, float *rows, float
 }
 
 static void score_block(void *argument, int block, int worker) {
-    const scoring *all = argument;
-    const kvs_salience *job = all->job;
+    const kvs_salience *job = argument;
     const size_t trend_floats = kvs_padded(branch_of(job->rows)) * WAVES;
     float *trend = job->trends + worker * trend_floats;
     float *rows = job->workers[worker].rows, *waves = job->workers[worker].dots;
@@ -80,25 +73,25 @@ static void score_block(void *argument, int block, int worker) {
     memset(trend, 0, trend_floats * sizeof *trend);
     for (int pass = 0; pass < 2; pass++) {
         for (int token = 0; token < job->block; token += KVS_PAGE) {
-            kvs_dequantise_slots(job->context->kernels, job->rows, 0, all->first + start + token,
+            kvs_dequantise_slots(job->context->kernels, job->rows, 0, job->first + start + token,
                                  KVS_PAGE, job->rows->value_width, rows);
             fill_waves(job, token, waves);
             if (pass == 0) {
                 fit_tile(job, waves, rows, trend);
             } else {
-                score_tile(job, waves, rows, trend, all->scores + start + token);
+                score_tile(job, waves, rows, trend, job->scores + start + token);
             }
         }
     }
 }
 
-void kvs_salience_score(const kvs_salience *job, int first, int count, float *scores) {
+void kvs_salience_score(kvs_salience *job, int first, int count, float *scores) {
     const double turn = 2 * acos(-1);
     for (size_t step = 0; count && step < (size_t)job->block; step++) {
         job->circle[2 * step] = (float)cos(turn * (double)step / job->block);
         job->circle[2 * step + 1] = (float)sin(turn * (double)step / job->block);
     }
-    scoring all = {.job = job, .first = first};
-    all.scores = scores;
-    kvs_run_tasks(job->context, count / job->block, score_block, &all);
+    job->first = first;
+    job->scores = scores;
+    kvs_run_tasks(job->context, count / job->block, score_block, job);
 }

@@ -13,10 +13,12 @@ typedef struct kvs_salience {
     float *circle; /* [block][2] cosine and sine of each step of one turn */
     float *trends; /* [threads][waves][padded branch] */
     kvs_tile_scratch *workers;
+    int first; /* slot of the rows being scored */
+    float *scores;
 } kvs_salience;
 
 void kvs_salience_take(kvs_arena *arena, kvs_salience *job);
 /* Writes a score for each of `count` rows from slot `first`. They are whole blocks. */
-void kvs_salience_score(const kvs_salience *job, int first, int count, float *scores);
+void kvs_salience_score(kvs_salience *job, int first, int count, float *scores);
 
 #endif
