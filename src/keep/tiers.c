@@ -29,11 +29,12 @@ static void lay_out_index(kvs_arena *arena, kvs_vestige *state) {
     KVS_TAKE(arena, sketch->residuals, rows);
 }
 
-static kvs_status make_state(kvs_context *context, kvs_layer *layer) {
-    if (layer->state) return KVS_OK;
+/* NULL if memory ran out. */
+static kvs_vestige *make_state(kvs_context *context, kvs_layer *layer) {
+    if (layer->state) return layer->state;
     layer->state = kvs_allocate(context, &layer->sequence->allocator, sizeof(kvs_vestige));
     if (layer->state) *(kvs_vestige *)layer->state = (kvs_vestige){0};
-    return layer->state ? KVS_OK : KVS_ERR_MEMORY;
+    return layer->state;
 }
 
 static kvs_status transfer_calibration(kvs_stream *io, kvs_vestige *state) {
@@ -66,9 +67,8 @@ static kvs_status transfer_calibration(kvs_stream *io, kvs_vestige *state) {
 static kvs_status transfer_state(kvs_stream *io, kvs_layer *layer) {
     kvs_context *context = io->context;
     const kvs_settings *settings = layer->sequence->settings;
-    kvs_status status = make_state(context, layer);
-    kvs_vestige *state = layer->state;
-    if (!state) return status;
+    kvs_vestige *state = make_state(context, layer);
+    if (!state) return KVS_ERR_MEMORY;
     const size_t rows = kvs_transfer_int(io, &state->closed, layer->tokens);
     if (!rows) return KVS_OK; /* its first eviction failed */
     kvs_sketch *sketch = &state->sketch;
@@ -95,7 +95,7 @@ static kvs_status transfer_state(kvs_stream *io, kvs_layer *layer) {
     KVS_TRANSFER(io, sketch->basis, (size_t)rank * sketch->content);
     KVS_TRANSFER(io, sketch->codes, rows * kvs_code_dim(sketch));
     KVS_TRANSFER(io, sketch->residuals, rows);
-    status = transfer_calibration(io, state);
+    const kvs_status status = transfer_calibration(io, state);
     /* A record ends before a count of 0. */
     if (io->reads ? io->in.left : (size_t)state->overflows)
         kvs_transfer_int(io, &state->overflows, KVS_MAX_LENGTH);
@@ -258,9 +258,8 @@ static kvs_status evict(kvs_context *context, const kvs_keeper *keeper, kvs_laye
     KVS_REQUIRE(!ranking->scores, "vestige ranks rows by their salience, and takes no scores");
     kvs_take_window(layer, ranking); /* if the eviction fails, taking them again does no harm */
     if (!is_due(keeper, layer)) return KVS_OK;
-    kvs_status status = make_state(context, layer);
-    kvs_vestige *state = layer->state;
-    if (!state) return status;
+    kvs_vestige *state = make_state(context, layer);
+    if (!state) return KVS_ERR_MEMORY;
     rebalance job = {
         .context = context,
         .settings = settings,
@@ -275,7 +274,7 @@ static kvs_status evict(kvs_context *context, const kvs_keeper *keeper, kvs_laye
     next->closed = closable(layer);
     const bool grows = next->closed > state->closed;
 
-    status = kvs_arena_lay_out(context, &context->keep_scratch, lay_out, &job);
+    kvs_status status = kvs_arena_lay_out(context, &context->keep_scratch, lay_out, &job);
     if (!status && kvs_has_archive(layer))
         status = kvs_archive_write(context, &layer->sequence->archive, layer->number, &layer->rows,
                                    layer->archived, layer->tokens);
