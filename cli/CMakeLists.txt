@@ -1,6 +1,6 @@
 # The program needs only the C library, so that pip can build it anywhere.
 add_library(kvskim_exec STATIC
-  cli.c exec/environment.c exec/exec.c exec/files.c exec/stats_json.c
+  cli.c exec/environment.c exec/exec.c exec/stats_json.c
   ../hosts/llama/util/stats.c)
 target_include_directories(kvskim_exec PUBLIC .)
 target_link_libraries(kvskim_exec PUBLIC kvskim_common plugin_headers m)

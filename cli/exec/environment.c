@@ -6,7 +6,6 @@
 
 #include "cli.h"
 #include "common/system.h"
-#include "files.h"
 
 #define ATTACH_FILE "libkvskim-attach.so"
 #define DISK_FILE "libkvskim-disk.so"
@@ -35,6 +34,19 @@ static const char *plain_path(const char *folder) {
         symlink(folder, link_path = format_text("%s/lib", link_folder)))
         fail("cannot link to %s from %s: %s", folder, link_folder, strerror(errno));
     return link_path;
+}
+
+/* Makes it and any parents, as private ones. */
+static void make_folder(const char *folder) {
+    char *path = format_text("%s/", folder);
+    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        if (mkdir(path, S_IRWXU) && errno != EEXIST)
+            fail("cannot make the folder %s: %s", path, strerror(errno));
+        *slash = '/';
+    }
+    if (access(path, F_OK)) fail("cannot use the folder %s: %s", folder, strerror(errno));
+    free(path);
 }
 
 void environment_name_cache(const char *folder, double gigabytes) {

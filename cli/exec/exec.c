@@ -5,13 +5,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/system.h"
 #include "environment.h"
-#include "files.h"
 #include "stats_json.h"
 #include "util/controls.h"
 
@@ -52,32 +50,13 @@ typedef struct watch {
     stats_log log;
 } watch;
 
-static bool write_stats(const watch *self, const cache_bytes *bytes) {
-    char *json = stats_json(self->stats, bytes);
-    const bool written = replace_file(self->stats_path, json, strlen(json));
-    free(json);
-    return written;
-}
-
 /* A pipe or a link is written only when that is asked for, and at exit. */
 static bool write_current_stats(const watch *self, bool asked) {
     if (!self->stats_path || !(asked || is_replaceable(self->stats_path))) return true;
     cache_bytes held;
     stats_forget_ended(self->stats);
     stats_sum_held(self->stats, &held);
-    return write_stats(self, &held);
-}
-
-static void check_stats_path(const char *path) {
-    struct stat file, output;
-    if (stat(path, &file)) return;
-    if (S_ISDIR(file.st_mode)) fail_usage("--stats needs a file, and %s is a folder", path);
-    for (int stream = STDOUT_FILENO; stream <= STDERR_FILENO; stream++) {
-        if (!is_replaceable(path) && !fstat(stream, &output) && is_same_file(&file, &output))
-            return;
-    }
-    if (S_ISREG(file.st_mode) && file.st_size && !is_stats_file(path))
-        fail_usage("--stats would overwrite %s, which holds something else", path);
+    return write_stats(self->stats_path, self->stats, &held);
 }
 
 static pid_t start(char **command) {
@@ -166,7 +145,7 @@ int exec_main(int argc, char **argv) {
     environment_clean_up();
     stats_log_end(policy, describe_policy(policy).lossy, stats);
     free(policy);
-    const bool written = !stats_path || write_stats(&watcher, &stats->latest);
+    const bool written = !stats_path || write_stats(stats_path, stats, &stats->latest);
     if (!written) fprintf(stderr, "kvskim: cannot write %s: %s\n", stats_path, strerror(errno));
     if (WIFSIGNALED(status)) return SIGNAL_STATUS + WTERMSIG(status);
     if (WEXITSTATUS(status)) return WEXITSTATUS(status);
