@@ -33,12 +33,6 @@ static int python_main(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
-    static const struct {
-        const char *name;
-        int (*run)(int argc, char **argv);
-    } commands[] = {
-        {"ask", python_main}, {"exec", exec_main}, {"eval", python_main}, {"bench", bench_main}};
-
     if (argc < 2) {
         fputs(help, stderr);
         return EXIT_USAGE;
@@ -51,8 +45,9 @@ int main(int argc, char **argv) {
     sigemptyset(&too_large);
     sigaddset(&too_large, SIGXFSZ);
     sigprocmask(SIG_BLOCK, &too_large, NULL);
-    for (size_t i = 0; i < sizeof commands / sizeof *commands; i++) {
-        if (strcmp(argv[1], commands[i].name) == 0) return commands[i].run(argc - 1, argv + 1);
-    }
+    if (strcmp(argv[1], "exec") == 0) return exec_main(argc - 1, argv + 1);
+    if (strcmp(argv[1], "bench") == 0) return bench_main(argc - 1, argv + 1);
+    if (strcmp(argv[1], "ask") == 0 || strcmp(argv[1], "eval") == 0)
+        return python_main(argc - 1, argv + 1);
     fail_usage("unknown command '%s'; see kvskim --help", argv[1]);
 }
