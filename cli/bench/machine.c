@@ -63,7 +63,8 @@ FMA_BURST(burst_512, 64, __attribute__((target("avx512f"))))
 #endif
 
 /* Returns the floats in a vector. */
-static int widest_burst(float seed) {
+static int widest_burst(void) {
+    static const volatile float seed = 0.5F;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f")) return burst_512(seed);
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return burst_256(seed);
@@ -71,14 +72,16 @@ static int widest_burst(float seed) {
     return burst_128(seed);
 }
 
-double fma_rate(int threads) {
-    static const volatile float seed = 0.5F;
-    int floats = 0;
+/* A burst returns the numbers in its vectors, or 0 if this CPU has none for it. */
+static double burst_rate(int (*burst)(void), int threads) {
+    int numbers = 0;
     const double start = seconds_now();
-#pragma omp parallel for num_threads(threads) reduction(+ : floats)
-    for (int i = 0; i < threads; i++) floats += widest_burst(seed);
-    return 2.0 * floats * FMA_CHAINS * FMA_ROUNDS / (seconds_now() - start);
+#pragma omp parallel for num_threads(threads) reduction(+ : numbers)
+    for (int i = 0; i < threads; i++) numbers += burst();
+    return numbers ? 2.0 * numbers * FMA_CHAINS * FMA_ROUNDS / (seconds_now() - start) : NAN;
 }
+
+double fma_rate(int threads) { return burst_rate(widest_burst, threads); }
 
 /* ---- Bytes ---- */
 
@@ -112,10 +115,4 @@ static int widest_byte_burst(void) {
     return 0;
 }
 
-double byte_rate(int threads) {
-    int bytes = 0;
-    const double start = seconds_now();
-#pragma omp parallel for num_threads(threads) reduction(+ : bytes)
-    for (int i = 0; i < threads; i++) bytes += widest_byte_burst();
-    return bytes ? 2.0 * bytes * FMA_CHAINS * FMA_ROUNDS / (seconds_now() - start) : NAN;
-}
+double byte_rate(int threads) { return burst_rate(widest_byte_burst, threads); }
