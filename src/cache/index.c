@@ -94,17 +94,16 @@ static bool same_values(const kvs_view *a, const kvs_view *b) {
 
 kvs_status kvs_index_bind(kvs_context *context, kvs_index *index, const kvs_view *view,
                           const kvs_format *format) {
-    if (index->summaries && index->format == format && same_keys(&index->view, view) &&
+    if (index->format == format && same_keys(&index->view, view) &&
         (!format->reads_values || same_values(&index->view, view)))
         return KVS_OK;
     const size_t entry_bytes = format->entry_bytes(view);
-    const size_t bytes = kvs_index_pages(index) * view->heads * entry_bytes;
-    if (bytes != index->summary_bytes) {
+    if (view->heads * entry_bytes != index->view.heads * index->entry_bytes) {
+        const size_t bytes = kvs_index_pages(index) * view->heads * entry_bytes;
         uint8_t *summaries = kvs_allocate(context, &index->allocator, bytes);
         if (!summaries) return KVS_ERR_MEMORY;
         kvs_release(&index->allocator, index->summaries);
         index->summaries = summaries;
-        index->summary_bytes = bytes;
         index->built_pages = 0;
         for (size_t i = 0; i < kvs_index_pages(index); i++) index->pages[i].built = false;
     }

@@ -26,7 +26,7 @@ struct kvs_index {
     int *queue; /* [pages] */
     int queued;
     uint8_t *summaries; /* [heads][pages] entries, or NULL before the first use */
-    size_t summary_bytes, entry_bytes, built_pages;
+    size_t entry_bytes, built_pages;
     const kvs_format *format;
     kvs_view view; /* the rows that the summaries describe */
 };
