@@ -251,8 +251,6 @@ void kvs_resident_spread(kvs_resident *rows, int tokens) {
 void kvs_resident_truncate(kvs_resident *rows, int tokens) {
     for (int head = 0; head < rows->view.heads; head++) {
         const int32_t *positions = kvs_resident_at(rows, KVS_PART_POSITIONS, head, 0);
-        int length = rows->lengths[head];
-        while (length && positions[length - 1] >= tokens) length--;
-        shorten(rows, head, length);
+        shorten(rows, head, kvs_tokens_before(positions, rows->lengths[head], tokens));
     }
 }
