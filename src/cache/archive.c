@@ -79,11 +79,6 @@ static bool prepare_blocks(kvs_archive *archive, int layer, const kvs_resident *
     return ready;
 }
 
-static kvs_status finish_write(kvs_context *context, const kvs_archive *archive, bool written) {
-    if (written && kvs_page_out(archive->file, archive->memory, archive->mapped)) return KVS_OK;
-    return kvs_fail(context, KVS_ERR_FILE, "cannot write the archive: %s", strerror(errno));
-}
-
 kvs_status kvs_archive_write(kvs_context *context, kvs_archive *archive, int layer,
                              const kvs_resident *rows, int first, int end) {
     const int size = block_tokens(rows);
@@ -91,7 +86,8 @@ kvs_status kvs_archive_write(kvs_context *context, kvs_archive *archive, int lay
     if (first == end) return KVS_OK;
     const bool ready = prepare_blocks(archive, layer, rows, first / size, (end - 1) / size);
     if (ready) copy_tokens(archive, layer, rows, first, end, end, true);
-    return finish_write(context, archive, ready);
+    if (ready && kvs_page_out(archive->file, archive->memory, archive->mapped)) return KVS_OK;
+    return kvs_fail(context, KVS_ERR_FILE, "cannot write the archive: %s", strerror(errno));
 }
 
 kvs_status kvs_archive_transfer(kvs_stream *io, kvs_archive *archive, int layer,
