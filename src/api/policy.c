@@ -2,16 +2,13 @@
 #include "api/policy.h"
 
 #include <ctype.h>
-#include <errno.h>
 #include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <unistd.h>
 
-#include "common/system.h"
 #include "select/skim.h"
 #include "select/vestige.h"
 
@@ -335,11 +332,10 @@ static kvs_status read_settings(kvs_context *context, const parts *given, kvs_se
 static kvs_status read_archive(kvs_context *context, const char *folder, kvs_policy *policy) {
     KVS_REQUIRE(*folder && strlen(folder) <= KVS_LONGEST_FOLDER,
                 "archive must name a folder, in at most %d bytes", KVS_LONGEST_FOLDER);
-    const int file = kvs_private_file(folder);
-    if (file < 0)
-        return kvs_fail(context, KVS_ERR_FILE, "cannot write in the archive folder '%.200s': %s",
-                        folder, strerror(errno));
-    close(file);
+    kvs_archive trial;
+    const kvs_status status = kvs_archive_open(context, folder, 1, &trial);
+    if (status) return status;
+    kvs_archive_close(&trial);
     snprintf(policy->archive, sizeof policy->archive, "%s", folder);
     return KVS_OK;
 }
