@@ -20,15 +20,6 @@ kvs_status kvs_open_layer_call(kvs_context *context, const kvs_store *store, int
     return kvs_call_open(context, &layer->rows.view, &own, call);
 }
 
-static kvs_status open_index(kvs_plan *plan, kvs_layer *layer) {
-    const kvs_call *call = plan->call;
-    const kvs_status status =
-        layer->index ? KVS_OK
-                     : kvs_index_create(call->context, 1, call->view.block_tokens, &layer->index);
-    plan->index = layer->index;
-    return status;
-}
-
 static bool is_causal(const kvs_batch *batch) {
     return !batch->mask && !batch->alibi_slopes && !batch->bidirectional;
 }
@@ -181,8 +172,11 @@ kvs_status kvs_store_attend(kvs_context *context, kvs_store *store, int32_t laye
     } else {
         /* Within a short window auto would never use an index. */
         const int window = policy->may_pack ? call.batch.sliding_window : 0;
-        if (policy->selector && !(window && window <= kvs_whole_rows(policy, KVS_PAGE)))
-            status = open_index(&plan, own);
+        if (policy->selector && !(window && window <= kvs_whole_rows(policy, KVS_PAGE))) {
+            if (!own->index)
+                status = kvs_index_create(context, 1, call.view.block_tokens, &own->index);
+            plan.index = own->index;
+        }
         if (!status) status = kvs_run_steps(&plan);
     }
     if (status) return status;
