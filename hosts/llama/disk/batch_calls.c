@@ -247,8 +247,9 @@ static shadow *shadow_of(const llama_batch_ext *hosts, bool takes_out) {
     pthread_mutex_lock(&shadows_lock);
     shadow **link = &shadows;
     while (*link && (*link)->hosts != hosts) link = &(*link)->next;
-    if (!*link) *link = allocate_zeros(1, sizeof **link), (*link)->hosts = hosts;
+    if (!*link) *link = allocate_zeros(1, sizeof **link);
     shadow *found = *link;
+    found->hosts = hosts;
     if (takes_out) *link = found->next;
     pthread_mutex_unlock(&shadows_lock);
     return found;
