@@ -153,6 +153,7 @@ static bool write_whole(int folder, const char *name, const struct iovec parts[2
                         const struct timespec times[2]) {
     const int part = openat(folder, PART_FILE, O_WRONLY | O_CREAT | O_TRUNC | OPEN_FLAGS, PRIVATE);
     FILE *file = part < 0 ? NULL : fdopen(part, "wb");
+    if (!file && part >= 0) close(part);
     if (!file) return false;
     bool written = true;
     for (int i = 0; written && i < 2; i++)
