@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
 .PHONY: run test test-c test-gate test-transformers test-vllm test-sanitize test-emulated gpu-check gpu-kit lint build model install dist test-hosts portable \
-	bench-shapes bench-prefill bench-builds bench-vllm bench-eviction bench-prompt study-packing \
+	bench-shapes bench-prefill bench-builds bench-vllm bench-prompt \
 	bench-generate bench-vestige eval-vestige measurements \
 	clean package packages shimmed-library program plain-program llama-programs tested-programs test-models \
 	environments
@@ -147,17 +147,9 @@ bench-builds: build
 		--no-openmp "$$($(NO_OPENMP))" --conda "$$(scripts/conda_llama.sh)" \
 		--python "$$(scripts/python.sh llama-cpp-python)/python" $(OPTIONS)
 
-bench-eviction: build
-	"$$(scripts/python.sh dev)/python" bench/bench_eviction.py "$$(scripts/model.sh "$$MODEL")" \
-		$(NOVEL) $(OPTIONS)
-
 bench-prompt: build
 	"$$(scripts/python.sh dev)/python" bench/bench_prompt.py "$$(scripts/model.sh "$$MODEL")" \
 		$(NOVEL) $(OPTIONS)
-
-study-packing:
-	"$$(scripts/python.sh transformers)/python" bench/study_packing.py $(NOVEL) \
-		$(DEFAULT_MODEL) HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM3-3B
 
 # HOST is transformers, kvpress or vllm.
 bench-generate: HOST := transformers

@@ -1,7 +1,7 @@
 """Times the default policy against stock, in each kind of llama.cpp build.
 
 A build's settings stay loaded and take turns, so that a busy moment slows all alike. Stock's figure
-is the better of flash attention on and off. The exit status is 1 if a cell is over 3% slower.
+is the better of flash attention on and off. It prints JSON, and fails if a cell is over 3% slower.
 """
 
 import argparse
@@ -32,15 +32,8 @@ Turn = Callable[[list[int], int], tuple[float, float]]
 
 @contextmanager
 def server(prefix: list[str], program: Path, model: Path, flash: str | None) -> Iterator[Turn]:
-    options = [
-        "-c",
-        str(CONTEXT),
-        "-np",
-        "1",
-        "--cache-ram",
-        "0",
-        *(["-fa", flash] if flash else []),
-    ]
+    options = ["-c", str(CONTEXT), "-np", "1", "--cache-ram", "0"]
+    options += ["-fa", flash] if flash else []
     with serve([*prefix, program, "-m", model, *options]) as running:
 
         def turn(prompt: list[int], steps: int) -> tuple[float, float]:
@@ -121,8 +114,7 @@ def main() -> None:
         "llama-cpp-python": (python, [], options.python),
     }
     cells = [f"{test} at {depth:,}" for depth in DEPTHS for test in ("Prefill", "Decode")]
-    print(" | ".join(["Speed over stock's", *cells]))
-    worst = float("inf")
+    worst, table = float("inf"), [["Speed over stock's", *cells]]
     for name, (start, launcher, program) in builds.items():
         with ExitStack() as running:
             turns = {
@@ -132,8 +124,10 @@ def main() -> None:
                 for flash in ("on", "off", None)
             }
             row = [ratio for depth in DEPTHS for ratio in ratios(turns, depth, options.rounds)]
-        print(" | ".join([name, *(f"{ratio:.2f}x" for ratio in row)]), flush=True)
+        table.append([name, *(f"{ratio:.2f}x" for ratio in row)])
+        print(*table[-1], file=sys.stderr, flush=True)
         worst = min(worst, *row)
+    print(json.dumps(table))
     sys.exit(worst < LEAST_RATIO)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -89,7 +90,7 @@ def train(model: Any, random: np.random.Generator, stage: Stage) -> None:
             print(
                 f"{stage.tokens} tokens, step {step}, {time.monotonic() - start:.0f} s: "
                 f"loss {loss.item():.3f}, {right:.0%} right",
-                flush=True,
+                file=sys.stderr,
             )
 
 

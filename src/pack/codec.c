@@ -1,6 +1,5 @@
 /* Every grid has a code at an end of its range. Rows that were decoded therefore give the same grid
- * again, and the same codes. On real keys it also errs less than equal bins or powers of two do, as
- * `make study-packing` shows. */
+ * again, and the same codes. On real keys it also errs less than equal bins or powers of two do. */
 #include "pack/codec.h"
 
 #include <float.h>
