@@ -191,8 +191,8 @@ def headline_rows(reports: list[Any]) -> Iterator[list[str]]:
         found = {figure: best(prompt, build, figure, restarted) for figure in UNITS}
         return [shown(own[max(own)], figure) for figure, own in found.items()]
 
-    judged = f"Lossy: {kept(gate['policies'][0]['kept'])} at {gate['length'] // 1024}k tokens"
-    judged += ", [near ties](docs/eval.md#the-quality-gate) aside"
+    judged = f"Lossy: {kept(gate['policies'][0]['kept'])} at up to {gate['length'] // 1024}k"
+    judged += " tokens, [near ties](docs/eval.md#the-quality-gate) aside"
     yield ["", "Prompt", "A token", "Memory", "Right answers kept"]
     yield ["Stock llama.cpp", *figures("stock"), ""]
     yield ["ik_llama.cpp, with an 8-bit cache", *figures(PEER), ""]
