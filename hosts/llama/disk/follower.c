@@ -237,8 +237,9 @@ bool follower_can_save_all(follower *self) {
     follower_fill_in(self, -1);
     /* That has cost the last batch's logits, which the host may not have read yet. */
     const int id = self->sole_output.id, last = self->sole_output.position;
-    followed *own = follower_sequence(self, id);
-    if (own && !own->lost && own->held == last + 1 && own->adapters == self->adapters &&
+    if (id < 0 || id >= self->sequence_count) return follower_can_save(self, -1);
+    followed *own = &self->sequences[id];
+    if (!own->lost && own->held == last + 1 && own->adapters == self->adapters &&
         NEXT(llama_memory_seq_rm)(self->memory, id, last, -1)) {
         self->index_count = ALL_INDEXES_FIRST;
         if (compute(self, id, own->chain.tokens, last, 1, true)) own->held--;
