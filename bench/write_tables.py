@@ -269,7 +269,7 @@ def markdown(rows: Rows) -> str:
 def section(kind: str, *names: str) -> str:
     results = list(map(load, names))
     if kind == "table":
-        rows = [results[0]["table"][0], *(row for own in results for row in own["table"][1:])]
+        rows = results[0]["table"]
     else:
         rows = list(KINDS[kind]([own["report"] for own in results]))
     if kind in ("headline", "gains"):  # their commands stand under other tables
