@@ -157,9 +157,8 @@ bench-generate: package
 	"$$($(if $(filter vllm,$(HOST)),scripts/vllm.sh,scripts/python.sh $(HOST)))/python" \
 		bench/time_generate.py $(HOST) $(NOVEL) $(OPTIONS)
 
-bench-vllm: package build
-	"$$(scripts/vllm.sh)/python" bench/bench_vllm.py "$$MODEL" "$$(scripts/model.sh "$$MODEL")" \
-		$(NOVEL) $(OPTIONS)
+bench-vllm: package
+	"$$(scripts/vllm.sh)/python" bench/bench_vllm.py "$$MODEL" $(NOVEL) $(OPTIONS)
 
 bench-vestige: package
 	"$$(scripts/python.sh transformers)/python" bench/bench_vestige.py $(OPTIONS)
