@@ -1,8 +1,7 @@
 """Fills in the docs' tables from bench/results.
 
 What stands between `<!-- KIND NAME... -->` and `<!-- end -->` is replaced by a table of that kind,
-made from the results of those names, and by their commands. A result holds either the `report` of
-an evaluation, or the `table` of a benchmark's figures.
+made from the reports that record.py saved under those names, and by their commands.
 """
 
 import json
@@ -247,6 +246,7 @@ def long_rows(reports: list[Any]) -> Iterator[list[str]]:
 
 
 KINDS: dict[str, Callable[[list[Any]], Iterator[list[str]]]] = {
+    "table": lambda reports: iter(reports[0]),
     "gate": gate_rows,
     "answers": answer_rows,
     "shapes": shape_rows,
@@ -268,15 +268,10 @@ def markdown(rows: Rows) -> str:
 
 def section(kind: str, *names: str) -> str:
     results = list(map(load, names))
-    if kind == "table":
-        rows = results[0]["table"]
-    else:
-        rows = list(KINDS[kind]([own["report"] for own in results]))
+    rows = list(KINDS[kind]([own["report"] for own in results]))
     if kind in ("headline", "gains"):  # their commands stand under other tables
         return f"{markdown(rows)}\n"
-    commands = "".join(
-        f"    {own['command']}    # {own.get('cpu', 'any CPU')}\n" for own in results
-    )
+    commands = "".join(f"    {own['command']}    # {own['cpu']}\n" for own in results)
     return f"{markdown(rows)}\n\n{commands}"
 
 
