@@ -13,6 +13,8 @@ PYTEST := KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/
 VLLM_VERSIONS ?= 0.36.0
 # Newer releases need Triton on a CPU too. With no GPU visible, they take its interpreter.
 INTERPRETED := VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
+# PyTorch maps each large tensor afresh, and small pages cost its tests a fifth of their time.
+HUGE_PAGES := GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 NO_OPENMP := KVSKIM_NO_OPENMP=1 scripts/llama.sh build ggml-cpu
 SIDE_BY_SIDE = $(if $(findstring jobserver,$(MAKEFLAGS)),,-j2)
 export MODEL LLAMA_DIR PREFIX KVSKIM_CACHE
@@ -59,8 +61,8 @@ test:
 	$(call needs,25 minutes,8 GB)
 	scripts/packages.sh build test
 	$(MAKE) --no-print-directory $(SIDE_BY_SIDE) tested-programs test-models >/dev/null
-	$(CTEST) build
 	$(PYTEST)
+	$(CTEST) build
 
 # Whole evaluations: exact attention must pass the quality gate, and what does harm must fail it.
 test-gate: build test-models
@@ -77,11 +79,11 @@ test-c: shimmed-library
 
 test-transformers: package shimmed-library
 	"$$(scripts/python.sh transformers-oldest)/python" -m pytest python/tests -m "not once"
-	KVPRESS_PYTHON="$$(scripts/python.sh kvpress)/python" \
+	$(HUGE_PAGES) KVPRESS_PYTHON="$$(scripts/python.sh kvpress)/python" \
 		"$$(scripts/python.sh transformers)/python" -m pytest python/tests
 
 test-vllm: package shimmed-library
-	"$$(scripts/vllm.sh)/python" -m pytest python/tests_vllm
+	$(HUGE_PAGES) "$$(scripts/vllm.sh)/python" -m pytest python/tests_vllm
 	for version in $(VLLM_VERSIONS); do newer=$$(scripts/vllm_newer.sh $$version) && \
 		PYTHONPATH="$$PYTHONPATH:$$newer" $(INTERPRETED) "$$(scripts/vllm.sh)/python" -m pytest \
 		python/tests_vllm -m each_release || exit; done

@@ -13,6 +13,10 @@ function(optimise_decoding)
     PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
   set_source_files_properties(${CMAKE_SOURCE_DIR}/common/json.cpp TARGET_DIRECTORY llama-common
     PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(${CMAKE_SOURCE_DIR}/tools/server/server-context.cpp
+    ${CMAKE_SOURCE_DIR}/tools/server/server-common.cpp
+    ${CMAKE_SOURCE_DIR}/tools/server/server-task.cpp TARGET_DIRECTORY server-context
+    PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 cmake_language(DEFER CALL optimise_decoding)
 
@@ -26,3 +30,16 @@ function(precompile_standard_headers)
   endforeach()
 endfunction()
 cmake_language(DEFER CALL precompile_standard_headers)
+
+# Their files instantiate the same templates, so one unit compiles several times as fast. Those left
+# out have names that clash, which is known only of the pinned tree.
+function(compile_together)
+  set_target_properties(llama-common server-context
+    PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  file(GLOB clashing common/jinja/*.cpp common/chat-tts-norm.cpp common/parsers/gemma4.cpp)
+  set_source_files_properties(${clashing} TARGET_DIRECTORY llama-common
+    PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endfunction()
+if("$ENV{LLAMA_DIR}" STREQUAL "")
+  cmake_language(DEFER CALL compile_together)
+endif()

@@ -26,7 +26,7 @@ SURE_CASE = {
     "answers": ["7390214"],
 }
 # A tokenizer of single bytes needs this length, and would take minutes over the built-in novel.
-TINY_PROSE = ["-l", "6144", "--contexts", "1", "--tasks", "prose", "-t", "1"]
+TINY_PROSE = ["-l", "6144", "--contexts", "1", "--tasks", "prose"]
 TINY_PROSE += ["--text", ROOT / "examples" / "letters.txt"]
 
 
@@ -43,7 +43,9 @@ def tiny(random_model):
 
 
 def command(model, folder, *options, timed=False):
-    return [KVSKIM, "eval", "-m", model, "--dir", folder, *options, *["--no-timing"][timed:]]
+    """With one thread, since two mostly wait for each other when another suite has a core."""
+    options = ("-t", "1", *options, *["--no-timing"][timed:])
+    return [KVSKIM, "eval", "-m", model, "--dir", folder, *options]
 
 
 def evaluate(*arguments, timed=False, **options):
@@ -226,7 +228,7 @@ def test_steps_that_pass_the_budget_evict_there(tiny, folder):
 
 def test_times_and_memory_are_reported_unless_left_out(tiny, tmp_path):
     cases = own_cases(tmp_path, json.dumps({**CASE, "context": LETTERS[:700]}))
-    options = [tiny, tmp_path, "-p", "moira", "-t", "1", *cases]
+    options = [tiny, tmp_path, "-p", "moira", *cases]
     report = evaluate(*options, "--html", tmp_path / "page.html", timed=True)
     assert "ms per token" in Page((tmp_path / "page.html").read_text()).text
     (moira,) = report["policies"]
@@ -250,7 +252,7 @@ def test_saved_work_is_reused_only_when_nothing_has_changed(tiny, tmp_path):
 
     def is_new(model, *options, **more):
         before = saved_results(kept)
-        evaluate(model, kept, "-p", "moira", "-t", "1", *cases, *options, **more)
+        evaluate(model, kept, "-p", "moira", *cases, *options, **more)
         return saved_results(kept) != before
 
     for seed in (0, 1):
@@ -275,7 +277,7 @@ def test_results_under_other_rope_factors_are_not_reused(tmp_path):
     models.write(replace(models.SHAPES["tiny-text"], long_rope_from=4096), model)
     for question, folders in (("Who?", 1), ("Who else?", 1), ("Who?" * 1100, 2)):
         cases = own_cases(tmp_path, json.dumps({**CASE, "context": FACT, "question": question}))
-        evaluate(model, tmp_path / "kept", "-p", "moira", "-t", "1", *cases)
+        evaluate(model, tmp_path / "kept", "-p", "moira", *cases)
         assert len(list(tmp_path.glob("kept/results/*"))) == folders
 
 
@@ -349,7 +351,7 @@ def test_an_interrupted_run_goes_on_from_its_finished_cases(tiny, tmp_path):
     cases = "\n".join(json.dumps({**CASE, "question": f"Who is {i}?"}) for i in range(20))
     options = own_cases(tmp_path, cases)
     kept = tmp_path / "kept"
-    line = command(tiny, kept, *options, "-t", "1", "-p", "moira", "--json")
+    line = command(tiny, kept, *options, "-p", "moira", "--json")
     with subprocess.Popen(line, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
         while len(saved_results(kept)) < 4:
             assert process.poll() is None
