@@ -13,7 +13,7 @@ PYTEST := KVSKIM_TEST_MODEL="$$(scripts/model.sh $(DEFAULT_MODEL))" "$$(scripts/
 VLLM_VERSIONS ?= 0.36.0
 # Newer releases need Triton on a CPU too. With no GPU visible, they take its interpreter.
 INTERPRETED := VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
-# PyTorch maps each large tensor afresh, and small pages cost its tests a fifth of their time.
+# PyTorch maps each large tensor afresh, so its tests spend long in page faults on small pages.
 HUGE_PAGES := GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 NO_OPENMP := KVSKIM_NO_OPENMP=1 scripts/llama.sh build ggml-cpu
 SIDE_BY_SIDE = $(if $(findstring jobserver,$(MAKEFLAGS)),,-j2)
@@ -57,6 +57,7 @@ run:
 	build/plain/bin/kvskim ask -m "$$model" -f examples/letters.txt -p auto --compare \
 		--cache-dir "$$kept" "$(QUESTION)"
 
+# The C tests come last, since they can fill both cores once CI's other suites have ended.
 test:
 	$(call needs,25 minutes,8 GB)
 	scripts/packages.sh build test

@@ -52,7 +52,7 @@ def name_of(runner: Any) -> str:
 
 
 def is_control(runner: Any, report: Any) -> bool:
-    return bool(runner["policy"] == f"{report.get('cache_type')} cache")
+    return bool(runner["policy"] == f"{report['cache_type']} cache")
 
 
 def subject(report: Any) -> str:
